@@ -1,0 +1,1 @@
+"""Windows and their files. Nothing here touches a live process or the network."""

@@ -1,0 +1,48 @@
+"""A sequence of windows in bounded memory: the recent ones whole, the older ones ever more merged."""
+
+from opprofd.analysis.merge import merge_all
+from opprofd.analysis.windows import ProcessKey, end_unix_ns, process_key
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
+from opprofd.protos.v1.window_pb2 import Window
+
+_GROUP = 8
+
+
+class History:
+    """What findings and charts read.
+
+    Each process keeps its last `recent` windows as they came. Older ones are merged eight at a time, and
+    those again, so that a week takes a few hundred windows. Beyond `ended_workers`, the processes that
+    ended first are forgotten, unless they were trainers.
+    """
+
+    def __init__(self, recent: int = 150, per_level: int = 32, ended_workers: int = 128) -> None:
+        self._recent = recent
+        self._per_level = per_level
+        self._ended_workers = ended_workers
+        # Serialized, since a parsed window takes several times the memory.
+        self._levels: dict[ProcessKey, list[list[bytes]]] = {}
+        self._ended: list[ProcessKey] = []
+
+    def add(self, window: Window) -> None:
+        key = process_key(window)
+        levels = self._levels.setdefault(key, [[]])
+        levels[0].append(window.SerializeToString())
+        for depth, level in enumerate(levels):
+            if len(level) < (self._per_level if depth else self._recent) + _GROUP:
+                break
+            if depth + 1 == len(levels):
+                levels.append([])
+            levels[depth + 1].append(merge_all(map(Window.FromString, level[:_GROUP])).SerializeToString())
+            del level[:_GROUP]
+        if window.last and window.process.role != ROLE_TRAINER:
+            self._ended.append(key)
+            if len(self._ended) > self._ended_workers:
+                self._levels.pop(self._ended.pop(0), None)
+
+    def windows(self) -> list[Window]:
+        """In the order in which they ended."""
+        stored = (data for levels in self._levels.values() for level in levels for data in level)
+        return sorted(
+            map(Window.FromString, stored), key=lambda window: (end_unix_ns(window), process_key(window))
+        )

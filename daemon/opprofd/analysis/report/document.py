@@ -1,0 +1,136 @@
+"""Putting the report together."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta, timezone
+
+import msgspec
+from msgspec import Struct
+
+from opprofd.analysis.merge import merge_all
+from opprofd.analysis.report import traced
+from opprofd.analysis.report.fields import ms
+from opprofd.analysis.report.gpus import GpuRow, gpu_rows
+from opprofd.analysis.report.operators import OperatorRow, operator_rows
+from opprofd.analysis.report.processes import Cost, ProcessRow, SourceRow, cost, process_row, source_rows
+from opprofd.analysis.report.stacks import (
+    LineRow,
+    PhaseRow,
+    StackRow,
+    ThreadRow,
+    line_rows,
+    phase_rows,
+    stack_rows,
+    thread_rows,
+)
+from opprofd.analysis.report.steps import StepSummary, TimelinePoint, step_summary, timeline
+from opprofd.analysis.report.verdict import FindingRow, VerdictLine, finding_rows, verdict_line
+from opprofd.analysis.windows import rank_of, spans_of, union
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
+from opprofd.protos.v1.verdict_pb2 import Verdict
+from opprofd.protos.v1.window_pb2 import Window
+
+SCHEMA = 1
+_RANKED_TABLES = (
+    "stacks",
+    "lines",
+    "operators",
+    "calls",
+    "kernels",
+    "threads",
+    "ranges",
+    "collectives",
+    "allocations",
+)
+
+
+class Report(Struct):
+    """Times are milliseconds, shares run from 0 to 1, unknown is None, and rows come largest first."""
+
+    schema: int
+    start: str | None
+    duration_ms: float
+    verdict: VerdictLine | None
+    findings: list[FindingRow]
+    processes: list[ProcessRow]
+    sources: list[SourceRow]
+    cost: Cost
+    steps: StepSummary | None
+    phases: list[PhaseRow]
+    operators: list[OperatorRow]
+    lines: list[LineRow]
+    threads: list[ThreadRow]
+    gpus: list[GpuRow]
+    tracing: traced.Tracing | None
+    gpu_time: traced.GpuTime | None
+    kernels: list[traced.KernelRow]
+    ranges: list[traced.RangeRow]
+    collectives: list[traced.RangeRow]
+    allocations: list[traced.AllocationRow]
+    calls: list[traced.CallRow]
+    stacks: list[StackRow]
+    timeline: list[TimelinePoint]
+
+    def top(self, rows: int | None) -> "Report":
+        """A copy with only the largest rows of each long table."""
+        return msgspec.structs.replace(self, **{name: getattr(self, name)[:rows] for name in _RANKED_TABLES})
+
+    def to_json(self) -> bytes:
+        return msgspec.json.encode(self)
+
+
+def build_report(
+    totals: Sequence[Window], history: Sequence[Window] = (), verdict: Verdict | None = None
+) -> Report:
+    """`totals` has one window for each process, as `merge` gives them; `history` feeds the timeline."""
+    totals = sorted(totals, key=_process_order)
+    trainers = [window for window in totals if window.process.role == ROLE_TRAINER] or totals
+    job = merge_all(map(_job_wide_part, totals))
+    covered = union(span for window in totals for span in spans_of(window))
+    covered_ns = sum(end - start for start, end in covered)
+    all_stacks = [row for window in totals for row in stack_rows(window)]
+    all_stacks.sort(key=lambda row: (-row.wall_ms, row.host, row.pid, row.thread, row.training, row.frames))
+    trainer_ids = {(window.host, window.process.pid) for window in trainers}
+    all_threads = [row for window in totals for row in thread_rows(window)]
+    verdict = verdict or Verdict()
+    return Report(
+        schema=SCHEMA,
+        start=iso_time(covered[0][0]) if covered else None,
+        duration_ms=ms(covered_ns),
+        verdict=verdict_line(verdict),
+        findings=finding_rows(verdict),
+        processes=[process_row(window) for window in totals],
+        sources=[row for window in totals for row in source_rows(window)],
+        cost=cost(totals, covered_ns),
+        steps=step_summary(trainers),
+        phases=phase_rows(trainers),
+        operators=operator_rows(job),
+        lines=line_rows([row for row in all_stacks if row.training and (row.host, row.pid) in trainer_ids]),
+        threads=sorted(all_threads, key=lambda row: (-row.cpu_ms, row.host, row.pid, row.tid, row.name)),
+        gpus=gpu_rows(totals),
+        tracing=traced.tracing(job),
+        gpu_time=traced.gpu_time(job),
+        kernels=traced.kernel_rows(job),
+        ranges=traced.range_rows(job),
+        collectives=traced.collective_rows(job),
+        allocations=traced.allocation_rows(job),
+        calls=traced.call_rows(job),
+        stacks=all_stacks,
+        timeline=timeline(history, covered[0][0]) if covered else [],
+    )
+
+
+def iso_time(unix_ns: int) -> str:
+    moment = datetime(1970, 1, 1, tzinfo=timezone.utc) + timedelta(microseconds=unix_ns // 1000)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _process_order(window: Window) -> tuple[int, int, str, int]:
+    rank = rank_of(window)
+    return window.process.role, -1 if rank is None else rank, window.host, window.process.pid
+
+
+def _job_wide_part(window: Window) -> Window:
+    """The tables that are summed over processes."""
+    if not window.HasField("traced"):
+        return Window(native=window.native)
+    return Window(native=window.native, traced=window.traced, stack_table=window.stack_table)

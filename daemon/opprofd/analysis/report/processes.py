@@ -1,0 +1,136 @@
+"""Who was profiled, how well each source worked, and what that cost."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from opprofd.analysis.report.fields import ms, present, ratio
+from opprofd.analysis.report.stacks import PhaseRow, phase_rows
+from opprofd.analysis.report.steps import StepSummary, step_summary
+from opprofd.analysis.windows import mean, rank_of, role_name
+from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF, SOURCE_STATE_OK
+from opprofd.protos.v1.window_pb2 import SourceStatus, Window
+
+_SOURCE_ORDER = {"python": 0, "native": 1, "host": 2, "nvml": 3, "trace": 4}
+
+
+class ProcessRow(Struct):
+    host: str
+    pid: int
+    rank: int | None
+    role: str
+    name: str
+    parent_pid: int | None
+    framework: str | None
+    framework_version: str | None
+    python_version: str | None
+    labels: dict[str, str]
+    duration_ms: float
+    cpu: float | None
+    """Cores in use, on average."""
+    rss_bytes: int | None
+    max_rss_bytes: int | None
+    read_bytes: int | None
+    write_bytes: int | None
+    phases: list[PhaseRow]
+    steps: StepSummary | None
+
+
+class SourceRow(Struct):
+    name: str
+    host: str
+    pid: int
+    state: str
+    reason: str | None
+    remedy: str | None
+    method: str | None
+    expected: int
+    samples: int
+    failed: int
+    dropped: int
+
+
+class Cost(Struct):
+    """What profiling cost."""
+
+    cpu: float
+    """Cores that the sources used, py-spy included."""
+    pauses: int
+    paused_ms: float
+    max_pause_ms: float | None
+    trace_share: float | None
+    """The share of its time that the worst-hit process lost to tracing."""
+    trace_stall_ms: float | None
+    dropped_windows: int = 0
+
+
+def process_row(window: Window) -> ProcessRow:
+    process, host = window.process, window.host_figures
+    has_cpu = host.HasField("user_cpu_ns") and host.observed_ns
+    has_rss = mean(host.rss_bytes) is not None
+    return ProcessRow(
+        host=window.host,
+        pid=process.pid,
+        rank=rank_of(window),
+        role=role_name(process.role),
+        name=process.name,
+        parent_pid=process.parent_pid or None,
+        framework=process.framework or None,
+        framework_version=process.framework_version or None,
+        python_version=process.python_version or None,
+        labels=dict(sorted(process.labels.items())),
+        duration_ms=ms(window.duration_ns),
+        cpu=(host.user_cpu_ns + host.system_cpu_ns) / host.observed_ns if has_cpu else None,
+        rss_bytes=round(host.rss_bytes.last) if has_rss else None,
+        max_rss_bytes=round(host.rss_bytes.max) if has_rss else None,
+        read_bytes=present(host, "read_bytes"),
+        write_bytes=present(host, "write_bytes"),
+        phases=phase_rows([window]),
+        steps=step_summary([window]),
+    )
+
+
+def source_rows(window: Window) -> list[SourceRow]:
+    by_name: dict[str, list[SourceStatus]] = defaultdict(list)
+    for status in window.sources:
+        by_name[status.name].append(status)
+    names = sorted(by_name, key=lambda name: (_SOURCE_ORDER.get(name, len(_SOURCE_ORDER)), name))
+    return [_source_row(window, by_name[name]) for name in names]
+
+
+def _source_row(window: Window, statuses: list[SourceStatus]) -> SourceRow:
+    """A source that was anything but ok for part of the time is degraded, for its longest-held reason."""
+    states = {status.state for status in statuses}
+    telling = max(
+        statuses, key=lambda s: (s.state != SOURCE_STATE_OK, bool(s.reason), s.duration_ns, s.reason)
+    )
+    return SourceRow(
+        name=telling.name,
+        host=window.host,
+        pid=window.process.pid,
+        state="ok" if states == {SOURCE_STATE_OK} else "off" if states == {SOURCE_STATE_OFF} else "degraded",
+        reason=telling.reason or None,
+        remedy=telling.remedy or None,
+        method=", ".join(sorted({status.method for status in statuses} - {""})) or None,
+        expected=sum(status.expected for status in statuses),
+        samples=sum(status.samples for status in statuses),
+        failed=sum(status.failed for status in statuses),
+        dropped=sum(status.dropped for status in statuses),
+    )
+
+
+def cost(windows: Sequence[Window], covered_ns: int) -> Cost:
+    statuses = [status for window in windows for status in window.sources]
+    pauses = [status.pauses for status in statuses if status.pauses.count]
+    traced = [window for window in windows if window.traced.cost_ns]
+    return Cost(
+        cpu=ratio(sum(status.cost_cpu_ns for status in statuses), covered_ns),
+        pauses=sum(timing.count for timing in pauses),
+        paused_ms=ms(sum(timing.total_ns for timing in pauses)),
+        max_pause_ms=max((ms(timing.max_ns) for timing in pauses), default=None),
+        trace_share=max(
+            (ratio(window.traced.cost_ns, window.duration_ns) for window in traced), default=None
+        ),
+        trace_stall_ms=max((ms(window.traced.stall_ns) for window in traced), default=None),
+    )

@@ -1,0 +1,113 @@
+"""The report's tables of sampled Python stacks: phases, stacks, the user's own lines, and threads."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from opprofd.analysis.report.fields import ms, present_ms, ratio
+from opprofd.analysis.stacks import Frame, Stack, decode_stacks
+from opprofd.analysis.user_code import user_frame
+from opprofd.analysis.windows import rank_of
+from opprofd.protos.v1.window_pb2 import Window
+
+
+class PhaseRow(Struct):
+    name: str
+    wall_ms: float
+    share: float
+
+
+class StackRow(Struct):
+    host: str
+    pid: int
+    rank: int | None
+    thread: str
+    training: bool
+    wall_ms: float
+    cpu_ms: float | None
+    frames: Stack
+    user_frame: Frame | None
+    """The innermost frame that is the user's own, not a library's."""
+
+
+class LineRow(Struct):
+    """The training threads' time, charged to the innermost line of the user's own code."""
+
+    frame: Frame
+    wall_ms: float
+    share: float
+
+
+class ThreadRow(Struct):
+    host: str
+    pid: int
+    tid: int
+    name: str
+    cpu_ms: float
+    run_queue_ms: float | None
+    gil_share: float | None
+
+
+def phase_rows(windows: Sequence[Window]) -> list[PhaseRow]:
+    wall: Counter[str] = Counter()
+    for window in windows:
+        for phase in window.python.phases:
+            wall[phase.name] += phase.wall_ns
+    total = wall.total()
+    rows = [PhaseRow(name, ms(ns), ratio(ns, total)) for name, ns in wall.items()]
+    return sorted(rows, key=lambda row: (-row.wall_ms, row.name))
+
+
+def stack_rows(window: Window) -> list[StackRow]:
+    """Threads that share a name share a row."""
+    stacks = decode_stacks(window.stack_table)
+    wall: Counter[tuple[str, bool, int]] = Counter()
+    cpu: Counter[tuple[str, bool, int]] = Counter()
+    for row in window.python.stacks:
+        key = (row.thread, row.training, row.stack)
+        wall[key] += row.wall_ns
+        if row.HasField("cpu_ns"):
+            cpu[key] += row.cpu_ns
+    host, pid, rank = window.host, window.process.pid, rank_of(window)
+    rows = []
+    for key, wall_ns in wall.items():
+        thread, training, index = key
+        cpu_ms, frames = ms(cpu[key]) if key in cpu else None, stacks[index]
+        rows.append(
+            StackRow(host, pid, rank, thread, training, ms(wall_ns), cpu_ms, frames, user_frame(frames))
+        )
+    return rows
+
+
+def line_rows(stacks: Sequence[StackRow]) -> list[LineRow]:
+    """`stacks` are those of the training threads, in a fixed order so that the sums come out the same."""
+    wall: dict[Frame, float] = {}
+    for row in stacks:
+        if row.user_frame is not None:
+            wall[row.user_frame] = wall.get(row.user_frame, 0.0) + row.wall_ms
+    total = sum(row.wall_ms for row in stacks)
+    rows = [LineRow(frame, wall_ms, ratio(wall_ms, total)) for frame, wall_ms in wall.items()]
+    return sorted(rows, key=lambda row: (-row.wall_ms, row.frame))
+
+
+def thread_rows(window: Window) -> list[ThreadRow]:
+    python = window.python
+    python_names = dict(sorted((row.tid, row.thread) for row in python.stacks if row.tid))
+    gil: Counter[int] = Counter()
+    for row in python.gil_stacks:
+        gil[row.tid] += row.wall_ns
+    return [
+        ThreadRow(
+            host=window.host,
+            pid=window.process.pid,
+            tid=thread.tid,
+            name=python_names.get(thread.tid) or thread.name,
+            cpu_ms=ms(thread.cpu_ns),
+            run_queue_ms=present_ms(thread, "run_queue_ns"),
+            gil_share=gil[thread.tid] / python.gil_observed_ns
+            if python.gil_observed_ns and thread.tid in python_names
+            else None,
+        )
+        for thread in window.host_figures.threads
+    ]

@@ -1,0 +1,50 @@
+"""Findings as the report holds them."""
+
+from msgspec import Struct
+
+from opprofd.analysis.report.fields import present
+from opprofd.analysis.stacks import Frame
+from opprofd.protos.v1 import verdict_pb2
+
+
+class FindingRow(Struct):
+    kind: str
+    host: str | None
+    pid: int | None
+    rank: int | None
+    share: float | None
+    message: str
+    frame: Frame | None
+    evidence: list[str]
+    advice: str
+
+
+class VerdictLine(Struct):
+    outcome: str
+    """no_bottleneck, finding, hung or cannot_tell."""
+    headline: str
+
+
+def verdict_line(verdict: verdict_pb2.Verdict) -> VerdictLine | None:
+    if not verdict.outcome:
+        return None
+    return VerdictLine(
+        verdict_pb2.Outcome.Name(verdict.outcome).removeprefix("OUTCOME_").lower(), verdict.headline
+    )
+
+
+def finding_rows(verdict: verdict_pb2.Verdict) -> list[FindingRow]:
+    return [
+        FindingRow(
+            kind=finding.kind,
+            host=finding.host or None,
+            pid=present(finding, "pid"),
+            rank=present(finding, "rank"),
+            share=finding.share if finding.HasField("share") else None,
+            message=finding.message,
+            frame=Frame(finding.function, finding.file, finding.line) if finding.file else None,
+            evidence=list(finding.evidence),
+            advice=finding.advice,
+        )
+        for finding in verdict.findings
+    ]

@@ -1,0 +1,2 @@
+def serve() -> None:
+    """Run the long-lived node daemon."""

@@ -1,0 +1,64 @@
+"""What every source is to the attachment that drives it."""
+
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from opprofd.analysis.text import storable
+from opprofd.analysis.windows import Draft
+from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK, SourceState
+from opprofd.protos.v1.window_pb2 import SourceStatus
+
+_EPOCH_OFFSET_NS = time.time_ns() - time.monotonic_ns()
+
+
+def now_ns() -> int:
+    """The daemon's clock: Unix time that never steps, so that windows abut exactly."""
+    return time.monotonic_ns() + _EPOCH_OFFSET_NS
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How hard to sample one process in its next window."""
+
+    python_hz: float = 50
+    native_hz: float = 100
+
+
+class Source(ABC):
+    """One kind of measurement of one process.
+
+    Every method is called on that process's own thread, which lives as long as the source does, and may
+    block briefly. The attachment times that thread; a source adds to `cost_cpu_ns` only the CPU time of
+    its own threads and child processes. An exception turns the source off for the window, and `start` is
+    tried again for the next.
+    """
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def start(self, plan: Plan) -> None:
+        """Begins to measure, or resumes after a pause."""
+
+    @abstractmethod
+    def collect(self, draft: Draft, following: Plan | None) -> None:
+        """Writes all that was seen since the last call, and one status, also if the process has ended.
+
+        It goes on under `following` with no gap, or pauses if that is None.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Releases everything. It may come at any time, and twice."""
+
+    def add_status(
+        self, draft: Draft, state: SourceState.ValueType = SOURCE_STATE_OK, reason: str = "", remedy: str = ""
+    ) -> SourceStatus:
+        return draft.window.sources.add(
+            name=self.name,
+            state=state,
+            reason=storable(reason),
+            remedy=storable(remedy),
+            duration_ns=draft.window.duration_ns,
+        )

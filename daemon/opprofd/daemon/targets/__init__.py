@@ -1,0 +1,1 @@
+"""Finding a job's processes, naming them, and telling why one cannot be read."""

@@ -1,0 +1,1 @@
+"""Version 1 of the API. `protos/generate` writes the stubs."""

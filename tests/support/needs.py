@@ -1,0 +1,38 @@
+"""What a test needs beyond the basics. Each skips with its reason, which in CI is a failure."""
+
+import importlib.util
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+
+def need_root():
+    if os.geteuid() != 0:
+        pytest.skip("needs root")
+
+
+def need_module(name):
+    """For a job's packages, which the test process itself should not import."""
+    if importlib.util.find_spec(name) is None:
+        pytest.skip(f"needs {name}: pip install -e '.[matrix]'")
+
+
+def need_tool(name):
+    return shutil.which(name) or pytest.skip(f"needs {name} on PATH")
+
+
+def need_python(version):
+    """An interpreter with NumPy that any user can run, from the folder that .ci/run fills."""
+    python = (
+        Path(os.environ.get("OPPROFD_TEST_PYTHONS", "/nonexistent")) / f"python{version}" / "bin" / "python"
+    )
+    return (
+        python if python.exists() else pytest.skip(f"needs $OPPROFD_TEST_PYTHONS/python{version}/bin/python")
+    )
+
+
+def need_gpu_traces():
+    folder = Path(os.environ.get("OPPROFD_GPU_TRACES", "/nonexistent"))
+    return folder if folder.is_dir() else pytest.skip("needs the public GPU traces in $OPPROFD_GPU_TRACES")
