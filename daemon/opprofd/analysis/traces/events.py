@@ -1,0 +1,233 @@
+"""The raw events of one traced window of one process, whichever profiler recorded them.
+
+Readers make an `EventList`; `summarize` and the exports read it. Nesting is not stored: an event lies
+inside whatever surrounds it in time on its thread.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator
+from enum import IntEnum
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from msgspec import Struct, field
+from numpy.typing import NDArray
+
+from opprofd.analysis.stacks import Stack
+from opprofd.analysis.text import storable
+
+ABSENT = -1
+"""In `link`, `held_bytes` and `Thread.device`."""
+
+MAX_TIME_NS = 2**62
+"""Starts and durations stay below this, so that an end fits 64 bits."""
+
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+Rows = NDArray[Any]
+_T = TypeVar("_T", bound=Hashable)
+
+
+class Kind(IntEnum):
+    """The numbers are stored in recordings: add kinds, and never renumber them."""
+
+    OPERATOR = 1
+    RANGE = 2
+    """A range that the user or a library named."""
+    STEP = 3
+    PHASE = 4
+    """Named forward, backward, optimizer or data."""
+    MODULE = 5
+    """A layer's forward call."""
+    PYTHON = 6
+    """A Python call, whose `stack` is its one frame, or a call of a built-in, whose `stack` is empty."""
+    COLLECTIVE = 7
+    LAUNCH = 8
+    """Any call of the GPU's runtime or driver."""
+    KERNEL = 9
+    MEMCPY = 10
+    MEMSET = 11
+    ALLOCATION = 12
+    """An instant, named after its device. A negative size is a release."""
+    INTERNAL = 13
+    """A part of the framework that is drawn on the timeline and counted nowhere."""
+
+
+GPU_KINDS = (Kind.KERNEL, Kind.MEMCPY, Kind.MEMSET)
+
+
+class Thread(Struct, frozen=True):
+    """A thread of the process, or with a device, a GPU stream."""
+
+    tid: int
+    name: str = ""
+    device: int = ABSENT
+
+
+class Event(Struct, gc=False):
+    """One row, spelled out."""
+
+    kind: Kind
+    name: str
+    thread: Thread
+    start_unix_ns: int
+    duration_ns: int = 0
+    link: int = ABSENT
+    """Shared by a launch and its GPU work, or by a forward operator and its backward one."""
+    backward: bool = False
+    shapes: str = ""
+    """JSON without spaces, such as [[256,768],[768,512]]."""
+    dtypes: str = ""
+    module: str = ""
+    """If empty, the innermost MODULE event around this one."""
+    stack: Stack = ()
+    """If empty, that of the operator around this one, or else the PYTHON events around it."""
+    size_bytes: int = 0
+    """Of a copy, a collective or an allocation."""
+    held_bytes: int = ABSENT
+    """What the device's allocator held after an allocation."""
+    detail: str = ""
+    """A kernel's `KernelDetail` as JSON."""
+
+
+ROW = np.dtype(
+    [
+        ("kind", "u1"),
+        ("name", "<u4"),
+        ("thread", "<u4"),
+        ("start_unix_ns", "<i8"),
+        ("duration_ns", "<i8"),
+        ("link", "<i8"),
+        ("backward", "?"),
+        ("shapes", "<u4"),
+        ("dtypes", "<u4"),
+        ("module", "<u4"),
+        ("stack", "<u4"),
+        ("size_bytes", "<i8"),
+        ("held_bytes", "<i8"),
+        ("detail", "<u4"),
+    ]
+)
+"""The fields of `Event`, with indices in place of strings, threads and stacks."""
+
+STRING_COLUMNS = ("name", "shapes", "dtypes", "module", "detail")
+
+
+class KernelDetail(Struct, frozen=True, omit_defaults=True):
+    grid: tuple[int, ...] = ()
+    block: tuple[int, ...] = ()
+    occupancy_percent: float | None = None
+    registers_per_thread: int | None = None
+    shared_memory_bytes: int | None = None
+
+
+class Header(Struct):
+    framework: str = ""
+    """torch, paddle or jax."""
+    host: str = ""
+    pid: int = 0
+    rank: int | None = None
+    world_size: int | None = None
+    losses: dict[str, int] = field(default_factory=dict)
+    """What the reader could not read, by kind."""
+    partial_reason: str = ""
+
+
+class Pool(Generic[_T]):
+    """Values stored once each. `pool[index]` gives a value, and `pool.index(value)` adds it if it is new."""
+
+    def __init__(self, values: Iterable[_T] = ()) -> None:
+        self.values = list(values)
+        self._indices = {value: index for index, value in enumerate(self.values)}
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, index: int) -> _T:
+        return self.values[index]
+
+    def index(self, value: _T) -> int:
+        found = self._indices.get(value)
+        if found is None:
+            found = self._indices[value] = len(self.values)
+            self.values.append(value)
+        return found
+
+
+class EventList:
+    """`rows` is an array of ROW, in no particular order. String 0 and stack 0 are the empty ones.
+
+    To annotate a row: `events.rows["shapes"][i] = events.strings.index("[[2,3]]")`.
+    """
+
+    def __init__(self, header: Header | None = None, events: Iterable[Event] = ()) -> None:
+        self.header = header or Header()
+        self.strings: Pool[str] = Pool([""])
+        self.stacks: Pool[Stack] = Pool([()])
+        self.threads: Pool[Thread] = Pool()
+        self.rows: Rows = np.empty(0, ROW)
+        self.extend(events)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Event]:
+        """Slow, at about a microsecond a field: whatever reads every event of a large trace uses `rows`."""
+        return map(self.event, range(len(self)))
+
+    def event(self, index: int) -> Event:
+        values = dict(zip(ROW.names or (), self.rows[index].item(), strict=True))
+        values |= {column: self.strings[values[column]] for column in STRING_COLUMNS}
+        values["kind"] = Kind(values["kind"])
+        values["thread"] = self.threads[values["thread"]]
+        values["stack"] = self.stacks[values["stack"]]
+        return Event(**values)
+
+    def extend(self, events: Iterable[Event]) -> None:
+        """Copies all rows, so add many events at once."""
+        self.rows = np.concatenate([self.rows, np.fromiter(map(self._row, events), ROW)])
+
+    def _row(self, event: Event) -> tuple[int, ...]:
+        string = self.strings.index
+        return (
+            event.kind,
+            string(storable(event.name)),
+            self.threads.index(event.thread),
+            event.start_unix_ns,
+            event.duration_ns,
+            event.link,
+            event.backward,
+            string(event.shapes),
+            string(event.dtypes),
+            string(storable(event.module)),
+            self.stacks.index(event.stack),
+            event.size_bytes,
+            event.held_bytes,
+            string(event.detail),
+        )
+
+    def of_kind(self, *kinds: Kind) -> Mask:
+        wanted = np.zeros(256, np.bool_)
+        wanted[list(kinds)] = True
+        return wanted[self.rows["kind"]]  # type: ignore[no-any-return]
+
+    def lose(self, kind: str, count: int = 1) -> None:
+        if count:
+            self.header.losses[kind] = self.header.losses.get(kind, 0) + count
+
+    def span(self) -> tuple[int, int]:
+        """From the first start to the last end, in Unix nanoseconds."""
+        if not len(self):
+            return 0, 0
+        starts = self.rows["start_unix_ns"]
+        return int(starts.min()), int((starts + self.rows["duration_ns"]).max())
+
+    def encode(self) -> bytes:
+        from opprofd.analysis.traces import encoding  # which imports this module
+
+        return encoding.encode(self)
+
+    @staticmethod
+    def decode(data: bytes) -> "EventList":
+        from opprofd.analysis.traces import encoding
+
+        return encoding.decode(data)
