@@ -118,7 +118,7 @@ def _check(events: EventList) -> None:
         raise ValueError("the process is out of range")
     if any(not 0 <= count < 2**48 for count in header.losses.values()):
         raise ValueError("a loss is out of range")
-    if any(abs(thread.tid) >= 2**63 or thread.device not in _INT32 for thread in events.threads.values):
+    if any(max(abs(t.tid), abs(t.device), abs(t.part)) >= 2**63 for t in events.threads.values):
         raise ValueError("a thread is out of range")
     if not events.of_kind(*Kind).all():
         raise ValueError("an event is of no known kind")

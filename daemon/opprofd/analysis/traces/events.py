@@ -4,6 +4,7 @@ Readers make an `EventList`; `summarize` and the exports read it. Nesting is not
 inside whatever surrounds it in time on its thread.
 """
 
+import re
 from collections.abc import Hashable, Iterable, Iterator
 from enum import IntEnum
 from typing import Any, Generic, TypeVar
@@ -21,7 +22,7 @@ ABSENT = -1
 MAX_TIME_NS = 2**62
 """Starts and durations stay below this, so that an end fits 64 bits."""
 
-Ints = NDArray[np.int64]
+Ints = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
 Rows = NDArray[Any]
 _T = TypeVar("_T", bound=Hashable)
@@ -61,6 +62,8 @@ class Thread(Struct, frozen=True):
     tid: int
     name: str = ""
     device: int = ABSENT
+    part: int = 0
+    """Tells apart the traced windows and processes of a file that holds several."""
 
 
 class Event(Struct, gc=False):
@@ -82,7 +85,7 @@ class Event(Struct, gc=False):
     stack: Stack = ()
     """If empty, that of the operator around this one, or else the PYTHON events around it."""
     size_bytes: int = 0
-    """Of a copy, a collective or an allocation."""
+    """Of a copy, an allocation, or a collective's message."""
     held_bytes: int = ABSENT
     """What the device's allocator held after an allocation."""
     detail: str = ""
@@ -208,7 +211,19 @@ class EventList:
     def of_kind(self, *kinds: Kind) -> Mask:
         wanted = np.zeros(256, np.bool_)
         wanted[list(kinds)] = True
-        return wanted[self.rows["kind"]]  # type: ignore[no-any-return]
+        return wanted.take(self.rows["kind"])
+
+    def named(self, pattern: re.Pattern[str], *kinds: Kind) -> Mask:
+        """The rows of these kinds whose name the pattern matches from its start."""
+        rows = self.of_kind(*kinds)
+        matches = np.zeros(len(self.strings), np.bool_)
+        for name in np.flatnonzero(np.bincount(self.rows["name"][rows])).tolist():
+            matches[name] = pattern.match(self.strings[name]) is not None
+        return rows & matches.take(self.rows["name"])
+
+    def thread_field(self, field: str) -> Ints:
+        """A number of `Thread`, by thread index."""
+        return np.array([getattr(thread, field) for thread in self.threads.values], np.int64)
 
     def lose(self, kind: str, count: int = 1) -> None:
         if count:

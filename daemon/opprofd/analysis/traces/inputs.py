@@ -1,0 +1,64 @@
+"""Operators' shapes and dtypes, from whatever a trace holds in their place."""
+
+import math
+import re
+from typing import Any
+
+import msgspec
+
+MAX_JSON_CHARS = 2048
+"""A longer list, as a fused optimizer's may be, loses its last entries."""
+
+_Shapes = list[list[int | list[int]]]
+_ELEMENT_BYTES = {"bool": 1, "byte": 1, "char": 1, "signed char": 1, "unsigned char": 1}
+_ELEMENT_BYTES |= {"half": 2, "short": 2, "short int": 2, "float": 4, "int": 4}
+_ELEMENT_BYTES |= {"double": 8, "long": 8, "long int": 8, "complexfloat": 8, "complexdouble": 16}
+
+
+def shapes_json(raw: bytes) -> str:
+    """A shape for each input, or a list of shapes for a list of tensors. Empty if it is anything else."""
+    shapes = _decode(raw, _Shapes | dict[str, list[list[int]]])
+    if isinstance(shapes, dict):  # Paddle's: the tensors of each named input
+        shapes = [shape for tensors in shapes.values() for shape in tensors]
+    return _bounded(shapes)
+
+
+def dtypes_json(raw: bytes) -> str:
+    dtypes = _decode(raw, list[str] | dict[str, list[str]])
+    if isinstance(dtypes, dict):
+        dtypes = [dtype for tensors in dtypes.values() for dtype in tensors]
+    return _bounded(dtypes)
+
+
+def element_bytes(dtype: str) -> int:
+    """For C++ and ATen spellings, such as `long int`, `c10::BFloat16` and `Float`. 0 if unknown."""
+    name = dtype.lower().removeprefix("c10::")
+    bits = re.match(r"(?:b?float|u?int)(8|16|32|64)", name)
+    return int(bits[1]) // 8 if bits else _ELEMENT_BYTES.get(name, 0)
+
+
+def tensor_bytes(shapes: str, dtypes: str) -> int:
+    """The size of the inputs that are single tensors of a known type."""
+    pairs = zip(_decode(shapes, _Shapes) or (), _decode(dtypes, list[str]) or (), strict=False)
+    total = sum(
+        math.prod(shape) * element_bytes(dtype)
+        for shape, dtype in pairs
+        if all(isinstance(size, int) for size in shape)
+    )
+    return total if 0 <= total < 2**56 else 0
+
+
+def _decode(text: bytes | str, form: Any) -> Any:
+    try:
+        return msgspec.json.decode(text, type=form)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def _bounded(values: list[Any] | None) -> str:
+    while values:
+        text = msgspec.json.encode(values).decode()
+        if len(text) <= MAX_JSON_CHARS:
+            return text
+        values = values[: len(values) // 2]
+    return ""

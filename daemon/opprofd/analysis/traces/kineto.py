@@ -1,0 +1,211 @@
+"""The reader of PyTorch's traces, from 2021 on, and of our own timeline, which is written in their form."""
+
+import re
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from opprofd.analysis.stacks import Frame
+from opprofd.analysis.text import storable
+from opprofd.analysis.traces.autograd import AutogradLinks, sequence_key
+from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, MAX_TIME_NS, Kind
+from opprofd.analysis.traces.inputs import element_bytes, tensor_bytes
+from opprofd.analysis.traces.reader import Memo, Reader, Row
+from opprofd.analysis.traces.records import OwnArgs, Record
+from opprofd.analysis.traces.scanning import Scanner
+
+CATEGORIES = {
+    Kind.OPERATOR: "cpu_op",
+    Kind.RANGE: "user_annotation",
+    Kind.PYTHON: "python_function",
+    Kind.LAUNCH: "cuda_runtime",
+    Kind.KERNEL: "kernel",
+    Kind.MEMCPY: "gpu_memcpy",
+    Kind.MEMSET: "gpu_memset",
+    Kind.ALLOCATION: "cpu_instant_event",
+    # These are our timeline's alone.
+    Kind.STEP: "step",
+    Kind.PHASE: "phase",
+    Kind.MODULE: "module",
+    Kind.COLLECTIVE: "collective",
+    Kind.INTERNAL: "internal",
+}
+CAPTURE_RECORD = "opprofd_capture"
+"""The metadata record with which our timeline begins each traced window."""
+MEMORY_EVENT = "[memory]"
+MODULE_PREFIX = "nn.Module: "
+STEP_NAME = re.compile(r"ProfilerStep#\d+\Z")
+COLLECTIVE_NAME = re.compile(r"(nccl|gloo|mpi|ucc|xccl|rccl|hccl|oneccl_bindings_for_pytorch):\S")
+
+_KINDS = {category: kind for kind, category in CATEGORIES.items()}
+_KINDS |= dict.fromkeys(("cuda_driver", "xpu_runtime", "privateuse1_runtime", "Runtime"), Kind.LAUNCH)
+_KINDS |= {"Operator": Kind.OPERATOR, "Kernel": Kind.KERNEL, "Memcpy": Kind.MEMCPY, "Memset": Kind.MEMSET}
+# Until 1.12 ranges had the category of operators, and only their names tell them apart.
+_RANGE_NAME = re.compile(r"Optimizer\.\w+#|enumerate\(DataLoader\)#|DistributedDataParallel\.forward\Z|## ")
+# PyTorch's own tables leave these out.
+_UNCOUNTED = re.compile(r"profiler::_record_function_|aten::(is_leaf|output_nr|_version)\Z")
+_AUTOGRAD_PROFILER_PID = "CPU functions"
+_FRAME = re.compile(r"(.*?)\(([0-9]{1,9})\): (.*)", re.DOTALL)
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>\Z)")
+_DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "hip", 12: "xpu", 13: "mps"}  # c10::DeviceType
+
+_Rank = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
+
+class CaptureArgs(msgspec.Struct, omit_defaults=True):
+    framework: str = "torch"
+    pid: _Rank = 0
+    losses: dict[str, _Rank] = {}
+
+
+class _Distributed(msgspec.Struct):
+    rank: _Rank | None = None
+    world_size: _Rank | None = None
+
+
+class _Meaning(NamedTuple):
+    kind: Kind
+    name: int
+    stack: int = 0
+
+
+class KinetoReader(Reader):
+    def __init__(self) -> None:
+        super().__init__("torch")
+        self._links = AutogradLinks()
+        self._is_ours = False
+        self._meanings = Memo(self._meaning)
+        self._call_stacks = Memo(self._call_stack)
+        self._own_args = Memo(self._own)
+        self._message_bytes: Memo[tuple[int, int], int] = Memo(
+            lambda inputs: tensor_bytes(*(self.events.strings[index] for index in inputs))
+        )
+
+    def _row(self, record: Record, start_ns: int, duration_ns: int) -> Row | None:
+        meaning = self._meanings[record.cat or self._implied_category(record), record.name]
+        if meaning is None:
+            return None
+        kind, name, stack = meaning
+        args = record.args
+        size = min(args.elements * element_bytes(args.element_type), 2**56) if args.elements > 0 else 0
+        if kind in GPU_KINDS:
+            row = self._gpu_row(kind, name, record, start_ns, duration_ns)
+            size = size or (self._own_args[bytes(args.own)][0].size_bytes if args.own else 0)
+            return (*row[:-3], size, *row[-2:]) if size else row
+        thread = self._threads[record.pid, record.tid, ABSENT]
+        link, backward, module, held = args.correlation, False, 0, ABSENT
+        raw_shapes = args.shapes or args.shapes_2021
+        shapes = self._shapes[bytes(raw_shapes)] if raw_shapes else 0
+        dtypes = self._dtypes[bytes(args.dtypes)] if args.dtypes else 0
+        if args.call_stack:
+            stack = self._call_stacks[args.call_stack]
+        if kind is Kind.OPERATOR:
+            backward = args.forward_thread > 0 and args.sequence >= 0
+            link = sequence_key(args.forward_thread, args.sequence) if args.sequence >= 0 else ABSENT
+        elif kind is Kind.COLLECTIVE:
+            size = size or self._message_bytes[shapes, dtypes]
+        elif kind is Kind.ALLOCATION:
+            device = _DEVICE_TYPES.get(args.device_type, "device")
+            name = self._strings[device if args.device_id < 0 else f"{device}:{args.device_id}"]
+            size, held = args.allocated_bytes, args.held_bytes
+        if args.own:
+            own, module, own_stack = self._own_args[bytes(args.own)]
+            link, backward, stack = max(link, own.link), own.backward, own_stack or stack
+            name, size = self._strings[own.device] if own.device else name, own.size_bytes or size
+        return (
+            kind,
+            name,
+            thread,
+            start_ns,
+            duration_ns,
+            link,
+            backward,
+            shapes,
+            dtypes,
+            module,
+            stack,
+            size,
+            held,
+            0,
+        )
+
+    @staticmethod
+    def _implied_category(record: Record) -> str:
+        if record.name == MEMORY_EVENT:
+            return CATEGORIES[Kind.ALLOCATION]
+        return CATEGORIES[Kind.OPERATOR] if record.pid == _AUTOGRAD_PROFILER_PID else ""
+
+    def _meaning(self, key: tuple[str, str]) -> _Meaning | None:
+        category, name = key
+        kind = _KINDS.get(category)
+        if kind is None or (kind is Kind.ALLOCATION and name != MEMORY_EVENT) or _UNCOUNTED.match(name):
+            return None
+        if kind is Kind.PYTHON:
+            if name.startswith(MODULE_PREFIX):
+                return _Meaning(Kind.MODULE, self._strings[name.removeprefix(MODULE_PREFIX)])
+            stack = self.events.stacks.index(tuple(_frames([name])))
+            return _Meaning(kind, self._strings[_ADDRESS.sub("", name)], stack)
+        if kind in (Kind.OPERATOR, Kind.RANGE):
+            if STEP_NAME.match(name):
+                kind = Kind.STEP
+            elif COLLECTIVE_NAME.match(name):
+                kind = Kind.COLLECTIVE
+            elif _RANGE_NAME.match(name):
+                kind = Kind.RANGE
+        return _Meaning(kind, self._strings[name])
+
+    def _call_stack(self, text: str) -> int:
+        return self.events.stacks.index(tuple(_frames(text.split(";")[::-1])))
+
+    def _own(self, raw: bytes) -> tuple[OwnArgs, int, int]:
+        """With the indices of its module and stack."""
+        own = _decode_or_default(raw, OwnArgs)
+        stack = tuple(Frame(storable(function), storable(file), line) for function, file, line in own.stack)
+        return own, self._strings[own.module], self.events.stacks.index(stack)
+
+    def _note(self, record: Record) -> None:
+        if record.cat == "ac2g":
+            return
+        if record.cat in ("fwdbwd", "forward_backward"):
+            self._links.add_flow(record, self._threads[record.pid, record.tid, ABSENT])
+        elif record.name == CAPTURE_RECORD:
+            capture = _decode_or_default(bytes(record.args.own), CaptureArgs)
+            header = self.events.header
+            header.framework, header.pid = storable(capture.framework), capture.pid
+            for kind, count in capture.losses.items():
+                self.events.lose(storable(kind), count)
+            self._part += self._is_ours
+            self._is_ours = True
+            self._threads.clear()
+        else:
+            super()._note(record)
+
+    def _complete(self, scanner: Scanner) -> None:
+        events, header = self.events, self.events.header
+        if not self._is_ours:
+            self._links.resolve(events)
+        base_ns, host = scanner.field("baseTimeNanoseconds"), scanner.field("host_name")
+        if isinstance(base_ns, str) and re.fullmatch(r"[0-9]{1,19}", base_ns):
+            base_ns = int(base_ns)
+        if isinstance(base_ns, int | float) and 0 < base_ns < MAX_TIME_NS:
+            events.rows["start_unix_ns"] += np.int64(base_ns)
+        header.host = storable(host) if isinstance(host, str) else ""
+        try:
+            distributed = msgspec.convert(scanner.field("distributedInfo"), _Distributed, strict=False)
+            header.rank, header.world_size = distributed.rank, distributed.world_size
+        except msgspec.ValidationError:
+            pass
+
+
+def _frames(names: list[str]) -> list[Frame]:
+    """Of the names that are frames, as `train.py(22): forward` is and a built-in or a module is not."""
+    matches = filter(None, map(_FRAME.fullmatch, names))
+    return [Frame(storable(match[3]), storable(match[1]), int(match[2])) for match in matches]
+
+
+def _decode_or_default(raw: bytes, form: Any) -> Any:
+    try:
+        return msgspec.json.decode(raw, type=form)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return form()
