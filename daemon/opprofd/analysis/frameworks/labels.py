@@ -1,0 +1,58 @@
+"""What a native frame means for the operator table."""
+
+import re
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+PYTHON = "(python)"
+GARBAGE_COLLECTION = "(garbage collection)"
+GIL_WAIT = "(waiting for the GIL)"
+OPENMP_SPIN = "(OpenMP spin)"
+BLAS_SPIN = "(BLAS spin)"
+POOL_WORK = "(thread pool)"
+AUTOGRAD = "(autograd)"
+EXECUTOR = "(executor)"
+COMMUNICATION = "(communication)"
+CUDA = "(CUDA)"
+KERNEL = "(kernel)"
+UNSAMPLED = "(unsampled)"
+
+
+class Kind(IntEnum):
+    OPERATOR = auto()
+    """The innermost takes the self time, and each one on the stack the total time."""
+    INTERRUPTION = auto()
+    """Garbage collection or the wait for the GIL, which take the self time even inside an operator."""
+    ROUTINE = auto()
+    """A compute routine. Where there is no operator, the outermost stands in for one."""
+    AREA = auto()
+    """A part of a framework that runs operators, or works beside them."""
+    POOL = auto()
+    """A thread pool's own code. The name is the row for its idle spinning."""
+    BYTECODE = auto()
+    """The interpreter's loop. Nothing outside it takes self time."""
+    BINDING = auto()
+    """The rest of the interpreter, and the glue between it and a framework."""
+    LIBRARY = auto()
+    """Any other code, named by its file."""
+
+
+class Label(NamedTuple):
+    kind: Kind
+    name: str
+
+
+_LENGTH = re.compile(r"\d{1,4}")
+
+
+def identifier_at(symbol: str, start: int) -> tuple[str, str]:
+    """The length-prefixed identifier at `start` of a mangled C++ name, and all that follows it."""
+    length = _LENGTH.match(symbol, start)
+    if length is None:
+        return "", symbol[start:]
+    end = length.end() + int(length[0])
+    return symbol[length.end() : end], symbol[end:]
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()

@@ -1,0 +1,54 @@
+"""Whether operators can be sampled, found out without stopping anything."""
+
+import os
+from pathlib import Path
+
+from opprofd.daemon.sources.native import barriers
+from opprofd.daemon.sources.native.perf_event import NoRingError, Ring, may_sample_kernel
+from opprofd.daemon.sources.native.perf_sampler import SMALLEST_RING
+from opprofd.daemon.sources.native.sampler import Problem
+from opprofd.daemon.targets.target import Target
+from opprofd.protos.v1.inspect_pb2 import (
+    SOURCE_STATE_DEGRADED,
+    SOURCE_STATE_OFF,
+    SOURCE_STATE_OK,
+    CheckItem,
+    SourceState,
+)
+
+_NEVER_NS = 1 << 40
+
+
+def check(target: Target | None) -> CheckItem:
+    state, (detail, remedy) = _outlook(os.getpid() if target is None else target.pid)
+    return CheckItem(name="native", state=state, detail=detail, remedy=remedy)
+
+
+def _outlook(pid: int) -> tuple[SourceState.ValueType, Problem]:
+    proc = Path(f"/proc/{pid}")
+    if problem := barriers.unsupported_machine():
+        return SOURCE_STATE_OFF, problem
+    if not _may_open(proc / "maps"):
+        return SOURCE_STATE_OFF, barriers.unreadable_process() if proc.exists() else Problem(
+            "the process has ended"
+        )
+    try:
+        with_kernel = may_sample_kernel(pid)
+        Ring(pid, _NEVER_NS, SMALLEST_RING, with_kernel).close()
+    except (OSError, NoRingError) as error:
+        barrier = barriers.perf_barrier(error)
+    else:
+        kernel_note = "" if with_kernel else "; time in the kernel is one row, not split by operator"
+        return SOURCE_STATE_OK, Problem(f"operators by perf, without stopping the job{kernel_note}")
+    if barriers.is_traced(proc) or not _may_open(proc / "mem"):  # it takes the same permission as ptrace
+        refusal = barriers.ptrace_refusal(proc)
+        return SOURCE_STATE_OFF, Problem(f"{barrier.reason}, and {refusal.reason}", refusal.remedy)
+    return SOURCE_STATE_DEGRADED, barriers.pausing(barrier)
+
+
+def _may_open(path: Path) -> bool:
+    try:
+        os.close(os.open(path, os.O_RDONLY))
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,145 @@
+"""One thread's perf event and its ring buffer.
+
+A timer on the thread's own CPU clock makes the kernel copy its registers and the top of its stack into the
+ring. The thread is never stopped or signalled, and if we die the event dies with our descriptor.
+"""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import struct
+from collections.abc import Iterator
+
+from opprofd.daemon.sources.native.standalone.protocol import STACK_BYTES
+from opprofd.daemon.sources.native.unwind import Snapshot
+
+_SYS_PERF_EVENT_OPEN = 298
+_PERF_TYPE_SOFTWARE = 1
+_PERF_COUNT_SW_TASK_CLOCK = 1
+_PERF_SAMPLE_REGS_USER = 1 << 12
+_PERF_SAMPLE_STACK_USER = 1 << 13
+_EXCLUDE_KERNEL, _EXCLUDE_HV = 1 << 5, 1 << 6
+_PERF_REGS_BP_SP_IP = 1 << 6 | 1 << 7 | 1 << 8
+_PERF_FLAG_FD_CLOEXEC = 8
+_PERF_EVENT_IOC_PERIOD = 0x40082404
+_PERF_RECORD_LOST, _PERF_RECORD_SAMPLE = 2, 9
+_PERF_RECORD_MISC_CPUMODE_MASK, _PERF_RECORD_MISC_KERNEL = 7, 1
+_ANY_CPU = _NO_GROUP = -1
+
+_U64 = struct.Struct("<Q")
+_DATA_HEAD, _DATA_TAIL = 1024 // 8, 1032 // 8  # words of perf_event_mmap_page
+_RECORD = struct.Struct("<IHH")  # type, misc, size
+_SAMPLE = struct.Struct("<16xQQQ8x")  # header, abi, bp, sp, ip, size; then the stack and its valid size
+_LOST = struct.Struct("<16xQ")  # header, id, count
+SAMPLE_BYTES = _SAMPLE.size + STACK_BYTES + _U64.size
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class _PerfEventAttr(ctypes.Structure):
+    _fields_ = (
+        ("type", ctypes.c_uint32),
+        ("size", ctypes.c_uint32),
+        ("config", ctypes.c_uint64),
+        ("sample_period", ctypes.c_uint64),
+        ("sample_type", ctypes.c_uint64),
+        ("read_format", ctypes.c_uint64),
+        ("flags", ctypes.c_uint64),
+        ("wakeup_events", ctypes.c_uint32),  # 0: wake the reader when the ring is half full
+        ("bp_type", ctypes.c_uint32),
+        ("config1", ctypes.c_uint64),
+        ("config2", ctypes.c_uint64),
+        ("branch_sample_type", ctypes.c_uint64),
+        ("sample_regs_user", ctypes.c_uint64),
+        ("sample_stack_user", ctypes.c_uint32),
+        ("clockid", ctypes.c_int32),
+    )
+
+
+class NoRingError(Exception):
+    """There is not enough lockable memory for a ring of that size."""
+
+
+def open_event(tid: int, period_ns: int, with_kernel: bool) -> int:
+    attr = _PerfEventAttr(
+        type=_PERF_TYPE_SOFTWARE,
+        size=ctypes.sizeof(_PerfEventAttr),
+        config=_PERF_COUNT_SW_TASK_CLOCK,
+        sample_period=period_ns,
+        sample_type=_PERF_SAMPLE_REGS_USER | _PERF_SAMPLE_STACK_USER,
+        flags=0 if with_kernel else _EXCLUDE_KERNEL | _EXCLUDE_HV,
+        sample_regs_user=_PERF_REGS_BP_SP_IP,
+        sample_stack_user=STACK_BYTES,
+    )
+    numbers = map(ctypes.c_long, (tid, _ANY_CPU, _NO_GROUP, _PERF_FLAG_FD_CLOEXEC))
+    fd: int = _libc.syscall(ctypes.c_long(_SYS_PERF_EVENT_OPEN), ctypes.byref(attr), *numbers)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+def may_sample_kernel(tid: int) -> bool:
+    """Raises OSError if perf cannot sample the thread at all."""
+    never_ns = 1 << 40
+    try:
+        os.close(open_event(tid, never_ns, with_kernel=True))
+    except PermissionError:
+        os.close(open_event(tid, never_ns, with_kernel=False))
+        return False
+    return True
+
+
+class Ring:
+    def __init__(self, tid: int, period_ns: int, size: int, with_kernel: bool) -> None:
+        """`size` is a power of two."""
+        self.period_ns = period_ns
+        self.size = size
+        self.lost = 0
+        self.fd = open_event(tid, period_ns, with_kernel)
+        try:
+            self._map = mmap.mmap(self.fd, mmap.PAGESIZE + size)
+        except OSError as error:
+            os.close(self.fd)
+            raise NoRingError from error
+        # The kernel reads the tail at any moment, so it has to be written in one store.
+        self._control = memoryview(self._map).cast("Q")
+
+    def cpu_ns(self) -> int:
+        """The thread's CPU time since the event was opened, in the kernel too."""
+        return int.from_bytes(os.read(self.fd, _U64.size), "little")
+
+    def set_period(self, period_ns: int) -> None:
+        fcntl.ioctl(self.fd, _PERF_EVENT_IOC_PERIOD, _U64.pack(period_ns))
+        self.period_ns = period_ns
+
+    def is_full(self) -> bool:
+        return self._control[_DATA_HEAD] - self._control[_DATA_TAIL] + SAMPLE_BYTES > self.size
+
+    def drain(self) -> Iterator[tuple[Snapshot, bool]]:
+        """Each snapshot, and whether the thread was in the kernel."""
+        head, tail = self._control[_DATA_HEAD], self._control[_DATA_TAIL]
+        while tail < head:
+            kind, misc, size = _RECORD.unpack(self._read(tail, _RECORD.size))
+            snapshot = None
+            if kind == _PERF_RECORD_SAMPLE and size == SAMPLE_BYTES:  # a thread that is exiting has no stack
+                bp, sp, ip = _SAMPLE.unpack(self._read(tail, _SAMPLE.size))
+                (valid,) = _U64.unpack(self._read(tail + size - _U64.size, _U64.size))
+                snapshot = Snapshot(ip, sp, bp, self._read(tail + _SAMPLE.size, min(valid, STACK_BYTES)))
+            elif kind == _PERF_RECORD_LOST:
+                self.lost += _LOST.unpack(self._read(tail, _LOST.size))[0]
+            tail = self._control[_DATA_TAIL] = tail + size if size else head
+            if snapshot is not None:
+                yield snapshot, misc & _PERF_RECORD_MISC_CPUMODE_MASK == _PERF_RECORD_MISC_KERNEL
+
+    def close(self) -> None:
+        self._control.release()
+        self._map.close()
+        os.close(self.fd)
+
+    def _read(self, position: int, size: int) -> bytes:
+        start = mmap.PAGESIZE + position % self.size
+        data = self._map[start : start + size]
+        return (
+            data if len(data) == size else data + self._map[mmap.PAGESIZE : mmap.PAGESIZE + size - len(data)]
+        )

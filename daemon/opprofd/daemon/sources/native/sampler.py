@@ -1,0 +1,48 @@
+"""What the two ways of taking snapshots have in common."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple, Protocol
+
+from opprofd.daemon.sources.native.address_space import AddressSpace
+from opprofd.daemon.sources.native.tally import Tally
+from opprofd.daemon.sources.native.unwind import Snapshot, unwind
+from opprofd.protos.v1.common_pb2 import Timing
+
+
+class Problem(NamedTuple):
+    reason: str
+    remedy: str = ""
+
+
+@dataclass
+class Quality:
+    refused: int = 0
+    dropped: int = 0
+    cost_ns: int = 0
+    pauses: Timing = field(default_factory=Timing)
+    problem: Problem | None = None
+
+
+class Sink:
+    """Where a sampler puts what it has seen of one process."""
+
+    def __init__(self, space: AddressSpace) -> None:
+        self.space = space
+        self.tally = Tally()
+        self.quality = Quality()
+
+    def add(self, snapshot: Snapshot, in_kernel: bool, weight_ns: int) -> None:
+        self.tally.add(unwind(self.space, snapshot), in_kernel, weight_ns)
+
+
+class Sampler(Protocol):
+    """All methods are called with the pump's lock held."""
+
+    method: ClassVar[str]
+
+    def set_period(self, period_ns: int) -> None: ...
+
+    def flush(self) -> None:
+        """Brings the sink up to date. Raises whatever ended the sampling."""
+
+    def close(self) -> None: ...

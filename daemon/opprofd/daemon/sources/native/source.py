@@ -1,0 +1,160 @@
+"""The operator source of one process: choosing a sampler, and accounting for all of the process's CPU time."""
+
+from opprofd.analysis.frameworks.labels import UNSAMPLED
+from opprofd.analysis.units import MS, SECOND
+from opprofd.analysis.windows import Draft
+from opprofd.daemon.sources.base import Plan, Source
+from opprofd.daemon.sources.native import barriers
+from opprofd.daemon.sources.native.address_space import AddressSpace
+from opprofd.daemon.sources.native.perf_event import NoRingError
+from opprofd.daemon.sources.native.perf_sampler import PerfSampler
+from opprofd.daemon.sources.native.ptrace_sampler import PtraceSampler
+from opprofd.daemon.sources.native.pump import PUMP
+from opprofd.daemon.sources.native.sampler import Problem, Quality, Sampler, Sink
+from opprofd.daemon.sources.native.standalone.threads import Threads
+from opprofd.daemon.targets.target import Target
+from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK
+
+_SHORTEST_PERIOD_NS = MS // 5
+_LONGEST_PERIOD_NS = 60 * SECOND
+_CLOCK_LAG_NS = 10 * MS  # a running thread's CPU clock moves only with the scheduler's tick
+_TOLERABLE_SHARE = 0.25
+_TELLING_SAMPLES = 20
+
+_NO_RATE = Problem("the sampling rate is zero")
+_UNNAMED = Problem("many stacks could not be unwound, and count as (other)", "use --trace for operators")
+_DROPPED = Problem("samples came faster than they could be read", "lower --rate")
+
+
+class NativeSource(Source):
+    name = "native"
+
+    def __init__(self, target: Target, *, never_pause: bool = False, force_ptrace: bool = False) -> None:
+        self._target = target
+        self._never_pause = never_pause
+        self._force_ptrace = force_ptrace
+        self._sink: Sink | None = None  # outlives a pause, and with it the symbols
+        self._threads: Threads | None = None
+        self._sampler: Sampler | None = None
+        self._remark = Problem("")
+        """Why there is no sampler, or why it is the one that it is."""
+        self._period_ns = 0
+        self._cpu_ns: int | None = None
+        self._unsampled_ns = 0
+
+    def start(self, plan: Plan) -> None:
+        with PUMP.lock:
+            self._stop()
+            self._remark = barriers.unsupported_machine() or self._start(plan)
+
+    def collect(self, draft: Draft, following: Plan | None) -> None:
+        with PUMP.lock:
+            if self._sampler is not None and self._sink is not None:
+                self._sampler.flush()
+                self._write(draft, self._sink, self._sampler.method)
+            else:
+                state = SOURCE_STATE_OFF if self._remark.reason else SOURCE_STATE_OK
+                self.add_status(draft, state, *self._remark)
+            if following is None:
+                self._stop()
+            elif self._sampler is None or following.native_hz <= 0:
+                self.start(following)
+            elif _period_ns(following) != self._period_ns:
+                self._period_ns = _period_ns(following)
+                self._sampler.set_period(self._period_ns)
+
+    def close(self) -> None:
+        with PUMP.lock:
+            self._stop()
+            self._sink = None
+
+    def _start(self, plan: Plan) -> Problem:
+        if plan.native_hz <= 0:
+            return _NO_RATE
+        self._period_ns = _period_ns(plan)
+        try:
+            self._threads = Threads(self._target.pid)
+            if not self._target.alive():
+                return Problem("")
+            self._sink = self._sink or Sink(AddressSpace(self._target.proc))
+            self._sink.space.refresh()
+            remark = self._choose_sampler(self._threads, self._sink)
+        except (FileNotFoundError, ProcessLookupError):
+            if self._target.alive():
+                raise
+            return Problem("")
+        except PermissionError:
+            return barriers.unreadable_process()
+        self._cpu_ns, self._unsampled_ns = self._threads.process_cpu_ns(), 0
+        return remark
+
+    def _choose_sampler(self, threads: Threads, sink: Sink) -> Problem:
+        barrier = Problem("ptrace was asked for")
+        if not self._force_ptrace:
+            try:
+                self._sampler = PerfSampler(threads, sink, self._period_ns)
+                return Problem("")
+            except ProcessLookupError:
+                raise
+            except (OSError, NoRingError) as error:
+                barrier = barriers.perf_barrier(error)
+        if self._never_pause:
+            remedy = ", or ".join(filter(None, (barrier.remedy, "leave out --never-pause")))
+            return Problem(f"{barrier.reason}, and --never-pause rules out ptrace", remedy)
+        self._sampler = PtraceSampler(self._target, sink, self._period_ns)
+        return barriers.pausing(barrier)
+
+    def _stop(self) -> None:
+        sampler, threads, self._sampler, self._threads = self._sampler, self._threads, None, None
+        if sampler is not None:
+            sampler.close()
+        if threads is not None:
+            threads.close()
+
+    def _write(self, draft: Draft, sink: Sink, method: str) -> None:
+        tally, quality = sink.tally, sink.quality
+        tally.add_time(UNSAMPLED, self._take_unsampled_ns(tally.total_ns))
+        problem = quality.problem or _problem_in(sink)
+        if problem is None:
+            status = self.add_status(draft, SOURCE_STATE_OK, *self._remark)
+        else:
+            state = SOURCE_STATE_OFF if quality.refused and not tally.samples else SOURCE_STATE_DEGRADED
+            status = self.add_status(draft, state, *problem)
+        status.method = method
+        status.samples = tally.samples
+        status.failed = quality.refused + tally.unnamed
+        status.dropped = quality.dropped
+        status.expected = max(round(tally.total_ns / self._period_ns), tally.samples)
+        status.cost_cpu_ns = quality.cost_ns
+        if quality.pauses.count:
+            status.pauses.CopyFrom(quality.pauses)
+        tally.move_to(draft.window.native)
+        sink.quality = Quality()
+        sink.space.refresh_if_old()
+
+    def _take_unsampled_ns(self, charged_ns: int) -> int:
+        """The process's CPU time that no row holds, less what may only be waiting for its next sample."""
+        before = self._cpu_ns
+        self._cpu_ns = self._threads.process_cpu_ns() if self._threads else None
+        if before is None or self._cpu_ns is None or not self._target.alive():
+            return 0
+        slack_ns = 2 * self._period_ns + _CLOCK_LAG_NS
+        owed_ns = self._unsampled_ns + self._cpu_ns - before - charged_ns
+        self._unsampled_ns = max(-slack_ns, min(owed_ns, slack_ns))
+        return max(owed_ns - slack_ns, 0)
+
+
+def _period_ns(plan: Plan) -> int:
+    return round(min(max(SECOND / plan.native_hz, _SHORTEST_PERIOD_NS), _LONGEST_PERIOD_NS))
+
+
+def _problem_in(sink: Sink) -> Problem | None:
+    samples = sink.tally.samples
+    if sink.space.unreadable:
+        return Problem(
+            f"{min(sink.space.unreadable)} was deleted or cannot be read, so its operators have no names",
+            "run opprofd as root",
+        )
+    if samples >= _TELLING_SAMPLES and sink.tally.unnamed > _TOLERABLE_SHARE * samples:
+        return _UNNAMED
+    return _DROPPED if sink.quality.dropped > _TOLERABLE_SHARE * max(samples, _TELLING_SAMPLES) else None

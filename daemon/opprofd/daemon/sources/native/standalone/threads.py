@@ -1,0 +1,107 @@
+"""Which threads of a process use the CPU, found at a bounded cost however many there are."""
+
+import os
+import time
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+_CPUCLOCK_SCHED = 2
+_STATE, _UTIME, _STIME = 0, 11, 12  # fields of stat, counted from the one after the name
+_NS_PER_CLOCK_TICK = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
+_HAS_SCHEDSTAT = os.path.exists("/proc/self/schedstat")
+_ALLOWANCE_PER_PERIOD_NS = 30_000
+_LARGEST_ALLOWANCE_NS = 10_000_000
+
+
+class Change(NamedTuple):
+    busy: Sequence[int] = ()
+    gone: Sequence[int] = ()
+    born: Sequence[int] = ()
+
+
+class _Allowance:
+    """CPU time that accrues with the sampling rate."""
+
+    def __init__(self) -> None:
+        self._left_ns = _LARGEST_ALLOWANCE_NS
+        self._updated_ns = time.monotonic_ns()
+
+    def available(self, period_ns: int) -> bool:
+        now_ns = time.monotonic_ns()
+        earned_ns = (now_ns - self._updated_ns) * _ALLOWANCE_PER_PERIOD_NS // period_ns
+        self._left_ns, self._updated_ns = min(self._left_ns + earned_ns, _LARGEST_ALLOWANCE_NS), now_ns
+        return self._left_ns > 0
+
+    def pay_since(self, thread_time_ns: int) -> None:
+        self._left_ns -= time.thread_time_ns() - thread_time_ns
+
+
+class Threads:
+    """Holds the process's /proc folder open, so a later process with the same PID is never seen."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._folder = os.open(f"/proc/{pid}/task", os.O_RDONLY | os.O_DIRECTORY)
+        self._last_cpu_ns: dict[int, int | None] = {}
+        self._process_cpu_ns: int | None = None
+        self._listing, self._reading = _Allowance(), _Allowance()
+
+    def look(self, watched: Collection[int], period_ns: int) -> Change:
+        """The threads outside `watched` that are new or have run, and those in it that have ended."""
+        process_cpu_ns = self.process_cpu_ns()
+        is_idle = process_cpu_ns is not None and process_cpu_ns == self._process_cpu_ns
+        if is_idle or not self._listing.available(period_ns):
+            return Change()
+        began_ns = time.thread_time_ns()
+        try:
+            tids = set(map(int, os.listdir(self._folder)))
+        except OSError:
+            tids = set()
+        born = [tid for tid in tids if tid not in self._last_cpu_ns] if self._last_cpu_ns else []
+        if born or len(tids) != len(self._last_cpu_ns):
+            self._last_cpu_ns = {tid: self._last_cpu_ns.get(tid) for tid in tids}
+        self._listing.pay_since(began_ns)
+        busy = [tid for tid in born if tid not in watched]
+        if self._reading.available(period_ns):
+            began_ns, self._process_cpu_ns = time.thread_time_ns(), process_cpu_ns
+            busy += [tid for tid in tids.difference(watched) if self._has_run(tid) and tid not in born]
+            self._reading.pay_since(began_ns)
+        return Change(busy, [tid for tid in watched if tid not in tids], born)
+
+    def process_cpu_ns(self) -> int | None:
+        """Of all its threads, those that have ended too."""
+        try:
+            return time.clock_gettime_ns(~self.pid << 3 | _CPUCLOCK_SCHED)  # as clock_getcpuclockid makes it
+        except OSError:
+            return None
+
+    def cpu_ns(self, tid: int) -> int | None:
+        if _HAS_SCHEDSTAT:
+            fields = self._read(f"{tid}/schedstat").split()
+            return int(fields[0]) if fields else None
+        fields = self._stat(tid)
+        return (int(fields[_UTIME]) + int(fields[_STIME])) * _NS_PER_CLOCK_TICK if fields else None
+
+    def is_running(self, tid: int) -> bool:
+        fields = self._stat(tid)
+        return bool(fields) and fields[_STATE] == b"R"
+
+    def close(self) -> None:
+        os.close(self._folder)
+
+    def _has_run(self, tid: int) -> bool:
+        before, self._last_cpu_ns[tid] = self._last_cpu_ns[tid], self.cpu_ns(tid)
+        return self.is_running(tid) if before is None else before != self._last_cpu_ns[tid]
+
+    def _stat(self, tid: int) -> list[bytes]:
+        return self._read(f"{tid}/stat").rpartition(b")")[2].split(maxsplit=_STIME + 1)
+
+    def _read(self, name: str) -> bytes:
+        try:
+            fd = os.open(name, os.O_RDONLY, dir_fd=self._folder)
+            try:
+                return os.read(fd, 1024)
+            finally:
+                os.close(fd)
+        except OSError:
+            return b""
