@@ -1,31 +1,52 @@
 """One process, known in a way that a reused PID cannot confuse."""
 
+import time
 from pathlib import Path
+from typing import NamedTuple
 
 from opprofd.analysis.errors import NotFoundError
+from opprofd.daemon.targets import procfs
+from opprofd.daemon.targets.conduct import Conduct
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Process
+
+LIST_REMEDY = "list the candidates with `opprofd ps`"
+
+
+class Sighting(NamedTuple):
+    monotonic_ns: int
+    cpu_ns: int
 
 
 class Target:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.proc = Path(f"/proc/{pid}")
-        stat = self._stat()
+        stat = procfs.read_stat(pid)
         if stat is None:
-            raise NotFoundError(f"there is no process {pid}", "list the candidates with `opprofd ps`")
-        self.start_ticks = int(stat[19])
+            raise NotFoundError(f"there is no process {pid}", LIST_REMEDY)
+        self.start_ticks = stat.start_ticks
         # Replaced whole, never changed in place, as the job's shape becomes clear: other threads read it.
         self.process = Process(
-            pid=pid, start_ticks=self.start_ticks, parent_pid=int(stat[1]), role=ROLE_TRAINER
+            pid=pid, start_ticks=self.start_ticks, parent_pid=stat.parent_pid, role=ROLE_TRAINER
         )
+        # Written by whoever reads its stacks, and read when roles are given out.
+        self.conduct = Conduct.UNKNOWN
+        # All that is left of its last moments once its parent has reaped it.
+        self.last_sighting: Sighting | None = None
+
+    def stat(self) -> procfs.Stat | None:
+        """None once the PID is free, or another's."""
+        stat = procfs.read_stat(self.pid)
+        return stat if stat is not None and stat.start_ticks == self.start_ticks else None
 
     def alive(self) -> bool:
-        stat = self._stat()
-        return stat is not None and int(stat[19]) == self.start_ticks and stat[0] not in b"ZX"
+        stat = self.stat()
+        return stat is not None and not stat.ended
 
-    def _stat(self) -> list[bytes] | None:
-        """The fields of /proc/PID/stat that follow the name, from the state on."""
-        try:
-            return (self.proc / "stat").read_bytes().rpartition(b")")[2].split() or None
-        except OSError:
-            return None
+    def sight(self) -> bool:
+        """Notes its CPU time so far. False if that cannot be had, most likely because it has gone."""
+        cpu_ns = procfs.process_cpu_ns(self.pid)
+        if cpu_ns is None or (self.last_sighting is not None and cpu_ns < self.last_sighting.cpu_ns):
+            return False
+        self.last_sighting = Sighting(time.monotonic_ns(), cpu_ns)
+        return True

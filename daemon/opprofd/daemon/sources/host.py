@@ -1,0 +1,173 @@
+"""What the kernel says of a process: CPU, memory, I/O, each thread's share, and the cgroup's limit."""
+
+import os
+import time
+from typing import NamedTuple
+
+from opprofd.analysis.text import storable
+from opprofd.analysis.windows import OTHER, Draft, add_reading
+from opprofd.daemon.sources.base import Plan, Source, now_ns
+from opprofd.daemon.targets import procfs
+from opprofd.daemon.targets.cgroup import CpuLimit, cpu_cgroup_folders, read_cpu_limit
+from opprofd.daemon.targets.target import Target
+from opprofd.daemon.targets.threads import ThreadClocks, ThreadTimes
+from opprofd.protos.v1.host_pb2 import HostFigures
+
+ENDED_THREADS = "(ended threads)"
+MOST_THREAD_ROWS = 64
+
+
+class _Reading(NamedTuple):
+    monotonic_ns: int
+    stat: procfs.Stat
+    cpu_ns: int
+    io: dict[str, str]
+    limit: CpuLimit
+
+
+class HostSource(Source):
+    name = "host"
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._last: _Reading | None = None
+        self._clocks: ThreadClocks | None = None
+        self._switches: dict[int, int] = {}
+        self._cgroups = ""
+        self._cgroup_folders: list[str] = []
+        self._unexplained_ns = 0
+
+    def start(self, plan: Plan) -> None:
+        self._clocks = ThreadClocks(self._target.pid)
+        self._last = self._read()
+        self._unexplained_ns = 0
+        self._switches = self._read_switches(self._busiest(self._clocks.totals))
+
+    def collect(self, draft: Draft, following: Plan | None) -> None:
+        status = self.add_status(draft)
+        before, clocks, figures = self._last, self._clocks, draft.window.host_figures
+        if before is None or clocks is None:
+            return
+        known = set(clocks.totals)
+        threads = clocks.advance()
+        now = self._read()
+        status.expected = 1
+        if now is None:
+            status.samples = self._write_last_moments(figures, before)
+        else:
+            status.samples = 1
+            _write_counters(figures, before, now)
+            self._write_levels(figures, now)
+            self._write_threads(figures, threads, known, now.cpu_ns - before.cpu_ns)
+        self._last = now if following is not None else None
+
+    def close(self) -> None:
+        self._last = self._clocks = None
+
+    def _read(self) -> _Reading | None:
+        pid = self._target.pid
+        cpu_ns, io = procfs.process_cpu_ns(pid), procfs.read_fields(f"/proc/{pid}/io")
+        if (cgroups := procfs.read_text(f"/proc/{pid}/cgroup")) != self._cgroups:
+            self._cgroups = cgroups
+            self._cgroup_folders = cpu_cgroup_folders(cgroups, procfs.read_text("/proc/self/mountinfo"))
+        stat = self._target.stat()  # last, as it proves that the PID was still this process's
+        if stat is None:
+            return None
+        if cpu_ns is None:
+            cpu_ns = (stat.user_ticks + stat.system_ticks) * procfs.TICK_NS
+        return _Reading(time.monotonic_ns(), stat, cpu_ns, io, read_cpu_limit(self._cgroup_folders))
+
+    def _write_last_moments(self, figures: HostFigures, before: _Reading) -> bool:
+        """The process has left /proc, so its CPU time is known only up to its last sighting."""
+        sighting = self._target.last_sighting
+        if sighting is None or sighting.monotonic_ns <= before.monotonic_ns:
+            return False
+        cpu_ns = max(0, sighting.cpu_ns - before.cpu_ns)
+        figures.observed_ns = sighting.monotonic_ns - before.monotonic_ns
+        _write_cpu(figures, cpu_ns, before.stat.user_ticks, before.stat.system_ticks)
+        figures.threads.add(name=ENDED_THREADS, cpu_ns=cpu_ns)
+        return True
+
+    def _write_levels(self, figures: HostFigures, now: _Reading) -> None:
+        if now.stat.ended:
+            return
+        weight_ns, unix_ns = figures.observed_ns, now_ns()
+        add_reading(figures.rss_bytes, now.stat.rss_pages * procfs.PAGE_BYTES, weight_ns, unix_ns)
+        add_reading(figures.thread_count, now.stat.thread_count, weight_ns, unix_ns)
+        if allowed := self._allowed_cores():
+            add_reading(figures.usable_cores, min(allowed, now.limit.cores or allowed), weight_ns, unix_ns)
+
+    def _allowed_cores(self) -> int:
+        """Over the busy threads, since OpenMP may bind each one to a core of its own."""
+        cores: set[int] = set()
+        for tid in self._switches.keys() | {self._target.pid}:
+            try:
+                cores |= os.sched_getaffinity(tid)
+            except OSError:
+                continue
+        return len(cores)
+
+    def _write_threads(
+        self, figures: HostFigures, threads: dict[int, ThreadTimes], known: set[int], process_cpu_ns: int
+    ) -> None:
+        pid = self._target.pid
+        active = {tid: times for tid, times in threads.items() if any(times) or tid == pid}
+        listed = self._busiest(active)
+        before, switches = self._switches, self._read_switches(listed)
+        for tid in listed:
+            times = active.pop(tid)
+            name = storable(procfs.thread_name(pid, tid))
+            row = figures.threads.add(
+                tid=tid, name=name, cpu_ns=times.cpu_ns, run_queue_ns=times.run_queue_ns
+            )
+            if tid in switches and (tid in before or tid not in known):
+                row.voluntary_switches = max(0, switches[tid] - before.get(tid, 0))
+        # The count of a thread that has not run still stands.
+        self._switches = {
+            tid: n for tid, n in before.items() if tid in threads and tid not in active
+        } | switches
+        if active:
+            waits = [times.run_queue_ns for times in active.values() if times.run_queue_ns is not None]
+            cpu_ns = sum(times.cpu_ns for times in active.values())
+            figures.threads.add(name=OTHER, cpu_ns=cpu_ns, run_queue_ns=sum(waits) if waits else None)
+        # The clocks are not read at one instant, so a small remainder is kept for the next window to cancel.
+        self._unexplained_ns += process_cpu_ns - sum(times.cpu_ns for times in threads.values())
+        if self._unexplained_ns > procfs.TICK_NS * max(1, len(listed) // 4):
+            figures.threads.add(name=ENDED_THREADS, cpu_ns=self._unexplained_ns)
+            self._unexplained_ns = 0
+
+    def _busiest(self, threads: dict[int, ThreadTimes]) -> list[int]:
+        by_use = sorted(threads, key=lambda tid: (tid != self._target.pid, -threads[tid].cpu_ns))
+        return by_use[:MOST_THREAD_ROWS]
+
+    def _read_switches(self, tids: list[int]) -> dict[int, int]:
+        counts = {}
+        for tid in tids:
+            status = procfs.read_bytes(f"/proc/{self._target.pid}/task/{tid}/status")
+            if words := status.partition(b"\nvoluntary_ctxt_switches:")[2].split(maxsplit=1):
+                counts[tid] = int(words[0])
+        return counts
+
+
+def _write_counters(figures: HostFigures, before: _Reading, now: _Reading) -> None:
+    figures.observed_ns = now.monotonic_ns - before.monotonic_ns
+    cpu_ns = max(0, now.cpu_ns - before.cpu_ns)
+    user_ticks = now.stat.user_ticks - before.stat.user_ticks
+    _write_cpu(figures, cpu_ns, user_ticks, now.stat.system_ticks - before.stat.system_ticks)
+    figures.major_faults = now.stat.major_faults - before.stat.major_faults
+    for name in ("read_bytes", "write_bytes"):
+        if name in before.io and name in now.io:
+            setattr(figures, name, max(0, int(now.io[name]) - int(before.io[name])))
+    if before.limit.throttled_ns is not None and now.limit.throttled_ns is not None:
+        if before.limit.cores == now.limit.cores:  # or the two counts may be of different cgroups
+            figures.throttled_ns = max(0, now.limit.throttled_ns - before.limit.throttled_ns)
+    # Under strace a thread is stopped at most moments, yet runs: only a process that used no CPU stood still.
+    if before.stat.state in "Tt" and now.stat.state in "Tt" and not cpu_ns:
+        figures.stopped_ns = figures.observed_ns
+
+
+def _write_cpu(figures: HostFigures, cpu_ns: int, user_ticks: int, system_ticks: int) -> None:
+    """The total is exact. The kernel tells user from system time only by its ticks."""
+    ticks = user_ticks + system_ticks
+    figures.system_cpu_ns = cpu_ns * system_ticks // ticks if ticks else 0
+    figures.user_cpu_ns = cpu_ns - figures.system_cpu_ns

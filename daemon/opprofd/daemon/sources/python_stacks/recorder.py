@@ -1,0 +1,72 @@
+"""One `py-spy record`, and the time that its samples stand for."""
+
+import re
+import time
+from collections import Counter
+from typing import NamedTuple
+
+from opprofd.analysis.errors import OpprofdError
+from opprofd.analysis.units import SECOND
+from opprofd.daemon.sources.base import now_ns
+from opprofd.daemon.sources.python_stacks.failures import explain
+from opprofd.daemon.sources.python_stacks.formats import ThreadSamples, parse_record
+from opprofd.daemon.sources.python_stacks.pyspy import RESULT_PATH, PySpy
+from opprofd.daemon.targets.target import Target
+
+# py-spy keeps its samples in memory, so it must not run on while the daemon is suspended.
+LONGEST_S = 120
+_START_PATIENCE_S = 20.0
+_STARTED = b"Sampling process"
+_SUMMARY = re.compile(rb"Samples: \d+ Errors: (\d+)")
+_OPTIONS = ("--nonblocking", "--idle", "--threads", "--full-filenames", "--format", "speedscope")
+
+
+class Recording(NamedTuple):
+    threads: list[ThreadSamples]
+    failed: int
+    """Moments at which no stack could be read."""
+
+    @property
+    def taken(self) -> int:
+        """Moments that were read. py-spy does not say, but some thread lives through them all."""
+        counts: Counter[tuple[int, int]] = Counter()
+        for thread in self.threads:
+            counts[thread.key.native_id, thread.key.pthread] += len(thread.series)
+        return max(counts.values(), default=0)
+
+
+class Recorder:
+    def __init__(self, target: Target, hz: float, seconds: int = LONGEST_S, gil_only: bool = False) -> None:
+        self._target = target
+        self.hz = max(1, round(hz))
+        limits = ("--rate", str(self.hz), "--duration", str(seconds), *(["--gil"] if gil_only else []))
+        self.spy = PySpy(["record", *_OPTIONS, *limits, "--output", RESULT_PATH, "--pid", str(target.pid)])
+        self.start_ns = now_ns()
+        self.end_ns: int | None = None
+        self.ended_early = False
+        self._stopped_at = 0.0
+
+    def await_start(self) -> None:
+        self.spy.wait(_START_PATIENCE_S, until=_STARTED)
+        if _STARTED not in self.spy.output:
+            raise explain(self._target, bytes(self.spy.output))
+        self.start_ns = now_ns()
+
+    def stop(self, end_ns: int) -> None:
+        """Its samples will stand for the time up to `end_ns`, unless it had ended before."""
+        self.ended_early = self.spy.wait(0)
+        if self.ended_early:
+            # It learns that the process has gone at its next sample, and then writes its file.
+            end_ns = min(end_ns, now_ns() - self.spy.result_age_ns() - SECOND // self.hz)
+        self.spy.interrupt()
+        self.end_ns = max(end_ns, self.start_ns)
+        self._stopped_at = time.monotonic()
+
+    def seconds_since_stop(self) -> float:
+        return time.monotonic() - self._stopped_at
+
+    def read(self) -> Recording:
+        summary = _SUMMARY.search(self.spy.output)
+        if summary is None:
+            raise OpprofdError("py-spy was killed or hung, and a window of its samples was lost")
+        return Recording(parse_record(self.spy.result()), int(summary[1]))

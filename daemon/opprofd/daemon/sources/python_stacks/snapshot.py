@@ -1,0 +1,32 @@
+"""Every Python thread's stack at one moment."""
+
+from contextlib import closing
+
+from opprofd.analysis.errors import OpprofdError
+from opprofd.daemon.sources.python_stacks.failures import explain
+from opprofd.daemon.sources.python_stacks.formats import ThreadSnapshot, parse_dump
+from opprofd.daemon.sources.python_stacks.pyspy import PySpy
+from opprofd.daemon.targets import permissions
+from opprofd.daemon.targets.conduct import conduct_of
+from opprofd.daemon.targets.target import Target
+
+_PATIENCE_S = 20.0
+
+
+def take_snapshot(target: Target, attempts: int = 3, command: str = "attach") -> list[ThreadSnapshot]:
+    """Tries again since a read without a pause can tear. Notes on `target` what the stacks show of it."""
+    if not permissions.may_read_memory(target.pid):
+        raise permissions.denial(target.pid, command)
+    printed = b""
+    for _ in range(attempts):
+        with closing(PySpy(["dump", "--json", "--nonblocking", "--pid", str(target.pid)])) as spy:
+            if not spy.wait(_PATIENCE_S):
+                raise OpprofdError("py-spy did not answer in time", "the job's files may be on a hung mount")
+            printed = bytes(spy.output)
+        if not target.alive():  # the stacks could be those of a new owner of the PID
+            break
+        if printed.startswith(b"["):
+            threads = parse_dump(printed)
+            target.conduct = max(target.conduct, conduct_of(thread.stack for thread in threads))
+            return threads
+    raise explain(target, printed, command)

@@ -1,0 +1,78 @@
+"""Which thread runs the training loop. It is mostly the main one, and the choice must not flicker."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from opprofd.analysis.phases import BACKWARD, FORWARD, OPTIMIZER, OTHER_PHASE, phase_of
+from opprofd.analysis.stacks import Stack
+from opprofd.daemon.sources.python_stacks.thread_ids import Thread
+
+# A thread that only runs a model may be evaluating or preprocessing beside the one that trains.
+_EVIDENCE = {BACKWARD: 10, OPTIMIZER: 10, FORWARD: 1}
+_MEMORY = 0.8
+_MARGIN = 3
+# The main thread only supervises if it uses less than this share of the busiest thread's CPU time.
+_PARKED_SHARE = 0.02
+_BUSY_NS = 50_000_000
+# Threads that the framework starts for a part of a step, on behalf of the training thread.
+_DELEGATES = (
+    "/torch/autograd/function.py",
+    "/torch/utils/checkpoint.py",
+    "/torch/nn/parallel/parallel_apply.py",
+)
+_THREAD_START_FRAMES = 4
+
+
+class TrainingThread:
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._chosen: Thread | None = None
+        self._scores: dict[Thread, float] = {}
+        self._main_has_worked = False
+
+    def choose(self, samples: Mapping[Thread, Counter[Stack]], cpu_ns: Mapping[int, int]) -> Thread | None:
+        if not samples:
+            return None
+        self._scores = {
+            thread: _MEMORY * self._scores.get(thread, 0) + _evidence(stacks)
+            for thread, stacks in samples.items()
+        }
+        best = max(self._scores, key=self._scores.__getitem__)
+        if self._scores[best] == 0:
+            self._chosen = self._choose_by_cpu(samples, cpu_ns)
+        elif self._chosen is None or self._scores[best] > _MARGIN * self._scores.get(self._chosen, 0):
+            self._chosen = best
+        return self._chosen
+
+    def _choose_by_cpu(self, samples: Mapping[Thread, Counter[Stack]], cpu_ns: Mapping[int, int]) -> Thread:
+        """For a loop that shows no framework's frames, as with NumPy and JAX."""
+        busiest = max(samples, key=lambda thread: (cpu_ns.get(thread.tid, 0), samples[thread].total()))
+        main = next((thread for thread in samples if thread.tid == self._pid), None)
+        most_ns = cpu_ns.get(busiest.tid, 0)
+        if main is not None:
+            in_framework = any(phase_of(stack) != OTHER_PHASE for stack in samples[main])
+            working = in_framework or cpu_ns.get(self._pid, 0) > max(most_ns, _BUSY_NS) * _PARKED_SHARE
+            joining = all(map(_joins_thread, samples[main]))
+            self._main_has_worked = (self._main_has_worked or working) and not joining
+            if self._main_has_worked and self._chosen in (None, main):
+                return main
+            if working and busiest == main and most_ns > _BUSY_NS:
+                return main
+        if self._chosen in samples and self._chosen != main:
+            return self._chosen
+        return busiest if main is None or most_ns > _BUSY_NS else main
+
+
+def _evidence(stacks: Counter[Stack]) -> int:
+    return sum(
+        count * _EVIDENCE.get(phase_of(stack), 0)
+        for stack, count in stacks.items()
+        if not any(frame.file.endswith(_DELEGATES) for frame in stack[:_THREAD_START_FRAMES])
+    )
+
+
+def _joins_thread(stack: Stack) -> bool:
+    return any(
+        frame.file.endswith("/threading.py") and frame.function.endswith(("join", "_shutdown"))
+        for frame in stack[-2:]
+    )

@@ -1,0 +1,171 @@
+"""From the PIDs that a user gives to the Python processes to profile, as they come and go."""
+
+import os
+import time
+from collections.abc import Collection, Iterable
+
+from opprofd.analysis.errors import NotFoundError, OpprofdError, UsageError
+from opprofd.daemon.sources.python_stacks.snapshot import take_snapshot
+from opprofd.daemon.targets import permissions, procfs
+from opprofd.daemon.targets.conduct import Conduct
+from opprofd.daemon.targets.family import Family
+from opprofd.daemon.targets.member import Member
+from opprofd.daemon.targets.roles import runs_parents_code
+from opprofd.daemon.targets.target import LIST_REMEDY, Target
+from opprofd.protos.v1.common_pb2 import ROLE_OTHER
+
+# A shell or a launcher that is this young has probably not started its Python yet.
+_STARTING_NS = 2_000_000_000
+_STARTING_POLL_S = 0.02
+_INQUIRY_PERIOD_S = 2.0
+
+
+class JobWatcher:
+    def __init__(
+        self,
+        pids: Iterable[int],
+        *,
+        children: bool = True,
+        ranks: Collection[int] = (),
+        wait_for_python: bool = False,
+        command: str = "attach",
+    ) -> None:
+        """Raises the cause if there is nothing to profile. A remedy repeats `command`."""
+        self._roots = {root.pid: root for root in map(resolve, pids)}
+        self._children = children
+        self._ranks = frozenset(ranks)
+        self._family = Family(self._roots.values())
+        self._given: set[Target] = set()
+        self._unreported = True
+        self._next_inquiry = 0.0
+        self._family.update()
+        if not wait_for_python:
+            self._await_python()
+            self._check_access(command)
+            self._inquire()
+            self._check_ranks()
+
+    def poll(self) -> list[Target]:
+        """The processes not given before. Those that were are relabelled."""
+        changed = self._family.update()
+        if self._ranks and time.monotonic() >= self._next_inquiry:
+            changed |= self._inquire()
+        if not (changed or self._unreported):
+            return []
+        self._unreported = False
+        living = {member.target for member in self._family.living}
+        new = [member.target for member in self._wanted() if member.target not in self._given]
+        self._given = (self._given & living).union(new)
+        return new
+
+    def finished(self) -> bool:
+        """Helpers such as a resource tracker may outlive the job, and do not keep it going."""
+        living = [member for member in self._family.living if self._children or self._is_root(member)]
+        if any(self._is_root(member) and member.target.alive() for member in living):
+            return False
+        return not any(
+            member.runtime is not None
+            and not member.is_ours
+            and member.target.process.role != ROLE_OTHER
+            and member.target.alive()
+            for member in living
+        )
+
+    def _is_root(self, member: Member) -> bool:
+        return self._roots.get(member.target.pid) is member.target
+
+    def _pythons(self) -> list[Member]:
+        return [
+            member
+            for member in self._family.living
+            if member.runtime is not None and not member.is_ours and (self._children or self._is_root(member))
+        ]
+
+    def _wanted(self) -> list[Member]:
+        return [member for member in self._pythons() if not self._ranks or _rank(member) in self._ranks]
+
+    def _await_python(self) -> None:
+        for root in self._roots.values():
+            while not any(_descends(member, root) for member in self._pythons()):
+                stat = root.stat()
+                if stat is None or stat.ended or stat.age_ns() > _STARTING_NS:
+                    raise self._nothing_to_profile(root, stat)
+                time.sleep(_STARTING_POLL_S)
+                self._family.update()
+
+    def _nothing_to_profile(self, root: Target, stat: procfs.Stat | None) -> OpprofdError:
+        if stat is None or stat.ended:
+            return NotFoundError(f"process {root.pid} has ended", LIST_REMEDY)
+        below = [member for member in self._family.living if _descends(member, root)]
+        if any(member.is_ours and member.target is root for member in below):
+            return NotFoundError(f"process {root.pid} is opprofd itself", LIST_REMEDY)
+        subject = f"process {root.pid} ({stat.name}) is not Python"
+        if any(member.runtime is not None and not member.is_ours for member in below):
+            return NotFoundError(subject, "leave out --no-children to profile the Python processes under it")
+        return NotFoundError(f"{subject}, and has no Python process under it", LIST_REMEDY)
+
+    def _check_access(self, command: str) -> None:
+        """Refuses only a job of which neither stacks nor operators can be had."""
+        for root in self._roots.values():
+            pids = [member.target.pid for member in self._pythons() if _descends(member, root)]
+            if pids and not any(
+                permissions.may_read_memory(pid) or permissions.may_use_perf(pid) for pid in pids
+            ):
+                raise permissions.denial(pids[0], command)
+
+    def _inquire(self) -> bool:
+        """Tells `spawn`'s ranks from data workers, which look alike in /proc, by their parent's stacks."""
+        self._next_inquiry = time.monotonic() + _INQUIRY_PERIOD_S
+        parents = {
+            member.parent.target
+            for member in self._pythons()
+            if runs_parents_code(member)
+            and member.target.conduct == Conduct.UNKNOWN
+            and _rank(member) is None
+            and member.parent is not None
+            and member.parent.has_framework
+            and member.parent.target.conduct < Conduct.USES_MODEL
+        }
+        for parent in parents:
+            try:
+                take_snapshot(parent)
+            except OpprofdError:
+                continue  # the source of Python stacks will give the cause
+        return bool(parents) and self._family.update()
+
+    def _check_ranks(self) -> None:
+        if not self._ranks or self._wanted():
+            return
+        wanted = ", ".join(map(str, sorted(self._ranks)))
+        found = sorted({rank for rank in map(_rank, self._pythons()) if rank is not None})
+        remedy = f"its ranks on this host are {', '.join(map(str, found))}" if found else "leave out --rank"
+        raise NotFoundError(f"the job has no process of rank {wanted}", remedy)
+
+
+def resolve(pid: int) -> Target:
+    """The process that `pid` names, also if it is the id of one of its threads."""
+    if pid <= 0:
+        raise UsageError(f"{pid} is not a process id", LIST_REMEDY)
+    stat = procfs.read_stat(pid)
+    if stat is not None and stat.is_thread:
+        pid = int(procfs.read_fields(f"/proc/{pid}/status").get("Tgid", pid))
+    elif stat is not None and stat.ended:
+        raise NotFoundError(
+            f"process {pid} has ended, and is a zombie until its parent collects it", LIST_REMEDY
+        )
+    elif stat is not None and stat.is_kernel_thread:
+        raise NotFoundError(f"process {pid} ({stat.name}) is a kernel thread", LIST_REMEDY)
+    if pid == os.getpid():
+        raise NotFoundError(f"process {pid} is opprofd itself", LIST_REMEDY)
+    return Target(pid)
+
+
+def _rank(member: Member) -> int | None:
+    process = member.target.process
+    return process.rank if process.HasField("rank") else None
+
+
+def _descends(member: Member | None, root: Target) -> bool:
+    while member is not None and member.target is not root:
+        member = member.parent
+    return member is not None

@@ -1,0 +1,84 @@
+"""What a process's environment and cgroup say of it. Only the variables named here are kept."""
+
+import pwd
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from opprofd.daemon.targets import procfs
+
+# The launcher nearest to the process comes first: under `srun torchrun` both have set their variables.
+_RANK_VARIABLES = (
+    ("RANK", "LOCAL_RANK", "WORLD_SIZE"),
+    ("PADDLE_TRAINER_ID", "PADDLE_LOCAL_RANK", "PADDLE_TRAINERS_NUM"),
+    ("HOROVOD_RANK", "HOROVOD_LOCAL_RANK", "HOROVOD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "MPI_LOCALRANKID", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS"),
+)
+_NODE_VARIABLES = ("NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
+_KEPT = {name for names in _RANK_VARIABLES for name in names} | {*_NODE_VARIABLES, "SLURM_JOB_ID", "HOSTNAME"}
+_CONTAINER = re.compile(r"[/-]([0-9a-f]{64})(?:\.scope|/|$)", re.MULTILINE)
+_POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
+_SLURM_JOB = re.compile(r"slurm.*/job_(\d+)")
+_POD_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
+_SHORT_ID_CHARS = 12
+
+
+class Ranks(NamedTuple):
+    rank: int | None = None
+    local_rank: int | None = None
+    world_size: int | None = None
+    node_rank: int | None = None
+
+    @property
+    def given(self) -> bool:
+        return self.rank is not None or self.local_rank is not None
+
+
+def read_environment(pid: int) -> dict[str, str]:
+    entries = (entry.partition("=") for entry in procfs.read_text(f"/proc/{pid}/environ").split("\0"))
+    return {name: value for name, _, value in entries if name in _KEPT}
+
+
+def ranks_from(environment: Mapping[str, str]) -> Ranks:
+    def number(name: str) -> int | None:
+        value = environment.get(name, "")
+        return int(value) if re.fullmatch(r"[0-9]{1,7}", value) else None
+
+    node_rank = next((found for found in map(number, _NODE_VARIABLES) if found is not None), None)
+    for rank, local_rank, world_size in _RANK_VARIABLES:
+        if (ranks := Ranks(number(rank), number(local_rank), number(world_size), node_rank)).given:
+            return ranks
+    return Ranks(node_rank=node_rank)
+
+
+def read_labels(pid: int, environment: Mapping[str, str]) -> dict[str, str]:
+    labels = labels_from(procfs.read_text(f"/proc/{pid}/cgroup"), environment)
+    if uids := procfs.read_fields(f"/proc/{pid}/status").get("Uid"):
+        labels["user"] = user_name(int(uids.split()[0]))
+    return labels
+
+
+def labels_from(cgroups: str, environment: Mapping[str, str]) -> dict[str, str]:
+    """The cgroup is believed before the environment, which the job can choose."""
+    labels = {}
+    if slurm := _SLURM_JOB.search(cgroups):
+        labels["slurm_job"] = slurm[1]
+    elif re.fullmatch(r"[0-9]{1,20}", environment.get("SLURM_JOB_ID", "")):
+        labels["slurm_job"] = environment["SLURM_JOB_ID"]
+    if containers := _CONTAINER.findall(cgroups):
+        labels["container"] = containers[-1][:_SHORT_ID_CHARS]
+    if pod := _POD_UID.search(cgroups):
+        name = environment.get("HOSTNAME", "")  # Kubernetes names a pod's host after the pod
+        labels["pod"] = name if _POD_NAME.fullmatch(name) else pod[1].replace("_", "-")
+    return labels
+
+
+@lru_cache(maxsize=1024)
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)

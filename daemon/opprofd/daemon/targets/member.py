@@ -1,0 +1,100 @@
+"""One process of a job, Python or not, and the facts about it from which its role follows."""
+
+import time
+
+from opprofd.analysis.units import MS, SECOND
+from opprofd.daemon.targets import procfs
+from opprofd.daemon.targets.command_line import Command, Kind, read_command
+from opprofd.daemon.targets.conduct import Conduct
+from opprofd.daemon.targets.labels import Ranks, ranks_from, read_environment, read_labels
+from opprofd.daemon.targets.runtime import DEEP_LEARNING_FRAMEWORKS, Runtime, read_runtime
+from opprofd.daemon.targets.target import Target
+
+# A child that is about to call exec looks like its parent until it does.
+_EXEC_GRACE_NS = 20 * MS
+# A process changes most while young: it calls exec, imports a framework, joins a process group.
+_LOOKS_PER_AGE = 8
+_LONGEST_GAP_NS = 2 * SECOND
+_LONGEST_SURVEY_GAP_NS = 30 * SECOND
+_DATA_WORKER_NAME = "pt_data_worker"
+_COLLECTIVE_THREADS = ("pt_gloo", "gloo_tcp", "pt_nccl", "NCCL")
+_MOST_THREADS_NAMED = 256
+
+
+class Member:
+    def __init__(self, target: Target, parent: "Member | None") -> None:
+        self.target = target
+        self.parent = parent
+        self.command = Command("", Kind.SCRIPT)
+        self.runtime: Runtime | None = None
+        """None while it is not Python."""
+        self.ranks = Ranks()
+        self.labels: dict[str, str] = {}
+        self.forked = False
+        self.in_process_group = False
+        self.ended = False
+        self._program: tuple[str, Command] | None = None
+        self._conduct = Conduct.UNKNOWN
+        self._next_look_ns = 0
+        self._next_survey_ns = 0
+
+    @property
+    def is_ours(self) -> bool:
+        return self.command.kind in (Kind.OPPROFD_CLIENT, Kind.OPPROFD_DAEMON)
+
+    @property
+    def has_framework(self) -> bool:
+        return self.runtime is not None and self.runtime.framework in DEEP_LEARNING_FRAMEWORKS
+
+    def refresh(self) -> bool:
+        """Looks at the process again if that is due, and says whether anything has changed."""
+        now_ns = time.monotonic_ns()
+        vanished = not self.target.sight() and self.target.last_sighting is not None
+        if now_ns < self._next_look_ns and not vanished and self._conduct == self.target.conduct:
+            return False
+        before = self._facts()
+        stat = self.target.stat()
+        if stat is None or stat.ended:
+            self.ended = True
+        elif not (stat.forked and self.parent is not None and stat.age_ns() < _EXEC_GRACE_NS):
+            self._look(stat, now_ns)
+        return self._facts() != before
+
+    def _facts(self) -> object:
+        return (self.ended, self.command, self.runtime, self.ranks, self.in_process_group, self._conduct)
+
+    def _look(self, stat: procfs.Stat, now_ns: int) -> None:
+        pid = self.target.pid
+        gap_ns = stat.age_ns() // _LOOKS_PER_AGE
+        self._next_look_ns = now_ns + min(gap_ns, _LONGEST_GAP_NS)
+        executable = procfs.read_link(f"/proc/{pid}/exe").removesuffix(procfs.DELETED)
+        program = (executable, read_command(pid, stat.name))
+        if program != self._program:
+            self._begin_program(program, stat.forked)
+        if stat.name == _DATA_WORKER_NAME:
+            self.target.conduct = Conduct.LOADS_DATA
+        self._conduct = self.target.conduct
+        if now_ns >= self._next_survey_ns:
+            self._next_survey_ns = now_ns + min(2 * gap_ns, _LONGEST_SURVEY_GAP_NS)
+            self._survey()
+
+    def _begin_program(self, program: tuple[str, Command], forked: bool) -> None:
+        """The process is new to us, or has called exec."""
+        if self._program is not None:
+            self.target.conduct = Conduct.UNKNOWN
+        self._program, self.command, self.forked = program, program[1], forked
+        self.runtime = self.parent.runtime if forked and self.parent is not None else None
+        self.in_process_group = False
+        self._next_survey_ns = 0
+        environment = read_environment(self.target.pid)
+        self.ranks = ranks_from(environment)
+        self.labels = read_labels(self.target.pid, environment)
+
+    def _survey(self) -> None:
+        """The dearer facts, each read only until it is settled."""
+        pid = self.target.pid
+        if not self.has_framework:
+            self.runtime = read_runtime(pid) or self.runtime
+        if self.has_framework and not self.in_process_group and self._conduct < Conduct.LOADS_DATA:
+            names = (procfs.thread_name(pid, tid) for tid in procfs.thread_ids(pid)[:_MOST_THREADS_NAMED])
+            self.in_process_group = any(name.startswith(_COLLECTIVE_THREADS) for name in names)

@@ -1,0 +1,129 @@
+"""Whether we may read a process's memory, and if not, the one rule that forbids it."""
+
+import os
+import shlex
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from opprofd.analysis.errors import DeniedError
+from opprofd.daemon.targets import procfs
+from opprofd.daemon.targets.labels import user_name
+
+_CAP_SYS_PTRACE = 1 << 19
+_YAMA_ADMIN_ONLY = 2
+_YAMA_NOBODY = 3
+_LAXEST_BAR_ON_PERF = 3
+
+
+class Credentials(NamedTuple):
+    uids: frozenset[int]
+    gids: frozenset[int]
+    capabilities: int
+
+    @property
+    def may_trace_any(self) -> bool:
+        return bool(self.capabilities & _CAP_SYS_PTRACE)
+
+
+def read_credentials(pid: int) -> Credentials:
+    return _credentials(procfs.read_fields(f"/proc/{pid}/status"), "CapPrm")
+
+
+def own_credentials() -> Credentials:
+    return _credentials(procfs.read_fields("/proc/self/status"), "CapEff")
+
+
+def _credentials(status: Mapping[str, str], capability_set: str) -> Credentials:
+    uids, gids = (frozenset(map(int, status.get(name, "").split()[:3])) for name in ("Uid", "Gid"))
+    return Credentials(uids, gids, int(status.get(capability_set, "0"), 16))
+
+
+def yama_scope() -> int:
+    return procfs.read_int("/proc/sys/kernel/yama/ptrace_scope") or 0
+
+
+def may_read_memory(pid: int) -> bool:
+    """The kernel guards `personality` by the same test as memory, so this asks without touching the job."""
+    try:
+        descriptor = os.open(f"/proc/{pid}/personality", os.O_RDONLY)
+    except PermissionError:
+        return own_credentials().may_trace_any  # the file's mode refused us, and the test was not made
+    except OSError:
+        return True  # it has gone, or a sandbox lacks the file: whoever reads will find out
+    try:
+        os.read(descriptor, 1)
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    finally:
+        os.close(descriptor)
+    return True
+
+
+def may_use_perf(pid: int) -> bool:
+    """perf asks less than reading memory does: Yama lets it by."""
+    paranoia = procfs.read_int("/proc/sys/kernel/perf_event_paranoid")
+    return (
+        paranoia is not None and paranoia < _LAXEST_BAR_ON_PERF and bool(procfs.read_link(f"/proc/{pid}/exe"))
+    )
+
+
+def denial(pid: int, command: str = "attach") -> DeniedError:
+    """Why reading `pid` was refused. The remedy repeats `command`."""
+    try:
+        dumpable = os.stat(f"/proc/{pid}/status").st_uid == os.geteuid()
+    except OSError:
+        dumpable = True
+    return explain_denial(pid, own_credentials(), read_credentials(pid), yama_scope(), dumpable, command)
+
+
+def explain_denial(
+    pid: int, ours: Credentials, theirs: Credentials, yama: int, dumpable: bool, command: str
+) -> DeniedError:
+    """Follows the kernel's __ptrace_may_access, but begins with the rules that sudo would not get round."""
+    sudo = sudo_command(f"{command} {pid}")
+    if yama >= _YAMA_NOBODY:
+        return DeniedError(
+            f"this host lets nobody read process {pid} (kernel.yama.ptrace_scope is 3)",
+            "lower kernel.yama.ptrace_scope in /etc/sysctl.d and reboot",
+        )
+    if ours.may_trace_any:
+        return DeniedError(
+            f"a security module, a seccomp filter or a user namespace keeps opprofd from reading process {pid}",
+            "run opprofd unconfined on the host, or inside the job's container",
+        )
+    if ours.uids == {0}:
+        return DeniedError(
+            f"opprofd is root but lacks CAP_SYS_PTRACE, which reading process {pid} needs",
+            "start the container with `--cap-add SYS_PTRACE` (Kubernetes: securityContext.capabilities.add)",
+        )
+    if strangers := theirs.uids - ours.uids:
+        return DeniedError(f"process {pid} belongs to another user, {user_name(min(strangers))}", sudo)
+    if theirs.gids != ours.gids:
+        return DeniedError(f"process {pid} runs under another group", sudo)
+    if theirs.capabilities & ~ours.capabilities:
+        return DeniedError(f"process {pid} holds capabilities that opprofd lacks", sudo)
+    if not dumpable:
+        return DeniedError(f"process {pid} is marked as not dumpable, so only root may read it", sudo)
+    if yama >= _YAMA_ADMIN_ONLY:
+        return DeniedError(
+            f"this host lets only root read process {pid} (kernel.yama.ptrace_scope is 2)", sudo
+        )
+    if yama:
+        return DeniedError(
+            f"this host keeps your other processes from reading process {pid} (kernel.yama.ptrace_scope is 1)",
+            f"{sudo}, or start the job with `opprofd run -- COMMAND`",
+        )
+    return DeniedError(
+        f"a security module or a seccomp filter keeps opprofd from reading process {pid}", sudo
+    )
+
+
+def sudo_command(arguments: str) -> str:
+    """With the full path, since root's PATH seldom holds opprofd."""
+    script = Path(sys.executable).with_name("opprofd")
+    program = [str(script)] if os.access(script, os.X_OK) else [sys.executable, "-m", "opprofd"]
+    if user_site := next((path for path in sys.path if "/.local/lib/" in path), None):
+        program = ["env", f"PYTHONPATH={user_site}", *program]  # root would not see `pip install --user`
+    return f"run `sudo {shlex.join(program)} {arguments}`"
