@@ -1,0 +1,86 @@
+"""A window in its stored form: compressed, and with file-wide stack ids in place of its stack table.
+
+The indices in the window's rows are left alone. So fields that this version does not know are kept as
+they are, whether or not they refer to stacks.
+"""
+
+import sqlite3
+import zlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from opprofd.analysis.errors import LimitError
+from opprofd.analysis.merge import merge_all
+from opprofd.analysis.recording.schema import MAX_WINDOW_BYTES, Block
+from opprofd.protos.v1.common_pb2 import Stack
+from opprofd.protos.v1.window_pb2 import Window
+
+_TOO_BIG = f"a window is larger than the limit of {MAX_WINDOW_BYTES >> 20} MiB"
+_COLUMNS = f"substr(stacks, 1, {MAX_WINDOW_BYTES}), substr(data, 1, {MAX_WINDOW_BYTES})"
+
+
+class Stored(NamedTuple):
+    window: Window
+    """Without a stack table."""
+    stack_ids: list[int]
+    """The file's id for each stack index."""
+
+
+def pack_ids(ids: Iterable[int]) -> bytes:
+    return Stack(frames=ids).SerializeToString()
+
+
+def unpack_ids(data: bytes | None) -> list[int]:
+    return list(Stack.FromString(data or b"").frames)  # substr() of an empty blob is NULL
+
+
+def pack(stored: Stored) -> tuple[bytes, bytes]:
+    """The `stacks` and `data` columns."""
+    data = stored.window.SerializeToString()
+    if len(data) > MAX_WINDOW_BYTES:
+        raise LimitError(_TOO_BIG)
+    return pack_ids(stored.stack_ids), zlib.compress(data)
+
+
+def fetch(database: sqlite3.Connection, block: Block) -> Stored:
+    """A roll-up that was too big to store is made from its parts."""
+    if block.level:
+        query = f"SELECT {_COLUMNS} FROM rollups WHERE stream = ? AND level = ? AND position = ?"
+        row = database.execute(query, block).fetchone()
+        if row is None:
+            return roll_up(fetch(database, child) for child in block.children())
+    else:
+        query = f"SELECT {_COLUMNS} FROM windows WHERE stream = ? AND position = ?"
+        row = database.execute(query, (block.stream, block.position)).fetchone()
+        if row is None:
+            raise sqlite3.DatabaseError("a window is missing")
+    return Stored(Window.FromString(_inflate(row[1])), unpack_ids(row[0]))
+
+
+def _inflate(data: bytes) -> bytes:
+    inflater = zlib.decompressobj()
+    inflated = inflater.decompress(data, MAX_WINDOW_BYTES + 1)
+    if len(inflated) > MAX_WINDOW_BYTES:
+        raise LimitError(_TOO_BIG)
+    if not inflater.eof:
+        raise zlib.error("a window is cut short")
+    return inflated
+
+
+def roll_up(parts: Iterable[Stored]) -> Stored:
+    """The merge of `parts`, which it uses up."""
+    total = merge_all(map(_with_stand_in_stacks, parts))
+    table = total.stack_table
+    ids = [table.frames[stack.frames[0]].line if stack.frames else 0 for stack in table.stacks]
+    total.ClearField("stack_table")
+    return Stored(total, ids)
+
+
+def _with_stand_in_stacks(part: Stored) -> Window:
+    """The merge only compares stacks, so one frame whose line is the id will do for each."""
+    table = part.window.stack_table
+    table.strings.append("")
+    for index, stack_id in enumerate(part.stack_ids):
+        table.frames.add(line=stack_id)
+        table.stacks.add(frames=(index,) if stack_id else ())
+    return part.window

@@ -1,0 +1,65 @@
+"""Giving a long history more detail: where the job's behaviour changed, and then evenly."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import NamedTuple
+
+from opprofd.analysis.recording.schema import FAN_OUT, Block
+from opprofd.analysis.report.steps import step_summary
+from opprofd.protos.v1.window_pb2 import Window
+
+_CHANGES = 3
+"""How many changes are followed down to single windows."""
+_SMALLEST_CHANGE = 0.1
+_FEWEST_SAMPLES = 1000
+"""With fewer, operator shares differ by that much from noise alone."""
+_EVEN_BLOCKS = 96
+"""No block is left larger than this part of the whole."""
+
+
+class _Behaviour(NamedTuple):
+    step_ms: float | None
+    shares: dict[str, float]
+
+
+def refine(blocks: list[Block], peek: Callable[[Block], Window]) -> list[Block]:
+    """`blocks` are one stream's, in order. The result covers the same windows."""
+    largest = max(sum(block.size for block in blocks) // _EVEN_BLOCKS, 1) * FAN_OUT // 2
+    while too_large := {block for block in blocks if block.size > largest}:
+        blocks = _split(blocks, too_large)
+    known: dict[Block, _Behaviour] = {}
+
+    def change(pair: tuple[Block, Block]) -> float:
+        for block in pair:
+            if block not in known:
+                known[block] = _behaviour(peek(block))
+        return _distance(known[pair[0]], known[pair[1]])
+
+    coarse = [pair for pair in pairwise(blocks) if pair[0].level or pair[1].level]
+    for pair in sorted(coarse, key=change, reverse=True)[:_CHANGES]:
+        while (merged := {block for block in pair if block.level}) and change(pair) >= _SMALLEST_CHANGE:
+            blocks = _split(blocks, merged)
+            pair = max(pairwise(_split(list(pair), merged)), key=change)
+    return blocks
+
+
+def _split(blocks: list[Block], chosen: set[Block]) -> list[Block]:
+    return [part for block in blocks for part in (block.children() if block in chosen else [block])]
+
+
+def _behaviour(window: Window) -> _Behaviour:
+    steps = step_summary([window])
+    operators = window.native.operators
+    total_ns = sum(row.self_ns for row in operators)
+    is_telling = total_ns > 0 and sum(row.samples for row in operators) >= _FEWEST_SAMPLES
+    shares = {row.name: row.self_ns / total_ns for row in operators} if is_telling else {}
+    return _Behaviour(steps.mean_ms if steps else None, shares)
+
+
+def _distance(before: _Behaviour, after: _Behaviour) -> float:
+    """From 0 to 1: by step time if that is known, else by the operators' shares."""
+    if before.step_ms and after.step_ms:
+        return abs(after.step_ms - before.step_ms) / max(after.step_ms, before.step_ms)
+    if before.shares and after.shares:
+        return 1 - sum(min(share, after.shares.get(name, 0)) for name, share in before.shares.items())
+    return 0.0

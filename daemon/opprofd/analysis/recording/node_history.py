@@ -1,0 +1,186 @@
+"""What a long-lived daemon keeps: a folder of recordings, of which the oldest are deleted."""
+
+import contextlib
+import heapq
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+
+from opprofd.analysis.errors import OpprofdError
+from opprofd.analysis.recording import files
+from opprofd.analysis.recording.reader import EARLIEST, LATEST, Recording, StreamKey
+from opprofd.analysis.recording.schema import LOST_CAPTURES, LOST_WINDOWS, SUFFIX
+from opprofd.analysis.recording.writer import RecordingWriter, describe_loss
+from opprofd.analysis.units import SECOND
+from opprofd.protos.v1.window_pb2 import Window
+
+_SEGMENTS = 8
+"""A file takes this part of either limit, which is how much history one deletion costs."""
+_LARGEST_SEGMENT_BYTES = 2**30
+_SWEEP_EVERY_NS = 10 * SECOND
+
+
+class NodeHistory:
+    """Safe to use from several threads. Readers open the files for themselves, and hold up no writer."""
+
+    def __init__(
+        self, state_dir: str | Path, max_bytes: int, max_age_ns: int, clock: Callable[[], int] = time.time_ns
+    ) -> None:
+        self.folder = Path(state_dir) / "history"
+        self._max_bytes = max_bytes
+        self._max_age_ns = max_age_ns
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._writer: RecordingWriter | None = None
+        self._began_ns = 0
+        self._next_sweep_ns = 0
+        self._older_bytes = 0
+        self._lost: Counter[str] = Counter()
+        self._failure: str | None = None
+        self._closed = False
+        self.sweep()
+
+    @property
+    def problem(self) -> str | None:
+        """Set while nothing can be written."""
+        return self._failure
+
+    @property
+    def lost_windows(self) -> int:
+        return self._lost[LOST_WINDOWS]
+
+    def add(self, windows: Iterable[Window]) -> None:
+        batch = list(windows)
+        if batch:
+            self._write(lambda writer: writer.add(batch), LOST_WINDOWS, len(batch))
+
+    def add_events(self, capture_id: str, data: bytes) -> None:
+        self._write(lambda writer: writer.add_events(capture_id, data), LOST_CAPTURES, 1)
+
+    def sweep(self) -> None:
+        """Applies the limits. Adding does so too, so only an idle daemon has to call it."""
+        with self._lock:
+            self._sweep()
+
+    def close(self) -> None:
+        with self._lock:
+            self._end_segment()
+            self._sweep()
+            self._closed = True
+
+    def events(self, capture_id: str) -> bytes | None:
+        for recording in self._recordings(newest_first=True):
+            with contextlib.closing(recording), contextlib.suppress(OpprofdError):
+                if (data := recording.events(capture_id)) is not None:
+                    return data
+        return None
+
+    def windows(
+        self, attachment_id: str | None, since_unix_ns: int | None = None, until_unix_ns: int | None = None
+    ) -> Iterator[Window]:
+        """Those with since < end <= until, by their end. No id means all, and no `until` or 0 means now."""
+        since = max(since_unix_ns or EARLIEST, self._clock() - self._max_age_ns)
+        with contextlib.ExitStack() as cleanup:
+            segments = [cleanup.enter_context(contextlib.closing(found)) for found in self._recordings()]
+            found = [
+                _matching(segment, attachment_id, since, until_unix_ns or LATEST) for segment in segments
+            ]
+            previous = None
+            for identity, window in heapq.merge(*found, key=lambda pair: pair[0]):
+                if identity != previous:
+                    yield window
+                previous = identity
+
+    def _recordings(self, newest_first: bool = False) -> Iterator[Recording]:
+        for path in sorted(self._segments(), reverse=newest_first):
+            try:
+                yield Recording(path)
+            except (OpprofdError, OSError):  # deleted meanwhile, or damaged: the others are still good
+                continue
+
+    def _segments(self) -> list[Path]:
+        return sorted(self.folder.glob(f"{'[0-9]' * 20}{SUFFIX}"))
+
+    def _write(self, write: Callable[[RecordingWriter], None], counter: str, count: int) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            try:
+                writer = self._current_writer()
+                write(writer)
+                failure = writer.failure
+            except (OpprofdError, OSError) as error:
+                failure = str(error)
+            self._failure = None
+            if failure:
+                self._lost[counter] += count
+                self._failure = (
+                    f"cannot keep history in {self.folder}: {failure}; {describe_loss(self._lost)}"
+                )
+            self._enforce_limits()
+
+    def _current_writer(self) -> RecordingWriter:
+        if self._writer is None:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._began_ns = self._clock()
+            # Names must keep their order even if the clock is set back.
+            number = max([self._began_ns, *(int(path.stem) + 1 for path in self._segments())])
+            self._writer = RecordingWriter(self.folder / f"{number:020d}{SUFFIX}", is_latest=False)
+        return self._writer
+
+    def _enforce_limits(self) -> None:
+        if self._writer is None:
+            return
+        path = self._writer.path
+        largest = min(self._max_bytes // _SEGMENTS, _LARGEST_SEGMENT_BYTES)
+        is_done = not path.exists() or files.size_of(path) >= largest
+        is_over = self._older_bytes + files.size_on_disk(path) > self._max_bytes
+        if is_done or (is_over and not self._older_bytes):
+            self._end_segment()
+        if is_done or is_over or self._clock() >= self._next_sweep_ns:
+            self._sweep()
+
+    def _end_segment(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None
+
+    def _sweep(self) -> None:
+        now_ns = self._clock()
+        self._next_sweep_ns = now_ns + _SWEEP_EVERY_NS
+        if now_ns - self._began_ns >= self._max_age_ns // _SEGMENTS:
+            self._end_segment()
+        current = self._writer.path.name if self._writer else None
+        sizes = {path: files.size_on_disk(path) for path in self._segments()}
+        total = sum(sizes.values())
+        self._older_bytes = 0
+        for path, size in sizes.items():
+            if path.name == current:
+                continue
+            # A segment's last window is at most its own length younger than its name.
+            is_stale = now_ns - int(path.stem) > self._max_age_ns + self._max_age_ns // _SEGMENTS
+            if is_stale or total > self._max_bytes:
+                with contextlib.suppress(OSError):
+                    files.remove(path)
+                total -= size
+            else:
+                self._older_bytes += size
+
+
+def _matching(
+    recording: Recording, attachment_id: str | None, since: int, until: int
+) -> Iterator[tuple[tuple[int, StreamKey, int], Window]]:
+    streams: dict[int, StreamKey] = {}
+    with contextlib.suppress(OpprofdError):  # what precedes the damage is still worth having
+        for end, group in groupby(recording.entries(since, until), key=attrgetter("end_unix_ns")):
+            entries = list(group)
+            if any(entry.stream not in streams for entry in entries):
+                streams = recording.streams()
+            known = [(streams[e.stream], e.sequence, e.block) for e in entries if e.stream in streams]
+            for key, sequence, block in sorted(known):
+                if not attachment_id or key.attachment_id == attachment_id:
+                    yield (end, key, sequence), recording.window(block)

@@ -1,0 +1,52 @@
+"""Where recordings go when no path is given, and which one is the latest."""
+
+import contextlib
+import os
+import re
+import time
+from pathlib import Path
+
+from opprofd.analysis.errors import NotFoundError
+from opprofd.analysis.recording.schema import SUFFIX
+
+
+def recordings_folder() -> Path:
+    state = os.environ.get("XDG_STATE_HOME", "")
+    base = Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"))
+    return base / "opprofd" / "recordings"
+
+
+def default_path(name: str) -> Path:
+    """An unused path in the user's state folder. `name` may come from the job."""
+    folder = recordings_folder()
+    with contextlib.suppress(OSError):  # the writer will say what is wrong
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    words = re.sub(r"[^A-Za-z0-9_]+", "-", Path(name).name.removesuffix(".py"))[:40].strip("-") or "job"
+    # Our PID keeps apart the runs that start in the same second.
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{words}-{os.getpid()}"
+    while os.path.lexists(folder / f"{stem}{SUFFIX}"):
+        stem += "+"
+    return folder / f"{stem}{SUFFIX}"
+
+
+def remember(path: Path) -> None:
+    """Makes `path` the latest recording, wherever it lies. Failing to is no reason to stop."""
+    folder = recordings_folder()
+    fresh = folder / f".latest-{os.getpid()}"
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        fresh.symlink_to(path)
+        fresh.replace(folder / "latest")
+
+
+def latest() -> Path:
+    """The recording that was last begun or closed, or if that has gone, the newest in the state folder."""
+    folder = recordings_folder()
+    if os.path.exists(folder / "latest"):
+        return (folder / "latest").resolve()
+    newest = max(filter(Path.is_file, folder.glob(f"*{SUFFIX}")), key=os.path.getmtime, default=None)
+    if newest is None:
+        raise NotFoundError(
+            f"there is no recording in {folder}", "name a file, or make one with `opprofd attach PID`"
+        )
+    return newest

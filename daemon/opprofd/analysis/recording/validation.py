@@ -1,0 +1,48 @@
+"""Checking a window from a file, so that the code which reads it can trust its stack indices."""
+
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+from opprofd.analysis.merge import is_repeated
+from opprofd.analysis.stacks import decode_stacks
+
+_STACK = attrgetter("stack")
+
+
+def check_stack_indices(message: Any, stack_count: int) -> None:
+    """Follows the rule in window.proto. An inner message with a stack table of its own refers to that."""
+    for field, value in message.ListFields():
+        if field.name in ("stack", "stack_series") and field.message_type is None:
+            _check(max(value) if is_repeated(field) else value, stack_count)
+        elif field.message_type is not None and _refers_to_stacks(field.message_type):
+            rows = value if is_repeated(field) else [value]
+            if _has_only_own_stack(field.message_type):
+                _check(max(map(_STACK, rows)), stack_count)
+                continue
+            has_table = "stack_table" in field.message_type.fields_by_name
+            for row in rows:
+                check_stack_indices(row, len(decode_stacks(row.stack_table)) if has_table else stack_count)
+
+
+def _check(index: int, stack_count: int) -> None:
+    if index >= max(stack_count, 1):
+        raise ValueError("a row refers to a stack that is not there")
+
+
+def _leads_to_stacks(field: Any) -> bool:
+    if field.message_type is None:
+        return field.name in ("stack", "stack_series")
+    return _refers_to_stacks(field.message_type)
+
+
+@cache
+def _refers_to_stacks(descriptor: Any) -> bool:
+    return any(map(_leads_to_stacks, descriptor.fields))
+
+
+@cache
+def _has_only_own_stack(descriptor: Any) -> bool:
+    return [field.name for field in descriptor.fields if _leads_to_stacks(field)] == ["stack"] and (
+        "stack_table" not in descriptor.fields_by_name
+    )
