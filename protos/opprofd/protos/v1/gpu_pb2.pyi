@@ -35,11 +35,16 @@ class Gpu(google.protobuf.message.Message):
     THROTTLING_FIELD_NUMBER: builtins.int
     GPM_FIELD_NUMBER: builtins.int
     XID_ERRORS_FIELD_NUMBER: builtins.int
+    MEMORY_UTILIZATION_FIELD_NUMBER: builtins.int
+    POWER_LIMIT_WATTS_FIELD_NUMBER: builtins.int
+    RATED_SM_CLOCK_MHZ_FIELD_NUMBER: builtins.int
+    UNCORRECTED_ECC_ERRORS_FIELD_NUMBER: builtins.int
     uuid: builtins.str
     name: builtins.str
     used_by_process: builtins.bool
     """False when the process could not be matched to a device: the figures are then the device's alone."""
     lost: builtins.bool
+    """The driver can no longer reach the device."""
     @property
     def utilization(self) -> opprofd.protos.v1.common_pb2.Gauge:
         """The share of time in which any kernel ran."""
@@ -62,14 +67,30 @@ class Gpu(google.protobuf.message.Message):
     def process_memory_bytes(self) -> opprofd.protos.v1.common_pb2.Gauge: ...
     @property
     def throttling(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamedGauge]:
-        """A row for each reason that held the clocks down, with the share of time that it did."""
+        """The share of time for which each reason held the clocks down: sw_power_cap, hw_slowdown, sw_thermal,
+        hw_thermal, hw_power_brake, sync_boost and clock_setting. Reasons at 0 are kept, so that means merge.
+        """
 
     @property
     def gpm(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamedGauge]:
-        """GPM metrics, on Hopper and later."""
+        """GPM metrics, on Hopper and later. The shares sm_busy, sm_occupancy, tensor_busy and dram_busy, and
+        pcie_tx, pcie_rx, nvlink_tx and nvlink_rx, each followed by _bytes_per_second.
+        """
 
     @property
     def xid_errors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___XidError]: ...
+    @property
+    def memory_utilization(self) -> opprofd.protos.v1.common_pb2.Gauge:
+        """The share of time in which device memory was read or written."""
+
+    @property
+    def power_limit_watts(self) -> opprofd.protos.v1.common_pb2.Gauge: ...
+    @property
+    def rated_sm_clock_mhz(self) -> opprofd.protos.v1.common_pb2.Gauge: ...
+    @property
+    def uncorrected_ecc_errors(self) -> opprofd.protos.v1.common_pb2.Gauge:
+        """Since the driver was loaded."""
+
     def __init__(
         self,
         *,
@@ -89,9 +110,13 @@ class Gpu(google.protobuf.message.Message):
         throttling: collections.abc.Iterable[global___NamedGauge] | None = ...,
         gpm: collections.abc.Iterable[global___NamedGauge] | None = ...,
         xid_errors: collections.abc.Iterable[global___XidError] | None = ...,
+        memory_utilization: opprofd.protos.v1.common_pb2.Gauge | None = ...,
+        power_limit_watts: opprofd.protos.v1.common_pb2.Gauge | None = ...,
+        rated_sm_clock_mhz: opprofd.protos.v1.common_pb2.Gauge | None = ...,
+        uncorrected_ecc_errors: opprofd.protos.v1.common_pb2.Gauge | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["memory_clock_mhz", b"memory_clock_mhz", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "power_watts", b"power_watts", "process_memory_bytes", b"process_memory_bytes", "process_utilization", b"process_utilization", "sm_clock_mhz", b"sm_clock_mhz", "temperature_celsius", b"temperature_celsius", "utilization", b"utilization"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["gpm", b"gpm", "lost", b"lost", "memory_clock_mhz", b"memory_clock_mhz", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "name", b"name", "power_watts", b"power_watts", "process_memory_bytes", b"process_memory_bytes", "process_utilization", b"process_utilization", "sm_clock_mhz", b"sm_clock_mhz", "temperature_celsius", b"temperature_celsius", "throttling", b"throttling", "used_by_process", b"used_by_process", "utilization", b"utilization", "uuid", b"uuid", "xid_errors", b"xid_errors"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["memory_clock_mhz", b"memory_clock_mhz", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "memory_utilization", b"memory_utilization", "power_limit_watts", b"power_limit_watts", "power_watts", b"power_watts", "process_memory_bytes", b"process_memory_bytes", "process_utilization", b"process_utilization", "rated_sm_clock_mhz", b"rated_sm_clock_mhz", "sm_clock_mhz", b"sm_clock_mhz", "temperature_celsius", b"temperature_celsius", "uncorrected_ecc_errors", b"uncorrected_ecc_errors", "utilization", b"utilization"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["gpm", b"gpm", "lost", b"lost", "memory_clock_mhz", b"memory_clock_mhz", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "memory_utilization", b"memory_utilization", "name", b"name", "power_limit_watts", b"power_limit_watts", "power_watts", b"power_watts", "process_memory_bytes", b"process_memory_bytes", "process_utilization", b"process_utilization", "rated_sm_clock_mhz", b"rated_sm_clock_mhz", "sm_clock_mhz", b"sm_clock_mhz", "temperature_celsius", b"temperature_celsius", "throttling", b"throttling", "uncorrected_ecc_errors", b"uncorrected_ecc_errors", "used_by_process", b"used_by_process", "utilization", b"utilization", "uuid", b"uuid", "xid_errors", b"xid_errors"]) -> None: ...
 
 global___Gpu = Gpu
 

@@ -1,0 +1,113 @@
+"""The one way into NVML. A call that fails gives None and a recorded cause, never a made-up value."""
+
+import ctypes
+import time
+from collections.abc import Container
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from opprofd.analysis.errors import OpprofdError
+
+LIBRARY = "libnvidia-ml.so.1"
+
+
+class Return(IntEnum):
+    """The values of nvmlReturn_t that we tell apart."""
+
+    SUCCESS = 0
+    NOT_SUPPORTED = 3
+    NO_PERMISSION = 4
+    NOT_FOUND = 6
+    DRIVER_NOT_LOADED = 9
+    TIMEOUT = 10
+    LIBRARY_NOT_FOUND = 12
+    FUNCTION_NOT_FOUND = 13
+    GPU_IS_LOST = 15
+    LIB_RM_VERSION_MISMATCH = 18
+    UNKNOWN = 999
+
+
+NO_GPU = OpprofdError("no NVIDIA GPU")
+_CANNOT_START: dict[int, OpprofdError] = {
+    Return.LIBRARY_NOT_FOUND: NO_GPU,
+    Return.DRIVER_NOT_LOADED: OpprofdError("the NVIDIA driver is not loaded", "see what `nvidia-smi` says"),
+    Return.LIB_RM_VERSION_MISMATCH: OpprofdError(
+        "the NVIDIA driver and its library are of different versions", "reload the driver, or reboot"
+    ),
+    Return.NO_PERMISSION: OpprofdError("no permission to use NVML", "give this user access to /dev/nvidia*"),
+}
+_CAUSES: dict[int, str] = {
+    Return.NOT_SUPPORTED: "not supported",
+    Return.NO_PERMISSION: "no permission",
+    Return.NOT_FOUND: "not found",
+    Return.TIMEOUT: "no answer",
+    Return.FUNCTION_NOT_FOUND: "not in this driver",
+    Return.GPU_IS_LOST: "the GPU is lost",
+}
+
+
+class Call(NamedTuple):
+    function: str
+    device_index: int | None
+
+
+def cause_of(code: int) -> str:
+    return _CAUSES.get(code, f"NVML error {code}")
+
+
+def library_present() -> bool:
+    """Asked first, so that a machine without a driver pays for neither a thread nor pynvml."""
+    try:
+        ctypes.CDLL(LIBRARY)
+    except OSError:
+        return False
+    return True
+
+
+class Gate:
+    """For one thread. Other threads may read `calling`, to learn where it is stuck."""
+
+    def __init__(self, hung: Container[Call] = ()) -> None:
+        import pynvml
+
+        self.nvml: Any = pynvml
+        self.calling: tuple[Call, float] | None = None
+        """The call under way, and the monotonic time at which it began."""
+        self.code: int = Return.SUCCESS
+        """What the last call returned."""
+        self._hung = hung
+
+    def open(self) -> None:
+        self.call("nvmlInit")
+        if self.code != Return.SUCCESS:
+            known = _CANNOT_START.get(self.code)
+            if known:
+                raise OpprofdError(known.cause, known.remedy)
+            raise OpprofdError(f"NVML did not start: {cause_of(self.code)}", "see what `nvidia-smi` says")
+
+    def close(self) -> None:
+        self.call("nvmlShutdown")
+
+    def call(self, function: str, *args: Any, device_index: int | None = None) -> Any:
+        call = Call(function, device_index)
+        if call in self._hung:
+            self.code = Return.TIMEOUT
+            return None
+        if not hasattr(self.nvml, function):
+            self.code = Return.FUNCTION_NOT_FOUND
+            return None
+        self.calling = call, time.monotonic()
+        try:
+            result = getattr(self.nvml, function)(*args)
+            self.code = Return.SUCCESS
+            return result
+        except self.nvml.NVMLError as error:
+            # pynvml raises "success" when a list is empty at the call that asks for its size.
+            self.code = error.value or Return.NOT_FOUND
+        except self.nvml.NVMLLibraryMismatchError:
+            self.code = Return.FUNCTION_NOT_FOUND
+        except UnicodeError:
+            self.code = Return.UNKNOWN
+        finally:
+            self.calling = None
+        return None

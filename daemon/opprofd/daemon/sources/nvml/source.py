@@ -1,0 +1,187 @@
+"""One process's part of what the poller reads, and the one-off questions of `check` and `ps`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from opprofd.analysis.errors import OpprofdError
+from opprofd.analysis.windows import Draft, add_reading
+from opprofd.daemon.sources.base import Plan, Source
+from opprofd.daemon.sources.nvml.device import Reading
+from opprofd.daemon.sources.nvml.poller import PERIOD_NS, POLLER, Listener, Snapshot
+from opprofd.daemon.targets.target import Target
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Gauge
+from opprofd.protos.v1.gpu_pb2 import Gpu
+from opprofd.protos.v1.inspect_pb2 import (
+    SOURCE_STATE_DEGRADED,
+    SOURCE_STATE_OFF,
+    SOURCE_STATE_OK,
+    CheckItem,
+    SourceState,
+)
+
+_FIRST_ANSWER_S = 0.3
+_ONE_OFF_ANSWER_S = 8
+_DRIVER_LOG = "look for Xid lines in `dmesg`"
+# Many healthy devices lack these, so they are mentioned and degrade nothing.
+_EXTRAS = {"GPM", "load by process", "XID errors"}
+
+
+class _Health(NamedTuple):
+    state: SourceState.ValueType = SOURCE_STATE_OK
+    reason: str = ""
+    remedy: str = ""
+
+
+class NvmlSource(Source):
+    name = "nvml"
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._listener = Listener(target.pid)
+        self._health = _Health()
+        self._waited = False
+
+    def start(self, plan: Plan) -> None:
+        self._listener.snapshots.clear()
+        self._update_wishes()
+        POLLER.listen(self._listener)
+
+    def collect(self, draft: Draft, following: Plan | None) -> None:
+        listener = self._listener
+        if not self._waited:
+            self._waited = True
+            listener.answered.wait(_FIRST_ANSWER_S)
+        stuck_in = POLLER.supervise()
+        if following is None:
+            POLLER.forget(listener)
+        snapshots = [listener.snapshots.popleft() for _ in range(len(listener.snapshots))]
+        # A device stays the process's own: after a fault it is no longer listed there, just when it matters.
+        listener.uuids |= {r.uuid for s in snapshots for r in s.readings if listener.pid in r.processes}
+        self._update_wishes()
+        rows: dict[tuple[str, bool], Gpu] = {}
+        for snapshot in snapshots:
+            for reading in filter(listener.wants, snapshot.readings):
+                if reading.figures or reading.lost or reading.xids or reading.missing:
+                    key = reading.uuid, reading.lost
+                    if key not in rows:
+                        rows[key] = self._add_row(draft, reading)
+                    _write(rows[key], reading, snapshot, self._target.pid)
+        if snapshots:
+            self._health = _health_of(snapshots[-1], listener)
+        health = self._health
+        if stuck_in:
+            health = _Health(SOURCE_STATE_DEGRADED, f"the driver did not answer {stuck_in}", _DRIVER_LOG)
+        elif not snapshots and (failure := POLLER.failure):
+            health = _Health(SOURCE_STATE_OFF, failure.cause, failure.remedy)
+        status = self.add_status(draft, *health)
+        if health.state != SOURCE_STATE_OFF:
+            status.samples = len(snapshots)
+            status.expected = max(len(snapshots), draft.window.duration_ns // PERIOD_NS)
+            status.cost_cpu_ns = sum(snapshot.cost_cpu_ns for snapshot in snapshots)
+
+    def close(self) -> None:
+        POLLER.forget(self._listener)
+
+    def _update_wishes(self) -> None:
+        """Only a trainer falls back on all devices: its workers would repeat them many times over."""
+        self._listener.all_devices = not self._listener.uuids and self._target.process.role == ROLE_TRAINER
+
+    def _add_row(self, draft: Draft, reading: Reading) -> Gpu:
+        used = reading.uuid in self._listener.uuids
+        return draft.window.gpus.add(
+            uuid=reading.uuid, name=reading.name, used_by_process=used, lost=reading.lost
+        )
+
+
+def _write(row: Gpu, reading: Reading, snapshot: Snapshot, pid: int) -> None:
+    def add(gauge: Gauge, value: float) -> None:
+        add_reading(gauge, value, snapshot.weight_ns, snapshot.unix_ns)
+
+    for name, value in reading.figures.items():
+        add(getattr(row, name), value)
+    if (memory := reading.processes.get(pid)) is not None:
+        add(row.process_memory_bytes, memory)
+    if pid in reading.process_utilization:
+        add(row.process_utilization, reading.process_utilization[pid])
+    for name, held in reading.throttling.items():
+        add(_row_with(row.throttling, "name", name).value, held)
+    for name, value in reading.gpm.items():
+        add(_row_with(row.gpm, "name", name).value, value)
+    for xid in reading.xids:
+        _row_with(row.xid_errors, "xid", xid).count += 1
+
+
+def _row_with(table: Any, field: str, key: object) -> Any:
+    found = next((row for row in table if getattr(row, field) == key), None)
+    return table.add(**{field: key}) if found is None else found
+
+
+def _health_of(snapshot: Snapshot, listener: Listener) -> _Health:
+    readings = list(filter(listener.wants, snapshot.readings))
+    if lost := [reading.uuid for reading in readings if reading.lost]:
+        return _Health(SOURCE_STATE_DEGRADED, f"the driver has lost {', '.join(lost)}", _DRIVER_LOG)
+    missing = {figure: cause for reading in readings for figure, cause in reading.missing.items()}
+    notes = [_list_missing(missing)] if missing else []
+    degraded, remedy = bool(missing.keys() - _EXTRAS), ""
+    if "no permission" in missing.values():
+        remedy = "run opprofd as root"
+    if listener.all_devices and not snapshot.pids_are_ours:
+        degraded, remedy = True, "run opprofd in the host's PID namespace, or use driver 570 or later"
+        notes.insert(0, "device-level figures only: in a container this driver gives host PIDs")
+    elif listener.all_devices and listener.pid is not None:
+        degraded = True
+        notes.insert(0, "device-level figures only: NVML lists this process on no GPU")
+    return _Health(SOURCE_STATE_DEGRADED if degraded else SOURCE_STATE_OK, "; ".join(notes), remedy)
+
+
+def _list_missing(missing: dict[str, str]) -> str:
+    return "without " + ", ".join(f"{figure} ({cause})" for figure, cause in sorted(missing.items()))
+
+
+def _read_once(listener: Listener) -> Snapshot:
+    POLLER.listen(listener)
+    try:
+        if not POLLER.supervise():
+            listener.answered.wait(_ONE_OFF_ANSWER_S)
+    finally:
+        POLLER.forget(listener)
+    if listener.snapshots:
+        return listener.snapshots[-1]
+    failure = POLLER.failure or OpprofdError("the NVIDIA driver does not answer", _DRIVER_LOG)
+    raise OpprofdError(failure.cause, failure.remedy)
+
+
+def check(target: Target | None) -> CheckItem:
+    listener = Listener(target.pid if target else None, all_devices=True)
+    try:
+        snapshot = _read_once(listener)
+    except OpprofdError as error:
+        return CheckItem(
+            name=NvmlSource.name, state=SOURCE_STATE_OFF, detail=error.cause, remedy=error.remedy
+        )
+    listener.all_devices = not any(listener.pid in reading.processes for reading in snapshot.readings)
+    health = _health_of(snapshot, listener)
+    devices = _count_by_name(list(filter(listener.wants, snapshot.readings)))
+    detail = "; ".join(
+        filter(None, [f"{devices}, driver {snapshot.driver_version or 'unknown'}", health.reason])
+    )
+    return CheckItem(name=NvmlSource.name, state=health.state, detail=detail, remedy=health.remedy)
+
+
+def _count_by_name(readings: Sequence[Reading]) -> str:
+    counts = Counter(reading.name or "GPU" for reading in readings)
+    return ", ".join(f"{count} x {name}" for name, count in counts.items())
+
+
+def gpu_processes() -> dict[int, list[str]]:
+    """The UUIDs of the devices that each PID uses. Empty where NVML cannot say."""
+    try:
+        snapshot = _read_once(Listener())
+    except OpprofdError:
+        return {}
+    uuids: dict[int, list[str]] = {}
+    for reading in snapshot.readings:
+        for pid in reading.processes:
+            uuids.setdefault(pid, []).append(reading.uuid)
+    return uuids
