@@ -10,6 +10,8 @@ import typer
 
 from opprofd.analysis.errors import OpprofdError, UsageError
 from opprofd.analysis.text import printable
+from opprofd.cli.environment import quieten_grpc
+from opprofd.cli.options import expand_groups
 
 # In the order of --help. Each is a function of that name in a module of that name.
 _COMMANDS = (
@@ -19,6 +21,7 @@ _COMMANDS = (
 
 
 def run_app(extra_commands: Sequence[Callable[..., None]] = ()) -> None:
+    quieten_grpc()
     app = typer.Typer(
         help="See which operators and lines take a running training job's time. Start with `opprofd demo`.",
         no_args_is_help=True,
@@ -32,9 +35,9 @@ def run_app(extra_commands: Sequence[Callable[..., None]] = ()) -> None:
         if importlib.util.find_spec(f"opprofd.cli.commands.{name}") is None:
             continue
         command = getattr(importlib.import_module(f"opprofd.cli.commands.{name}"), name)
-        app.command(context_settings={"allow_interspersed_args": name != "run"})(command)
+        app.command(context_settings={"allow_interspersed_args": name != "run"})(expand_groups(command))
     for command in extra_commands:
-        app.command()(command)
+        app.command()(expand_groups(command))
     try:
         app(prog_name="opprofd")
     except OpprofdError as error:

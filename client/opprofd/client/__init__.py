@@ -1,1 +1,21 @@
-"""The Python API."""
+"""The Python API. See docs/api.md."""
+
+from opprofd.analysis.errors import OpprofdError
+from opprofd.analysis.report import Report
+from opprofd.analysis.settings import make_settings
+from opprofd.client.aio import AsyncClient
+from opprofd.client.blocking import Client
+from opprofd.client.channel import Credentials
+from opprofd.client.collector import Collector
+from opprofd.client.fleet import Fleet
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "Collector",
+    "Credentials",
+    "Fleet",
+    "OpprofdError",
+    "Report",
+    "make_settings",
+]

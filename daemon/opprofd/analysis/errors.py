@@ -35,3 +35,18 @@ class LimitError(OpprofdError):
 
 class UnreachableError(OpprofdError):
     """The daemon does not answer."""
+
+
+STATUS_NAMES: dict[type[OpprofdError], str] = {
+    UsageError: "INVALID_ARGUMENT",
+    NotFoundError: "NOT_FOUND",
+    DeniedError: "PERMISSION_DENIED",
+    UnauthenticatedError: "UNAUTHENTICATED",
+    LimitError: "RESOURCE_EXHAUSTED",
+    UnreachableError: "UNAVAILABLE",
+    OpprofdError: "FAILED_PRECONDITION",
+}
+"""The gRPC status in which each kind travels."""
+
+REMEDY_KEY = "opprofd-remedy-bin"
+"""The trailing metadata in which the remedy travels."""

@@ -40,6 +40,10 @@ class History:
             if len(self._ended) > self._ended_workers:
                 self._levels.pop(self._ended.pop(0), None)
 
+    def latest(self, count: int) -> list[Window]:
+        """The last few windows of each process, in no order."""
+        return [Window.FromString(data) for levels in self._levels.values() for data in levels[0][-count:]]
+
     def windows(self) -> list[Window]:
         """In the order in which they ended."""
         stored = (data for levels in self._levels.values() for level in levels for data in level)

@@ -1,6 +1,12 @@
-"""Names come from the job, so they are bounded on the way in and made inert on the way out."""
+"""Text from outside: bounded on the way in, and made inert on the way out."""
+
+import codecs
+from pathlib import Path
+
+from opprofd.analysis.errors import UsageError
 
 MAX_NAME_CHARS = 1024
+_MAX_FILE_BYTES = 2**20
 
 
 def storable(name: str) -> str:
@@ -15,3 +21,20 @@ def printable(name: str) -> str:
     if name.isprintable():
         return name
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
+
+
+def read_text(path: Path, what: str) -> str:
+    """A small file that a person wrote, with any editor. `what` names it in an error."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise UsageError(f"{what} {path} is larger than 1 MiB", "check that it is the right file")
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if utf16 else "utf-8-sig")
+    except OSError as error:
+        raise UsageError(
+            f"cannot read {what} {path}: {error.strerror}", "check its path and permissions"
+        ) from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{what} {path} is not text", "save it as UTF-8") from None

@@ -11,7 +11,15 @@ from opprofd.analysis.report import traced
 from opprofd.analysis.report.fields import ms
 from opprofd.analysis.report.gpus import GpuRow, gpu_rows
 from opprofd.analysis.report.operators import OperatorRow, operator_rows
-from opprofd.analysis.report.processes import Cost, ProcessRow, SourceRow, cost, process_row, source_rows
+from opprofd.analysis.report.processes import (
+    Cost,
+    NodeRow,
+    ProcessRow,
+    SourceRow,
+    cost,
+    process_row,
+    source_rows,
+)
 from opprofd.analysis.report.stacks import (
     LineRow,
     PhaseRow,
@@ -69,6 +77,7 @@ class Report(Struct):
     calls: list[traced.CallRow]
     stacks: list[StackRow]
     timeline: list[TimelinePoint]
+    nodes: list[NodeRow] = []
 
     def top(self, rows: int | None) -> "Report":
         """A copy with only the largest rows of each long table."""

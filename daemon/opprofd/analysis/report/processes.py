@@ -51,6 +51,16 @@ class SourceRow(Struct):
     dropped: int
 
 
+class NodeRow(Struct):
+    """A daemon that `top` follows."""
+
+    address: str
+    host: str | None
+    up: bool
+    error: str | None
+    clock_offset_ms: float
+
+
 class Cost(Struct):
     """What profiling cost."""
 

@@ -1,0 +1,53 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+from opprofd.analysis.errors import UsageError
+from opprofd.cli.options import ConfigFile, Connection, Jsonl, Reporting, Sampling, Tracing
+
+
+def attach(
+    pids: Annotated[
+        list[int], Argument(metavar="PID...", min=1, max=2**22, help="Trainers, or their launcher.")
+    ],
+    sampling: Sampling,
+    tracing: Tracing,
+    reporting: Reporting,
+    connection: Connection,
+    config: ConfigFile = None,
+    jsonl: Jsonl = False,
+    background: Annotated[
+        bool, Option("--background", help="Leave the attachment on the daemon and print its id.")
+    ] = False,
+) -> None:
+    """Profile running processes and their Python descendants."""
+    if background and not connection.addresses():
+        raise UsageError(
+            "--background needs a daemon that stays", "start `opprofd serve`, and give its --address"
+        )
+    if background and (reporting.output or jsonl):
+        raise UsageError(
+            "with --background no client stays to write anything", "use `opprofd top` with that flag"
+        )
+    with connection.client() as client:  # first, so that a private daemon starts while the rest is imported
+        from opprofd.cli.displays import open_display
+        from opprofd.cli.output import print_json
+        from opprofd.cli.profiling import profile_job, read_flags
+        from opprofd.cli.session import Interruptions
+
+        request = read_flags(sampling, tracing, reporting, config)
+        if background:
+            attachment_id = client.attach(pids, request.settings).id
+            print_json({"id": attachment_id}) if reporting.json else print(attachment_id)
+            return
+        with Interruptions().from_signals() as interruptions:
+            session, error = profile_job(
+                client,
+                pids,
+                request,
+                interruptions,
+                lambda: open_display(json=reporting.json, jsonl=jsonl, top=reporting.top),
+            )
+            session.conclude(request.reporting, jsonl)
+    if error:
+        raise error

@@ -1,0 +1,31 @@
+from typing import Annotated
+
+from typer import Option
+
+from opprofd.cli.options import Reporting, Sampling, Tracing
+
+
+def demo(
+    tracing: Tracing,
+    reporting: Reporting,
+    duration: Annotated[str, Option("--duration", "-d", metavar="TIME", help="How long it trains.")] = "10s",
+) -> None:
+    """Profile a small built-in training job: PyTorch if it is installed, else NumPy."""
+    from opprofd.cli.displays import open_display
+    from opprofd.cli.environment import environment_for_job
+    from opprofd.cli.output import note
+    from opprofd.cli.profiling import profile_job, read_flags
+    from opprofd.cli.session import Interruptions
+    from opprofd.client import Client
+    from opprofd.demo import training_job
+
+    request = read_flags(Sampling(duration=duration), tracing, reporting)
+    with Interruptions().from_signals() as interruptions, Client() as client:
+        with training_job(environment_for_job(client, request.settings), note) as pid:
+            session, error = profile_job(
+                client, [pid], request, interruptions, lambda: open_display(json=reporting.json)
+            )
+        session.conclude(request.reporting)
+    if error:
+        raise error
+    note("next: `opprofd ps` lists your own jobs, and `opprofd attach PID` profiles one")

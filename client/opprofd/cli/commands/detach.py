@@ -1,0 +1,33 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+from opprofd.analysis.errors import NotFoundError, UsageError
+from opprofd.cli.options import Connection, Json
+
+
+def detach(
+    connection: Connection,
+    ids: Annotated[
+        list[str] | None, Argument(metavar="ID...", help="As `attach --background` printed them.")
+    ] = None,
+    all_: Annotated[bool, Option("--all", help="Every attachment of every daemon named.")] = False,
+    json: Json = False,
+) -> None:
+    """End attachments. The jobs run on."""
+    from opprofd.cli.outcomes import print_outcomes
+    from opprofd.client.fleet import Fleet, Node
+
+    if all_ == bool(ids):
+        raise UsageError("say what to detach", "give attachment ids, or --all")
+
+    def detach_own(node: Node) -> list[str]:
+        own = [attachment.id for attachment in node.client.attachments() if attachment.id in (ids or ())]
+        return node.client.detach(*own) if own else []
+
+    with Fleet(connection.clients()) as fleet:
+        detached = print_outcomes(fleet.detach_all() if all_ else fleet.each(detach_own), "detached", json)
+    if missing := [name for name in ids or () if name not in detached]:
+        raise NotFoundError(
+            f"there is no attachment {', '.join(missing)}", "`opprofd ps --address ADDR` lists them"
+        )

@@ -1,0 +1,22 @@
+from typing import Annotated
+
+from typer import Option
+
+from opprofd.analysis.errors import NotFoundError
+from opprofd.cli.options import Connection, Json
+
+
+def trace(
+    connection: Connection,
+    steps: Annotated[int | None, Option("--trace-steps", metavar="N", help="Steps in the window.")] = None,
+    json: Json = False,
+) -> None:
+    """Take one traced window of all that the daemons profile, everywhere at once."""
+    from opprofd.analysis.settings import check_trace_steps
+    from opprofd.cli.outcomes import print_outcomes
+    from opprofd.client import Fleet
+
+    check_trace_steps(steps)
+    with Fleet(connection.clients()) as fleet:
+        if not print_outcomes(fleet.trace(steps), "tracing", json):
+            raise NotFoundError("no job is being profiled", "first use `opprofd attach PID --background`")

@@ -1,0 +1,73 @@
+"""What `attach`, `run` and `demo` share: from flags to settings, and from a PID to the summary."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from opprofd.analysis.errors import OpprofdError
+from opprofd.analysis.recording import RecordingWriter, default_path
+from opprofd.analysis.settings import make_settings
+from opprofd.analysis.units import SECOND
+from opprofd.cli.displays import Display
+from opprofd.cli.options import Reporting, Sampling, Tracing
+from opprofd.cli.output import note
+from opprofd.cli.session import Interruptions, Session, TraceHandler, check_output
+from opprofd.client import Client, Fleet
+from opprofd.protos.v1.service_pb2 import Settings
+
+
+@dataclass(frozen=True)
+class Request:
+    settings: Settings
+    reporting: Reporting
+    on_trace_ready: TraceHandler | None = None
+
+
+def read_flags(
+    sampling: Sampling, tracing: Tracing, reporting: Reporting, config_file: Path | None = None
+) -> Request:
+    """Whatever is wrong with them is refused here, before the job is touched."""
+    base, on_trace_ready = None, None
+    if config_file is not None:
+        from opprofd.cli.config import load_config
+
+        config = load_config(config_file)
+        base, on_trace_ready = config.settings, config.on_trace_ready
+        reporting = dataclasses.replace(reporting, output=reporting.output or config.output)
+    settings = make_settings(base, **dataclasses.asdict(sampling), **dataclasses.asdict(tracing))
+    check_output(reporting.output, reporting.force)
+    return Request(settings, reporting, on_trace_ready)
+
+
+def profile_job(
+    client: Client,
+    pids: Sequence[int],
+    request: Request,
+    interruptions: Interruptions,
+    display: Callable[[], AbstractContextManager[Display]],
+    wait_for_python: bool = False,
+) -> tuple[Session, OpprofdError | None]:
+    """Attaches and records until the end. The error, if the daemon failed midway, is to be raised after the summary."""
+    settings = request.settings
+    attachment = client.attach(pids, settings, wait_for_python=wait_for_python, needs_subscriber=True)
+    recording = _open_recording(request.reporting, f"pid-{pids[0]}")
+    session = Session(Fleet([client]), interruptions, recording, request.on_trace_ready)
+    try:
+        with display() as shown:
+            return session, session.follow_attachment(
+                attachment.id, shown, settings.duration_ns / SECOND or None
+            )
+    finally:
+        session.close()
+
+
+def _open_recording(reporting: Reporting, name: str) -> RecordingWriter | None:
+    if reporting.output is not None:
+        return RecordingWriter(reporting.output, reporting.force)
+    try:
+        return RecordingWriter(default_path(name))
+    except OpprofdError as error:  # a read-only home, as in many containers
+        note(f"opprofd: this run is not saved: {error}")
+        return None

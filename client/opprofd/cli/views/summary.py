@@ -1,0 +1,53 @@
+"""The summary: printed when profiling ends, and by `opprofd report`."""
+
+from rich.console import Console, RenderableType
+
+from opprofd.analysis.report import Report
+from opprofd.cli.views import sections
+from opprofd.cli.views.sections import line, wrapped
+
+_ROWS = 12
+_STACKS = 3
+_WIDEST = 120
+
+
+def print_summary(report: Report, console: Console, top: int | None = None, brief: bool = False) -> None:
+    """`brief` leaves out all but the first tables, for progress on a pipe."""
+    width = min(console.width, _WIDEST)
+    rows = top + 1 if top else _ROWS
+    head = [sections.header(report, width), *map(wrapped, sections.verdict(report))]
+    blocks: list[list[RenderableType]] = [
+        [*head, *([] if brief else sections.findings(report))],
+        [*sections.phases(report, width), *sections.gauges(report, most_gpus=8), *sections.timer(report)],
+    ]
+    if sum(process.role == "trainer" for process in report.processes) > 1:
+        blocks.append(
+            [
+                sections.ranks(
+                    report, width, rows if top or brief else len(report.processes), with_workers=False
+                )
+            ]
+        )
+    if report.operators:
+        blocks.append([sections.operators(report, width, rows)])
+    if report.lines:
+        blocks.append([sections.user_lines(report, width, rows if top else _ROWS // 2)])
+    if not report.processes:
+        blocks.append([line("nothing was measured")])
+    if not brief:
+        blocks.append([*sections.stacks(report, _STACKS)] if report.stacks else [])
+        blocks.append([*map(wrapped, sections.gaps(report, with_remedies=True))])
+        if report.sources and not any(source.name == "trace" for source in report.sources):
+            blocks[-1].append(
+                line(("add --trace for exact calls, shapes, call sites and GPU kernels", "dim"))
+            )
+    for index, block in enumerate(filter(None, blocks)):
+        if index:
+            console.print()
+        for part in block:
+            console.print(
+                part,
+                width=width,
+                no_wrap=getattr(part, "no_wrap", None),
+                overflow=getattr(part, "overflow", None),
+            )

@@ -1,0 +1,144 @@
+"""The asyncio client of one daemon. Its methods mean what the blocking client's do."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any
+
+import grpc
+
+from opprofd.analysis.endpoints import parse_endpoint
+from opprofd.client.channel import CALL_TIMEOUT_S, Credentials, open_channel, translated_errors
+from opprofd.client.private_daemon import PrivateDaemon
+from opprofd.protos.v1 import inspect_pb2, service_pb2
+from opprofd.protos.v1.service_pb2 import Attachment, Part, Settings, StreamWindowsResponse
+from opprofd.protos.v1.service_pb2_grpc import ProfilerServiceStub
+from opprofd.protos.v1.window_pb2 import Window
+
+
+class AsyncClient:
+    """Make it inside a running event loop, and use it in `async with`."""
+
+    def __init__(self, address: str | None = None, credentials: Credentials | None = None) -> None:
+        self.daemon = PrivateDaemon() if address is None else None
+        endpoint = parse_endpoint(self.daemon.address if self.daemon else address or "")
+        self.address = str(endpoint)
+        credentials = credentials or Credentials()
+        self._metadata = credentials.metadata()
+        self._channel = open_channel(grpc.aio, endpoint, credentials)
+        self._stub = ProfilerServiceStub(self._channel)
+        self._starting = asyncio.Lock()
+        self._closed = False
+
+    async def attach(
+        self,
+        pids: int | Iterable[int],
+        settings: Settings | None = None,
+        *,
+        wait_for_python: bool = False,
+        needs_subscriber: bool = False,
+    ) -> Attachment:
+        request = service_pb2.AttachRequest(
+            pids=[pids] if isinstance(pids, int) else pids,
+            settings=settings,
+            wait_for_python=wait_for_python,
+            needs_subscriber=needs_subscriber,
+        )
+        response: service_pb2.AttachResponse = await self._call(self._stub.Attach, request)
+        return response.attachment
+
+    async def detach(self, *attachment_ids: str) -> list[str]:
+        request = service_pb2.DetachRequest(attachment_ids=attachment_ids)
+        return list((await self._call(self._stub.Detach, request)).attachment_ids)
+
+    async def detach_all(self) -> list[str]:
+        return list((await self._call(self._stub.Detach, service_pb2.DetachRequest(all=True))).attachment_ids)
+
+    async def attachments(self) -> list[Attachment]:
+        return list(
+            (await self._call(self._stub.ListAttachments, service_pb2.ListAttachmentsRequest())).attachments
+        )
+
+    def stream(
+        self, attachment_id: str = "", parts: Sequence[Part.ValueType] = (), since_unix_ns: int | None = None
+    ) -> AsyncIterator[StreamWindowsResponse]:
+        if attachment_id and since_unix_ns is None:
+            since_unix_ns = 0
+        request = service_pb2.StreamWindowsRequest(
+            attachment_id=attachment_id, parts=parts, since_unix_ns=since_unix_ns
+        )
+        return self._responses(self._stub.StreamWindows, request)
+
+    async def history(
+        self, attachment_id: str = "", since_unix_ns: int | None = None, until_unix_ns: int | None = None
+    ) -> AsyncIterator[Window]:
+        request = service_pb2.GetHistoryRequest(
+            attachment_id=attachment_id, since_unix_ns=since_unix_ns, until_unix_ns=until_unix_ns
+        )
+        async for response in self._responses(self._stub.GetHistory, request):
+            for window in response.windows:
+                yield window
+
+    async def events(self, capture_id: str) -> bytes:
+        request = service_pb2.GetEventsRequest(capture_id=capture_id)
+        return b"".join([piece.data async for piece in self._responses(self._stub.GetEvents, request)])
+
+    async def trace(
+        self, *attachment_ids: str, steps: int | None = None, at_unix_ns: int | None = None
+    ) -> list[str]:
+        request = service_pb2.TraceRequest(attachment_ids=attachment_ids, steps=steps, at_unix_ns=at_unix_ns)
+        return list((await self._call(self._stub.Trace, request)).attachment_ids)
+
+    async def processes(self) -> inspect_pb2.ListProcessesResponse:
+        request = inspect_pb2.ListProcessesRequest()
+        response: inspect_pb2.ListProcessesResponse = await self._call(self._stub.ListProcesses, request)
+        return response
+
+    async def check(self, pid: int | None = None) -> inspect_pb2.CheckResponse:
+        response: inspect_pb2.CheckResponse = await self._call(
+            self._stub.Check, inspect_pb2.CheckRequest(pid=pid)
+        )
+        return response
+
+    async def dump(self, pid: int | None = None, no_children: bool = False) -> inspect_pb2.JobDump:
+        request = inspect_pb2.DumpRequest(pid=pid, no_children=no_children)
+        response: inspect_pb2.DumpResponse = await self._call(self._stub.Dump, request)
+        return response.dump
+
+    async def info(self) -> service_pb2.GetInfoResponse:
+        response: service_pb2.GetInfoResponse = await self._call(
+            self._stub.GetInfo, service_pb2.GetInfoRequest()
+        )
+        return response
+
+    async def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            await self._channel.close()
+            if self.daemon:
+                await asyncio.to_thread(self.daemon.close)
+
+    async def __aenter__(self) -> "AsyncClient":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _wait_for_daemon(self) -> None:
+        if self.daemon:
+            async with self._starting:
+                await asyncio.to_thread(self.daemon.wait_until_ready)
+
+    async def _call(self, method: Any, request: Any) -> Any:
+        await self._wait_for_daemon()
+        with translated_errors(self.address):
+            return await method(request, timeout=CALL_TIMEOUT_S, metadata=self._metadata)
+
+    async def _responses(self, method: Any, request: Any) -> AsyncIterator[Any]:
+        await self._wait_for_daemon()
+        call = method(request, metadata=self._metadata)
+        try:
+            with translated_errors(self.address):
+                async for response in call:
+                    yield response
+        finally:
+            call.cancel()

@@ -1,0 +1,137 @@
+"""The blocking client of one daemon."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import grpc
+
+from opprofd.analysis.endpoints import parse_endpoint
+from opprofd.client.channel import CALL_TIMEOUT_S, Credentials, open_channel, translated_errors
+from opprofd.client.private_daemon import PrivateDaemon
+from opprofd.protos.v1 import inspect_pb2, service_pb2
+from opprofd.protos.v1.service_pb2 import Attachment, Part, Settings, StreamWindowsResponse
+from opprofd.protos.v1.service_pb2_grpc import ProfilerServiceStub
+from opprofd.protos.v1.window_pb2 import Window
+
+_Response = TypeVar("_Response")
+
+
+class Client:
+    """Speaks to the daemon at `address`, or starts a private one that ends with `close`.
+
+    A call that fails raises OpprofdError, with the cause and the remedy.
+    """
+
+    def __init__(self, address: str | None = None, credentials: Credentials | None = None) -> None:
+        self.daemon = PrivateDaemon() if address is None else None
+        endpoint = parse_endpoint(self.daemon.address if self.daemon else address or "")
+        self.address = str(endpoint)
+        credentials = credentials or Credentials()
+        self._metadata = credentials.metadata()
+        self._channel = open_channel(grpc, endpoint, credentials)
+        self._stub = ProfilerServiceStub(self._channel)
+        self._closed = False
+
+    def attach(
+        self,
+        pids: int | Iterable[int],
+        settings: Settings | None = None,
+        *,
+        wait_for_python: bool = False,
+        needs_subscriber: bool = False,
+    ) -> Attachment:
+        request = service_pb2.AttachRequest(
+            pids=[pids] if isinstance(pids, int) else pids,
+            settings=settings,
+            wait_for_python=wait_for_python,
+            needs_subscriber=needs_subscriber,
+        )
+        return self._call(self._stub.Attach, request).attachment
+
+    def detach(self, *attachment_ids: str) -> list[str]:
+        request = service_pb2.DetachRequest(attachment_ids=attachment_ids)
+        return list(self._call(self._stub.Detach, request).attachment_ids)
+
+    def detach_all(self) -> list[str]:
+        return list(self._call(self._stub.Detach, service_pb2.DetachRequest(all=True)).attachment_ids)
+
+    def attachments(self) -> list[Attachment]:
+        return list(self._call(self._stub.ListAttachments, service_pb2.ListAttachmentsRequest()).attachments)
+
+    def stream(
+        self, attachment_id: str = "", parts: Sequence[Part.ValueType] = (), since_unix_ns: int | None = None
+    ) -> Iterator[StreamWindowsResponse]:
+        """A message for each interval: of one attachment from its start to its end, or of all from now on."""
+        if attachment_id and since_unix_ns is None:
+            since_unix_ns = 0
+        request = service_pb2.StreamWindowsRequest(
+            attachment_id=attachment_id, parts=parts, since_unix_ns=since_unix_ns
+        )
+        return self._responses(self._stub.StreamWindows, request)
+
+    def history(
+        self, attachment_id: str = "", since_unix_ns: int | None = None, until_unix_ns: int | None = None
+    ) -> Iterator[Window]:
+        request = service_pb2.GetHistoryRequest(
+            attachment_id=attachment_id, since_unix_ns=since_unix_ns, until_unix_ns=until_unix_ns
+        )
+        for response in self._responses(self._stub.GetHistory, request):
+            yield from response.windows
+
+    def events(self, capture_id: str) -> bytes:
+        """A traced window's raw events, for `EventList.decode`."""
+        request = service_pb2.GetEventsRequest(capture_id=capture_id)
+        return b"".join(
+            piece.data for piece in self._responses(self._stub.GetEvents, request, CALL_TIMEOUT_S)
+        )
+
+    def trace(
+        self, *attachment_ids: str, steps: int | None = None, at_unix_ns: int | None = None
+    ) -> list[str]:
+        """Asks for one traced window, of every attachment unless some are named."""
+        request = service_pb2.TraceRequest(attachment_ids=attachment_ids, steps=steps, at_unix_ns=at_unix_ns)
+        return list(self._call(self._stub.Trace, request).attachment_ids)
+
+    def processes(self) -> inspect_pb2.ListProcessesResponse:
+        return self._call(self._stub.ListProcesses, inspect_pb2.ListProcessesRequest())
+
+    def check(self, pid: int | None = None) -> inspect_pb2.CheckResponse:
+        return self._call(self._stub.Check, inspect_pb2.CheckRequest(pid=pid))
+
+    def dump(self, pid: int | None = None, no_children: bool = False) -> inspect_pb2.JobDump:
+        """Every thread's stack now: of one job, or of all that the daemon profiles."""
+        return self._call(self._stub.Dump, inspect_pb2.DumpRequest(pid=pid, no_children=no_children)).dump
+
+    def info(self, timeout_s: float = CALL_TIMEOUT_S) -> service_pb2.GetInfoResponse:
+        return self._call(self._stub.GetInfo, service_pb2.GetInfoRequest(), timeout_s)
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._channel.close()
+            if self.daemon:
+                self.daemon.close()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(
+        self, method: Callable[..., _Response], request: Any, timeout_s: float | None = CALL_TIMEOUT_S
+    ) -> _Response:
+        if self.daemon:
+            self.daemon.wait_until_ready()
+        with translated_errors(self.address):
+            return method(request, timeout=timeout_s, metadata=self._metadata)
+
+    def _responses(
+        self, method: Callable[..., Iterator[_Response]], request: Any, timeout_s: float | None = None
+    ) -> Iterator[_Response]:
+        call: Any = self._call(method, request, timeout_s)
+        try:
+            with translated_errors(self.address):
+                yield from call
+        finally:
+            call.cancel()

@@ -1,0 +1,128 @@
+"""What the blocking and the async client share: credentials, channel options and the meaning of errors."""
+
+import contextlib
+import ssl
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from opprofd.analysis.endpoints import Endpoint, read_tokens
+from opprofd.analysis.errors import REMEDY_KEY, STATUS_NAMES, OpprofdError, UnreachableError, UsageError
+from opprofd.analysis.text import read_text
+
+CALL_TIMEOUT_S = 60
+
+CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", 64 * 2**20),
+    ("grpc.enable_http_proxy", 0),  # a cluster's web proxy does not lead to its nodes
+    ("grpc.initial_reconnect_backoff_ms", 500),
+    ("grpc.min_reconnect_backoff_ms", 5000),  # gRPC's name for the connect timeout
+    ("grpc.max_reconnect_backoff_ms", 3000),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+# Pings notice a cut link, which TCP alone would not on a stream that only receives.
+TCP_OPTIONS = [
+    ("grpc.keepalive_time_ms", 3000),
+    ("grpc.keepalive_timeout_ms", 5000),
+    ("grpc.http2.ping_timeout_ms", 5000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """A bearer token, and PEM data for TLS."""
+
+    token: str | None = field(default=None, repr=False)
+    ca: bytes | None = None
+    certificate: bytes | None = None
+    key: bytes | None = field(default=None, repr=False)
+
+    @classmethod
+    def from_files(
+        cls,
+        token_file: str | Path | None = None,
+        tls_ca: str | Path | None = None,
+        tls_cert: str | Path | None = None,
+        tls_key: str | Path | None = None,
+    ) -> "Credentials":
+        if (tls_cert is None) != (tls_key is None):
+            raise UsageError(
+                "a client certificate and its key go together", "give both --tls-cert and --tls-key"
+            )
+        ca, certificate, key = (
+            None if path is None else read_text(Path(path), flag).encode()
+            for path, flag in ((tls_ca, "--tls-ca"), (tls_cert, "--tls-cert"), (tls_key, "--tls-key"))
+        )
+        try:  # gRPC would only say that it cannot connect
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            if tls_ca is not None:
+                context.load_verify_locations(tls_ca)
+            if tls_cert is not None:
+                context.load_cert_chain(tls_cert, tls_key, password="")
+        except ssl.SSLError as error:
+            raise UsageError(
+                f"the TLS files cannot be used: {error.reason or error}",
+                "give PEM files, and the unencrypted key that belongs to the certificate",
+            ) from None
+        return cls(None if token_file is None else read_tokens(Path(token_file))[0], ca, certificate, key)
+
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+
+
+def open_channel(api: Any, endpoint: Endpoint, credentials: Credentials) -> Any:
+    """`api` is grpc or grpc.aio. Beyond this machine it is always TLS, so a token never travels in the clear."""
+    if endpoint.is_unix:
+        return api.insecure_channel(str(endpoint), CHANNEL_OPTIONS)
+    options = CHANNEL_OPTIONS + TCP_OPTIONS
+    if endpoint.is_loopback and not (credentials.ca or credentials.certificate):
+        return api.insecure_channel(str(endpoint), options)
+    tls = grpc.ssl_channel_credentials(credentials.ca, credentials.key, credentials.certificate)
+    return api.secure_channel(str(endpoint), tls, options)
+
+
+@contextlib.contextmanager
+def translated_errors(address: str) -> Iterator[None]:
+    """Turns a failed call back into the error that the daemon raised."""
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise _translate(error, address) from None
+
+
+def _translate(error: Any, address: str) -> OpprofdError:
+    code, details = error.code(), error.details() or ""
+    remedy = next((value for key, value in error.trailing_metadata() or () if key == REMEDY_KEY), None)
+    if remedy is None and code.name in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED"):
+        return _unreachable(address, details)
+    kind = next((kind for kind, name in STATUS_NAMES.items() if name == code.name), OpprofdError)
+    return kind(details, (remedy or b"").decode(errors="replace"))
+
+
+def _unreachable(address: str, details: str) -> UnreachableError:
+    lowered = details.lower()
+    if "permission denied" in lowered:
+        return UnreachableError(f"you may not open {address}", "only the daemon's own user and root can")
+    if "peer name" in lowered or "hostname verification" in lowered:
+        cause = f"the certificate of {address} was made for another name"
+        return UnreachableError(
+            cause, "use a name that is in it, or make a new one with `opprofd credentials`"
+        )
+    if any(word in lowered for word in ("certificate", "ssl", "tls")):
+        cause = f"the TLS handshake with {address} failed"
+        return UnreachableError(
+            cause, "check --tls-ca, and --tls-cert if the daemon asks for client certificates"
+        )
+    if any(
+        words in lowered
+        for words in ("socket closed", "connection reset", "end of tcp stream", "broken pipe")
+    ):
+        cause = f"the daemon at {address} closed the connection"
+        return UnreachableError(cause, "check that it is running, and that the --tls-* flags match its own")
+    return UnreachableError(
+        f"no daemon answers at {address}", "check the address, or start one with `opprofd serve`"
+    )

@@ -1,0 +1,64 @@
+"""A daemon of our own, on a Unix socket, that lives no longer than this process."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+
+from opprofd.analysis.errors import OpprofdError
+
+_LONGEST_FOLDER = 70  # a socket's whole path must fit in 108 bytes
+_SHUTDOWN_S = 20
+
+
+class PrivateDaemon:
+    """Starts at once and gets ready in the background, while the caller loads its own modules."""
+
+    def __init__(self) -> None:
+        if sys.platform != "linux":
+            raise OpprofdError(
+                "processes can be profiled only on Linux", "use --address to reach a daemon there"
+            )
+        parent = tempfile.gettempdir()
+        self._folder = tempfile.mkdtemp(
+            prefix="opprofd-", dir=parent if len(parent) < _LONGEST_FOLDER else "/tmp"
+        )
+        self.address = f"unix:{self._folder}/socket"
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed in close()
+        search_path = os.pathsep.join(
+            map(os.path.abspath, filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep)))
+        )
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "opprofd", "serve", "--private", "--listen", self.address],
+            stdin=subprocess.PIPE,  # it stops when this closes, which even our SIGKILL brings about
+            stdout=subprocess.PIPE,
+            stderr=None if os.getenv("OPPROFD_DEBUG") else self._log,
+            cwd="/",  # -m searches the working folder, where a job may keep a numpy.py of its own
+            env={**os.environ, "PYTHONPATH": search_path},
+            start_new_session=True,  # Ctrl-C and Ctrl-Z are for us, not for it
+        )
+        self.pid = self._process.pid
+        self._ready = False
+
+    def wait_until_ready(self) -> None:
+        if self._ready:
+            return
+        assert self._process.stdout is not None
+        if not any(line.startswith(b"listening on") for line in self._process.stdout):
+            self._log.seek(0)
+            last_words = self._log.read().decode(errors="replace").strip().splitlines()[-2:]
+            raise OpprofdError(
+                f"the daemon did not start: {' '.join(last_words)}", "set OPPROFD_DEBUG=1 to see its log"
+            )
+        self._ready = True
+
+    def close(self) -> None:
+        self._process.terminate()  # not by its stdin: a child that we forked may hold that open
+        try:
+            self._process.communicate(timeout=_SHUTDOWN_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._log.close()
+        shutil.rmtree(self._folder, ignore_errors=True)

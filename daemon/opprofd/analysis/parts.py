@@ -1,0 +1,44 @@
+"""Cutting windows down to the parts that a subscriber asked for."""
+
+from opprofd.protos.v1 import service_pb2
+from opprofd.protos.v1.service_pb2 import Part, StreamWindowsResponse
+from opprofd.protos.v1.window_pb2 import Window
+
+Parts = frozenset[Part.ValueType]
+"""Empty means all."""
+
+TABLES_ONLY = (service_pb2.PART_OPERATORS, service_pb2.PART_PHASES, service_pb2.PART_STEPS)
+
+_FIELDS = {
+    service_pb2.PART_OPERATORS: "native",
+    service_pb2.PART_HOST: "host_figures",
+    service_pb2.PART_GPUS: "gpus",
+    service_pb2.PART_TRACED: "traced",
+    service_pb2.PART_STEPS: "steps",
+}
+
+
+def keep_parts(window: Window, parts: Parts) -> None:
+    if not parts:
+        return
+    for part, field in _FIELDS.items():
+        if part not in parts:
+            window.ClearField(field)  # type: ignore[arg-type]
+    if service_pb2.PART_PHASES not in parts:
+        window.python.ClearField("phases")
+    if service_pb2.PART_STACKS not in parts:
+        window.ClearField("dump_series")
+        for field in window.python.DESCRIPTOR.fields_by_name.keys() - {"phases"}:
+            window.python.ClearField(field)  # type: ignore[arg-type]
+        if not window.HasField("traced"):
+            window.ClearField("stack_table")
+
+
+def only_parts(message: StreamWindowsResponse, parts: Parts) -> StreamWindowsResponse:
+    if not parts:
+        return message
+    trimmed = StreamWindowsResponse()
+    trimmed.CopyFrom(message)
+    for window in trimmed.windows:
+        keep_parts(window, parts)
+    return trimmed

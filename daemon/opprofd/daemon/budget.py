@@ -1,0 +1,107 @@
+"""One CPU budget for the whole daemon, held by sampling less: workers first, trainers after."""
+
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from opprofd.daemon.sources.base import Plan
+
+_FULL = Plan()
+_ONE_TRAINER_CORES = 0.10
+_EXTRA_TRAINER_CORES = 0.04
+_MOST_CORES = 0.35
+
+
+class Pace(NamedTuple):
+    plan: Plan
+    intervals: int
+    """How many of the attachment's intervals one window lasts."""
+    scale: float
+    """Of the default rate of Python stacks."""
+
+
+def _pace(python_hz: float, native_hz: float, intervals: int = 1) -> Pace:
+    return Pace(Plan(python_hz, native_hz), intervals, python_hz / _FULL.python_hz)
+
+
+# A few fixed steps, so that the rate does not flutter and the report can name it.
+TRAINER_PACES = [_pace(hz, min(max(2 * hz, 20), 100)) for hz in (50, 40, 32, 25, 20, 14, 10, 7, 5, 3, 2, 1)]
+WORKER_PACES = [
+    _pace(50, 100),
+    _pace(25, 50, 2),
+    _pace(10, 20, 4),
+    _pace(5, 10, 5),
+    _pace(2, 5, 8),
+    _pace(1, 2, 15),
+]
+
+
+@dataclass
+class _Spender:
+    is_trainer: bool
+    cores: float
+    scale: float | None
+    """At which `cores` was measured; None if the user fixed the rate."""
+
+    def cores_at(self, pace: Pace) -> float:
+        return self.cores if self.scale is None else self.cores * pace.scale / self.scale
+
+
+class Budget:
+    """Each process reports what its last window cost, and is told the fastest pace at which all of them fit.
+
+    Cost is taken to be proportional to the rate. It is not quite, so a step down can take a few windows.
+    """
+
+    def __init__(self, cores: float | None = None) -> None:
+        self._cores = cores
+        self._lock = threading.Lock()
+        self._spenders: dict[Hashable, _Spender] = {}
+        self._paces: tuple[Pace, Pace] | None = None
+
+    @property
+    def cores(self) -> float:
+        """Unless it was set, the budget grows with the number of trainers."""
+        if self._cores is not None:
+            return self._cores
+        trainers = sum(spender.is_trainer for spender in list(self._spenders.values()))
+        return min(_ONE_TRAINER_CORES + _EXTRA_TRAINER_CORES * max(trainers - 1, 0), _MOST_CORES)
+
+    def spent(
+        self, who: Hashable, cores: float, *, is_trainer: bool = False, pace: Pace | None = None
+    ) -> None:
+        """Without `pace`, the cost is one that sampling less would not lower."""
+        with self._lock:
+            spender = _Spender(is_trainer, cores, pace.scale if pace else None)
+            earlier = self._spenders.get(who)
+            if earlier and earlier.scale == spender.scale:
+                spender.cores = (cores + earlier.cores) / 2
+            self._spenders[who] = spender
+            self._paces = None
+
+    def forget(self, who: Hashable) -> None:
+        with self._lock:
+            self._spenders.pop(who, None)
+            self._paces = None
+
+    def pace(self, is_trainer: bool) -> Pace:
+        with self._lock:
+            self._paces = self._paces or self._fit()
+            return self._paces[0 if is_trainer else 1]
+
+    def _fit(self) -> tuple[Pace, Pace]:
+        allowed = self.cores
+        spenders = self._spenders.values()
+        choices = [(TRAINER_PACES[0], pace) for pace in WORKER_PACES[:-2]]
+        choices += [
+            (pace, WORKER_PACES[-3 if pace.plan.python_hz > 25 else -2]) for pace in TRAINER_PACES[1:5]
+        ]
+        choices += [(pace, WORKER_PACES[-1]) for pace in TRAINER_PACES[4:]]
+        for trainer, worker in choices:
+            if (
+                sum(spender.cores_at(trainer if spender.is_trainer else worker) for spender in spenders)
+                <= allowed
+            ):
+                return trainer, worker
+        return choices[-1]

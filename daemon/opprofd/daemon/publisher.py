@@ -1,0 +1,60 @@
+"""What happens to an attachment's interval on its way out: triggers, then the verdict, then everyone gets it."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from opprofd.analysis.findings import diagnose
+from opprofd.analysis.history import History
+from opprofd.daemon.triggers import Triggers
+from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
+from opprofd.protos.v1.verdict_pb2 import Verdict
+
+log = logging.getLogger(__name__)
+
+Sink = Callable[[StreamWindowsResponse], None]
+
+_VERDICT_CORES = 0.005
+_YOUNG_INTERVALS = 8  # a new attachment is being watched, and has little to go through
+_LONGEST_VERDICT_GAP_S = 30
+
+
+class Publisher:
+    """On a thread of its own, so that the disk and the findings never delay the schedule."""
+
+    def __init__(self, triggers: Triggers, sinks: Sequence[Sink]) -> None:
+        self._steps: list[Sink] = [
+            lambda message: triggers.observe(list(message.windows)),
+            self._judge,
+            *sinks,
+        ]
+        self._history = History(recent=48, per_level=8, ended_workers=32)
+        self._verdict = Verdict()
+        self._verdict_due_s = 0.0
+        self._intervals = 0
+        self._thread = ThreadPoolExecutor(1, "publisher")
+
+    def publish(self, message: StreamWindowsResponse) -> None:
+        self._thread.submit(self._deliver, message)
+        if message.end_reason:
+            self._thread.shutdown(wait=False)
+
+    def _deliver(self, message: StreamWindowsResponse) -> None:
+        for step in self._steps:
+            try:
+                step(message)
+            except Exception:
+                log.exception("publishing an interval of attachment %s failed", message.attachment_id)
+
+    def _judge(self, message: StreamWindowsResponse) -> None:
+        for window in message.windows:
+            self._history.add(window)
+        self._intervals += 1
+        if time.monotonic() >= self._verdict_due_s:
+            began_s = time.thread_time()
+            self._verdict = diagnose(self._history.windows())
+            cores = _VERDICT_CORES * (4 if self._intervals < _YOUNG_INTERVALS else 1)
+            gap_s = min((time.thread_time() - began_s) / cores, _LONGEST_VERDICT_GAP_S)
+            self._verdict_due_s = time.monotonic() + gap_s
+        message.verdict.CopyFrom(self._verdict)

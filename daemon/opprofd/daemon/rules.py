@@ -1,0 +1,164 @@
+"""Standing rules: attaching to processes that match, with no operator at hand."""
+
+import asyncio
+import logging
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from opprofd.analysis.errors import OpprofdError, UsageError
+from opprofd.analysis.settings import Time, make_settings
+from opprofd.analysis.text import read_text
+from opprofd.daemon.inspection.candidates import list_candidates
+from opprofd.daemon.node import Node
+from opprofd.daemon.policy import Policy, cgroup_path, user_id
+from opprofd.protos.v1.inspect_pb2 import Candidate
+from opprofd.protos.v1.service_pb2 import AttachRequest, Settings
+
+log = logging.getLogger(__name__)
+
+_SCAN_PERIOD_S = 2
+_SCAN_CORES = 0.01
+_COMMAND_BYTES = 4096
+
+
+class _SettingsSpec(msgspec.Struct, forbid_unknown_fields=True):
+    duration: Time | None = None
+    rate: float | None = None
+    every: Time | None = None
+    for_: Time | None = msgspec.field(default=None, name="for")
+    no_children: bool = False
+    rank: str | list[int] | None = None
+    never_pause: bool = False
+    on_slow: str | float | None = None
+    on_hang: Time | None = None
+    trace: bool = False
+    trace_steps: int | None = None
+    trace_every: Time | None = None
+    trace_memory: bool = False
+    trace_gpu: bool | None = None
+    max_overhead: str | float | None = None
+
+
+class _RuleSpec(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    command: str | None = None
+    user: str | int | None = None
+    cgroup: str | None = None
+    gpu: bool = False
+    settings: _SettingsSpec = msgspec.field(default_factory=_SettingsSpec)
+
+
+class _RulesFile(msgspec.Struct, forbid_unknown_fields=True):
+    rules: list[_RuleSpec]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    command: re.Pattern[str] | None
+    owners: Policy
+    """Whose processes it is for."""
+    gpu: bool
+    settings: Settings
+
+    def matches(self, candidate: Candidate) -> bool:
+        pid = candidate.process.pid
+        if (self.gpu and not candidate.gpu_uuids) or not self.owners.covers(pid):
+            return False
+        return self.command is None or bool(self.command.search(_command_line(pid)))
+
+
+def _command_line(pid: int) -> str:
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            return file.read(_COMMAND_BYTES).rstrip(b"\0").replace(b"\0", b" ").decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def load_rules(path: Path, policy: Policy) -> list[Rule]:
+    try:
+        specs = msgspec.json.decode(read_text(path, "the rules file"), type=_RulesFile).rules
+    except msgspec.DecodeError as error:
+        raise UsageError(f"{path}: {error}", "docs/cluster.md describes the rules file") from None
+    rules = []
+    for spec in specs:
+        try:
+            rules.append(_rule(spec, policy))
+        except UsageError as error:
+            raise UsageError(f"{path}: rule {spec.name!r}: {error.cause}", error.remedy) from None
+    return rules
+
+
+def _rule(spec: _RuleSpec, policy: Policy) -> Rule:
+    settings = make_settings(**msgspec.structs.asdict(spec.settings))
+    uids = frozenset() if spec.user is None else frozenset([user_id(str(spec.user))])
+    cgroups = () if spec.cgroup is None else (cgroup_path(spec.cgroup),)
+    if not (spec.command or uids or cgroups or spec.gpu):
+        raise UsageError("it would match every process", "give command, user, cgroup or gpu")
+    if settings.HasField("trace") or settings.HasField("on_slow"):
+        if not (uids or any(cgroups)):
+            raise UsageError(
+                "it traces, and anyone can choose a command line or use a GPU", "name a user or a cgroup too"
+            )
+        if not policy.allow_trace:
+            raise UsageError("it traces, which this daemon may not", "add --allow-trace")
+    try:
+        command = re.compile(spec.command) if spec.command else None
+    except re.error as error:
+        raise UsageError(
+            f"its command is not a regular expression: {error}", "escape special characters"
+        ) from None
+    return Rule(spec.name, command, Policy(uids=uids, cgroups=cgroups), spec.gpu, settings)
+
+
+class RuleWatcher:
+    """The first rule that matches a process decides. A process is attached once, so a detach holds."""
+
+    def __init__(self, rules: list[Rule], node: Node) -> None:
+        self._rules = rules
+        self._node = node
+        self._handled: set[tuple[int, int]] = set()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                cpu_s = await asyncio.to_thread(self._scan)
+            except Exception:
+                log.exception("matching the rules failed")
+                cpu_s = 0
+            await asyncio.sleep(max(_SCAN_PERIOD_S, cpu_s / _SCAN_CORES))
+
+    def _scan(self) -> float:
+        began_s = time.thread_time()
+        candidates = {candidate.process.pid: candidate for candidate in list_candidates()}
+        keys = {pid: (pid, candidate.process.start_ticks) for pid, candidate in candidates.items()}
+        attached = self._node.attachment_ids_by_pid()
+        self._handled = {key for pid, key in keys.items() if pid in attached or key in self._handled}
+        matched = {
+            pid: rule
+            for pid, candidate in candidates.items()
+            if keys[pid] not in self._handled and self._node.policy.covers(pid)
+            if (rule := next((rule for rule in self._rules if rule.matches(candidate)), None))
+        }
+        # Ranks that one launcher started are one job; a descendant of a match comes with its ancestor.
+        jobs: dict[tuple[str, int], list[int]] = {}
+        for pid, rule in matched.items():
+            process = candidates[pid].process
+            parent = process.parent_pid
+            if parent not in matched and keys.get(parent) not in self._handled:
+                jobs.setdefault((rule.name, parent if process.HasField("rank") else pid), []).append(pid)
+        for pids in jobs.values():
+            self._handled.update(keys[pid] for pid in pids)
+            self._attach(matched[pids[0]], pids)
+        return time.thread_time() - began_s
+
+    def _attach(self, rule: Rule, pids: list[int]) -> None:
+        try:
+            self._node.attach(AttachRequest(pids=pids, settings=rule.settings), f"rule {rule.name}")
+        except OpprofdError as error:
+            log.warning("rule %s could not attach to %s: %s", rule.name, pids, error)

@@ -1,0 +1,40 @@
+"""When an attachment samples, and where its intervals end."""
+
+from typing import NamedTuple
+
+from opprofd.analysis.units import MS, SECOND
+from opprofd.protos.v1.service_pb2 import Settings
+
+INTERVAL_NS = 2 * SECOND
+FIRST_INTERVAL_NS = 600 * MS
+"""Short, so that the screen fills at once."""
+
+_SHORTEST_REST_NS = 300 * MS
+_NEVER = 2**63
+
+
+class Interval(NamedTuple):
+    start_ns: int
+    end_ns: int
+    then_pause: bool
+    is_last: bool
+
+
+def next_interval(settings: Settings, origin_ns: int, now_ns: int, first: bool) -> Interval | None:
+    """The interval that begins at `now_ns`, or after the duty cycle's pause. None once the duration is over."""
+    deadline_ns = origin_ns + settings.duration_ns if settings.HasField("duration_ns") else _NEVER
+    start_ns, pause_ns = now_ns, _NEVER
+    if settings.for_ns < settings.every_ns:
+        cycle_ns = now_ns - (now_ns - origin_ns) % settings.every_ns
+        if now_ns >= cycle_ns + settings.for_ns:
+            start_ns = cycle_ns = cycle_ns + settings.every_ns
+        pause_ns = cycle_ns + settings.for_ns
+    if start_ns >= deadline_ns:
+        return None
+    limit_ns = min(pause_ns, deadline_ns)
+    end_ns = start_ns + (FIRST_INTERVAL_NS if first else INTERVAL_NS)
+    if (
+        end_ns + _SHORTEST_REST_NS > limit_ns
+    ):  # a sliver of a window would cost a py-spy start and show nothing
+        end_ns = limit_ns
+    return Interval(start_ns, end_ns, then_pause=end_ns == limit_ns, is_last=end_ns == deadline_ns)

@@ -1,0 +1,55 @@
+"""Where a daemon keeps windows and raw events for clients that ask later."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+from opprofd.protos.v1.window_pb2 import Window
+
+_HELD_EVENT_BYTES = 64 * 2**20
+
+
+class Storage(Protocol):
+    @property
+    def problem(self) -> str | None: ...
+
+    def add(self, windows: list[Window], /) -> None: ...
+
+    def add_events(self, capture_id: str, data: bytes, /) -> None: ...
+
+    def events(self, capture_id: str, /) -> bytes | None: ...
+
+    def windows(
+        self, attachment_id: str, since_ns: int | None, until_ns: int | None, /
+    ) -> Iterator[Window]: ...
+
+    def close(self) -> None: ...
+
+
+class LatestEvents:
+    """A private daemon's storage. Its one client does the recording, and fetches events as they are announced."""
+
+    problem = None
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._events: dict[str, bytes] = {}
+
+    def add(self, windows: Iterable[Window]) -> None:
+        """Windows are not kept."""
+
+    def add_events(self, capture_id: str, data: bytes) -> None:
+        with self._lock:
+            while self._events and sum(map(len, self._events.values())) > _HELD_EVENT_BYTES:
+                del self._events[next(iter(self._events))]
+            self._events[capture_id] = data
+
+    def events(self, capture_id: str) -> bytes | None:
+        with self._lock:
+            return self._events.get(capture_id)
+
+    def windows(self, attachment_id: str, since_ns: int | None, until_ns: int | None) -> Iterator[Window]:
+        return iter(())
+
+    def close(self) -> None:
+        self._events.clear()
