@@ -1,4 +1,4 @@
-"""The part of a training step that a stack is in, told from libraries' frames and never from the user's names."""
+"""The part of a training step that a stack is in, told from libraries' frames, never the user's names."""
 
 import re
 from functools import lru_cache

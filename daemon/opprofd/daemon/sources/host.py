@@ -12,6 +12,7 @@ from opprofd.daemon.targets.cgroup import CpuLimit, cpu_cgroup_folders, read_cpu
 from opprofd.daemon.targets.target import Target
 from opprofd.daemon.targets.threads import ThreadClocks, ThreadTimes
 from opprofd.protos.v1.host_pb2 import HostFigures
+from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK, CheckItem
 
 ENDED_THREADS = "(ended threads)"
 MOST_THREAD_ROWS = 64
@@ -69,7 +70,7 @@ class HostSource(Source):
         cpu_ns, io = procfs.process_cpu_ns(pid), procfs.read_fields(f"/proc/{pid}/io")
         if (cgroups := procfs.read_text(f"/proc/{pid}/cgroup")) != self._cgroups:
             self._cgroups = cgroups
-            self._cgroup_folders = cpu_cgroup_folders(cgroups, procfs.read_text("/proc/self/mountinfo"))
+            self._cgroup_folders = _cgroup_folders(cgroups)
         stat = self._target.stat()  # last, as it proves that the PID was still this process's
         if stat is None:
             return None
@@ -149,6 +150,22 @@ class HostSource(Source):
         return counts
 
 
+def check(target: Target | None) -> CheckItem:
+    pid = os.getpid() if target is None else target.pid
+    figures = ["CPU", "memory"]
+    if procfs.read_bytes(f"/proc/{pid}/io"):
+        figures.append("I/O")
+    if any(times.run_queue_ns is not None for times in ThreadClocks(pid).totals.values()):
+        figures.append("run-queue time")
+    if cores := read_cpu_limit(_cgroup_folders(procfs.read_text(f"/proc/{pid}/cgroup"))).cores:
+        figures.append(f"throttling by the cgroup's quota of {cores:g} cores")
+    return CheckItem(name=HostSource.name, state=SOURCE_STATE_OK, detail=", ".join(figures))
+
+
+def _cgroup_folders(cgroups: str) -> list[str]:
+    return cpu_cgroup_folders(cgroups, procfs.read_text("/proc/self/mountinfo"))
+
+
 def _write_counters(figures: HostFigures, before: _Reading, now: _Reading) -> None:
     figures.observed_ns = now.monotonic_ns - before.monotonic_ns
     cpu_ns = max(0, now.cpu_ns - before.cpu_ns)
@@ -158,9 +175,9 @@ def _write_counters(figures: HostFigures, before: _Reading, now: _Reading) -> No
     for name in ("read_bytes", "write_bytes"):
         if name in before.io and name in now.io:
             setattr(figures, name, max(0, int(now.io[name]) - int(before.io[name])))
-    if before.limit.throttled_ns is not None and now.limit.throttled_ns is not None:
-        if before.limit.cores == now.limit.cores:  # or the two counts may be of different cgroups
-            figures.throttled_ns = max(0, now.limit.throttled_ns - before.limit.throttled_ns)
+    same_limit = before.limit.cores == now.limit.cores  # or the two counts may be of different cgroups
+    if same_limit and before.limit.throttled_ns is not None and now.limit.throttled_ns is not None:
+        figures.throttled_ns = max(0, now.limit.throttled_ns - before.limit.throttled_ns)
     # Under strace a thread is stopped at most moments, yet runs: only a process that used no CPU stood still.
     if before.stat.state in "Tt" and now.stat.state in "Tt" and not cpu_ns:
         figures.stopped_ns = figures.observed_ns

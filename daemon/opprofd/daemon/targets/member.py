@@ -82,8 +82,10 @@ class Member:
         """The process is new to us, or has called exec."""
         if self._program is not None:
             self.target.conduct = Conduct.UNKNOWN
-        self._program, self.command, self.forked = program, program[1], forked
-        self.runtime = self.parent.runtime if forked and self.parent is not None else None
+        self._program, self.command = program, program[1]
+        # An orphan was forked too, but not from the process that is now its parent.
+        self.forked = forked and self.parent is not None and self.parent._program == program
+        self.runtime = self.parent.runtime if self.forked and self.parent is not None else None
         self.in_process_group = False
         self._next_survey_ns = 0
         environment = read_environment(self.target.pid)

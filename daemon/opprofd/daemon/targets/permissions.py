@@ -12,8 +12,8 @@ from opprofd.daemon.targets import procfs
 from opprofd.daemon.targets.labels import user_name
 
 _CAP_SYS_PTRACE = 1 << 19
-_YAMA_ADMIN_ONLY = 2
-_YAMA_NOBODY = 3
+YAMA_ADMIN_ONLY = 2
+YAMA_NOBODY = 3
 _LAXEST_BAR_ON_PERF = 3
 
 
@@ -79,18 +79,18 @@ def denial(pid: int, command: str = "attach") -> DeniedError:
 
 
 def explain_denial(
-    pid: int, ours: Credentials, theirs: Credentials, yama: int, dumpable: bool, command: str
+    pid: int | str, ours: Credentials, theirs: Credentials, yama: int, dumpable: bool, command: str
 ) -> DeniedError:
     """Follows the kernel's __ptrace_may_access, but begins with the rules that sudo would not get round."""
     sudo = sudo_command(f"{command} {pid}")
-    if yama >= _YAMA_NOBODY:
+    if yama >= YAMA_NOBODY:
         return DeniedError(
             f"this host lets nobody read process {pid} (kernel.yama.ptrace_scope is 3)",
             "lower kernel.yama.ptrace_scope in /etc/sysctl.d and reboot",
         )
     if ours.may_trace_any:
         return DeniedError(
-            f"a security module, a seccomp filter or a user namespace keeps opprofd from reading process {pid}",
+            f"a security module or a user namespace keeps opprofd from reading process {pid}",
             "run opprofd unconfined on the host, or inside the job's container",
         )
     if ours.uids == {0}:
@@ -106,13 +106,13 @@ def explain_denial(
         return DeniedError(f"process {pid} holds capabilities that opprofd lacks", sudo)
     if not dumpable:
         return DeniedError(f"process {pid} is marked as not dumpable, so only root may read it", sudo)
-    if yama >= _YAMA_ADMIN_ONLY:
+    if yama >= YAMA_ADMIN_ONLY:
         return DeniedError(
             f"this host lets only root read process {pid} (kernel.yama.ptrace_scope is 2)", sudo
         )
     if yama:
         return DeniedError(
-            f"this host keeps your other processes from reading process {pid} (kernel.yama.ptrace_scope is 1)",
+            f"this host keeps opprofd from reading process {pid} (kernel.yama.ptrace_scope is 1)",
             f"{sudo}, or start the job with `opprofd run -- COMMAND`",
         )
     return DeniedError(

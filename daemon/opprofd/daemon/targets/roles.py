@@ -66,7 +66,7 @@ def label(members: Iterable[Member]) -> None:
 
 def runs_parents_code(member: Member) -> bool:
     """Whether it was forked or started by multiprocessing, so that its command line says nothing of it."""
-    return member.command.kind == Kind.SPAWNED or (member.forked and member.parent is not None)
+    return member.command.kind == Kind.SPAWNED or member.forked
 
 
 def _parent_place(member: Member, places: dict[Member, _Place]) -> _Place | None:

@@ -79,11 +79,14 @@ class Candidate(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     ATTACHMENT_ID_FIELD_NUMBER: builtins.int
     GPU_UUIDS_FIELD_NUMBER: builtins.int
+    REMEDY_FIELD_NUMBER: builtins.int
     attachable: builtins.bool
     reason: builtins.str
     """Why not."""
     attachment_id: builtins.str
     """Empty unless this daemon profiles it."""
+    remedy: builtins.str
+    """What to do about `reason`."""
     @property
     def process(self) -> opprofd.protos.v1.common_pb2.Process: ...
     @property
@@ -96,9 +99,10 @@ class Candidate(google.protobuf.message.Message):
         reason: builtins.str = ...,
         attachment_id: builtins.str = ...,
         gpu_uuids: collections.abc.Iterable[builtins.str] | None = ...,
+        remedy: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["process", b"process"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attachable", b"attachable", "attachment_id", b"attachment_id", "gpu_uuids", b"gpu_uuids", "process", b"process", "reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attachable", b"attachable", "attachment_id", b"attachment_id", "gpu_uuids", b"gpu_uuids", "process", b"process", "reason", b"reason", "remedy", b"remedy"]) -> None: ...
 
 global___Candidate = Candidate
 

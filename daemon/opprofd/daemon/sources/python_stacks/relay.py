@@ -1,4 +1,4 @@
-"""py-spy writes only when it ends, so runs of it relieve each other: the next starts before the last stops."""
+"""py-spy writes only when it ends, so its runs form a relay: the next starts before the last stops."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from opprofd.daemon.sources.python_stacks.snapshot import take_snapshot
 from opprofd.daemon.targets import permissions
 from opprofd.daemon.targets.target import Target
 
-# py-spy needs two more samples to stop. At a low rate it is not waited for, and its samples come a window late.
+# py-spy needs two more samples to stop. At a low rate we do not wait, and its samples come a window late.
 _PROMPT_HZ = 8
 _PROMPT_WAIT_S = 3.0
 _SLOW_WAIT_S = 0.3

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.units import SECOND
 from opprofd.analysis.windows import Draft, end_unix_ns
+from opprofd.analysis.wording import counted
 from opprofd.daemon.sources.base import Plan, Source, now_ns
 from opprofd.daemon.sources.python_stacks.formats import ThreadKey
 from opprofd.daemon.sources.python_stacks.gil import GilWatch
@@ -81,17 +82,20 @@ class PythonSource(Source):
         if self._target.conduct < Conduct.TRAINS:
             shown = conduct_of({stack for stacks in tally.samples.values() for stack in stacks})
             self._target.conduct = max(self._target.conduct, shown)
-        trains = self._target.process.role == ROLE_TRAINER and self._target.conduct not in (
-            Conduct.LOADS_DATA,
-            Conduct.SPAWNS_RANKS,
-        )
-        training = self._training.choose(tally.samples, cpu_ns) if trains else None
+        training = self._training.choose(tally.samples, cpu_ns) if self._trains() else None
         tally.write(python.stacks, draft.stacks, training, cpu_ns)
         if training is not None:
             for name, wall_ns in tally.phases(training).most_common():
                 python.phases.add(name=name, wall_ns=wall_ns)
             _write_series(draft, legs, {key for key, thread in threads.items() if thread == training})
         return training
+
+    def _trains(self) -> bool:
+        """The stacks may have just shown what the role does not say yet."""
+        conduct = self._target.conduct
+        if conduct in (Conduct.LOADS_DATA, Conduct.SPAWNS_RANKS):
+            return False
+        return conduct >= Conduct.IS_SPAWNED_RANK or self._target.process.role == ROLE_TRAINER
 
     def _write_gil(self, draft: Draft, training: Thread | None, living: Mapping[int, int]) -> None:
         if (look := self._gil.take()) is not None:
@@ -156,8 +160,8 @@ def check(target: Target | None) -> CheckItem:
         find_program()
         detail = "py-spy is installed, and never pauses the job"
         if target is not None:
-            count = len(take_snapshot(target))
-            detail = f"py-spy read {count} Python thread{'s' * (count != 1)} without pausing the job"
+            threads = counted(len(take_snapshot(target)), "Python thread")
+            detail = f"py-spy read {threads} without pausing the job"
     except OpprofdError as error:
         return CheckItem(name="python", state=SOURCE_STATE_OFF, detail=error.cause, remedy=error.remedy)
     return CheckItem(name="python", state=SOURCE_STATE_OK, detail=detail)

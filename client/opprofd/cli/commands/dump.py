@@ -1,0 +1,63 @@
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from opprofd.cli import options
+
+if TYPE_CHECKING:
+    from opprofd.analysis.dumps import Dump
+
+
+def dump(
+    connection: options.Connection,
+    pid: Annotated[
+        int | None,
+        Argument(
+            metavar="[PID]",
+            min=1,
+            max=2**31 - 1,
+            help="A job. With --address, default: all that are profiled.",
+        ),
+    ] = None,
+    no_children: Annotated[
+        bool, Option("--no-children", help="Leave out the process's descendants.")
+    ] = False,
+    json: options.Json = False,
+) -> None:
+    """Show every thread's stack now, for the whole job. Identical stacks are grouped."""
+    from opprofd.analysis.errors import NotFoundError, OpprofdError
+    from opprofd.cli.output import print_json
+    from opprofd.cli.views.console import make_console
+    from opprofd.cli.views.dump import print_dump
+
+    document = _dump_fleet(connection) if pid is None else _dump_job(connection, pid, no_children)
+    if not document.groups:
+        if failed := [*document.failed_nodes, *document.processes]:
+            raise OpprofdError(failed[0].error or "the job has no Python thread", failed[0].remedy or "")
+        raise NotFoundError("no job is being profiled there", "give a PID")
+    if json:
+        print_json(document)
+    else:
+        print_dump(document, make_console())
+
+
+def _dump_job(connection: options.Connection, pid: int, no_children: bool) -> "Dump":
+    from opprofd.analysis.dumps import group_dumps
+
+    with connection.client() as client:
+        return group_dumps([client.dump(pid, no_children)])
+
+
+def _dump_fleet(connection: options.Connection) -> "Dump":
+    from opprofd.analysis.dumps import group_dumps
+    from opprofd.analysis.errors import OpprofdError, UsageError
+    from opprofd.client.fleet import Fleet
+
+    if not connection.addresses():
+        raise UsageError("no job was named", "give a PID from `opprofd ps`, or a daemon's --address")
+    with Fleet(connection.clients()) as fleet:
+        answers = fleet.dump()
+    return group_dumps(
+        [answer for answer in answers.values() if not isinstance(answer, OpprofdError)],
+        {address: answer for address, answer in answers.items() if isinstance(answer, OpprofdError)},
+    )
