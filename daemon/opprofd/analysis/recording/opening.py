@@ -95,7 +95,7 @@ def _check_identity(path: Path, application_id: int, version: int) -> None:
         )
     if version > schema.VERSION:
         raise OpprofdError(
-            f"{path} is from a newer opprofd: it has format {version}, and this one reads up to {schema.VERSION}",
+            f"{path} is from a newer opprofd: its format is {version}, and ours is {schema.VERSION}",
             "upgrade opprofd",
         )
 

@@ -6,7 +6,8 @@ from msgspec import Struct, field
 
 from opprofd.analysis.units import format_bytes, format_ms, format_share
 
-Kind = Literal["text", "id", "count", "number", "time", "share", "bytes"]
+Kind = Literal["text", "stack", "id", "count", "number", "time", "share", "bytes"]
+"""A stack is text, its frames outermost first and parted by " > "."""
 Value = str | int | float | None
 """None is unknown. Text comes from the job as it is: whoever draws it must make it inert."""
 
