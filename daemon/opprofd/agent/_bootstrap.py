@@ -1,0 +1,8 @@
+# Never imported: the daemon fills in the @NAMES@ and has the job's main thread run this text, in __main__.
+# An exception that left it would kill the job, and any name may be the job's own: so it catches everything,
+# binds nothing and uses no plain builtin. A fork inherits queued calls, hence the PID.
+try:
+    if f"{__import__('posix').getpid()}" == "@PID@" and f"{__import__('time').time_ns():020}" < "@DEADLINE@":
+        __import__("_thread").start_new_thread(__import__("builtins").exec, ("@UNPACK@", {}))
+except:  # noqa: E722
+    pass

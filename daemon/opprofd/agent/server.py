@@ -1,0 +1,143 @@
+"""The agent's thread. It serves one daemon at a time, and between daemons it sleeps with no timer."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import os
+import select
+import socket
+import time
+from typing import Any
+
+from . import channel
+from .channel import Channel
+from .doors import Doors
+
+_TICK_S = 0.08
+_FIRST_LEASE_S = 10.0
+_LONGEST_LEASE_S = 60.0
+# A longer gap between ticks means that the job stood still, perhaps together with its daemon.
+_LONGEST_TICK_S = 0.5
+_LAST_WORDS_S = 0.5
+_PACKETS_PER_TICK = 256
+_PAUSE_AFTER_STRANGER_S = 0.02
+
+
+class Server:
+    def __init__(self, method: str) -> None:
+        self._method = method
+        self._doors = Doors()
+        self._channel: Channel | None = None
+        self._session: Any = None
+        self._lease_s = 0.0
+        self._ticked_at = 0.0
+        self._stopping = False
+        self._running = _thread.allocate_lock()
+        self._running.acquire()
+
+    def reachable(self) -> bool:
+        return self._doors.intact()
+
+    def run(self) -> None:
+        try:
+            while self._turn():
+                pass
+            self._end_session("the job is exiting" if self._stopping else "the job closed the agent's socket")
+        finally:
+            self.release()
+            self._running.release()
+
+    def stop(self, timeout_s: float) -> None:
+        """From another thread: ends the session, and waits for its last messages to go out."""
+        self._stopping = True
+        self._doors.wake()
+        self._running.acquire(timeout=timeout_s)
+
+    def release(self, forked: bool = False) -> None:
+        self._doors.close()
+        if self._channel:
+            self._channel.close(forked)
+
+    def _turn(self) -> bool:
+        doors = (self._doors.bell.fd, self._doors.listener.fd)
+        poll = select.poll()
+        for fd in doors:
+            poll.register(fd, select.POLLIN)
+        if self._channel:
+            poll.register(self._channel.end.fd, select.POLLIN | (select.POLLOUT * self._channel.backlog))
+        ready = [fd for fd, _ in poll.poll(_TICK_S * 1000 if self._channel else None)]
+        if self._stopping or not self._doors.intact():
+            return False
+        if self._channel:  # first, so that a daemon that has gone makes room for the one at the door
+            self._serve(self._channel)
+        for fd in set(ready).intersection(doors):
+            connection = self._doors.admit(fd)
+            if connection:
+                self._begin_session(connection)
+            else:
+                time.sleep(_PAUSE_AFTER_STRANGER_S)  # whoever keeps knocking must not keep the GIL
+        return True
+
+    def _begin_session(self, connection: socket.socket) -> None:
+        link = Channel(connection)
+        if self._channel:
+            link.send(channel.END, {"cause": "another opprofd is tracing this process", "busy": True})
+            link.close()
+            return
+        self._channel, self._lease_s, self._ticked_at = link, _FIRST_LEASE_S, time.monotonic()
+        link.send(channel.HELLO, {"protocol": channel.PROTOCOL, "pid": os.getpid(), "method": self._method})
+        try:
+            from . import tracing
+
+            self._session = tracing.Session(link.emit)
+        except Exception as error:
+            self._end_session(f"the agent could not start: {error!r}")
+
+    def _serve(self, link: Channel) -> None:
+        now = time.monotonic()
+        self._lease_s -= min(now - self._ticked_at, _LONGEST_TICK_S)
+        self._ticked_at = now
+        try:
+            if not link.end.intact():
+                raise EOFError
+            for _ in range(_PACKETS_PER_TICK):
+                packet = link.receive()
+                if packet is None:
+                    break
+                self._obey(*packet)
+            if self._lease_s <= 0:
+                self._end_session("the agent's lease ran out")
+                return
+            self._session.tick()
+            link.flush()
+            link.report_losses()
+        except EOFError:
+            self._end_session("")
+        except Exception as error:
+            self._end_session(f"the agent failed: {error!r}")
+
+    def _obey(self, kind: bytes, value: Any) -> None:
+        if kind == channel.RENEW and 0 < value <= _LONGEST_LEASE_S:
+            self._lease_s = value
+        elif kind == channel.MESSAGE and isinstance(value, dict):
+            self._session.handle(value)
+        else:
+            raise ValueError(f"unknown command {kind!r}")
+
+    def _end_session(self, cause: str) -> None:
+        """Goes dormant. `cause` is for the daemon, and empty if that has gone."""
+        link, session, self._session = self._channel, self._session, None
+        if session is not None:
+            with contextlib.suppress(Exception):
+                session.close()
+        if link is None:
+            return
+        if cause:
+            link.send(channel.END, {"cause": cause[:1000]})
+            deadline = time.monotonic() + _LAST_WORDS_S
+            while link.backlog and time.monotonic() < deadline:
+                time.sleep(0.005)
+                link.flush()
+        link.close()
+        self._channel = None
