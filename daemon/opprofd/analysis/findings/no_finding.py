@@ -1,0 +1,75 @@
+"""The verdict when nothing was found: all is well, or there was no way to know."""
+
+from opprofd.analysis.findings import thresholds
+from opprofd.analysis.findings.activity import MODEL_PHASES, Activity
+from opprofd.analysis.findings.blame import at, hottest, only, who
+from opprofd.analysis.findings.hang import Stall
+from opprofd.analysis.findings.job import Job
+from opprofd.analysis.findings.stretch import Stretch
+from opprofd.analysis.units import format_ms, format_share
+from opprofd.protos.v1.verdict_pb2 import OUTCOME_CANNOT_TELL, OUTCOME_NO_BOTTLENECK, Verdict
+
+_LONGER = "; watch for longer (--duration)"
+_MOST_ASKED = 8
+
+
+def cannot_tell(reason: str) -> Verdict:
+    return Verdict(outcome=OUTCOME_CANNOT_TELL, headline=f"cannot tell, because {reason}")
+
+
+def conclude(job: Job, stalls: list[Stall]) -> Verdict:
+    for stall in stalls:
+        if stall.duration_ns >= thresholds.PAUSE_NS:
+            one, rest = next(iter(stall.still.items()))
+            how = "idle" if stall.idle else "in one call"
+            duration = format_ms(stall.duration_ns / 1e6)
+            where = at(hottest(rest.training))
+            return cannot_tell(
+                f"{who(one)} has been {how}{where} for {duration}: a long wait, or a hang{_LONGER}"
+            )
+    asked = sorted(job.trainers, key=lambda one: -one.duration_ns)[:_MOST_ASKED]
+    doubts = list(map(_doubt, asked))
+    if all(doubts):
+        return cannot_tell(doubts[0])
+    return Verdict(
+        outcome=OUTCOME_NO_BOTTLENECK, headline="no bottleneck found" + _summary(asked[doubts.index("")])
+    )
+
+
+def _doubt(one: Stretch) -> str:
+    if one.traced.traced.operators:
+        return ""
+    if one.duration_ns < thresholds.LEAST_OBSERVED_NS:
+        return f"only {format_ms(one.duration_ns / 1e6)} of the job has been seen"
+    if not one.phases:
+        status = next((row for row in one.windows[-1].sources if row.name == "python" and row.reason), None)
+        why = f": {status.reason}" + f" ({status.remedy})" * bool(status.remedy) if status else ""
+        return f"no Python stacks were read{why}"
+    for activity, doing in (
+        (Activity.COMPILE, "compiling or importing"),
+        (Activity.CHECKPOINT, "saving or loading"),
+    ):
+        if (share := one.share(activity)) >= thresholds.NOT_TRAINING:
+            where = at(hottest(only(one.training, activity)))
+            return f"it was {doing}{where} for {format_share(share)} of the time{_LONGER}"
+    if (
+        one.share(Activity.COLLECTIVE) >= thresholds.ONE_PLACE
+        and len({site.path for site in one.training}) == 1
+    ):
+        return f"{who(one)} waited for other ranks all the time{_LONGER}"
+    in_model = sum(one.phases[phase] for phase in MODEL_PHASES)
+    if one.operators is None and one.gil(training=True) is None and in_model < thresholds.NOT_TRAINING:
+        return "most of the time is outside the model, and no native samples show what runs there"
+    return ""
+
+
+def _summary(one: Stretch) -> str:
+    if (one.gpu_busy or 0) >= thresholds.GPU_KEPT_BUSY:
+        return f": the GPU is busy {format_share(one.gpu_busy or 0)} of the time"
+    operators = one.operators or {}
+    in_operators = sum(cores for name, cores in operators.items() if name[:1] != "(")
+    if in_operators > sum(operators.values()) / 2:
+        return f": {format_share(in_operators / sum(operators.values()))} of the CPU time is in operators"
+    if one.phases and one.operators is None:
+        return " (without native samples, garbage collection and tiny operators cannot be seen)"
+    return ""

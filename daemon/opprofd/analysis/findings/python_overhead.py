@@ -1,0 +1,50 @@
+"""One of the user's functions takes the time, outside any operator: it interprets, or it waits."""
+
+from opprofd.analysis.findings import thresholds
+from opprofd.analysis.findings.activity import Activity
+from opprofd.analysis.findings.blame import at, call_path, feeds_model, finding, hottest, only
+from opprofd.analysis.findings.job import Job
+from opprofd.analysis.findings.plain_code import blocked, interpreting, plain, plain_spot
+from opprofd.analysis.findings.producers import busiest_producer
+from opprofd.analysis.findings.stretch import Stretch
+from opprofd.analysis.units import format_share
+from opprofd.protos.v1.verdict_pb2 import Finding
+
+_INTERPRETS = (
+    "Replace the loop with tensor operations, run it less often, or move it off the training thread."
+)
+_PREPARES = " It runs just before the model: if it prepares the batch, move it into a loader's workers."
+_WAITS = "Take the wait (a sleep, a lock, a file or a network call) out of the step, or do it less often."
+_OTHER_WAITS = (Activity.LOCK_WAIT, Activity.QUEUE_WAIT)
+
+
+def find(trainer: Stretch, job: Job) -> Finding | None:
+    return _interprets(trainer) or _waits(trainer, job)
+
+
+def _interprets(trainer: Stretch) -> Finding | None:
+    spot = plain_spot(trainer)
+    if not spot or spot.share < thresholds.PYTHON_IN_ONE_FUNCTION:
+        return None
+    share = trainer.steady(lambda one: min(interpreting(one), sum(plain(one).values())), thresholds.PYTHON)
+    if share is None:
+        return None
+    evidence = [f"that function takes {format_share(spot.share)} of the time", call_path(spot)]
+    message = (
+        f"{format_share(share)} of the time goes to Python itself, most of it{at(spot) or ' in a library'}"
+    )
+    advice = _INTERPRETS + _PREPARES * feeds_model(spot.site, trainer.training)
+    return finding("python_overhead", trainer, share, message, spot.line, evidence, advice)
+
+
+def _waits(trainer: Stretch, job: Job) -> Finding | None:
+    share = trainer.steady(lambda one: blocked(one) + one.share(*_OTHER_WAITS), thresholds.BLOCKED)
+    in_library = trainer.share(*_OTHER_WAITS) > blocked(trainer)
+    spot = hottest(only(trainer.training, *_OTHER_WAITS)) if in_library else plain_spot(trainer)
+    if share is None or not spot:
+        return None
+    evidence = ["the training thread is asleep there, not computing", call_path(spot)]
+    if in_library and (other := busiest_producer(trainer, job.helpers(trainer))):
+        evidence.append(f"meanwhile {other.name} is{at(other.spot)}")
+    message = f"{format_share(share)} of the time goes to waiting{at(spot)}"
+    return finding("python_overhead", trainer, share, message, spot.line, evidence, _WAITS)

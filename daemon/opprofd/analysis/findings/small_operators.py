@@ -1,0 +1,80 @@
+"""So many operators, each so small, that calling them costs more than what they compute."""
+
+import re
+
+from opprofd.analysis.findings import thresholds
+from opprofd.analysis.findings.activity import Activity
+from opprofd.analysis.findings.blame import Spot, at, call_path, finding, hottest, line_of, only
+from opprofd.analysis.findings.job import Job
+from opprofd.analysis.findings.stretch import Stretch
+from opprofd.analysis.findings.traced_calls import traced_sites
+from opprofd.analysis.units import format_ms, format_share
+from opprofd.protos.v1.verdict_pb2 import Finding
+
+_ADVICE = "Replace the loop with operations on whole tensors, raise the batch size, or compile the function."
+# These touch no data, so their time grows with the number of calls alone.
+_BOOKKEEPING = re.compile(
+    r"(aten::)?(empty\w*|as_strided|_?(unsafe_)?view|select|slice|t|transpose|reshape|_reshape_alias|expand"
+    r"|(un)?squeeze|permute|detach|alias|resize_|resolve_(conj|neg)|result_type|to|item|_local_scalar_dense)"
+)
+_AROUND_OPERATORS = ("(python)", "(other)")
+
+
+def find(trainer: Stretch, job: Job) -> Finding | None:
+    return _sampled(trainer) or _traced(trainer)
+
+
+def _sampled(trainer: Stretch) -> Finding | None:
+    share = trainer.steady(_dispatching, thresholds.DISPATCH)
+    if share is None:
+        return None
+    # The backward pass only repeats what the forward pass set up.
+    sites = only(trainer.training, Activity.PLAIN, Activity.FRAMEWORK)
+    spot = hottest({site: part for site, part in sites.items() if site.phase != "backward"})
+    operators = {name: cores for name, cores in (trainer.operators or {}).items() if name[:1] != "("}
+    common = ", ".join(sorted(operators, key=operators.__getitem__, reverse=True)[:3])
+    evidence = [
+        f"{format_share(share)} of the time is spent around operators, not computing",
+        f"mostly {common}",
+    ]
+    return _finding(trainer, share, spot, evidence)
+
+
+def _dispatching(one: Stretch) -> float:
+    operators = one.operators or {}
+    named = sum(cores for name, cores in operators.items() if name[:1] != "(")
+    bookkeeping = sum(cores for name, cores in operators.items() if _BOOKKEEPING.fullmatch(name))
+    if not named or bookkeeping < thresholds.BOOKKEEPING * sum(operators.values()):
+        return 0.0
+    around = sum(operators.get(name, 0.0) for name in _AROUND_OPERATORS)
+    in_step = one.share(Activity.PLAIN, Activity.FRAMEWORK) if one.training else 1 - one.phases["data"]
+    return min(one.as_wall(bookkeeping + around), in_step)
+
+
+def _traced(trainer: Stretch) -> Finding | None:
+    traced = trainer.traced.traced
+    calls = sum(row.cpu.count for row in traced.operators)
+    if calls < thresholds.SMALL_OPERATOR_CALLS * max(traced.steps, traced.captures, 1):
+        return None
+    # With a GPU the host only launches, so an operator's size is that of its kernels.
+    launches = sum(kernel.gpu.count for kernel in traced.kernels)
+    if launches:
+        calls, work_ns = launches, sum(kernel.gpu.total_ns for kernel in traced.kernels)
+    else:
+        work_ns = sum(row.self_ns for row in traced.operators)
+    small_ns = sum(
+        row.self_ns for row in traced.operators if row.self_ns < thresholds.SMALL_OPERATOR_NS * row.cpu.count
+    )
+    share = small_ns / max(traced.duration_ns, small_ns, 1)
+    if work_ns >= thresholds.SMALL_OPERATOR_NS * calls or share < thresholds.SMALL_OPERATOR_TRACED:
+        return None
+    spot = hottest(traced_sites(trainer, lambda call: call.cpu.count))
+    mean = format_ms(work_ns / calls / 1e6)
+    return _finding(trainer, share, spot, [f"{calls:,} traced calls took {mean} each on average"])
+
+
+def _finding(trainer: Stretch, share: float, spot: Spot | None, evidence: list[str]) -> Finding:
+    message = f"{format_share(share)} of the time goes to calling tiny operators{at(spot)}"
+    return finding(
+        "small_operators", trainer, share, message, line_of(spot), [*evidence, call_path(spot)], _ADVICE
+    )

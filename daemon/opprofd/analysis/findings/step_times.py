@@ -1,0 +1,85 @@
+"""Step times window by window, and where a series of readings changes its level."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from statistics import median
+from typing import NamedTuple
+
+from opprofd.analysis.report.steps import MICROSTEPS
+from opprofd.protos.v1.window_pb2 import Window
+
+_SMALLEST_SHIFT = math.log(1.1)
+_DEEPEST_SPLIT = 4
+_RECENT_READINGS = 15
+
+
+class Reading(NamedTuple):
+    window: Window
+    value: float
+    steps: float
+
+
+def step_reading(window: Window) -> Reading | None:
+    """The window's typical step in nanoseconds, leaving out those that tracing slowed."""
+    steps = window.steps
+    if steps.counted.count:
+        count, total_ns = (
+            steps.counted.count - steps.traced.count,
+            steps.counted.total_ns - steps.traced.total_ns,
+        )
+        if count <= 0 or total_ns <= 0:
+            return None
+        # The longest may hold an evaluation or a checkpoint.
+        untraced = [step.duration_ns for step in steps.step_series if not step.traced]
+        longest_ns = max(untraced, default=0) if steps.traced.count else steps.counted.max_ns
+        if count > 2 and 0 < longest_ns < total_ns and longest_ns * count > 3 * total_ns / 2:
+            return Reading(window, (total_ns - longest_ns) / (count - 1), count)
+        return Reading(window, total_ns / count, count)
+    if steps.estimated_microsteps > 0 and steps.estimated_ns > 0 and not window.HasField("traced"):
+        count_estimate = steps.estimated_microsteps / MICROSTEPS
+        return Reading(window, steps.estimated_ns / count_estimate, count_estimate)
+    return None
+
+
+def step_readings(windows: Sequence[Window]) -> list[Reading]:
+    return [reading for reading in map(step_reading, windows) if reading]
+
+
+def usual_step_ns(windows: Sequence[Window]) -> float | None:
+    recent = step_readings(windows)[-_RECENT_READINGS:]
+    return median(reading.value for reading in recent) if recent else None
+
+
+def level(readings: Sequence[Reading]) -> float:
+    """The median over time."""
+    ordered = sorted(readings, key=lambda reading: reading.value)
+    passed = list(accumulate(reading.window.duration_ns for reading in ordered))
+    return next(one.value for one, ns in zip(ordered, passed, strict=True) if 2 * ns >= passed[-1])
+
+
+def segments(readings: Sequence[Reading], depth: int = _DEEPEST_SPLIT) -> list[Sequence[Reading]]:
+    """The series, cut again and again where two levels explain it best."""
+    if depth == 0 or len(readings) < 2:
+        return [readings]
+    weights = [max(reading.window.duration_ns, 1) for reading in readings]
+    times = list(accumulate(weights))
+    sums = list(accumulate(w * math.log(one.value) for w, one in zip(weights, readings, strict=True)))
+
+    def shift(cut: int) -> float:
+        return (sums[-1] - sums[cut - 1]) / (times[-1] - times[cut - 1]) - sums[cut - 1] / times[cut - 1]
+
+    cut = max(
+        range(1, len(readings)),
+        key=lambda cut: shift(cut) ** 2 * times[cut - 1] * (times[-1] - times[cut - 1]),
+    )
+    # A short episode in a long series hardly shifts either side's mean, so the first cuts are always made.
+    if abs(shift(cut)) < _SMALLEST_SHIFT and depth < _DEEPEST_SPLIT - 1:
+        return [readings]
+    joined: list[Sequence[Reading]] = []
+    for part in segments(readings[:cut], depth - 1) + segments(readings[cut:], depth - 1):
+        if joined and abs(math.log(level(part) / level(joined[-1]))) < _SMALLEST_SHIFT:
+            joined[-1] = [*joined[-1], *part]
+        else:
+            joined.append(part)
+    return joined

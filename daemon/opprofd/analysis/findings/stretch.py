@@ -1,0 +1,240 @@
+"""What one process did over a stretch of time, as shares. Each figure is worked out when first asked for."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import TypeVar
+
+from opprofd.analysis.findings import thresholds
+from opprofd.analysis.findings.activity import Activity, Site, classify
+from opprofd.analysis.merge import merge_all
+from opprofd.analysis.stacks import decode_stacks
+from opprofd.analysis.windows import mean, rank_of
+from opprofd.protos.v1.gpu_pb2 import Gpu
+from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
+from opprofd.protos.v1.python_pb2 import PythonStack
+from opprofd.protos.v1.window_pb2 import Window
+
+Shares = dict[Site, float]
+ThreadKey = tuple[int, str]
+K = TypeVar("K")
+
+
+class Reader:
+    """Classifies the stacks of each window once, and bounds how many windows a stretch reads."""
+
+    def __init__(self, most_windows: int) -> None:
+        self.most_windows = most_windows
+        # The window is kept so that its id stays its own.
+        self._sites: dict[int, tuple[Window, list[Site]]] = {}
+
+    def sites(self, window: Window) -> list[Site]:
+        if id(window) not in self._sites:
+            self._sites[id(window)] = window, list(map(classify, decode_stacks(window.stack_table)))
+        return self._sites[id(window)][1]
+
+
+class Stretch:
+    """A long one is judged from windows spread evenly over its time. What was not measured is None."""
+
+    def __init__(self, windows: Sequence[Window], reader: Reader, weights: Sequence[float] = ()) -> None:
+        self.windows = windows
+        self.reader = reader
+        self.host, self.process, self.rank = windows[-1].host, windows[-1].process, rank_of(windows[-1])
+        self._weights = weights
+
+    def during(self, windows: Sequence[Window]) -> "Stretch":
+        return Stretch(windows, self.reader)
+
+    @cached_property
+    def duration_ns(self) -> int:
+        return sum(window.duration_ns for window in self.windows)
+
+    @cached_property
+    def _picked(self) -> list[tuple[Window, float]]:
+        """Windows, each with the factor by which it stands for others."""
+        if self._weights or len(self.windows) <= self.reader.most_windows or self.duration_ns <= 0:
+            return list(zip(self.windows, self._weights or [1.0] * len(self.windows), strict=True))
+        stride = self.duration_ns / self.reader.most_windows
+        picked, taken = [], 0
+        for window, end_ns in zip(self.windows, accumulate(w.duration_ns for w in self.windows), strict=True):
+            if (reached := round(end_ns / stride)) > taken:
+                picked.append((window, (reached - taken) * stride / window.duration_ns))
+                taken = reached
+        return picked
+
+    @cached_property
+    def thirds(self) -> list["Stretch"]:
+        total_ns = sum(window.duration_ns * weight for window, weight in self._picked)
+        parts: dict[int, list[tuple[Window, float]]] = defaultdict(list)
+        passed_ns = 0.0
+        for window, weight in self._picked:
+            middle_ns = passed_ns + window.duration_ns * weight / 2
+            parts[min(int(3 * middle_ns / max(total_ns, 1)), 2)].append((window, weight))
+            passed_ns += window.duration_ns * weight
+        return [Stretch([w for w, _ in part], self.reader, [k for _, k in part]) for part in parts.values()]
+
+    def steady(self, measure: Callable[["Stretch"], float], threshold: float) -> float | None:
+        """The measure, if it reaches the threshold and is no single episode."""
+        whole = measure(self)
+        if whole < threshold or any(measure(third) < threshold * thresholds.STEADY for third in self.thirds):
+            return None
+        return min(whole, 1.0)
+
+    # Python stacks
+
+    @cached_property
+    def phases(self) -> dict[str, float]:
+        wall: dict[str, float] = defaultdict(float)
+        for window in self.windows:
+            for phase in window.python.phases:
+                wall[phase.name] += phase.wall_ns
+        return defaultdict(float, _divided(wall.items(), sum(wall.values())))
+
+    @cached_property
+    def training(self) -> Shares:
+        """Where the training thread was."""
+        wall = self._wall(lambda window: (row for row in window.python.stacks if row.training))
+        return dict(_divided(wall.items(), sum(wall.values())))
+
+    def share(self, *activities: Activity) -> float:
+        return sum(share for site, share in self.training.items() if site.activity in activities)
+
+    @cached_property
+    def threads(self) -> dict[ThreadKey, Shares]:
+        """Where the other threads were."""
+        wall: dict[ThreadKey, Shares] = defaultdict(lambda: defaultdict(float))
+        for window, weight in self._picked:
+            for row in window.python.stacks:
+                if not row.training:
+                    wall[row.tid, row.thread][self.reader.sites(window)[row.stack]] += row.wall_ns * weight
+        total_ns = self._total(lambda window: window.duration_ns)
+        return {thread: dict(_divided(sites.items(), total_ns)) for thread, sites in wall.items()}
+
+    def gil(self, *, training: bool) -> Shares | None:
+        """Where the GIL was held, by the training thread or by the others."""
+        observed_ns = self._total(lambda window: window.python.gil_observed_ns)
+        wall = self._wall(
+            lambda window: (row for row in window.python.gil_stacks if row.training == training)
+        )
+        return dict(_divided(wall.items(), observed_ns)) if observed_ns else None
+
+    def _wall(self, rows: Callable[[Window], Iterable[PythonStack]]) -> Shares:
+        wall: Shares = defaultdict(float)
+        for window, weight in self._picked:
+            for row in rows(window):
+                wall[self.reader.sites(window)[row.stack]] += row.wall_ns * weight
+        return wall
+
+    # Native samples
+
+    @cached_property
+    def operators(self) -> dict[str, float] | None:
+        """Self time in cores, the rows in parentheses included."""
+        observed_ns = self._total(lambda window: window.duration_ns * has_operators(window))
+        self_ns: dict[str, float] = defaultdict(float)
+        for window, weight in self._picked:
+            for row in window.native.operators:
+                self_ns[row.name] += row.self_ns * weight
+        return dict(_divided(self_ns.items(), observed_ns)) if observed_ns else None
+
+    def inside(self, operator: str) -> float:
+        """Cores in an operator and whatever it calls."""
+        observed_ns = self._total(lambda window: window.duration_ns * has_operators(window))
+        total_ns = self._total(lambda w: sum(r.total_ns for r in w.native.operators if r.name == operator))
+        return total_ns / observed_ns if observed_ns else 0.0
+
+    # Host figures
+
+    def rate(self, counter: Callable[[Window], int]) -> float | None:
+        """A host counter's growth in each nanosecond."""
+        observed_ns = self._total(lambda window: window.host_figures.observed_ns)
+        return self._total(counter) / observed_ns if observed_ns else None
+
+    @cached_property
+    def cpu(self) -> float | None:
+        return self.rate(lambda window: window.host_figures.user_cpu_ns + window.host_figures.system_cpu_ns)
+
+    @cached_property
+    def thread_load(self) -> dict[int, tuple[float, float]]:
+        """Each thread's share of time on a core, and waiting for one."""
+        observed_ns = self._total(lambda window: window.host_figures.observed_ns)
+        load: dict[int, tuple[float, float]] = {}
+        for window, weight in self._picked if observed_ns else ():
+            for thread in window.host_figures.threads:
+                running, queued = load.get(thread.tid, (0.0, 0.0))
+                scale = weight / observed_ns
+                load[thread.tid] = running + thread.cpu_ns * scale, queued + thread.run_queue_ns * scale
+        return load
+
+    @cached_property
+    def training_tid(self) -> int:
+        rows = (row for window, _ in reversed(self._picked) for row in window.python.stacks)
+        return next((row.tid for row in rows if row.training), 0) or self.process.pid
+
+    @cached_property
+    def running(self) -> float | None:
+        """The training thread's share of time on a core."""
+        return self.thread_load.get(self.training_tid, (0.0, 0.0))[0] if self.thread_load else None
+
+    @cached_property
+    def throttled(self) -> float:
+        return min(self.rate(lambda window: window.host_figures.throttled_ns) or 0, 1 - (self.running or 0))
+
+    @cached_property
+    def denied(self) -> float:
+        """The training thread's share of time ready to run, but without a core."""
+        return max(self.thread_load.get(self.training_tid, (0.0, 0.0))[1], self.throttled)
+
+    @cached_property
+    def asleep(self) -> float | None:
+        return None if self.running is None else max(1 - self.running - self.denied, 0.0)
+
+    def as_wall(self, cores: float) -> float:
+        """The wall time that some CPU time of the training thread took, on a machine that may be crowded."""
+        if self.running is None:
+            return min(cores, 1.0)
+        return min(cores, self.running) * (self.running + self.denied) / self.running if self.running else 0.0
+
+    # GPU and traces
+
+    @cached_property
+    def gpus(self) -> list[Gpu]:
+        """The devices that this process is known to use."""
+        with_gpus = [Window(gpus=window.gpus) for window, _ in self._picked if window.gpus]
+        return [gpu for gpu in merge_all(with_gpus).gpus if gpu.used_by_process] if with_gpus else []
+
+    @cached_property
+    def gpu_busy(self) -> float | None:
+        """Of the busiest device: a process often holds an idle context on another."""
+        loads = [load for gpu in self.gpus if (load := mean(gpu.utilization)) is not None]
+        if loads:
+            return max(loads)
+        time = self.traced.traced.gpu_time
+        return time.busy_ns / (time.busy_ns + time.idle_ns) if time.busy_ns > 0 <= time.idle_ns else None
+
+    @cached_property
+    def traced(self) -> Window:
+        """The latest traced windows, added up."""
+        windows = [window for window in self.windows if window.HasField("traced")][
+            -self.reader.most_windows :
+        ]
+        parts = [Window(traced=window.traced, stack_table=window.stack_table) for window in windows]
+        return merge_all(parts) if parts else Window()
+
+    def _total(self, amount: Callable[[Window], int]) -> float:
+        return sum(amount(window) * weight for window, weight in self._picked)
+
+
+def has_operators(window: Window) -> bool:
+    """Whether native samples were taken. A sleeping process has none, and that is a measurement."""
+    if window.native.operators:
+        return True
+    return window.HasField("native") and any(
+        source.name == "native" and source.state != SOURCE_STATE_OFF for source in window.sources
+    )
+
+
+def _divided(amounts: Iterable[tuple[K, float]], total: float) -> Iterable[tuple[K, float]]:
+    return ((key, amount / total) for key, amount in amounts if amount > 0 and total > 0)

@@ -1,0 +1,85 @@
+"""Every threshold of every finding. Shares are of the training thread's wall time unless they say otherwise.
+
+A false alarm costs more than a miss, so each lies well above what healthy jobs show.
+"""
+
+from opprofd.analysis.units import SECOND
+
+MIB = 2**20
+
+# Any verdict
+LEAST_OBSERVED_NS = 3 * SECOND
+STEADY = 1 / 3  # of its threshold, which a share must reach in each third of the time
+ONE_PLACE = 0.98  # all the time in one call says nothing of a step
+EXPLAINED = 0.3  # of a symptom's share, which its cause must have
+NOT_TRAINING = 0.5  # compiling or saving for this long hides what training is like
+GPU_KEPT_BUSY = 0.85  # utilization at which the host is not the limit
+
+# data_loading, checkpoint
+DATA = 0.30
+CHECKPOINT = 0.15
+CHECKPOINT_REPEATS = 2
+CHECKPOINT_BYTES_A_SECOND = 2 * MIB  # marks a line of plain writes as one that saves
+CHECKPOINT_IN_KERNEL = 0.15  # of that line's time
+
+# gc, gil, python_overhead, small_operators
+GC = 0.15
+GIL_HELD = 0.30  # by other threads
+GIL_LOST = 0.25
+PYTHON = 0.30
+PYTHON_IN_ONE_FUNCTION = 0.20
+BLOCKED = 0.30
+DISPATCH = 0.55  # of CPU time, spent around operators and not computing in them
+BOOKKEEPING = 0.02  # of CPU time, in operators that touch no data
+SMALL_OPERATOR_NS = 15_000  # mean self time, where calls were traced
+SMALL_OPERATOR_CALLS = 1000  # in a step
+SMALL_OPERATOR_TRACED = 0.30
+
+# cpu_contention
+RUN_QUEUE = 0.30
+THROTTLED = 0.20
+OVERSUBSCRIBED = 1.3  # busy threads for each core
+
+# memory_growth
+GROWTH_BYTES = 32 * MIB
+GROWTH_OF_SIZE = 0.05
+GROWTH_RISING = 0.75  # of the readings
+GROWTH_KEPT_UP = 0.4  # the rate in each third, against the mean rate
+GROWTH_OBSERVED_NS = 8 * SECOND
+
+# straggler
+STRAGGLER = 0.20
+
+# hang
+STILL = 0.9  # of a window, in one call
+IDLE_CPU = 0.05  # cores
+ASLEEP_CPU = 0.002  # cores, where no stacks show that it is in one place
+STUB_NS = SECOND // 2
+HANG_THROUGHOUT_NS = 4 * SECOND  # idle, and never seen to move
+HANG_IDLE_NS = 10 * SECOND
+HANG_BUSY_NS = 120 * SECOND  # in one call, but computing, compiling, writing or polling the GPU
+HANG_BEFORE_EXIT_NS = 30 * SECOND
+HANG_STEPS = 3
+PAUSE_NS = 4 * SECOND  # at the end: too long for "no bottleneck", too short for "hung"
+WAKEUPS_A_SECOND = 1.5  # a loader that wakes this often is slow, not stuck
+
+# slowdown
+SLOWDOWN = 1.5  # times as long
+SLOWDOWN_LONG_RUN = 1.2  # with SLOWDOWN_LONG_RUN_NS on each side
+SLOWDOWN_LONG_RUN_NS = 120 * SECOND
+SLOWDOWN_BEFORE_NS = 3 * SECOND // 2
+SLOWDOWN_AFTER_NS = 3 * SECOND
+SLOWDOWN_STEPS = 3  # on each side
+SLOWDOWN_SIGNIFICANCE = 5.0  # standard errors
+SLOWDOWN_PASSED_NS = 60 * SECOND  # how long one that is over must have lasted
+SLOWDOWN_UNTIMED = 1.7  # judged from shares alone
+SLOWDOWN_NOISE = 0.06  # the least scatter assumed of step times
+SLOWDOWN_UNTIMED_WINDOWS = 60
+SLOWDOWN_CROWDED = 0.6  # of the lost time, spent waiting for a core
+
+# gpu_idle, gpu_sync, gpu_throttled: shares of the GPU's time
+GPU_IDLE = 0.50
+GPU_SYNC = 0.20  # of the host's time
+GPU_SYNC_IDLE = 0.20
+GPU_THROTTLED = 0.20
+GPU_POWER_CAPPED_CLOCK = 0.80  # of the rated clock: a healthy, busy GPU is often at its power cap

@@ -1,0 +1,155 @@
+"""Asking every finding, and keeping the causes rather than their symptoms."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from opprofd.analysis.findings import (
+    checkpoint,
+    cpu_contention,
+    data_loading,
+    garbage,
+    gil,
+    gpu_idle,
+    gpu_sync,
+    gpu_throttled,
+    hang,
+    memory_growth,
+    python_overhead,
+    slowdown,
+    small_operators,
+    straggler,
+    thresholds,
+)
+from opprofd.analysis.findings.blame import who_all
+from opprofd.analysis.findings.job import Job
+from opprofd.analysis.findings.no_finding import cannot_tell, conclude
+from opprofd.analysis.findings.stretch import Stretch
+from opprofd.analysis.windows import end_unix_ns
+from opprofd.protos.v1.verdict_pb2 import OUTCOME_FINDING, OUTCOME_HUNG, Finding, Verdict
+from opprofd.protos.v1.window_pb2 import Window
+
+Finder = Callable[[Stretch, Job], Finding | None]
+
+# These share out the training thread's time. The most specific comes first, and keeps a function that
+# several of them name.
+_ON_HOST: tuple[Finder, ...] = (
+    garbage.find,
+    checkpoint.find,
+    data_loading.find,
+    gil.find,
+    gpu_sync.find,
+    small_operators.find,
+    python_overhead.find,
+    cpu_contention.find,
+)
+_ALWAYS: tuple[Finder, ...] = (gpu_idle.find, gpu_throttled.find, memory_growth.find)
+# Where these are found, the time that they take also looks like the kinds that they stand for.
+_EXPLAINS = {
+    "gc": {"python_overhead", "small_operators"},
+    "gil": {"python_overhead", "small_operators"},
+    "small_operators": {"python_overhead"},
+    "gpu_sync": {"python_overhead", "small_operators", "gpu_idle"},
+}
+_LAST_MOMENTS = 4
+"""Windows in which a watchdog may have been tearing a hung job down."""
+
+
+def diagnose(windows: Sequence[Window]) -> Verdict:
+    """`windows` are of any processes and hosts, in the order in which they ended."""
+    job = Job(windows)
+    if not job.trainers:
+        return cannot_tell("nothing has been sampled")
+    findings: list[Finding] = []
+    hangs: list[Finding] = []
+    stalls = []
+    for team in job.teams():
+        stall = _final_stall(team, job)
+        if stall and stall.hung:
+            hangs.append(hang.describe(stall, team, job))
+            findings += filter(None, (gpu_throttled.find(one, job) for one in team))
+            continue
+        stalls += [stall] if stall else []
+        findings += _earlier_hang(team, job) + _judge_team(team, job)
+    findings = hangs + sorted(findings, key=lambda finding: -finding.share)
+    if not findings:
+        return conclude(job, stalls)
+    return Verdict(
+        outcome=OUTCOME_HUNG if hangs else OUTCOME_FINDING, headline=findings[0].message, findings=findings
+    )
+
+
+def _final_stall(team: list[Stretch], job: Job) -> hang.Stall | None:
+    latest = max(team, key=lambda one: end_unix_ns(one.windows[-1])).windows
+    found = hang.stall(team, job, end_unix_ns(latest[-1]))
+    if latest[-1].last and not (found and found.hung):
+        for window in reversed(latest[-_LAST_MOMENTS - 1 : -1]):
+            earlier = hang.stall(team, job, end_unix_ns(window))
+            if earlier and earlier.hung and earlier.duration_ns >= thresholds.HANG_BEFORE_EXIT_NS:
+                return earlier
+    return found
+
+
+def _earlier_hang(team: list[Stretch], job: Job) -> list[Finding]:
+    """The last one that made the on-hang trigger save stacks, if the job went on afterwards."""
+    saved = [window for one in team for window in one.windows if window.dump_series]
+    stall = hang.stall(team, job, max(map(end_unix_ns, saved))) if saved else None
+    if not stall or not stall.hung:
+        return []
+    finding = hang.describe(stall, team, job)
+    finding.message = f"earlier, {finding.message}"
+    finding.share = stall.duration_ns / max(one.duration_ns for one in team)
+    return [finding]
+
+
+def _judge_team(team: list[Stretch], job: Job) -> list[Finding]:
+    slower = slowdown.find(team, job)
+    if not slower:
+        return _steady_findings(team, job)
+    # What was wrong before is still wrong, but is a smaller part of a longer step. What is new is the cause.
+    before, after = ([part for one in team if (part := side.of(one))] for side in slower.period[:2])
+    old = {(finding.kind, finding.function) for finding in _steady_findings(before, job)}
+    findings = [slower.finding]
+    for finding in _steady_findings(after, job):
+        if finding.HasField("share") and (finding.kind, finding.function) not in old:
+            slower.finding.evidence.append(f"since then, {finding.message}")
+            slower.finding.advice = finding.advice
+        else:
+            findings.append(finding)
+    return findings
+
+
+def _steady_findings(team: list[Stretch], job: Job) -> list[Finding]:
+    late = straggler.find(team, job)
+    by_kind: dict[str, list[tuple[Finding, Stretch]]] = defaultdict(list)
+    for one in team:
+        for finding in _judge_trainer(one, job):
+            if not late or finding.kind in ("gpu_throttled", "memory_growth"):
+                by_kind[finding.kind].append((finding, one))
+            elif (one.host, one.process.pid) == (late.host, late.pid):
+                late.evidence.append(f"on that rank, {finding.message}")
+    findings = [late] if late else []
+    for found in by_kind.values():
+        worst, its_trainer = max(found, key=lambda pair: pair[0].share)
+        if others := [one for _, one in found if one is not its_trainer]:
+            worst.evidence.append(f"also on {who_all(others)}")
+        findings.append(worst)
+    return findings
+
+
+def _judge_trainer(one: Stretch, job: Job) -> list[Finding]:
+    if one.duration_ns < thresholds.LEAST_OBSERVED_NS and not one.traced.traced.operators:
+        return []
+    host_limits = (one.gpu_busy or 0) < thresholds.GPU_KEPT_BUSY
+    kept: list[Finding] = []
+    for finder in (_ON_HOST if host_limits else ()) + _ALWAYS:
+        if (finding := finder(one, job)) and not any(_explains(cause, finding) for cause in kept):
+            kept.append(finding)
+    return kept
+
+
+def _explains(cause: Finding, symptom: Finding) -> bool:
+    if symptom.kind in _EXPLAINS.get(cause.kind, ()):
+        return cause.share >= symptom.share * thresholds.EXPLAINED
+    if symptom.kind in ("cpu_contention", "gpu_idle", "memory_growth"):
+        return False
+    return bool(cause.file) and (cause.function, cause.file) == (symptom.function, symptom.file)

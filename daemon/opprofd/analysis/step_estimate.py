@@ -1,0 +1,131 @@
+"""Step time from outside, estimated from the order of the training thread's stacks."""
+
+from array import array
+from collections import Counter
+from typing import NamedTuple
+
+from opprofd.analysis.findings.activity import Activity, classify
+from opprofd.analysis.loop_arc import Seen, candidate_arcs
+from opprofd.analysis.report.steps import MICROSTEPS
+from opprofd.analysis.rhythm import Cycle, cycles_of, period
+from opprofd.analysis.stacks import Stack, decode_stacks
+from opprofd.analysis.units import SECOND
+from opprofd.protos.v1.common_pb2 import ROLE_LAUNCHER, ROLE_WORKER
+from opprofd.protos.v1.window_pb2 import Window
+
+# Enough cycles to judge how many were missed, and enough samples for steps of a minute.
+_KEPT_CYCLES = 150
+_KEPT_SAMPLES = 9000
+_KEPT_STACKS = 2000
+_LARGEST_GAP_NS = SECOND // 2
+# Cycles this long are hardly ever missed, so they need no older ones to correct their count.
+_SELF_EVIDENT_SAMPLES = 10
+# Without a backward pass to mark the step, a cycle has to repeat before it is believed.
+_LEAST_UNMARKED_CYCLES = 2
+# An arc that cuts through an inner loop gives a period shorter by at least this factor.
+_INNER_LOOP = 1.4
+# Workers deliver batches in bursts, and the steps of one burst can be told apart only if they are this long.
+_BURSTY_WAIT = 0.2
+_BURST_STEP_SAMPLES = 6
+_NOT_OF_A_STEP = (Activity.CHECKPOINT, Activity.COMPILE)
+
+
+class _Rhythm(NamedTuple):
+    in_arc: bytes
+    cycles: list[Cycle]
+    period: float | None
+
+
+class StepEstimator:
+    """Follows one process. Each window is credited with the steps that were recognised during it."""
+
+    def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        self._keys: dict[Stack, int] = {}
+        self._known: list[tuple[Stack, str, Activity]] = []
+        self._series: list[int] = []
+        # On a clock that runs only during the samples that are kept.
+        self._times_ns = array("q")
+        self._credited_ns = -1
+        self._series_end_unix_ns = 0
+
+    def update(self, window: Window) -> None:
+        python = window.python
+        if not python.stack_series or window.process.role in (ROLE_WORKER, ROLE_LAUNCHER):
+            return
+        if abs(python.series_start_unix_ns - self._series_end_unix_ns) > _LARGEST_GAP_NS:
+            self._reset()
+        self._series_end_unix_ns = python.series_start_unix_ns + python.series_duration_ns
+        older = len(self._series)
+        self._append(window)
+        if len(self._series) == older:
+            return
+        rhythm, least_cycles = self._find_rhythm()
+        if len(rhythm.cycles) >= least_cycles:
+            self._credit(window, rhythm, older)
+        recent = rhythm.cycles[-_KEPT_CYCLES].start if len(rhythm.cycles) > _KEPT_CYCLES else 0
+        self._forget(max(recent, len(self._series) - _KEPT_SAMPLES))
+
+    def _append(self, window: Window) -> None:
+        python = window.python
+        stacks = decode_stacks(window.stack_table)
+        keys = {index: self._key(stacks[index]) for index in set(python.stack_series)}
+        interval_ns = max(python.series_duration_ns // len(python.stack_series), 1)
+        now_ns = self._times_ns[-1] if self._times_ns else 0
+        for key in map(keys.__getitem__, python.stack_series):
+            if self._known[key][2] not in _NOT_OF_A_STEP:
+                now_ns += interval_ns
+                self._series.append(key)
+                self._times_ns.append(now_ns)
+
+    def _key(self, stack: Stack) -> int:
+        key = self._keys.setdefault(stack, len(self._known))
+        if key == len(self._known):
+            site = classify(stack)
+            self._known.append((stack, site.phase, site.activity))
+        return key
+
+    def _find_rhythm(self) -> tuple[_Rhythm, int]:
+        counts = Counter(self._series)
+        arcs, trains = candidate_arcs({key: Seen(*self._known[key][:2], n) for key, n in counts.items()})
+        best = _Rhythm(b"", [], None)
+        for arc in arcs:
+            in_arc = bytes(map(arc.__contains__, self._series))
+            cycles = cycles_of(in_arc)
+            length = period(cycles, in_arc)
+            if not best.in_arc or (length and length > _INNER_LOOP * (best.period or 0)):
+                best = _Rhythm(in_arc, cycles, length)
+        return best, 1 if trains else _LEAST_UNMARKED_CYCLES
+
+    def _credit(self, window: Window, rhythm: _Rhythm, older: int) -> None:
+        basis, length = rhythm.cycles, rhythm.period
+        pending = [cycle for cycle in basis if self._times_ns[cycle.end - 1] > self._credited_ns]
+        fresh = [cycle for cycle in pending if cycle.end >= older]
+        if len(fresh) > 1 and _mean_length(fresh) >= _SELF_EVIDENT_SAMPLES:
+            if _mean_length(basis) < _SELF_EVIDENT_SAMPLES:
+                pending = fresh
+            basis, length = pending, period(pending, rhythm.in_arc)
+        if not length or not pending or self._hidden_in_bursts(basis, length):
+            return
+        times_ns = self._times_ns
+        window.steps.estimated_ns = sum(times_ns[cycle.end] - times_ns[cycle.start] for cycle in pending)
+        window.steps.estimated_microsteps = round(MICROSTEPS * len(pending) * _mean_length(basis) / length)
+        self._credited_ns = times_ns[pending[-1].end]
+
+    def _hidden_in_bursts(self, cycles: list[Cycle], length: float) -> bool:
+        counts = Counter(self._series[cycles[0].start : cycles[-1].end])
+        waits = sum(n for key, n in counts.items() if self._known[key][2] is Activity.WORKER_WAIT)
+        waiting = waits / counts.total()
+        return waiting > _BURSTY_WAIT and length * (1 - waiting) < _BURST_STEP_SAMPLES
+
+    def _forget(self, samples: int) -> None:
+        del self._series[: max(samples, 0)], self._times_ns[: max(samples, 0)]
+        if len(self._known) > _KEPT_STACKS:
+            known, self._known, self._keys = self._known, [], {}
+            self._series = [self._key(known[key][0]) for key in self._series]
+
+
+def _mean_length(cycles: list[Cycle]) -> float:
+    return sum(cycle.length for cycle in cycles) / len(cycles)
