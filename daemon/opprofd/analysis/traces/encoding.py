@@ -122,6 +122,8 @@ def _check(events: EventList) -> None:
         raise ValueError("a thread is out of range")
     if not events.of_kind(*Kind).all():
         raise ValueError("an event is of no known kind")
+    if not events.is_summable():
+        raise ValueError("their times or sizes are impossibly large")
     limits = dict.fromkeys(STRING_COLUMNS, len(events.strings))
     limits |= {"thread": len(events.threads), "stack": len(events.stacks)}
     limits |= {"start_unix_ns": MAX_TIME_NS, "duration_ns": MAX_TIME_NS}

@@ -236,6 +236,11 @@ class EventList:
         starts = self.rows["start_unix_ns"]
         return int(starts.min()), int((starts + self.rows["duration_ns"]).max())
 
+    def is_summable(self) -> bool:
+        """Whether its times and sizes can be added up in 64 bits, as those of any real trace can."""
+        columns = (np.abs(self.rows[name], dtype=np.float64) for name in ("duration_ns", "size_bytes"))
+        return all(column.sum() < 2**60 for column in columns)
+
     def encode(self) -> bytes:
         from opprofd.analysis.traces import encoding  # which imports this module
 

@@ -1,10 +1,12 @@
-"""Operators' shapes and dtypes, from whatever a trace holds in their place."""
+"""The JSON that events carry: operators' shapes and dtypes, and kernels' launch settings."""
 
 import math
 import re
 from typing import Any
 
 import msgspec
+
+from opprofd.analysis.traces.events import KernelDetail
 
 MAX_JSON_CHARS = 2048
 """A longer list, as a fused optimizer's may be, loses its last entries."""
@@ -30,6 +32,15 @@ def dtypes_json(raw: bytes) -> str:
     return _bounded(dtypes)
 
 
+def parse_list(text: str) -> list[Any]:
+    """Shapes or dtypes as they are stored. A recording may hold anything there."""
+    return _decode(text, _Shapes) or _decode(text, list[str]) or []
+
+
+def kernel_detail(text: str) -> KernelDetail:
+    return _decode(text, KernelDetail) or KernelDetail()
+
+
 def element_bytes(dtype: str) -> int:
     """For C++ and ATen spellings, such as `long int`, `c10::BFloat16` and `Float`. 0 if unknown."""
     name = dtype.lower().removeprefix("c10::")
@@ -51,7 +62,7 @@ def tensor_bytes(shapes: str, dtypes: str) -> int:
 def _decode(text: bytes | str, form: Any) -> Any:
     try:
         return msgspec.json.decode(text, type=form)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None
 
 

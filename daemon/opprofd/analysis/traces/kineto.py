@@ -27,7 +27,6 @@ CATEGORIES = {
     # These are our timeline's alone.
     Kind.STEP: "step",
     Kind.PHASE: "phase",
-    Kind.MODULE: "module",
     Kind.COLLECTIVE: "collective",
     Kind.INTERNAL: "internal",
 }
@@ -35,8 +34,11 @@ CAPTURE_RECORD = "opprofd_capture"
 """The metadata record with which our timeline begins each traced window."""
 MEMORY_EVENT = "[memory]"
 MODULE_PREFIX = "nn.Module: "
-STEP_NAME = re.compile(r"ProfilerStep#\d+\Z")
-COLLECTIVE_NAME = re.compile(r"(nccl|gloo|mpi|ucc|xccl|rccl|hccl|oneccl_bindings_for_pytorch):\S")
+KNOWN_BY_NAME = {
+    Kind.STEP: re.compile(r"ProfilerStep#\d+\Z"),
+    Kind.COLLECTIVE: re.compile(r"(nccl|gloo|mpi|ucc|xccl|rccl|hccl|oneccl_bindings_for_pytorch):\S"),
+}
+"""To Kineto these are ranges like any other."""
 
 _KINDS = {category: kind for kind, category in CATEGORIES.items()}
 _KINDS |= dict.fromkeys(("cuda_driver", "xpu_runtime", "privateuse1_runtime", "Runtime"), Kind.LAUNCH)
@@ -147,12 +149,8 @@ class KinetoReader(Reader):
             stack = self.events.stacks.index(tuple(_frames([name])))
             return _Meaning(kind, self._strings[_ADDRESS.sub("", name)], stack)
         if kind in (Kind.OPERATOR, Kind.RANGE):
-            if STEP_NAME.match(name):
-                kind = Kind.STEP
-            elif COLLECTIVE_NAME.match(name):
-                kind = Kind.COLLECTIVE
-            elif _RANGE_NAME.match(name):
-                kind = Kind.RANGE
+            patterns = *KNOWN_BY_NAME.items(), (Kind.RANGE, _RANGE_NAME)
+            kind = next((named for named, pattern in patterns if pattern.match(name)), kind)
         return _Meaning(kind, self._strings[name])
 
     def _call_stack(self, text: str) -> int:
@@ -188,7 +186,8 @@ class KinetoReader(Reader):
         base_ns, host = scanner.field("baseTimeNanoseconds"), scanner.field("host_name")
         if isinstance(base_ns, str) and re.fullmatch(r"[0-9]{1,19}", base_ns):
             base_ns = int(base_ns)
-        if isinstance(base_ns, int | float) and 0 < base_ns < MAX_TIME_NS:
+        # A tool that rewrites a trace may make its times absolute and leave the base in.
+        if isinstance(base_ns, int | float) and max(0, events.span()[0]) < base_ns < MAX_TIME_NS:
             events.rows["start_unix_ns"] += np.int64(base_ns)
         header.host = storable(host) if isinstance(host, str) else ""
         try:

@@ -24,7 +24,7 @@ def communication_kernels(events: EventList) -> Mask:
 
 
 class Launches:
-    """Columns with an entry for each kernel, copy and memset. They hold rows of the event list, or NOWHERE."""
+    """Columns with an entry for each kernel, copy and memset: rows of the event list, or NOWHERE."""
 
     def __init__(self, events: EventList, sites: Sites) -> None:
         self._events = events

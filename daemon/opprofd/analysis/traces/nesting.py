@@ -1,10 +1,11 @@
 """Which event lies inside which.
 
-With the events ordered by thread and start, those inside an event are the ones that follow it, up to the first
-that starts after its end. An event belongs where it starts, so one that overhangs its parent is still a child.
+With the events ordered by thread and start, those inside an event are the ones that follow it, up to the
+first that starts after its end. An event belongs where it starts: one that overhangs its parent is a child.
 """
 
 from array import array
+from itertools import pairwise
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class Nesting:
         ends = starts + rows["duration_ns"][self.order]
         edges = [0, *(np.flatnonzero(np.diff(rows["thread"][self.order])) + 1).tolist(), len(rows)]
         stops = np.empty(len(rows), np.int32)
-        for first, last in zip(edges, edges[1:], strict=False):
+        for first, last in pairwise(edges):
             stops[first:last] = first + np.searchsorted(starts[first:last], ends[first:last])
         self._stops = np.maximum(stops, np.arange(1, len(rows) + 1, dtype=np.int32))
 

@@ -20,6 +20,8 @@ def is_trace(path: str | os.PathLike[str]) -> bool:
     try:
         with open_regular(path) as file:
             Scanner(Text(file, str(path)))
+    except LimitError:
+        return True  # for read_trace to state the limit
     except OpprofdError:
         return False
     return True
@@ -50,4 +52,7 @@ def _read(text: Text, max_events: int) -> EventList:
         )
     if not reader.count and scanner.field("schemaVersion") is None:
         raise not_a_trace(text.name)
-    return reader.finish(scanner)
+    events = reader.finish(scanner)
+    if not events.is_summable():
+        raise OpprofdError(f"{text.name} holds impossibly large times or sizes", "export it again")
+    return events

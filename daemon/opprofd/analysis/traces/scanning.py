@@ -22,7 +22,7 @@ MAX_RECORD_BYTES = 4 * 2**20
 """Also the most that is read before the events, and after them."""
 
 UNREADABLE = "unreadable events"
-MENDED = "labels mended"
+MENDED = "events mended"
 TRUNCATED = "truncated traces"
 
 _FAILURES = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -32,6 +32,8 @@ _FIRST_KEY = rb'\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args|bp|cname|s)"\s*:'
 _CUT = re.compile(rb"\}\s*,\s*(?=" + _FIRST_KEY + rb")")
 _CLOSING = re.compile(rb"(\A|\})\s*(?:,\s*)?\]")
 _LABEL = re.compile(r'("(?:name|Call stack)"\s*:\s*")(.*?)(?="\s*(?:,\s*"[\w ]+"\s*:|\}[\s}]*\Z))', re.DOTALL)
+# Kineto writes inf as the bandwidth of a copy that took no time, and nothing at all for some empty values.
+_NO_NUMBER = re.compile(r'(?<=":)\s*(?:[-+]?(?:nan|inf|infinity)\s*)?(?=[,}])', re.IGNORECASE)
 _TRIES = 16
 """How many places are tried for the end of the events, and how many pieces one record may span."""
 
@@ -95,6 +97,8 @@ class Scanner:
             self._around += b"," + pending
         else:
             yield self._batch(pending.rstrip(b", \t\r\n"))
+        if beyond := self._around.count(b'"ph"'):  # as in two traces joined by cat
+            self.losses[UNREADABLE] += beyond
         if not self._closed or self._text.broken:
             self.losses[TRUNCATED] += 1
 
@@ -140,8 +144,9 @@ class Scanner:
     def _mended(self, piece: bytes) -> list[Record] | None:
         found = _decode_leniently(piece)
         if found is None and piece.count(b'"ph"') == 1 and piece.count(b'"name"') <= _TRIES:
-            text = piece.decode(errors="replace")
-            found = _decode_leniently(_LABEL.sub(_escape_label, text, count=_TRIES).encode())
+            text = _NO_NUMBER.sub("null", piece.decode(errors="replace"))
+            found = _decode_leniently(text.encode())
+            found = found or _decode_leniently(_LABEL.sub(_escape_label, text, count=_TRIES).encode())
             if found is not None:
                 self.losses[MENDED] += 1
         return found

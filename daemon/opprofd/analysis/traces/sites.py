@@ -40,8 +40,8 @@ class Sites:
         rows, operators = events.rows, events.of_kind(Kind.OPERATOR)
         self.operator = nesting.innermost(operators)
         """The row of the operator around each row, or NOWHERE."""
-        self.stack = inherit(np.where(operators, rows["stack"], 0).astype(np.int32), self.operator)
-        self.stack = np.where(self.stack, self.stack, self._python_stacks())
+        self.stack = inherit(np.where(events.of_kind(Kind.PYTHON), 0, rows["stack"]), self.operator)
+        self.stack = np.where(self.stack, self.stack.astype(np.int32), self._python_stacks())
         self.module = inherit(rows["module"], self.operator)
         """An index into `events.strings`."""
         around = of_parent(rows["name"], nesting.innermost(events.of_kind(Kind.MODULE)))

@@ -78,7 +78,7 @@ def _add_kernels(draft: Draft, events: EventList, sites: Sites, launches: Launch
 def _add_ranges(
     window: Window, events: EventList, nesting: Nesting, sites: Sites, launches: Launches
 ) -> None:
-    """User ranges and collectives. Their GPU time is that of all work launched inside them, on their thread."""
+    """User ranges and collectives. Their GPU time is of all that their thread launched inside them."""
     rows, traced = events.rows, window.traced
     launched = launches.launch != NOWHERE
 

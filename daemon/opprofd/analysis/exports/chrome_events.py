@@ -1,0 +1,153 @@
+"""A traced window on the timeline, in Kineto's terms, so that tools made for PyTorch's traces read it."""
+
+from collections.abc import Hashable
+
+import msgspec
+import numpy as np
+
+from opprofd.analysis.exports.chrome_writer import ChromeWriter, microseconds, to_json
+from opprofd.analysis.traces import kineto
+from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, EventList, Ints, Kind
+from opprofd.analysis.traces.inputs import kernel_detail, parse_list
+from opprofd.analysis.traces.nesting import NOWHERE, last_with_link
+from opprofd.analysis.traces.reader import Memo
+from opprofd.analysis.traces.records import OwnArgs
+
+_ROWS_AT_ONCE = 2**14
+
+
+class CaptureWriter:
+    """`process` identifies the process among those of the timeline, and `name` heads its rows."""
+
+    def __init__(self, out: ChromeWriter, events: EventList, process: Hashable, pid: int, name: str) -> None:
+        self._out, self._events = out, events
+        self._process, self._pid, self._name = process, pid, name
+        self._places = Memo(self._place)
+        self._titles = Memo(self._title)
+        self._inputs = Memo(self._input_args)
+        self._details = Memo(self._detail_args)
+        self._stacks = Memo(lambda i: tuple((f.function, f.file, f.line) for f in events.stacks[i]))
+        # Other captures in the file use the same numbers.
+        known, numbers = np.unique(events.rows["link"], return_inverse=True)
+        self._links = np.where(events.rows["link"] < 0, ABSENT, numbers + out.take_ids(len(known)))
+
+    def write(self) -> None:
+        events, header = self._events, self._events.header
+        parts = events.thread_field("part")[events.rows["thread"]]
+        losses = header.losses
+        for part in np.unique(parts).tolist() or [0]:
+            about = kineto.CaptureArgs(header.framework, header.pid, losses)
+            self._out.metadata(
+                kineto.CAPTURE_RECORD, self._host_pid(part), 0, {"opprofd": msgspec.to_builtins(about)}
+            )
+            losses = {}
+            rows = np.flatnonzero(parts == part)
+            for first in range(0, len(rows), _ROWS_AT_ONCE):
+                chosen = rows[first : first + _ROWS_AT_ONCE]
+                for row, link in zip(events.rows[chosen].tolist(), self._links[chosen].tolist(), strict=True):
+                    self._write_row(row, link)
+        backward = events.rows["backward"]
+        self._write_flows("ac2g", events.of_kind(Kind.LAUNCH), np.flatnonzero(events.of_kind(*GPU_KINDS)))
+        self._write_flows("fwdbwd", events.of_kind(Kind.OPERATOR) & ~backward, np.flatnonzero(backward))
+
+    def _write_row(self, row: tuple[int, ...], link: int) -> None:
+        (
+            kind,
+            name,
+            thread,
+            start,
+            duration,
+            _,
+            backward,
+            shapes,
+            dtypes,
+            module,
+            stack,
+            size,
+            held,
+            detail,
+        ) = row
+        strings, out = self._events.strings, self._out
+        args = [self._inputs[shapes, dtypes]] if shapes or dtypes else []
+        timing, own = f'"dur":{microseconds(duration)}', None
+        if kind in GPU_KINDS:
+            stream = self._events.threads[thread]
+            args += [
+                f'"device":{stream.device},"stream":{stream.tid},"correlation":{link}',
+                self._details[detail],
+            ]
+            if kind != Kind.KERNEL:
+                args.append(f'"bytes":{size}')
+            elif size:
+                own = OwnArgs(size_bytes=size)
+        elif kind == Kind.LAUNCH:
+            args.append(f'"correlation":{link}')
+        elif kind == Kind.ALLOCATION:
+            args.append(f'"Bytes":{size},"Total Allocated":{held}')
+            timing, own = '"s":"t"', OwnArgs(device=strings[name])
+            if held >= 0:
+                pid = self._host_pid(self._events.threads[thread].part)
+                out.counter(f"allocated bytes, {strings[name]}", pid, start, held)
+        elif kind != Kind.PYTHON and (link != ABSENT or backward or module or stack or size):
+            own = OwnArgs(link, bool(backward), strings[module], self._stacks[stack], size)
+        if own:
+            args.append(f'"opprofd":{to_json(msgspec.to_builtins(own))}')
+        title = self._titles[kind, name, stack if kind == Kind.PYTHON else 0]
+        out.record(
+            f'{title},{self._places[thread]},"ts":{out.time(start)},{timing},'
+            f'"args":{{{",".join(filter(None, args))}}}'
+        )
+
+    def _write_flows(self, category: str, sources: Ints, targets: Ints) -> None:
+        """An arrow to each target from the source that has its link."""
+        rows, out = self._events.rows, self._out
+        origins = last_with_link(self._events, sources, rows["link"][targets])
+        for origin, target in zip(origins[origins != NOWHERE], targets[origins != NOWHERE], strict=True):
+            flow = f'"cat":"{category}","name":"{category}","id":{out.take_ids(1)}'
+            for phase, row in (('"ph":"s"', origin), ('"ph":"f","bp":"e"', target)):
+                place, start = self._places[int(rows["thread"][row])], int(rows["start_unix_ns"][row])
+                out.record(f'{phase},{flow},{place},"ts":{out.time(start)}')
+
+    def _host_pid(self, part: int) -> int:
+        key = (self._process, part) if part else self._process
+        return self._out.process(key, self._pid, f"{self._name}, part {part + 1}" if part else self._name)
+
+    def _place(self, index: int) -> str:
+        thread = self._events.threads[index]
+        if thread.device == ABSENT:
+            pid, name = self._host_pid(thread.part), thread.name
+        else:
+            key = self._process, thread.part, thread.device
+            pid = self._out.process(key, thread.device, f"{self._name}, GPU {thread.device}")
+            name = f"stream {thread.tid}"
+        self._out.thread(pid, thread.tid, name)
+        return f'"pid":{pid},"tid":{thread.tid}'
+
+    def _title(self, key: tuple[int, int, int]) -> str:
+        kind, name, stack = Kind(key[0]), self._events.strings[key[1]], self._events.stacks[key[2]]
+        phase = "X"
+        if stack:
+            name = f"{stack[-1].file}({stack[-1].line}): {stack[-1].function}"
+        elif kind is Kind.MODULE:
+            kind, name = Kind.PYTHON, kineto.MODULE_PREFIX + name
+        elif kind is Kind.ALLOCATION:
+            phase, name = "i", kineto.MEMORY_EVENT
+        elif kind in kineto.KNOWN_BY_NAME and kineto.KNOWN_BY_NAME[kind].match(name):
+            kind = Kind.RANGE
+        return f'"ph":"{phase}","cat":"{kineto.CATEGORIES[kind]}","name":{to_json(name)}'
+
+    def _input_args(self, key: tuple[int, int]) -> str:
+        values = (parse_list(self._events.strings[index]) for index in key)
+        named = zip(("Input Dims", "Input type"), values, strict=True)
+        return to_json({name: value for name, value in named if value})[1:-1]
+
+    def _detail_args(self, index: int) -> str:
+        detail = kernel_detail(self._events.strings[index])
+        args = {
+            "grid": detail.grid or None,
+            "block": detail.block or None,
+            "est. achieved occupancy %": detail.occupancy_percent,
+            "registers per thread": detail.registers_per_thread,
+            "shared memory": detail.shared_memory_bytes,
+        }
+        return to_json({name: value for name, value in args.items() if value is not None})[1:-1]
