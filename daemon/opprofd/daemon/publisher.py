@@ -13,7 +13,7 @@ from opprofd.protos.v1.verdict_pb2 import Verdict
 
 log = logging.getLogger(__name__)
 
-Sink = Callable[[StreamWindowsResponse], None]
+Sink = Callable[[StreamWindowsResponse], object]
 
 _VERDICT_CORES = 0.005
 _YOUNG_INTERVALS = 8  # a new attachment is being watched, and has little to go through

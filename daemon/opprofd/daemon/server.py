@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -66,7 +67,7 @@ async def _serve(options: ServeOptions) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
     if options.private:
-        loop.add_reader(sys.stdin.fileno(), lambda: (loop.remove_reader(sys.stdin.fileno()), stop.set()))
+        _stop_when_stdin_closes(loop, stop)
 
     security = load_security(options)
     endpoints = checked_endpoints(options.listen or [], security)
@@ -78,7 +79,7 @@ async def _serve(options: ServeOptions) -> None:
         from opprofd.daemon.metrics import serve_metrics
 
         print(f"metrics on {serve_metrics(options.metrics, options.metrics_open, security, node, hub)}")
-    node.sinks.append(lambda message: loop.call_soon_threadsafe(hub.publish, message) and None)
+    node.sinks.append(partial(loop.call_soon_threadsafe, hub.publish))
 
     server = await _grpc_server(node, hub, security, options.private)
     if state_dir is not None and not endpoints:
@@ -100,6 +101,14 @@ async def _serve(options: ServeOptions) -> None:
     await server.stop(0 if options.private else _DRAIN_S)
     node.storage.close()
     _remove_sockets(bound, with_folder=options.private)
+
+
+def _stop_when_stdin_closes(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
+    def closed() -> None:
+        loop.remove_reader(sys.stdin)
+        stop.set()
+
+    loop.add_reader(sys.stdin, closed)
 
 
 def _policy(options: ServeOptions) -> Policy:
@@ -134,7 +143,7 @@ async def _grpc_server(node: Node, hub: Hub, security: Security, private: bool) 
         interceptors=[Boundary(security.gate, node.audit)], options=_SERVER_OPTIONS + pings
     )
     service_pb2_grpc.add_ProfilerServiceServicer_to_server(Service(node, hub), server)
-    checks = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    checks = health.aio.HealthServicer()
     await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)

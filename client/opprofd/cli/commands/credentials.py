@@ -28,7 +28,9 @@ def credentials(
     at = shlex.quote(str(folder))
     print(
         f"wrote tokens and certificates, valid for a year, to {at}\n\n"
-        f"on each node:\n  opprofd serve --listen 0.0.0.0:{DEFAULT_PORT} --tls-cert {at}/server.crt --tls-key {at}/server.key \\\n"
+        f"on each node:\n  opprofd serve --listen 0.0.0.0:{DEFAULT_PORT} "
+        f"--tls-cert {at}/server.crt --tls-key {at}/server.key \\\n"
         f"    --token-file {at}/control.token --read-token-file {at}/read.token\n\n"
-        f"from anywhere:\n  opprofd top --address {hosts[0]}:{DEFAULT_PORT} --tls-ca {at}/ca.crt --token-file {at}/read.token"
+        f"from anywhere:\n  opprofd top --address {hosts[0]}:{DEFAULT_PORT} "
+        f"--tls-ca {at}/ca.crt --token-file {at}/read.token"
     )

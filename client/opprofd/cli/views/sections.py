@@ -278,7 +278,7 @@ def user_lines(report: Report, width: int, rows: int) -> Table:
 def ranks(report: Report, width: int, rows: int, with_workers: bool) -> Table:
     processes = report.processes if with_workers else _main_processes(report)
     shown = processes if len(processes) <= rows else processes[: max(rows - 1, 1)]
-    table = [
+    table: list[Sequence[str]] = [
         (
             "-" if process.rank is None else str(process.rank),
             process.host,

@@ -1,23 +1,26 @@
 """Which sources a job's processes get."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from opprofd.daemon.sources.base import Source
 from opprofd.daemon.sources.host import HostSource
 from opprofd.daemon.sources.native import NativeSource
 from opprofd.daemon.sources.nvml import NvmlSource
 from opprofd.daemon.sources.python_stacks import PythonSource
-from opprofd.daemon.sources.trace import JobTracer
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.service_pb2 import Settings
 from opprofd.protos.v1.tracing_pb2 import TraceSettings
+
+if TYPE_CHECKING:
+    from opprofd.daemon.sources.trace import JobTracer
 
 
 class JobSources:
     def __init__(self, settings: Settings, store_events: Callable[[str, bytes], None]) -> None:
         self._settings = settings
         self._store_events = store_events
-        self._tracer = JobTracer(settings.trace, store_events) if settings.HasField("trace") else None
+        self._tracer = self._new_tracer(settings.trace) if settings.HasField("trace") else None
 
     def of(self, target: Target) -> list[Source]:
         """In the order of collection: the quick ones first, so that their windows end when they should."""
@@ -35,7 +38,7 @@ class JobSources:
         """True if the job was not traced before, so that its processes still need a `trace_source`."""
         if self._tracer is not None:
             return False
-        self._tracer = JobTracer(TraceSettings(on_request=True), self._store_events)
+        self._tracer = self._new_tracer(TraceSettings(on_request=True))
         return True
 
     def trace_source(self, target: Target) -> Source:
@@ -49,3 +52,8 @@ class JobSources:
     def close(self) -> None:
         if self._tracer is not None:
             self._tracer.close()
+
+    def _new_tracer(self, settings: TraceSettings) -> "JobTracer":
+        from opprofd.daemon.sources.trace import JobTracer  # plain sampling need not wait for it to load
+
+        return JobTracer(settings, self._store_events)

@@ -1,0 +1,30 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from opprofd.daemon.budget import TRAINER_PACES, WORKER_PACES, Budget
+
+
+def settle(budget, full_costs):
+    """Runs processes whose cost is proportional to their rate, and returns what they then take together."""
+    for _ in range(5):
+        for name, (is_trainer, cores) in enumerate(full_costs):
+            pace = budget.pace(is_trainer)
+            budget.spent(name, cores * pace.scale, is_trainer=is_trainer, pace=pace)
+    return sum(cores * budget.pace(is_trainer).scale for is_trainer, cores in full_costs)
+
+
+@given(st.lists(st.tuples(st.booleans(), st.floats(0.001, 0.2)), min_size=1, max_size=40), st.floats(0.2, 1))
+def test_the_total_fits_and_workers_yield_first(full_costs, cores):
+    budget = Budget(cores)
+    assert settle(budget, full_costs) <= cores * 1.0001
+    assert budget.pace(False).scale <= budget.pace(True).scale
+
+
+def test_a_cheap_job_keeps_its_rates_and_a_dear_one_gets_them_back_when_it_ends():
+    budget = Budget()
+    settle(budget, [(True, 0.03), (False, 0.02)])
+    assert (budget.pace(True), budget.pace(False)) == (TRAINER_PACES[0], WORKER_PACES[0])
+    budget.spent("crowd", 0.9, is_trainer=True, pace=TRAINER_PACES[0])
+    assert budget.pace(True).plan.python_hz < 10
+    budget.forget("crowd")
+    assert budget.pace(True) == TRAINER_PACES[0]
