@@ -1,0 +1,72 @@
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from opprofd.cli import options
+
+_REGRESSED = 3
+
+_Since = Annotated[str | None, Option(metavar="TIME", help="The start of that side's range.")]
+_Until = Annotated[str | None, Option(metavar="TIME", help="Its end.")]
+_Rank = Annotated[str | None, Option(metavar="0,3", help="Its ranks.")]
+
+
+def diff(
+    a: Annotated[str, Argument(metavar="A", help="Before: a recording, a trace file or a folder of them.")],
+    b: Annotated[
+        str | None, Argument(metavar="[B]", help="After. Default: A again, for another range or rank.")
+    ] = None,
+    fail_above: Annotated[
+        str | None, Option(metavar="10%", help="Exit with 3 if B is slower by more than this, beyond noise.")
+    ] = None,
+    since: Annotated[
+        str | None, Option(metavar="TIME", help="For both: a clock time, or an offset (10m).")
+    ] = None,
+    until: Annotated[str | None, Option(metavar="TIME", help="For both.")] = None,
+    rank: options.Ranks = None,
+    since_a: _Since = None,
+    until_a: _Until = None,
+    rank_a: _Rank = None,
+    since_b: _Since = None,
+    until_b: _Until = None,
+    rank_b: _Rank = None,
+    top: options.Top = None,
+    unit: Annotated[str | None, Option(metavar="ms", help="s, ms, us or ns.")] = None,
+    json: options.Json = False,
+) -> None:
+    """Show what got slower from A to B, per step: two runs, or two time ranges or ranks of one."""
+    from opprofd.analysis.diff import compare
+    from opprofd.analysis.errors import UsageError
+    from opprofd.analysis.loading import load
+    from opprofd.analysis.profile import Profile
+    from opprofd.analysis.settings import parse_ranks
+    from opprofd.analysis.tables.layout import unit_name
+    from opprofd.analysis.units import parse_share
+    from opprofd.cli.output import note, print_json
+    from opprofd.cli.views.console import make_console
+    from opprofd.cli.views.diff import print_diff
+
+    def side(file: str, start: str | None, end: str | None, ranks: str | None) -> Profile:
+        ranks = ranks or rank
+        profile = load([file], start or since, end or until, parse_ranks(ranks) if ranks else ())
+        profile.name += f" rank {ranks}" if ranks else ""
+        for text in profile.notes:
+            note(f"opprofd: {text}")
+        return profile
+
+    limit = None if fail_above is None else parse_share(fail_above, "--fail-above")
+    unit = unit_name(unit)
+    if b is None and (since_a, until_a, rank_a) == (since_b, until_b, rank_b):
+        raise UsageError(
+            "there is nothing to compare A with",
+            "give a second file, or two parts of it: --until-a 10m --since-b 10m, or --rank-a 0 --rank-b 1",
+        )
+    changes = compare(side(a, since_a, until_a, rank_a), side(b or a, since_b, until_b, rank_b), limit)
+    if json:
+        for section in changes.sections:
+            section.rows = section.rows[:top]
+        print_json(changes)
+    else:
+        print_diff(changes, make_console(), top, unit)
+    if changes.failed:
+        raise Exit(_REGRESSED)

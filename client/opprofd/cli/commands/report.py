@@ -1,0 +1,51 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+from opprofd.cli import options
+
+_VIEWS = (
+    "overview (default), operators, shapes, calls, oneline, stacks, lines, phases, ranges, steps, threads,"
+    " ranks, kernels, gpu, communication, memory, sources or hangs. Several may be given."
+)
+_SORT_KEYS = (
+    "self, total, calls, avg, max, min, gpu, gpu_avg, gpu_max, gpu_min or name; Paddle's spellings too."
+)
+
+
+def report(
+    files: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[FILE]...", help="Recordings, trace files or folders. Default: the latest recording."
+        ),
+    ] = None,
+    view: Annotated[list[str] | None, Option(metavar="NAME", help=_VIEWS)] = None,
+    sort: Annotated[str | None, Option(metavar="KEY", help=_SORT_KEYS)] = None,
+    top: options.Top = None,
+    unit: Annotated[
+        str | None, Option(metavar="ms", help="s, ms, us or ns. Default: whichever suits.")
+    ] = None,
+    since: Annotated[
+        str | None,
+        Option(metavar="TIME", help="A clock time (03:10), or from the start (10m) or the end (-10m)."),
+    ] = None,
+    until: Annotated[str | None, Option(metavar="TIME", help="The same, for the end of the range.")] = None,
+    rank: options.Ranks = None,
+    per_thread: Annotated[
+        bool,
+        Option("--per-thread", "--thread-sep", help="A table for each thread: traced operators, or stacks."),
+    ] = False,
+    json: options.Json = False,
+) -> None:
+    """Show tables from recordings or trace files."""
+    from opprofd.analysis.loading import load
+    from opprofd.analysis.settings import parse_ranks
+    from opprofd.cli.output import note
+    from opprofd.cli.views.report import Request, print_document, print_views
+
+    request = Request(view or [], sort, unit, top, per_thread)
+    profile = load(files or [], since, until, parse_ranks(rank) if rank is not None else ())
+    for text in profile.notes if files else [f"reading {profile.name}", *profile.notes]:
+        note(f"opprofd: {text}")
+    (print_document if json else print_views)(profile, request)

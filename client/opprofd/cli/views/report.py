@@ -1,0 +1,139 @@
+"""What `opprofd report` prints."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from opprofd.analysis.dumps import group_dumps
+from opprofd.analysis.errors import UsageError
+from opprofd.analysis.loading_times import local_time
+from opprofd.analysis.profile import Profile
+from opprofd.analysis.report import Report, build_report
+from opprofd.analysis.report.document import iso_time
+from opprofd.analysis.tables import sorted_report, table, view_name
+from opprofd.analysis.tables.layout import sort_key, unit_name
+from opprofd.analysis.text import printable
+from opprofd.cli.output import print_json
+from opprofd.cli.views.console import make_console
+from opprofd.cli.views.dump import print_dump
+from opprofd.cli.views.summary import print_summary
+from opprofd.cli.views.tables import print_tables
+
+if TYPE_CHECKING:
+    from opprofd.analysis.profile_threads import ThreadKey
+
+_ROWS = 30
+_STACKS = 5
+_HANGS = "hangs"
+_SAMPLED_BY_THREAD = ("stacks", "lines")
+_BY_THREAD = ("operators", "shapes", "calls", "oneline", "kernels", "ranges", *_SAMPLED_BY_THREAD)
+_THREAD_KEYS = ("operators", "calls", "kernels", "ranges", "stacks", "lines")
+_NO_HANGS = (
+    "No stacks were saved on a hang. `opprofd attach PID --on-hang 60s` saves them when a job stands still."
+)
+
+
+@dataclass
+class Request:
+    """Checked when it is made, before any file is read."""
+
+    views: list[str]
+    sort: str | None
+    unit: str | None
+    top: int | None
+    per_thread: bool
+
+    def __post_init__(self) -> None:
+        self.sort, self.unit = sort_key(self.sort), unit_name(self.unit)
+        names = [view_name(word, (_HANGS,)) for view in self.views for word in view.split(",")]
+        # The overview has its own order and units, so these flags ask for the operator table.
+        self.views = names or ["operators" if self.sort or self.unit or self.per_thread else "overview"]
+        if self.per_thread and not set(self.views) <= set(_BY_THREAD):
+            raise UsageError("--per-thread does not apply to that view", f"it splits {', '.join(_BY_THREAD)}")
+
+
+def print_document(profile: Profile, request: Request) -> None:
+    """The same document for every view. Saved stacks and threads are added when they are asked for."""
+
+    def arranged(report: Report) -> dict[str, Any]:
+        return msgspec.structs.asdict(sorted_report(report, request.sort).top(request.top))
+
+    document = arranged(profile.report)
+    if _HANGS in request.views:
+        document["hangs"] = [
+            {"time": iso_time(dump.unix_ns), **msgspec.structs.asdict(group_dumps([dump]))}
+            for dump in profile.dumps
+        ]
+    if request.per_thread:
+        threads = _threads(profile, request.views[0])
+        document["per_thread"] = [
+            thread._asdict() | {key: rows for key, rows in arranged(report).items() if key in _THREAD_KEYS}
+            for thread, report in threads.items()
+        ]
+    print_json(document)
+
+
+def print_views(profile: Profile, request: Request) -> None:
+    console = make_console()
+    for index, view in enumerate(request.views):
+        if index:
+            console.print()
+        if view == "overview":
+            _print_overview(profile, request)
+        elif view == _HANGS:
+            _print_hangs(profile, len(profile.dumps))
+        elif request.per_thread:
+            _print_by_thread(profile, view, request)
+        else:  # only the steps need the history, which is most of the work on a long recording
+            _print_view(profile.report if view == "steps" else build_report(profile.totals), view, request)
+
+
+def _print_view(report: Report, view: str, request: Request) -> None:
+    top = request.top or {"stacks": _STACKS, "oneline": None, "ranks": None}.get(view, _ROWS)
+    print_tables(table(report, view, request.sort, request.unit, narrow=True), make_console(), top)
+
+
+def _print_overview(profile: Profile, request: Request) -> None:
+    console = make_console()
+    print_summary(sorted_report(profile.report, request.sort), console, request.top)
+    if profile.dumps:
+        console.print()
+        _print_hangs(profile, 1)
+
+
+def _print_hangs(profile: Profile, newest: int) -> None:
+    console, dumps = make_console(), profile.dumps
+    if not dumps:
+        console.print(_NO_HANGS, soft_wrap=True)
+    for index, dump in enumerate(dumps[-newest:]):
+        if index:
+            console.print()
+        console.print(f"Stacks saved on a hang at {local_time(dump.unix_ns)}", style="bold")
+        print_dump(group_dumps([dump]), console)
+    if len(dumps) > newest:
+        console.print(f"\n{len(dumps) - newest} saved earlier; --view {_HANGS} shows them", style="dim")
+
+
+def _threads(profile: Profile, view: str) -> "dict[ThreadKey, Report]":
+    from opprofd.analysis.profile_threads import sampled_by_thread, traced_by_thread  # which need numpy
+
+    return (sampled_by_thread(profile) if view in _SAMPLED_BY_THREAD else {}) or traced_by_thread(profile)
+
+
+def _print_by_thread(profile: Profile, view: str, request: Request) -> None:
+    console = make_console()
+    threads = {key: report for key, report in _threads(profile, view).items() if table(report, view)[0].rows}
+    for index, (thread, report) in enumerate(threads.items()):
+        parts = (f"Thread {thread.tid}", thread.name, f"pid {thread.pid}", thread.host)
+        console.print(
+            "\n" * bool(index) + printable("  ".join(filter(None, parts))), style="bold cyan", soft_wrap=True
+        )
+        _print_view(report, view, request)
+    if not threads:
+        _print_view(build_report(profile.totals), view, request)
+        if view == "operators":
+            why = (
+                "All threads together: only traced operators (--trace) can be split. See also --view threads."
+            )
+            console.print(why, style="dim", soft_wrap=True)

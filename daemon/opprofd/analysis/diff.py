@@ -1,0 +1,221 @@
+"""What changed from one profile to another, and whether that is more than noise."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Literal
+
+from msgspec import Struct
+
+from opprofd.analysis.diff_measures import Costs, Figure, Line, Pace, Side, shape_key
+from opprofd.analysis.errors import OpprofdError
+from opprofd.analysis.profile import Profile
+from opprofd.analysis.report.fields import ratio
+
+SCHEMA = 1
+NOISE_ERRORS = 4.0
+"""Standard errors. So many, because hundreds of rows are tested at once."""
+SMALLEST_IMPACT = 0.02
+"""A row cannot fail a run unless its growth is this share of its table's time."""
+
+Outcome = Literal["slower", "faster", "same"]
+Basis = Literal["step", "second", "call"]
+
+
+class Change(Struct):
+    name: str
+    before_ms: float | None
+    """None only where times are per call, and there was no call."""
+    after_ms: float | None
+    delta_ms: float
+    change: float | None
+    """Relative to before. None for a row that is new."""
+    error_ms: float
+    """The standard error of delta_ms."""
+    outcome: Outcome
+    impact: float
+    """The delta as a share of the table's time, on whichever side that is larger."""
+    shapes: str | None = None
+    frame: Line | None = None
+
+
+class Section(Struct):
+    name: str
+    method: Literal["sampled", "traced"]
+    per: Basis
+    rows: list[Change]
+    """The largest growth first."""
+
+
+class Regression(Struct):
+    section: str
+    per: Basis
+    row: Change
+
+
+class Run(Struct):
+    name: str
+    start: str | None
+    duration_ms: float
+    steps: int | None
+    step_method: str | None
+
+
+class Diff(Struct):
+    schema: int
+    before: Run
+    after: Run
+    step: Change | None
+    sections: list[Section]
+    notes: list[str]
+    fail_above: float | None
+    failed: bool
+    regressions: list[Regression]
+
+
+def compare(before: Profile, after: Profile, fail_above: float | None = None) -> Diff:
+    a, b = Side(before), Side(after)
+    # Tracing slows a step, so traced steps are only ever compared with traced ones.
+    paces = _both(a.pace(traced=False), b.pace(traced=False))
+    shown = paces or _both(a.pace(traced=True), b.pace(traced=True))
+    step = (
+        _change("step time", shown[0].step, shown[1].step, max(p.step.ms for p in shown)) if shown else None
+    )
+    pace_a, pace_b = shown or (None, None)
+    lines = a.sampled_lines(pace_a), b.sampled_lines(pace_b)
+    sampled = {"operators": (a.sampled_operators(pace_a), b.sampled_operators(pace_b)), "lines": lines}
+    traced = {
+        "operators": (a.traced(lambda call: call.operator), b.traced(lambda call: call.operator)),
+        "shapes": (a.traced(shape_key), b.traced(shape_key)),
+        "lines": tuple(side.traced(lambda c: c.user_frame and Line.of(c.user_frame)) for side in (a, b)),
+        "kernels": (a.kernels(), b.kernels()),
+    }
+    sections, notes = [], _notes(shown)
+    per: Basis = "step" if shown else "second"
+    for method, tables in (("sampled", sampled), ("traced", traced)):
+        for name, (first, second) in tables.items():
+            if first and second:
+                sections.append(_section(name, first, second, per))
+            elif name == "operators" and (first or second):
+                notes.append(
+                    f"only {'A' if first else 'B'} has {method} operators, so those are not compared"
+                )
+    if not sections and step is None:
+        raise OpprofdError(
+            "the two have nothing that can be compared",
+            "record both in the same way: sampled figures are never compared with traced ones",
+        )
+    gated = [section for section in sections if section.name in ("operators", "kernels")]
+    if lines[0] and lines[1]:  # by function, since an edit above a line moves it
+        gated.append(_section("functions", _by_function(lines[0]), _by_function(lines[1]), per))
+    regressions = [] if fail_above is None else _regressions(step, gated, fail_above)
+    runs = _run(a, pace_a), _run(b, pace_b)
+    return Diff(SCHEMA, *runs, step, sections, notes, fail_above, bool(regressions), regressions)
+
+
+def _both(a: Pace | None, b: Pace | None) -> tuple[Pace, Pace] | None:
+    return (a, b) if a and b else None
+
+
+def _run(side: Side, pace: Pace | None) -> Run:
+    steps = (pace.count, pace.method) if pace else (None, None)
+    return Run(side.profile.name, side.report.start, side.report.duration_ms, *steps)
+
+
+def _notes(paces: tuple[Pace, Pace] | None) -> list[str]:
+    if paces is None:
+        return [
+            "the steps of both are not known, so this cannot tell whether the job got slower: a sampled row also"
+            " grows when others shrink. Record both with --trace to compare per step"
+        ]
+    if paces[0].method != paces[1].method:
+        return ["steps were counted in one and estimated in the other, so small changes may not be real"]
+    return []
+
+
+def _section(name: str, a: Costs, b: Costs, sampled_per: Basis) -> Section:
+    per: Basis = sampled_per if a.calls is None else "step" if a.units and b.units else "call"
+    keys = list(dict.fromkeys([*a.rows, *b.rows]))
+    totals = [sum(figure.ms for figure in costs.rows.values()) for costs in (a, b)]
+    if per == "call":
+        rows = [_per_call(key, a, b, max(totals)) for key in keys]
+    else:
+        whole_ms = max(totals[0] / a.units, totals[1] / b.units)
+        rows = [_change(key, *_per_unit(key, a, b), whole_ms) for key in keys]
+    rows.sort(key=lambda row: (-row.impact, row.name, row.shapes or ""))
+    return Section(name, "sampled" if a.calls is None else "traced", per, rows)
+
+
+def _per_unit(key: Hashable, a: Costs, b: Costs) -> tuple[Figure, Figure]:
+    def figure(costs: Costs) -> Figure:
+        time_ms, variance = costs.rows.get(key, Figure(0.0, 0.0))
+        # One sample more or less: a row that few samples met, or none, is not known to be that small.
+        variance += costs.sample_ms**2 + (time_ms * costs.relative_error) ** 2
+        return Figure(time_ms / costs.units, variance / costs.units**2)
+
+    def as_if_unchanged(costs: Costs, own: Figure, other: Figure) -> Figure:
+        """A short run that happened to miss a row would otherwise seem very sure of its small figure."""
+        return own._replace(
+            variance=own.variance + max(other.ms - own.ms, 0) * costs.sample_ms / costs.units / 2
+        )
+
+    before, after = figure(a), figure(b)
+    return as_if_unchanged(a, before, after), as_if_unchanged(b, after, before)
+
+
+def _per_call(key: Hashable, a: Costs, b: Costs, total_ms: float) -> Change:
+    calls_a, calls_b = (max((costs.calls or {}).get(key, 0), 0) for costs in (a, b))
+    figures = _per_unit(key, replace(a, units=calls_a or 1), replace(b, units=calls_b or 1))
+    row = _change(key, *figures, total_ms / (calls_b or calls_a or 1))
+    row.before_ms, row.after_ms = row.before_ms if calls_a else None, row.after_ms if calls_b else None
+    return row
+
+
+def _change(key: Hashable, before: Figure, after: Figure, whole_ms: float) -> Change:
+    delta_ms, error_ms = after.ms - before.ms, math.sqrt(max(before.variance + after.variance, 0))
+    row = Change(
+        name=str(key),
+        before_ms=before.ms,
+        after_ms=after.ms,
+        delta_ms=delta_ms,
+        change=delta_ms / before.ms if before.ms else None,
+        error_ms=error_ms,
+        outcome="same"
+        if abs(delta_ms) <= NOISE_ERRORS * error_ms
+        else "slower"
+        if delta_ms > 0
+        else "faster",
+        impact=ratio(delta_ms, whole_ms),
+    )
+    if isinstance(key, Line):
+        row.name, row.frame = f"{key.function} {key.file}{f':{key.line}' if key.line else ''}", key
+    elif isinstance(key, tuple):
+        row.name, row.shapes = key
+    return row
+
+
+def _by_function(lines: Costs) -> Costs:
+    rows: dict[Hashable, Figure] = defaultdict(lambda: Figure(0.0, 0.0))
+    for line, figure in lines.rows.items():
+        assert isinstance(line, Line)
+        key = line._replace(line=0)
+        rows[key] = Figure(rows[key].ms + figure.ms, rows[key].variance + figure.variance)
+    return replace(lines, rows=dict(rows))
+
+
+def _regressions(step: Change | None, sections: list[Section], limit: float) -> list[Regression]:
+    def is_over(row: Change) -> bool:
+        return row.outcome == "slower" and row.delta_ms - row.error_ms > limit * (row.before_ms or 0)
+
+    if step and step.outcome == "faster":  # work that moved from one row to another is then no harm
+        return []
+    found = [Regression("step", "step", step)] if step and is_over(step) else []
+    # A new row is often an old one under another name, so it counts only if the steps bear it out.
+    new_rows_count = step is None or bool(found)
+    for section in sections:
+        for row in section.rows:
+            is_large = row.impact >= (SMALLEST_IMPACT if row.before_ms else max(limit, SMALLEST_IMPACT))
+            if is_over(row) and is_large and (row.before_ms or new_rows_count):
+                found.append(Regression(f"{section.method} {section.name}", section.per, row))
+    return found
