@@ -1,0 +1,111 @@
+"""What tracing needs from a framework."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from time import monotonic_ns
+from typing import Any, Callable, ClassVar, Hashable, NamedTuple, Protocol
+
+from ..guard import guarded
+from ..patches import FAILED, Patches
+from ..profiler import Profiler
+
+BACKWARD = "backward"
+"""The source of steps in a job that has no optimizer."""
+
+COMPILER_FILE = "torch/_dynamo/convert_frame.py"
+USERS_PROFILER = "the job's own profiler started"
+
+
+class Options(NamedTuple):
+    memory: bool = False
+    gpu: bool | None = None
+    """None: only for PyTorch, if it uses CUDA."""
+    nsight: bool = False
+
+
+class Listener(Protocol):
+    """Called on the job's threads."""
+
+    def ran(self, framework: Framework, source: Hashable) -> None:
+        """An optimizer, a program or a backward pass has returned, and the profiler may be switched."""
+
+    def read(self, duration_ns: int) -> None:
+        """A data loader has given a batch."""
+
+    def give_way(self, reason: str) -> None:
+        """Ends the open window, if there is one, before it returns."""
+
+    def failed(self, error: Exception) -> None: ...
+
+
+class Framework(ABC):
+    name: ClassVar[str]
+    needs: ClassVar[str]
+    """A module that tells the real package from a folder of the same name."""
+    any_thread: ClassVar[bool] = False
+    """Whether its profiler sees the whole process and may be switched from any thread."""
+    layer_file: ClassVar[str] = "?"
+    """The end of the name of the file through which every layer is called."""
+    sublayers: ClassVar[str] = ""
+    """The attribute in which a layer keeps its children by name."""
+
+    def __init__(self, module: Any, listener: Listener) -> None:
+        self.module = module
+        self.listener = listener
+        self.patches = Patches()
+        self.backward_patch = Patches()
+        self._reading = False
+
+    @abstractmethod
+    def watch(self) -> None:
+        """Starts to tell the listener of steps, and of the job's own profiler."""
+
+    @abstractmethod
+    def profiler(self, options: Options) -> Profiler: ...
+
+    def refresh(self) -> None:  # noqa: B027
+        """Adapts the hooks to what the job has defined and done so far."""
+
+    def unwatch(self) -> None:
+        self.patches.undo()
+        self.backward_patch.undo()
+
+    def trains(self) -> bool:
+        """Whether the job has an optimizer, so that steps are to be expected."""
+        return False
+
+    def has_started(self) -> bool:
+        return True
+
+    def switchable(self) -> bool:
+        """Whether the profiler may be started or stopped at this point of the calling thread."""
+        return True
+
+    def uses_gpu(self, options: Options) -> bool:
+        return False
+
+    def layer_class(self) -> type | None:
+        return None
+
+    def guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return guarded(function, self.listener.failed)
+
+    def time_loader(self, iterator_class: type) -> None:
+        def before(*_: Any) -> int | None:
+            nested, self._reading = self._reading, True
+            return None if nested else monotonic_ns()
+
+        def after(began_ns: int | None, _batch: Any) -> None:
+            if began_ns is not None:
+                self._reading = False
+                self.listener.read(monotonic_ns() - began_ns)
+
+        self.patches.wrap(iterator_class, "__next__", self.guarded(before), self.guarded(after))
+
+    def watch_backward(self, owner: Any, marks_steps: Callable[[], bool]) -> None:
+        def after(_token: None, result: Any) -> None:
+            if result is not FAILED and marks_steps() and self.switchable():
+                self.listener.ran(self, BACKWARD)
+
+        self.backward_patch.wrap(owner, "backward", after=self.guarded(after))

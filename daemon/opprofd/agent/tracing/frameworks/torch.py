@@ -1,0 +1,236 @@
+"""PyTorch: steps from the optimizers' global hook, and windows through Kineto.
+
+Its profiler belongs to the thread that started it, and there is one Kineto for the process. Stopping it on
+another thread, or inside a backward pass, or after the user's own has run inside ours, crashes the job.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import sys
+import time
+import traceback
+import weakref
+from types import CodeType, FrameType
+from typing import Any, Callable, Iterator
+
+from ..cuda import cupti_refusal
+from ..guard import TracingError, uncompiled
+from ..libraries import LogLevel
+from ..lines import Watcher
+from ..patches import family
+from ..profiler import Profiler, in_use
+from .base import COMPILER_FILE, USERS_PROFILER, Framework, Listener, Options
+
+_KINETO_LOG_LEVEL = "_ZN9libkineto6Logger14severityLevel_E"
+_KINETO_SILENT = 6
+_NO_GRAPH_TASK = -1
+_HOOK_ATTEMPTS = 200
+
+
+class Torch(Framework):
+    name = "torch"
+    needs = "torch.optim.optimizer"
+    layer_file = "torch/nn/modules/module.py"
+    sublayers = "_modules"
+
+    def __init__(self, module: Any, listener: Listener) -> None:
+        super().__init__(module, listener)
+        self.log_level = LogLevel("libtorch_cpu.so", _KINETO_LOG_LEVEL, _KINETO_SILENT)
+        self.users_profilers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._optimizers = sys.modules[self.needs]
+        self._hook: Any = None
+        self._has_optimizer = False
+        self._steps_in_backward = False
+
+    def watch(self) -> None:
+        if not hasattr(self._optimizers, "register_optimizer_step_post_hook"):
+            raise TracingError(f"PyTorch {self.module.__version__} is too old to trace", "use 2.0 or later")
+        self._watch_users_profiler()
+        self.time_loader(sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter)
+        stepped = self.guarded(self._stepped)
+
+        def hook(optimizer: Any, _args: Any, _kwargs: Any) -> None:
+            if self._hook is not None:
+                stepped(id(optimizer), sys._getframe(1))
+
+        uncompiled(hook)
+        self._hook = self._change_hooks(lambda: self._optimizers.register_optimizer_step_post_hook(hook), 0)
+        self.refresh()
+
+    def refresh(self) -> None:
+        if self._backward_marks_steps():
+            self.watch_backward(self.module.autograd, self._backward_marks_steps)
+        else:
+            self.backward_patch.undo()
+
+    def unwatch(self) -> None:
+        super().unwatch()
+        hook, self._hook = self._hook, None
+        if hook is not None:
+            with contextlib.suppress(TracingError):  # then it stays, and does nothing
+                self._change_hooks(hook.remove, 1)
+
+    def trains(self) -> bool:
+        if not self._has_optimizer:  # the first instance of each class marks its `step`
+            classes = family(self._optimizers.Optimizer)
+            self._has_optimizer = any(getattr(member.step, "hooked", False) for member in classes)  # type: ignore[attr-defined]
+        return self._has_optimizer
+
+    def switchable(self) -> bool:
+        torch = self.module
+        if torch._C._current_graph_task_id() != _NO_GRAPH_TASK:
+            return False
+        return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+    def uses_gpu(self, options: Options) -> bool:
+        return options.gpu is not False and bool(self.module.cuda.is_initialized())
+
+    def layer_class(self) -> type:
+        return self.module.nn.Module  # type: ignore[no-any-return]
+
+    def profiler(self, options: Options) -> Profiler:
+        return Kineto(self, options)
+
+    def _backward_marks_steps(self) -> bool:
+        return self._steps_in_backward or not self.trains()
+
+    def _stepped(self, optimizer_id: int, caller: FrameType) -> None:
+        frame = caller.f_back
+        while frame is not None:
+            if frame.f_code is caller.f_code:  # one optimizer's step inside another's
+                return
+            frame = frame.f_back
+        if self.switchable():
+            self.listener.ran(self, optimizer_id)
+        elif self.module._C._current_graph_task_id() != _NO_GRAPH_TASK:
+            self._steps_in_backward = True
+
+    def _change_hooks(self, change: Callable[[], Any], ours: int) -> Any:
+        """A step raises if the hooks change while it runs any of them but the last."""
+        for _ in range(_HOOK_ATTEMPTS):
+            if len(self._optimizers._global_optimizer_post_hooks) <= ours or not self._may_be_in_hooks():
+                return change()
+            time.sleep(0.005)
+        raise TracingError("the job is always inside its own optimizer hooks")
+
+    def _may_be_in_hooks(self) -> bool:
+        file = self._optimizers.__file__
+        frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+        return any(frame.f_code.co_name == "wrapper" and frame.f_code.co_filename == file for frame in frames)
+
+    def _watch_users_profiler(self) -> None:
+        profiler = self.module.autograd.profiler
+
+        def starting(args: tuple[Any, ...], _kwargs: Any) -> None:
+            if not isinstance(args[0], Kineto.Ours):
+                self.users_profilers.add(args[0])
+                self.listener.give_way(USERS_PROFILER)
+
+        def stopped(theirs: Any, _result: Any) -> None:
+            self.users_profilers.discard(theirs)
+
+        for method in ("_prepare_trace", "_start_trace"):
+            self.patches.wrap(profiler.profile, method, self.guarded(starting))
+        which = self.guarded(lambda args, _kwargs: args[0])
+        self.patches.wrap(profiler.profile, "__exit__", which, self.guarded(stopped))
+        for older in (profiler.emit_nvtx, profiler.emit_itt):
+            self.patches.wrap(older, "__enter__", self.guarded(starting))
+            self.patches.wrap(older, "__exit__", which, self.guarded(stopped))
+        # One that is warming up shows in no flag. Searching the heap is slow, so first see if there ever was one.
+        if profiler.KinetoStepTracker._step_dict:
+            for holder in gc.get_referrers(profiler.profile):
+                if type(holder) is profiler.profile and holder.entered and holder.kineto_results is None:
+                    self.users_profilers.add(holder)
+
+
+class Kineto(Profiler):
+    class Ours:
+        """Marks our profile objects."""
+
+    def __init__(self, framework: Torch, options: Options) -> None:
+        self._framework = framework
+        self._torch = framework.module
+        self._options = options
+        self._ranges: list[Any] = []
+        self._result: Any = None
+        if framework.uses_gpu(options):
+            self.caveat = cupti_refusal(self._torch.version.cuda)
+            self.gpu = not self.caveat
+
+    def prepare(self) -> None:
+        autograd = self._torch.autograd
+        enabled = getattr(autograd.profiler, "_is_profiler_enabled", False) or autograd._profiler_enabled()
+        if enabled or self._framework.users_profilers:
+            raise in_use()
+        base = autograd.profiler.profile
+        settings: dict[str, Any] = {"record_shapes": True, "profile_memory": self._options.memory}
+        if self.gpu:  # `use_cuda` warns wherever it has been superseded, which was in 2.4
+            modern = self._torch.__version__ >= "2.4"
+            settings.update({"use_device": "cuda"} if modern else {"use_cuda": True})
+        self._profile = type("profile", (base, self.Ours), {})(use_kineto=True, **settings)
+        with self._silenced():
+            self._profile._prepare_trace()
+
+    def start(self) -> None:
+        with self._silenced():
+            self._profile._start_trace()
+
+    def stop(self, started: bool) -> None:
+        autograd = self._torch.autograd
+        if not started:
+            self.start()  # the only way out of warming up
+        if not autograd._profiler_enabled():  # going on would crash the job
+            raise TracingError("something in the job stopped the profiler during the window")
+        try:
+            self._end_open_ranges()
+            if self.gpu:
+                self._torch.cuda.synchronize()
+        finally:
+            # Not `__exit__`, which in some versions also builds every event in Python.
+            with self._silenced():
+                self._result = autograd._disable_profiler()
+            if hasattr(autograd.profiler, "_run_on_profiler_stop"):
+                autograd.profiler._run_on_profiler_stop()
+
+    def save(self, folder: str) -> str:
+        path = os.path.join(folder, "trace.json")
+        result, self._result = self._result, None
+        with self._silenced():
+            result.save(path)
+        return path
+
+    def watcher_for(self, code: CodeType) -> Watcher | None:
+        if code.co_name == "_call_impl" and code.co_filename.endswith(Torch.layer_file):
+            return lambda frame: frame.f_locals["self"]
+        if code is getattr(self._torch.autograd.profiler.record_function.__enter__, "__code__", None):
+            return lambda frame: self._ranges.append(frame.f_locals["self"])
+        if code.co_name == "_compile" and code.co_filename.endswith(COMPILER_FILE):
+            return lambda _: self._framework.listener.give_way("torch.compile began to compile")
+        return None
+
+    def _end_open_ranges(self) -> None:
+        """A range that ended under a later profiler would write into this one's freed events.
+
+        Ending one twice does nothing.
+        """
+        ranges, self._ranges = self._ranges, []
+        for user_range in reversed(ranges):
+            if getattr(user_range, "record", None) is not None:
+                with self._torch._C.DisableTorchFunctionSubclass():
+                    self._torch.ops.profiler._record_function_exit._RecordFunction(user_range.record)
+
+    @contextlib.contextmanager
+    def _silenced(self) -> Iterator[None]:
+        # Where the threshold cannot be reached, Kineto takes it from the environment when it first starts.
+        by_environment = not self._framework.log_level.found and "KINETO_LOG_LEVEL" not in os.environ
+        if by_environment:
+            os.putenv("KINETO_LOG_LEVEL", str(_KINETO_SILENT))
+        try:
+            with self._framework.log_level.silenced():
+                yield
+        finally:
+            if by_environment:
+                os.unsetenv("KINETO_LOG_LEVEL")

@@ -1,0 +1,263 @@
+"""Deciding when windows open and close: at step boundaries, or by the clock in a job that has no steps."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from time import monotonic_ns, time_ns
+from typing import Callable, Hashable
+
+from .frameworks.base import Framework, Options
+from .guard import raised_by_job
+from .schedule import Schedule, State
+from .steps import StepCounter
+from .visits import Visits, compiling
+from .windows import Emit, Window, failure
+
+SECOND = 1_000_000_000
+
+_TIMED_NS = SECOND // 2
+_TIMED_SPACING_NS = 10 * SECOND  # for a schedule by steps, when there are none
+_ENOUGH_NS = 3 * SECOND
+_ENOUGH_ENTRIES = 400_000
+_LONGEST_WINDOW_NS = 600 * SECOND
+_FINISH_STEP_NS = SECOND
+# How long to wait for a step before timing a window instead.
+_PATIENCE_NS = SECOND
+_PATIENCE_WITHOUT_LAYERS_NS = 3 * SECOND
+_PATIENCE_WITH_OPTIMIZER_NS = 30 * SECOND
+# CUPTI may slow the job for good, which shows only against steps from before its first use.
+_BASELINE_STEPS = 8
+_BASELINE_NS = SECOND
+
+
+class Plan:
+    """A schedule, and how far it has come. A `flexible` one may record fewer steps if they are long."""
+
+    def __init__(
+        self, request: int, schedule: Schedule, at_unix_ns: int, warms_up: bool, flexible: bool
+    ) -> None:
+        self.request = request
+        self.schedule = schedule
+        self.at_unix_ns = at_unix_ns
+        self.warms_up = warms_up
+        """Whether we choose the warm-up, as opposed to the user."""
+        self.flexible = flexible
+        self.step = -1
+        self.due_ns: int | None = None
+
+    def begins_window(self) -> bool:
+        schedule = self.schedule
+        in_cycles = self.step - schedule.skip_first
+        return in_cycles >= 0 and in_cycles % schedule.period == schedule.closed
+
+
+class Planner:
+    """The frameworks' listener. `tick` and the commands come from the agent's thread."""
+
+    def __init__(self, options: Options, longest_step_ns: int, emit: Emit) -> None:
+        self.steps = StepCounter()
+        self.plans: list[Plan] = []
+        self._options = options
+        self._longest_step_ns = longest_step_ns
+        self._emit = emit
+        self._pid = os.getpid()
+        # Never waited for by the job: a thread that finds it taken is not the one that trains, or is in a
+        # signal handler.
+        self._deciding = threading.Lock()
+        self._visits = Visits(self._arrive)
+        self._window: Window | None = None
+        self._plan: Plan | None = None
+        self._ending: tuple[str, int] | None = None
+        self._first_boundary_ns: int | None = None
+
+    @property
+    def window(self) -> Window | None:
+        window = self._window
+        return None if window is None or window.closed.is_set() else window
+
+    def ran(self, framework: Framework, source: Hashable) -> None:
+        if os.getpid() == self._pid and self._deciding.acquire(blocking=False):
+            try:
+                if self.steps.ends_step(source):
+                    self._boundary(framework)
+            finally:
+                self._deciding.release()
+
+    def read(self, duration_ns: int) -> None:
+        self.steps.add_reading(duration_ns)
+
+    def give_way(self, reason: str) -> None:
+        window = self.window
+        if window is not None:
+            window.give_way(reason)
+
+    def failed(self, error: Exception) -> None:
+        if os.getpid() == self._pid:
+            self._emit(failure(0, error), ())
+
+    def add(self, plan: Plan) -> None:
+        """A user's schedule outlasts a pause, so it is not begun again when it is sent again."""
+        if plan.warms_up or all(other.warms_up for other in self.plans):
+            self.plans.append(plan)
+
+    def wind_down(self, reason: str, patience_ns: int = _FINISH_STEP_NS) -> None:
+        """Opens no more windows, and lets an open one finish its step if that is soon."""
+        self._ending = self._ending or (reason, monotonic_ns() + patience_ns)
+        self.plans = [plan for plan in self.plans if not plan.warms_up]
+        self._visits.cancel()
+
+    def settled(self, wait_s: float = 0) -> bool:
+        """Whether no window is open, nor about to be."""
+        if not self._deciding.acquire(timeout=wait_s):
+            return False
+        self._deciding.release()
+        return self.window is None
+
+    def resume(self) -> None:
+        self._ending = self.steps.began_ns = None
+        for plan in self.plans:
+            plan.due_ns = None
+
+    def tick(self, frameworks: list[Framework], imported_late: bool) -> None:
+        now_ns, window = monotonic_ns(), self.window
+        if window is not None:
+            self._bound(window, now_ns)
+            return
+        plan = self._due_plan()
+        if plan is None or not frameworks:
+            self._visits.cancel()
+            return
+        plan.due_ns = plan.due_ns or now_ns
+        waited_ns = now_ns - max(plan.due_ns, self.steps.began_ns or 0)
+        started = [framework for framework in frameworks if framework.has_started()]
+        if waited_ns < _PATIENCE_NS and not all(framework.any_thread for framework in frameworks):
+            return
+        if self.steps.began_ns is not None or any(framework.trains() for framework in started):
+            waited_ns -= max(_PATIENCE_WITH_OPTIMIZER_NS, 5 * self.steps.latest_ns)
+        if waited_ns < 0 or not started:
+            self._visits.cancel()
+        elif started[-1].any_thread:  # a job that computes with JAX may still load its data with PyTorch
+            self._arrive(started[-1])
+        else:
+            # A job that has just started calls operators to build its model, and those are of no interest.
+            patience_ns = _PATIENCE_WITH_OPTIMIZER_NS if imported_late else _PATIENCE_WITHOUT_LAYERS_NS
+            self._visits.seek(started[now_ns // SECOND % len(started)], waited_ns > patience_ns)
+
+    def _due_plan(self) -> Plan | None:
+        now_unix_ns = time_ns()
+        return next(
+            (plan for plan in self.plans if not self._ending and plan.at_unix_ns <= now_unix_ns), None
+        )
+
+    def _bound(self, window: Window, now_ns: int) -> None:
+        if not window.framework.any_thread and window.recording.thread not in sys._current_frames():
+            window.forsake()
+            self._emit({"type": "abandoned", "request": window.request, "reason": "its thread vanished"}, ())
+        elif window.timed and window.recording.started and self._has_enough(window, _TIMED_NS):
+            window.end_soon("")
+        elif self._ending and now_ns >= self._ending[1]:
+            window.end_soon(self._ending[0])
+        elif now_ns - window.progress_ns > self._longest_step_ns:
+            window.end_soon("a step took too long")
+        elif now_ns - window.opened_ns > _LONGEST_WINDOW_NS:
+            window.end_soon("it reached the limit on time")
+
+    @staticmethod
+    def _has_enough(window: Window, enough_ns: int) -> bool:
+        lines = window.recording.lines
+        too_many = lines is not None and len(lines.entries) > _ENOUGH_ENTRIES
+        return too_many or time_ns() - window.recording.start_unix_ns > enough_ns
+
+    def _boundary(self, framework: Framework) -> None:
+        window = self.window
+        step = self.steps.end(traced=window is not None)
+        self._first_boundary_ns = self._first_boundary_ns or monotonic_ns()
+        try:
+            if window is not None and window.on_own_thread and self._plan is not None:
+                self._end_step(window, self._plan, step)
+            for plan in self.plans[:] if not self._ending else ():
+                if plan.step >= 0 or self._may_begin(plan, framework):
+                    self._begin_step(plan, framework)
+        finally:
+            self.steps.begin()
+
+    def _end_step(self, window: Window, plan: Plan, step: tuple[int, int]) -> None:
+        window.progress_ns = monotonic_ns()
+        if window.timed:
+            if window.framework.any_thread:
+                return
+            window.keep = False  # there are steps after all, so do it properly
+            window.close("")
+            plan.step, plan.at_unix_ns = -1, 0
+            self.plans += [] if plan in self.plans else [plan]
+            return
+        if window.recording.started:
+            window.recording.steps.append(step)
+        state = plan.schedule.state(plan.step)
+        if state is State.RECORD_LAST or (
+            state is State.RECORD and plan.flexible and self._has_enough(window, _ENOUGH_NS)
+        ):
+            window.close("")
+        elif self._ending:
+            window.close(self._ending[0])
+
+    def _may_begin(self, plan: Plan, framework: Framework) -> bool:
+        if plan.at_unix_ns > time_ns() or (plan.warms_up and self.window is not None):
+            return False
+        if plan.warms_up and framework.uses_gpu(self._options) and not self._options.nsight:
+            watched_ns = monotonic_ns() - (self._first_boundary_ns or 0)
+            if self.steps.count < _BASELINE_STEPS and watched_ns < _BASELINE_NS:
+                return False
+            plan.schedule = plan.schedule._replace(ready=1)
+        return True
+
+    def _begin_step(self, plan: Plan, framework: Framework) -> None:
+        plan.step += 1
+        schedule = plan.schedule
+        if not schedule.over(plan.step) and plan.begins_window() and self.window is None:
+            self._open(plan, framework, timed=False)
+        window = self.window if self._plan is plan else None
+        if schedule.over(plan.step) or (plan.warms_up and window is None):
+            self._retire(plan)
+        elif window and not window.recording.started and schedule.state(plan.step) is not State.READY:
+            self._attempt(plan, window.start)
+
+    def _arrive(self, framework: Framework) -> None:
+        if os.getpid() != self._pid or not self._deciding.acquire(blocking=False):
+            return
+        try:
+            self._visits.cancel()
+            plan = self._due_plan()
+            if plan is None or self.window or not framework.switchable() or compiling(sys._getframe()):
+                return
+            plan.step += plan.schedule.period
+            plan.at_unix_ns = time_ns() + _TIMED_SPACING_NS
+            if plan.schedule.over(plan.step + 1 + plan.schedule.skip_first):
+                self._retire(plan)
+            self._open(plan, framework, timed=True)
+            if self._window is not None and self.window is not None:
+                self._attempt(plan, self._window.start)
+        finally:
+            self._deciding.release()
+
+    def _open(self, plan: Plan, framework: Framework, timed: bool) -> None:
+        def open_window() -> None:
+            window = Window(framework, self._options, plan.request, timed, self._emit)
+            window.open()
+            self._window, self._plan = window, plan
+
+        self._attempt(plan, open_window)
+
+    def _retire(self, plan: Plan) -> None:
+        if plan in self.plans:
+            self.plans.remove(plan)
+
+    def _attempt(self, plan: Plan, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            self._emit(failure(plan.request, error), ())
+            if raised_by_job(error):
+                raise

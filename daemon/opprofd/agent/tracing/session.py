@@ -1,0 +1,123 @@
+"""One daemon's use of the job. The messages are described in daemon/sources/trace/messages.py."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from typing import Any
+
+from . import frameworks
+from .frameworks.base import Framework, Options
+from .guard import guarded
+from .planner import Plan, Planner
+from .schedule import Schedule
+from .windows import Emit, failure
+
+_ROWS_IN_MESSAGE = 400
+_CLOSE_WAIT_S = 1.0
+_DETACHED = "profiling ended"
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+class Session:
+    """Every method is called on the agent's thread."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+        self._planner: Planner | None = None
+        self._known: list[Framework] = []
+        self._watched: list[Framework] = []
+        self._watching = self._pausing = self._imported_late = False
+        self._waiting: str | None = None
+        _sessions.add(self)
+
+    def handle(self, message: dict[str, Any]) -> None:
+        kind = message["type"]
+        if kind == "watch":
+            if self._planner is None:
+                options = Options(bool(message["memory"]), message["gpu"], bool(message["nsight"]))
+                self._planner = Planner(options, int(message["longest_step_ns"]), self._emit)
+            self._planner.resume()
+            self._watching, self._pausing = True, False
+            self._watch_new_frameworks(self._planner)
+        elif kind == "trace" and self._planner is not None:
+            schedule = Schedule(**{field: int(value) for field, value in message["schedule"].items()})
+            if schedule.record < 1 or min(schedule) < 0:
+                raise ValueError(f"bad schedule {schedule}")
+            flags = bool(message["warms_up"]), bool(message["flexible"])
+            self._planner.add(Plan(int(message["request"]), schedule, int(message["at_unix_ns"]), *flags))
+        elif kind == "pause" and self._planner is not None:
+            self._planner.wind_down(_DETACHED)
+            self._pausing = True
+        else:
+            raise ValueError(f"unknown command {kind!r}")
+
+    def tick(self) -> None:
+        planner = self._planner
+        if planner is None or not self._watching:
+            return
+        self._imported_late |= self._watch_new_frameworks(planner)
+        for framework in self._watched:
+            framework.refresh()
+        planner.tick(self._watched, self._imported_late)
+        self._send_steps(planner)
+        self._say_why_waiting(planner)
+        if self._pausing and planner.settled():
+            self._unwatch()
+            self._emit({"type": "paused"}, ())
+
+    def close(self) -> None:
+        planner = self._planner
+        if planner is None:
+            return
+        planner.wind_down(_DETACHED, patience_ns=0)
+        planner.settled(_CLOSE_WAIT_S)
+        window = planner.window
+        if window is not None:
+            window.end_soon(_DETACHED)
+            window.closed.wait(_CLOSE_WAIT_S)
+        self._send_steps(planner)
+        # A window that is still open ends at its thread's next line, unless an exception has ended the
+        # following of lines: then only the hooks can end it.
+        if planner.window is None or planner.window.followed:
+            self._unwatch()
+
+    def _watch_new_frameworks(self, planner: Planner) -> bool:
+        found = frameworks.imported(self._known, planner)
+        for framework in found:
+            self._known.append(framework)
+            try:
+                framework.watch()
+                self._watched.append(framework)
+                self._watched.sort(key=lambda watched: watched.any_thread)
+            except Exception as error:
+                framework.unwatch()
+                self._emit(failure(0, error), ())
+        return bool(found)
+
+    def _unwatch(self) -> None:
+        watched, self._watched, self._known = self._watched, [], []
+        self._watching = self._pausing = False
+        for framework in watched:
+            framework.unwatch()
+
+    def _send_steps(self, planner: Planner) -> None:
+        unsent = planner.steps.rows
+        while unsent:
+            rows = [unsent.popleft() for _ in range(min(len(unsent), _ROWS_IN_MESSAGE))]
+            self._emit({"type": "steps", "rows": rows}, ())
+
+    def _say_why_waiting(self, planner: Planner) -> None:
+        waiting = "framework" if not self._watched else "step" if planner.steps.began_ns is None else ""
+        if waiting != self._waiting:
+            self._waiting = waiting
+            self._emit({"type": "waiting", "for": waiting}, ())
+
+
+def _after_fork() -> None:
+    for session in list(_sessions):
+        session._unwatch()
+
+
+os.register_at_fork(after_in_child=guarded(_after_fork, lambda _: None))

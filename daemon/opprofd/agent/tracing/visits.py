@@ -1,0 +1,79 @@
+"""Getting a turn on the thread that runs the model, in a job that has no steps to hook."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+import traceback
+from typing import Any, Callable
+
+from .frameworks.base import COMPILER_FILE, Framework
+from .guard import uncompiled
+from .patches import Patches
+
+# The interpreter holds no reference to what waits in its queue, so this one does, for good.
+_errand: Any = None
+
+
+class _Errand:
+    """What the main thread runs at its next safe point.
+
+    The queued C function is PyObject_IsTrue, which has the signature and the results that the queue expects.
+    Unlike a ctypes callback, it lets a KeyboardInterrupt through to the job.
+    """
+
+    def __init__(self) -> None:
+        self.task: Callable[[], Any] | None = None
+
+    def __bool__(self) -> bool:
+        task, self.task = self.task, None
+        if task is not None:
+            task()
+        return False
+
+
+def _ask_main_thread(task: Callable[[], Any]) -> None:
+    global _errand
+    if _errand is None:
+        _errand = _Errand()
+        ctypes.pythonapi["Py_IncRef"](ctypes.py_object(_errand))
+    uncompiled(_Errand.__bool__)
+    queued, _errand.task = _errand.task is not None, task
+    api = ctypes.pythonapi
+    if not queued and api["Py_AddPendingCall"](api["PyObject_IsTrue"], ctypes.py_object(_errand)) != 0:
+        _errand.task = None
+
+
+def compiling(frame: Any) -> bool:
+    return _runs_file(frame, COMPILER_FILE)
+
+
+def _runs_file(top: Any, ending: str) -> bool:
+    return any(frame.f_code.co_filename.endswith(ending) for frame, _ in traceback.walk_stack(top))
+
+
+class Visits:
+    """`arrive(framework)` is called on a thread of the job, maybe later than is of use."""
+
+    def __init__(self, arrive: Callable[[Framework], None]) -> None:
+        self._arrive = arrive
+        self._patches = Patches()
+
+    def seek(self, framework: Framework, even_without_layers: bool) -> None:
+        """To be called again and again until it has worked."""
+        self.cancel()
+        stacks = sys._current_frames()
+        if any(map(compiling, stacks.values())):
+            return
+        arrive = framework.guarded(lambda *_: self._arrive(framework))
+        in_layers = {thread for thread, top in stacks.items() if _runs_file(top, framework.layer_file)}
+        if threading.main_thread().ident in in_layers or (even_without_layers and not in_layers):
+            _ask_main_thread(arrive)
+        elif in_layers or "torch._dynamo" not in sys.modules:
+            # A compiler that met this wrapper would break its graph, so where there is one, the wrapper is
+            # set only while a thread is seen calling layers, and the first call removes it.
+            self._patches.wrap(framework.layer_class(), "__call__", arrive)
+
+    def cancel(self) -> None:
+        self._patches.undo()

@@ -1,0 +1,149 @@
+"""Opening and closing the one window that a process can have, and sending off what it recorded."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import weakref
+from time import monotonic_ns
+from typing import Any, Callable, Sequence
+
+from .frameworks.base import USERS_PROFILER, Framework, Options
+from .guard import TracingError, explain, guarded, raised_by_job
+from .lines import JOB_ENDED
+from .recording import Recording
+
+Emit = Callable[[dict, Sequence[int]], None]  # type: ignore[type-arg]
+
+_GIVE_WAY_S = 2.0
+
+_in_process: weakref.WeakSet[Window] = weakref.WeakSet()
+
+
+class Window:
+    """Any thread may ask for it to end. It ends on its own thread, unless its framework does not mind."""
+
+    def __init__(self, framework: Framework, options: Options, request: int, timed: bool, emit: Emit) -> None:
+        self.framework = framework
+        self.request = request
+        self.timed = timed
+        self.opened_ns = self.progress_ns = monotonic_ns()
+        self.closed = threading.Event()
+        self.keep = True
+        self.recording = Recording(framework, options, self.end_soon)
+        self._emit = emit
+        self._closing = threading.Lock()
+        self._at_exit = guarded(lambda: self.end_soon(JOB_ENDED), lambda _: None)
+
+    def open(self, need_lines: bool = True) -> None:
+        if any(not other.closed.is_set() for other in _in_process):
+            raise TracingError("an earlier window is still open, because its thread is blocked")
+        if need_lines and self.recording.lines is None and not self.framework.any_thread:
+            raise TracingError(
+                "a debugger or a coverage tool is tracing the training thread", "run without it"
+            )
+        self.recording.prepare()
+        _in_process.add(self)
+        atexit.register(self._at_exit)
+        self._emit({"type": "opened", "request": self.request}, ())
+
+    def start(self) -> None:
+        try:
+            self.recording.start()
+        except BaseException:
+            self.keep = False
+            self.close("")
+            raise
+
+    @property
+    def on_own_thread(self) -> bool:
+        return self.framework.any_thread or threading.get_ident() == self.recording.thread
+
+    @property
+    def followed(self) -> bool:
+        """Whether the thread's lines still reach us."""
+        return self.recording.lines is not None and self.recording.lines.following
+
+    def end_soon(self, reason: str) -> None:
+        """Now, if that is safe here, or else at the first safe line of the window's thread."""
+        if self.on_own_thread and self.framework.switchable():
+            self.close(reason)
+        elif self.recording.lines:
+            self.recording.lines.interrupt(reason)
+
+    def give_way(self, reason: str) -> None:
+        self.end_soon(reason)
+        if self.framework.any_thread or not self.on_own_thread:
+            self.closed.wait(_GIVE_WAY_S)
+        if reason == USERS_PROFILER and not self.closed.is_set():
+            self.keep = False  # exporting after theirs has run would crash the job
+
+    def close(self, partial_reason: str) -> None:
+        if not self._closing.acquire(blocking=False):
+            return
+        try:
+            self.recording.stop()
+            if self.keep and self.recording.started:
+                self._deliver(partial_reason)
+            else:
+                self._emit({"type": "abandoned", "request": self.request, "reason": partial_reason}, ())
+        except Exception as error:
+            self._emit(failure(self.request, error), ())
+            if raised_by_job(error):
+                raise
+        finally:
+            self.closed.set()
+            if partial_reason != JOB_ENDED:  # atexit may be going through its list
+                atexit.unregister(self._at_exit)
+
+    def forsake(self) -> None:
+        """In a forked child, or once its thread has gone."""
+        self.keep = False
+        self._emit = lambda *_: None
+        if threading.get_ident() == self.recording.thread and not self.recording.profiler.gpu:
+            self.close("")
+        elif threading.get_ident() == self.recording.thread and self.recording.lines:
+            self.recording.lines.stop()
+        self._closing.acquire(blocking=False)
+        self.closed.set()
+
+    def _deliver(self, partial_reason: str) -> None:
+        recording, profiler = self.recording, self.recording.profiler
+        descriptors = recording.export(partial_reason) if profiler.records else ()
+        message = {
+            "type": "capture",
+            "request": self.request,
+            "timed": self.timed,
+            "gpu": profiler.gpu,
+            "caveat": profiler.caveat,
+            "partial_reason": partial_reason,
+            "duration_ns": recording.end_unix_ns - recording.start_unix_ns,
+            "step_durations_ns": [duration for _, duration in recording.steps],
+            "stall_ns": recording.stall_ns,
+            "logging_ns": recording.logging_cost_ns(),
+        }
+        self._emit(message, descriptors)
+
+
+def failure(request: int, error: Exception) -> dict[str, Any]:
+    explained = explain(error)
+    return {"type": "failed", "request": request, "cause": explained.cause, "remedy": explained.remedy}
+
+
+def _before_fork() -> None:
+    """A child would go on profiling for as long as it lives, and could not safely stop CUPTI."""
+    for window in list(_in_process):
+        if not window.closed.is_set():
+            window.give_way("the job forked")
+
+
+def _after_fork() -> None:
+    for window in list(_in_process):
+        if not window.closed.is_set():
+            window.forsake()
+
+
+os.register_at_fork(
+    before=guarded(_before_fork, lambda _: None), after_in_child=guarded(_after_fork, lambda _: None)
+)

@@ -1,0 +1,47 @@
+"""What a traced window cost the job, measured against its untraced steps."""
+
+from collections import deque
+from statistics import median
+
+from opprofd.daemon.sources.trace.messages import Capture
+
+_RECENT_STEPS = 32
+_FEWEST_BEFORE = 5
+_LASTING_SLOWDOWN = 1.05
+
+
+class Costs:
+    def __init__(self) -> None:
+        self._untraced: deque[int] = deque(maxlen=_RECENT_STEPS)
+        self._before_cupti: list[int] | None = None
+        self._since_cupti = 0
+        self._before_window: list[int] = []
+
+    def add_step(self, duration_ns: int, traced: bool) -> None:
+        if not traced:
+            self._untraced.append(duration_ns)
+            self._since_cupti += 1
+
+    def window_opened(self) -> None:
+        self._before_window = list(self._untraced)
+
+    def cupti_used(self) -> None:
+        if self._before_cupti is None:
+            self._before_cupti, self._since_cupti = self._before_window, 0
+
+    def of(self, capture: Capture) -> int:
+        """The stall, and the longer steps. With no steps to compare, what the agent measured of its own log."""
+        traced = capture.step_durations_ns
+        slower_ns = sum(traced) - len(traced) * round(median(self._untraced)) if self._untraced else 0
+        # A step that is long for its own reasons, such as an epoch's first, is not our doing.
+        typical_ns = len(traced) * round(median(traced) - median(self._untraced)) if slower_ns else 0
+        return capture.stall_ns + max(min(slower_ns, typical_ns), capture.logging_ns)
+
+    def lasting_slowdown(self) -> float | None:
+        """By how much steps have been slower since CUPTI was first used. It is given once, and only if clear."""
+        before = self._before_cupti
+        if before is None or len(before) < _FEWEST_BEFORE or self._since_cupti != _RECENT_STEPS:
+            return None
+        factor = median(self._untraced) / max(median(before), 1)
+        lower_quartile = sorted(self._untraced)[_RECENT_STEPS // 4]
+        return factor - 1 if factor >= _LASTING_SLOWDOWN and lower_quartile > median(before) else None

@@ -1,0 +1,105 @@
+"""What the daemon and the agent's tracing session say to each other. The agent's side is untrusted."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from opprofd.analysis.errors import OpprofdError
+
+_Ns = Annotated[int, msgspec.Meta(ge=0, lt=2**50)]
+_UnixNs = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+_Text = Annotated[str, msgspec.Meta(max_length=1000)]
+
+
+class _Message(msgspec.Struct, frozen=True, tag=str.lower):
+    pass
+
+
+class Watch(_Message, frozen=True):
+    """To the agent: hook the frameworks and count steps. It also resumes after a pause."""
+
+    memory: bool
+    gpu: bool | None
+    nsight: bool
+    longest_step_ns: int
+
+
+class Trace(_Message, frozen=True):
+    """To the agent: follow a schedule whose step 0 is the first to begin after `at_unix_ns`."""
+
+    request: int
+    schedule: dict[str, int]
+    at_unix_ns: int = 0
+    warms_up: bool = False
+    """It is one window, and the agent adds a warm-up step if the GPU needs one."""
+    flexible: bool = False
+    """Fewer steps will do if they are long."""
+
+
+class Pause(_Message, frozen=True):
+    """To the agent: end any open window, remove the hooks, and answer `Paused`."""
+
+
+class Steps(_Message, frozen=True):
+    rows: Annotated[list[tuple[_UnixNs, _Ns, _Ns | None, bool]], msgspec.Meta(max_length=1000)]
+    """Each step's end, its duration, its time in the loader, and whether it was traced."""
+
+
+class Waiting(_Message, frozen=True):
+    what: Literal["framework", "step", ""] = msgspec.field(name="for")
+
+
+class Opened(_Message, frozen=True):
+    """One of Capture, Abandoned and Failed follows."""
+
+    request: int
+
+
+class Capture(_Message, frozen=True):
+    """It comes with descriptors of the trace and of the notes, except under Nsight."""
+
+    request: int
+    timed: bool
+    gpu: bool
+    caveat: _Text
+    partial_reason: _Text
+    duration_ns: _Ns
+    step_durations_ns: Annotated[
+        list[Annotated[int, msgspec.Meta(ge=0, lt=2**44)]], msgspec.Meta(max_length=100_000)
+    ]
+    stall_ns: _Ns
+    logging_ns: _Ns
+    """What following the Python lines cost, by the agent's measure of one entry."""
+
+
+class Abandoned(_Message, frozen=True):
+    """The window ended with nothing to keep. With no reason, the agent will try again by itself."""
+
+    request: int
+    reason: _Text
+
+
+class Failed(_Message, frozen=True):
+    request: int
+    """0 if the failure belongs to no request."""
+    cause: _Text
+    remedy: _Text
+
+
+class Paused(_Message, frozen=True):
+    pass
+
+
+Command = Watch | Trace | Pause
+Report = Steps | Waiting | Opened | Capture | Abandoned | Failed | Paused
+
+
+def encode(command: Command) -> dict[str, Any]:
+    return msgspec.to_builtins(command)  # type: ignore[no-any-return]
+
+
+def decode(message: dict[str, Any]) -> Report:
+    try:
+        return msgspec.convert(message, Report)  # type: ignore[no-any-return]
+    except (msgspec.ValidationError, UnicodeError):
+        raise OpprofdError("the agent sent a message that cannot be read") from None

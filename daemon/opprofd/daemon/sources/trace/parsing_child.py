@@ -1,0 +1,52 @@
+"""The child process of `parsing.Parser`. Its arguments are pairs of descriptors: a trace and its notes."""
+
+import contextlib
+import os
+import resource
+import signal
+import sys
+import time
+import traceback
+
+import msgspec
+
+from opprofd.analysis.errors import OpprofdError
+from opprofd.analysis.traces import summarize
+from opprofd.analysis.traces.captures import read_capture
+from opprofd.daemon.sources.trace.parsing import TIMEOUT_S, Parsed
+
+_MAX_MEMORY_BYTES = 8 * 2**30
+_NICENESS = 5
+
+
+def parse(trace: int, notes: int) -> Parsed:
+    try:
+        with os.fdopen(trace, "rb") as trace_file, os.fdopen(notes, "rb") as notes_file:
+            events = read_capture(trace_file, notes_file)
+        return Parsed(summarize(events).SerializeToString(), events.encode())
+    except OpprofdError as error:
+        return Parsed(cause=error.cause, remedy=error.remedy)
+    except MemoryError:
+        return Parsed(cause="reading the trace took too much memory", remedy="trace fewer steps")
+    except Exception as error:
+        traceback.print_exc()
+        return Parsed(cause=f"internal error: {type(error).__name__}", remedy="please report it with the log")
+
+
+def main() -> None:
+    signal.alarm(TIMEOUT_S)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.nice(_NICENESS)
+    with contextlib.suppress(ValueError):  # the limit is lower already
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
+    descriptors = list(map(int, sys.argv[1:]))
+    results, spent_ns = [], 0
+    for trace, notes in zip(descriptors[::2], descriptors[1::2], strict=True):
+        results.append(parse(trace, notes))
+        results[-1].cpu_ns = time.process_time_ns() - spent_ns
+        spent_ns += results[-1].cpu_ns
+    sys.stdout.buffer.write(msgspec.msgpack.encode(results))
+
+
+if __name__ == "__main__":
+    main()

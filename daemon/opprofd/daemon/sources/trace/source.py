@@ -1,0 +1,320 @@
+"""One process's traced windows and counted steps."""
+
+import logging
+import threading
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from opprofd.analysis.errors import OpprofdError
+from opprofd.analysis.text import printable
+from opprofd.analysis.units import SECOND
+from opprofd.analysis.windows import Draft
+from opprofd.daemon.sources.base import Plan, Source, now_ns
+from opprofd.daemon.sources.trace import messages
+from opprofd.daemon.sources.trace.connection import Connection
+from opprofd.daemon.sources.trace.costs import Costs
+from opprofd.daemon.sources.trace.ledger import Ledger
+from opprofd.daemon.sources.trace.pacing import Pacing
+from opprofd.daemon.sources.trace.parsing import Parsed, Parser, close_all
+from opprofd.daemon.targets.target import Target
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
+from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK
+from opprofd.protos.v1.window_pb2 import Window
+
+log = logging.getLogger(__name__)
+
+_ANSWER_PATIENCE_S = 3
+_EXPORT_PATIENCE_S = 10
+_PARSE_PATIENCE_S = 28
+_QUIET_WAIT_NS = 60 * SECOND
+"""A job may take this long to start before we call it a problem that no window has come."""
+_MOST_BLIND_WINDOWS = 3
+
+_LAUNCHES_WITHOUT_KERNELS = "launches without kernels"
+_NORMAL_ENDS = ("profiling ended", "the job ended", "the training thread ended")
+_WAITING = {
+    "framework": ("the process has not imported PyTorch, Paddle or JAX", "sampling needs none of them"),
+    "step": ("no step has ended since the agent was loaded", "profile for longer, or see `opprofd dump`"),
+    "": ("no step ended between the request and now", "profile for longer, or see `opprofd dump`"),
+}
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What the sources of one job have in common. `changed` guards all their state, and the pacing."""
+
+    changed: threading.Condition
+    watch: messages.Watch
+    pacing: Pacing
+    parser: Parser
+    store_events: Callable[[str, bytes], None]
+    counts_only: bool
+
+
+class TraceSource(Source):
+    name = "trace"
+
+    def __init__(self, target: Target, shared: Shared) -> None:
+        self.target = target
+        self.running = False
+        self.closed = False
+        self.asked_before = False
+        """Whether it has had its first automatic window, or its schedule."""
+        self.requests: dict[int, int] = {}
+        """When each unanswered request was due."""
+        self._shared = shared
+        self._connection: Connection | None = None
+        self._ledger = Ledger()
+        self._costs = Costs()
+        self._watching = False
+        self._waiting_for = "step"
+        self._opened_ns: int | None = None
+        self._parsing = 0
+        self._answers = 0
+        self._blind_windows = 0
+        self._counted_cpu_ns = 0
+        self._started_ns = 0
+
+    @property
+    def loading(self) -> bool:
+        return self.running and self._connection is not None and self._connection.loading
+
+    @property
+    def ready(self) -> bool:
+        return (
+            self.running and self._watching and self._is_trainer and self._blind_windows < _MOST_BLIND_WINDOWS
+        )
+
+    @property
+    def in_flight(self) -> bool:
+        return self._opened_ns is not None or self._parsing > 0
+
+    @property
+    def _is_trainer(self) -> bool:
+        return self.target.process.role == ROLE_TRAINER
+
+    def start(self, plan: Plan) -> None:
+        with self._shared.changed:
+            self.running, self._started_ns = True, now_ns()
+            self.follow_role()
+            self._link_changed()
+
+    def follow_role(self) -> None:
+        if self.running and self._connection is None and self._is_trainer:
+            self._connection = Connection(self.target, self._receive, self._link_changed)
+            self._connection.open()
+
+    def ask(self, command: messages.Trace, due_ns: int) -> None:
+        if self._connection is not None and self._connection.send(command):
+            self.requests[command.request] = due_ns
+
+    def collect(self, draft: Draft, following: Plan | None) -> None:
+        with self._shared.changed:
+            if following is None:
+                self._pause()
+            ledger, self._ledger = self._ledger, Ledger()
+            if self._connection is not None and (self._is_trainer or ledger.captures):
+                ledger.write(draft)
+                self._write_status(draft, ledger, self._connection, pausing=following is None)
+            if following is None:
+                self.asked_before &= bool(self._answers) or not self.requests
+                self.requests.clear()
+
+    def close(self) -> None:
+        with self._shared.changed:
+            self.running, self.closed = False, True
+        if self._connection is not None:
+            self._connection.close()
+
+    def _pause(self) -> None:
+        self.running = False
+        changed, connection = self._shared.changed, self._connection
+        if connection is not None and self._watching:
+            connection.send(messages.Pause())
+            changed.wait_for(lambda: not self._watching, _ANSWER_PATIENCE_S)
+            changed.wait_for(lambda: self._opened_ns is None, _EXPORT_PATIENCE_S)
+        self._watching = False
+        if not changed.wait_for(lambda: not self._parsing, _PARSE_PATIENCE_S):
+            self._fail("profiling ended before a trace had been read", "trace fewer steps")
+        elif self._opened_ns is not None:
+            self._fail("profiling ended while the traced thread was blocked", "see `opprofd dump`")
+
+    def _write_status(self, draft: Draft, ledger: Ledger, connection: Connection, pausing: bool) -> None:
+        state, (reason, remedy) = (
+            SOURCE_STATE_DEGRADED,
+            ledger.problem or self._unanswered(pausing) or ("", ""),
+        )
+        if connection.failure is not None and not ledger.captures:
+            state, reason, remedy = SOURCE_STATE_OFF, connection.failure.cause, connection.failure.remedy
+        elif self._blind_windows >= _MOST_BLIND_WINDOWS and not ledger.captures:
+            state, (reason, remedy) = (
+                SOURCE_STATE_OFF,
+                _no_kernels("in several windows, so tracing has stopped"),
+            )
+        elif not reason:
+            state, reason = SOURCE_STATE_OK, ledger.remark
+        status = self.add_status(draft, state, reason, remedy)
+        status.method, status.expected, status.samples = (
+            connection.method,
+            ledger.opened,
+            len(ledger.captures),
+        )
+        status.failed, status.dropped = ledger.failed, ledger.dropped
+        spent_ns, self._counted_cpu_ns = connection.cpu_ns - self._counted_cpu_ns, connection.cpu_ns
+        status.cost_cpu_ns = ledger.cpu_ns + spent_ns
+
+    def _unanswered(self, pausing: bool) -> tuple[str, str] | None:
+        """A request that yields nothing must not pass in silence."""
+        assert self._connection is not None
+        if self._connection.loading:
+            return ("the agent had not been loaded yet", "profile for longer") if pausing else None
+        expecting = list(self.requests.values()) if not self.in_flight else []
+        if self._shared.counts_only and self._waiting_for:
+            expecting.append(self._started_ns)
+        waited_ns = now_ns() - min(expecting, default=now_ns() + 1)
+        if waited_ns >= (0 if pausing and not self._answers else _QUIET_WAIT_NS):
+            return _WAITING[self._waiting_for]
+        return None
+
+    def _link_changed(self) -> None:
+        with self._shared.changed:
+            connection = self._connection
+            if connection is not None and connection.link is None:
+                if self._opened_ns is not None:
+                    ended = "the job ended" if connection.failure is None else "the agent went away"
+                    self._fail(f"{ended} during a window, before it could save the trace")
+                self._watching, self._opened_ns = False, None
+                if connection.failure is not None:
+                    self.asked_before &= not self.requests
+                    self.requests.clear()
+            elif connection is not None and self.running and not self._watching:
+                self._watching = connection.send(self._shared.watch)
+            self._shared.changed.notify_all()
+
+    def _receive(self, report: messages.Report, descriptors: list[int]) -> None:
+        if not isinstance(report, messages.Capture):
+            close_all(descriptors)
+        with self._shared.changed:
+            if isinstance(report, messages.Steps):
+                self._add_steps(report)
+                return
+            if isinstance(report, messages.Waiting):
+                self._waiting_for = report.what
+            elif isinstance(report, messages.Opened):
+                self._opened_ns = now_ns()
+                self._ledger.opened += 1
+                self._costs.window_opened()
+            elif isinstance(report, messages.Paused):
+                self._watching &= self.running
+            elif isinstance(report, messages.Capture):
+                self._captured(report, descriptors)
+            else:
+                self._lost(report)
+            self._shared.changed.notify_all()
+
+    def _add_steps(self, report: messages.Steps) -> None:
+        self._ledger.add_steps(report)
+        for _, duration_ns, _, traced in report.rows:
+            self._costs.add_step(duration_ns, traced)
+            if slowdown := self._costs.lasting_slowdown():
+                cause = (
+                    f"steps have been {slowdown:.0%} slower since CUPTI was first used, and it stays loaded"
+                )
+                self._ledger.problem = (cause, "only a restart of the job unloads it")
+
+    def _lost(self, report: messages.Abandoned | messages.Failed) -> None:
+        if report.request:
+            self._opened_ns = None
+        if isinstance(report, messages.Failed):
+            self.requests.pop(report.request, None)
+            self._fail(printable(report.cause), printable(report.remedy))
+        elif report.reason and not (report.reason in _NORMAL_ENDS and self._answers):
+            self.requests.pop(report.request, None)
+            self._fail(f"a window gave no trace: {printable(report.reason)}")
+
+    def _fail(self, cause: str, remedy: str = "") -> None:
+        self._answers += 1
+        self._ledger.failed += 1
+        self._ledger.problem = (cause, remedy)
+        self._shared.pacing.failed(now_ns())
+
+    def _captured(self, capture: messages.Capture, descriptors: list[int]) -> None:
+        times = self._opened_ns or now_ns(), now_ns()
+        self._opened_ns = None
+        self.requests.pop(capture.request, None)
+        if capture.gpu:
+            self._costs.cupti_used()
+        if self._shared.watch.nsight:
+            close_all(descriptors)
+            window = Window()
+            window.traced.captures, window.traced.duration_ns = 1, capture.duration_ns
+            self._keep(window, capture, times, 0)
+            return
+        try:
+            self._shared.parser.submit(descriptors, partial(self._parsed, capture, times))
+            self._parsing += 1
+        except OpprofdError as error:
+            self._fail(error.cause, error.remedy)
+
+    def _parsed(self, capture: messages.Capture, times: tuple[int, int], parsed: Parsed) -> None:
+        window = Window.FromString(parsed.window)
+        traced = window.traced
+        has_work = bool(traced.operators or traced.kernels or traced.collectives)
+        if has_work:
+            traced.capture_series[0].id = uuid.uuid4().hex
+            try:
+                self._shared.store_events(traced.capture_series[0].id, parsed.events)
+            except Exception:
+                log.exception("the events of a traced window were not stored")
+        with self._shared.changed:
+            self._parsing -= 1
+            self._ledger.cpu_ns += parsed.cpu_ns
+            if has_work:
+                self._keep(window, capture, times, parsed.cpu_ns)
+            elif parsed.cause:
+                self._fail(parsed.cause, parsed.remedy)
+            elif not (capture.partial_reason in _NORMAL_ENDS and self._answers):
+                cut = (
+                    f", and was cut short: {printable(capture.partial_reason)}"
+                    if capture.partial_reason
+                    else ""
+                )
+                self._fail(f"a window held no operators{cut}", "it is tried again")
+            self._shared.changed.notify_all()
+
+    def _keep(self, window: Window, capture: messages.Capture, times: tuple[int, int], parse_ns: int) -> None:
+        ledger, traced = self._ledger, window.traced
+        traced.steps = len(capture.step_durations_ns)
+        traced.stall_ns, traced.cost_ns = capture.stall_ns, self._costs.of(capture)
+        self._answers += 1
+        ledger.captures.append(window)
+        ledger.dropped += sum(loss.count for loss in traced.losses)
+        if capture.partial_reason and not traced.steps:
+            self._shared.pacing.failed(now_ns())
+        else:  # reading the trace takes a core from the job's machine, so it counts too
+            self._shared.pacing.traced(*times, traced.cost_ns + parse_ns)
+
+        blind = not traced.kernels and any(loss.kind == _LAUNCHES_WITHOUT_KERNELS for loss in traced.losses)
+        self._blind_windows = self._blind_windows + 1 if blind else 0
+        cut_short = f"a window was cut short: {printable(capture.partial_reason)}"
+        if blind:
+            ledger.problem = _no_kernels("in a window")
+        elif capture.partial_reason and capture.partial_reason not in _NORMAL_ENDS:
+            ledger.problem = (cut_short, "")
+        elif capture.caveat:
+            ledger.problem = (printable(capture.caveat), "")
+        elif traced.losses:
+            ledger.problem = (f"a trace had {traced.losses[0].kind}", "")
+        elif capture.partial_reason:
+            ledger.remark = cut_short
+        elif capture.timed:
+            ledger.remark = "the job showed no steps, so its windows are timed"
+
+
+def _no_kernels(where: str) -> tuple[str, str]:
+    return (
+        f"CUPTI gave launches but no kernels {where}",
+        "another profiler may hold CUPTI; under Nsight, use --trace-with nsight",
+    )
