@@ -3,6 +3,7 @@
 # binds nothing and uses no plain builtin. A fork inherits queued calls, hence the PID.
 try:
     if f"{__import__('posix').getpid()}" == "@PID@" and f"{__import__('time').time_ns():020}" < "@DEADLINE@":
+        __import__("threading")  # it takes the thread that first imports it for the main one
         __import__("_thread").start_new_thread(__import__("builtins").exec, ("@UNPACK@", {}))
 except:  # noqa: E722
     pass

@@ -9,6 +9,7 @@ import os
 import re
 import signal
 import sys
+import threading  # noqa: F401  (if our thread were first to import it, the job would wait for us at exit)
 import warnings
 from typing import Any
 
@@ -69,7 +70,7 @@ def _at_exit() -> None:
 
 def _before_fork() -> None:
     """Python 3.12 warns of a fork with threads. The job hears of it only if it has threads of its own."""
-    if sys.version_info < (3, 12):  # noqa: UP036
+    if sys.version_info < (3, 12):
         return
     with contextlib.suppress(Exception):
         filters: Any = warnings.filters

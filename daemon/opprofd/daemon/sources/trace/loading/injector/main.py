@@ -1,0 +1,48 @@
+"""The injector's process: one JSON request on stdin, one JSON answer on stdout."""
+
+import json
+import os
+import signal
+import sys
+import time
+
+from . import Refusal
+from .memory import Memory
+from .queueing import Injection
+from .self_test import self_test
+
+# If a stop or a call takes this much too long we die, and the net finishes the call without us.
+_GRACE_S = 15
+
+
+def main() -> None:
+    daemon = os.getppid()
+    try:
+        request = json.load(sys.stdin)
+    except ValueError:  # the daemon was killed while it wrote
+        return
+    deadline = time.monotonic() + request["timeout_s"]
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    signal.alarm(int(request["timeout_s"]) + _GRACE_S)
+    answer: dict[str, object] = {}
+    try:
+        if request["self_test"]:
+            self_test()
+        answer["proven"] = True
+        if "pid" in request and os.getppid() == daemon:
+            with Memory(request["pid"], writable=True) as memory:
+                injection = Injection(
+                    request["pid"], request["start_ticks"], memory, request["text"].encode()
+                )
+                answer["address"] = injection.queue(
+                    lambda: time.monotonic() < deadline and os.getppid() == daemon
+                )
+    except Refusal as refusal:
+        answer["refusal"] = refusal.args
+    except (ProcessLookupError, FileNotFoundError, ChildProcessError):
+        answer["refusal"] = ["it has ended"]
+    except OSError as error:
+        answer["refusal"] = [str(error)]
+    print(json.dumps(answer))

@@ -1,0 +1,96 @@
+"""Stops the main thread at a safe point and has it call Py_AddPendingCall(PyRun_SimpleString, text)."""
+
+import random
+import time
+from collections.abc import Callable
+
+from . import Refusal
+from .calls import Caller
+from .interpreter import find_interpreter
+from .libc import find_libc
+from .memory import Memory, read_mappings
+from .safe_point import SafePoints
+from .tracee import Stop, Tracee
+
+_RETRY_S = 0.004
+_MAPS_MAX_AGE_S = 0.5
+_START_TICKS = 19  # of the fields that follow the name in /proc/PID/stat
+_USE_RUN = "start the job with `opprofd run --trace`"
+
+
+class _NotNow(Refusal):
+    """It may pass. The last one is the cause if time runs out."""
+
+
+class Injection:
+    def __init__(self, pid: int, start_ticks: int, memory: Memory, text: bytes) -> None:
+        self._pid = pid
+        self._memory = memory
+        self._text = text + b"\0"
+        # The memory was opened first, so it is that of the process that we were asked for.
+        if int(self._stat()[_START_TICKS]) != start_ticks:
+            raise ProcessLookupError
+        mappings = read_mappings(pid)
+        self._interpreter = find_interpreter(pid, memory, mappings)
+        self._libc = find_libc(memory, mappings)
+        self._is_initialized, self._add_pending_call, self._run_string = map(
+            self._interpreter.address_of, ("Py_IsInitialized", "Py_AddPendingCall", "PyRun_SimpleString")
+        )
+        self._text_address: int | None = None
+
+    def queue(self, go_on: Callable[[], bool]) -> int:
+        """Tries for as long as `go_on()`, and returns the address of the text."""
+        maps_read_at = -_MAPS_MAX_AGE_S
+        while True:
+            if time.monotonic() - maps_read_at >= _MAPS_MAX_AGE_S:
+                safe_points = SafePoints(read_mappings(self._pid), self._interpreter.path)
+                maps_read_at = time.monotonic()
+            try:
+                return self._attempt(safe_points)
+            except _NotNow:
+                time.sleep(_RETRY_S * random.uniform(0.5, 1.5))  # never in step with the job's loop
+                if not go_on():
+                    raise
+
+    def _stat(self) -> list[bytes]:
+        with open(f"/proc/{self._pid}/stat", "rb") as stat:
+            return stat.read().rpartition(b")")[2].split()
+
+    def _attempt(self, safe_points: SafePoints) -> int:
+        state = self._stat()[0]
+        if state in b"ZX":
+            raise ProcessLookupError
+        if state == b"D":
+            raise _NotNow("its main thread is in uninterruptible sleep", "see where with `opprofd dump`")
+        try:
+            tracee = Tracee(self._pid)
+        except PermissionError:  # we could open its memory, so it is most likely the native sampler's moment
+            raise _NotNow("ptrace is refused, or another tracer holds it", _USE_RUN) from None
+        tracee.interrupt()
+        stop = tracee.wait()
+        try:
+            if stop is Stop.GROUP:
+                raise Refusal("it is stopped", "continue it first")
+            if stop is not Stop.INTERRUPT or not safe_points.allow(tracee.registers()):
+                raise _NotNow(
+                    "its main thread never left the interpreter, where a call is not safe", _USE_RUN
+                )
+            caller = Caller(tracee, self._memory, self._libc)
+            try:
+                return self._make_calls(caller)
+            finally:
+                caller.restore()
+        finally:
+            tracee.detach()
+
+    def _make_calls(self, caller: Caller) -> int:
+        if not caller.call(self._is_initialized):
+            raise _NotNow("its Python is starting or exiting", "try again once it runs")
+        if self._text_address is None:
+            self._text_address = caller.allocate(len(self._text))
+            if self._text_address is None:
+                raise Refusal("it cannot map any more memory", _USE_RUN)
+            self._memory.write(self._text_address, self._text)
+        if caller.call(self._add_pending_call, self._run_string, self._text_address) != 0:
+            raise _NotNow("its queue of pending calls stays full", _USE_RUN)
+        return self._text_address

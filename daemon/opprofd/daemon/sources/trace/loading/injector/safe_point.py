@@ -1,0 +1,50 @@
+"""Where the main thread may be made to call Py_AddPendingCall.
+
+Not where it may hold the lock of the pending calls, since that would deadlock: so not inside Python, nor in
+what Python calls while it holds that lock.
+"""
+
+import bisect
+import errno
+import re
+
+from .frame import RESTART_CODES
+from .memory import Mapping
+from .tracee import Registers
+
+# Allocators are here for their restartable sequences, which must not be resumed midway.
+_UNSAFE_LIBRARY = re.compile(r"(libpython|libc[.-]|libpthread|librt[.-]|librseq|ld-|lib\w*malloc|\[).*")
+# futex, sched_yield, gettimeofday and clock_gettime: what a lock's holder may call without blocking.
+_LOCKING_SYSCALLS = frozenset({202, 24, 96, 228})
+_USER_CS_64 = 0x33
+_STACK_NEEDED_BYTES = 64 * 1024
+
+
+class SafePoints:
+    def __init__(self, mappings: list[Mapping], interpreter_path: str) -> None:
+        self._mappings = mappings
+        self._starts = [mapping.start for mapping in mappings]
+        self._interpreter_path = interpreter_path
+
+    def allow(self, registers: Registers) -> bool:
+        if registers.cs != _USER_CS_64 or not self._has_stack(registers.rsp):
+            return False
+        if registers.orig_rax >= 0:
+            blocked = registers.rax in RESTART_CODES or registers.rax == -errno.EINTR
+            return blocked or registers.orig_rax not in _LOCKING_SYSCALLS
+        code = self._mapping_at(registers.rip)
+        return bool(code and code.path != self._interpreter_path and not _UNSAFE_LIBRARY.match(code.name))
+
+    def _has_stack(self, pointer: int) -> bool:
+        """A coroutine's or a signal handler's stack may be small, or lie in the heap among other data."""
+        stack = self._mapping_at(pointer)
+        if stack is None or stack.path == "[stack]":
+            return stack is not None
+        # A process that was forked from a thread runs on that thread's stack, which has a guard below it.
+        guard = self._mapping_at(stack.start - 1)
+        guarded = guard is not None and guard.permissions.startswith("---")
+        return guarded and not stack.path and pointer - stack.start >= _STACK_NEEDED_BYTES
+
+    def _mapping_at(self, address: int) -> Mapping | None:
+        mapping = self._mappings[bisect.bisect(self._starts, address) - 1]
+        return mapping if mapping.start <= address < mapping.end else None

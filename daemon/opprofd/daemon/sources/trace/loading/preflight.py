@@ -1,0 +1,69 @@
+"""Which way the agent can get into a process, found by reading only."""
+
+import contextlib
+import platform
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from opprofd.daemon.sources.trace.loading.by_remote_exec import find_mailbox, has_script_folder
+from opprofd.daemon.sources.trace.loading.injector import Refusal
+from opprofd.daemon.sources.trace.loading.injector.image import EM_X86_64
+from opprofd.daemon.sources.trace.loading.injector.interpreter import Interpreter, find_interpreter
+from opprofd.daemon.sources.trace.loading.injector.libc import find_libc
+from opprofd.daemon.sources.trace.loading.injector.memory import Memory, read_mappings
+from opprofd.daemon.sources.trace.loading.status import Status
+from opprofd.daemon.targets.target import Target
+
+USE_RUN = "start the job with `opprofd run --trace`"
+_NEWEST_FOR_PTRACE = (3, 14)
+# What gVisor's kernel says of itself, whatever the host runs.
+_GVISOR_BUILD = "#1 SMP Sun Jan 10 15:06:54 PST 2016"
+# The native sampler seizes threads for a moment; a debugger stays.
+_TRACER_LOOKS, _TRACER_LOOK_S = 50, 0.007
+
+
+@dataclass(frozen=True)
+class Way:
+    method: str
+    interpreter: Interpreter
+
+
+def choose_way(target: Target, remote_exec: bool = True) -> Way:
+    """Raises Refusal, or OSError if the process cannot be read."""
+    status = Status(target)
+    if status.state == "T":
+        raise Refusal("it is stopped", "continue it first")
+    with Memory(target.pid) as memory:
+        mappings = read_mappings(target.pid)
+        interpreter = find_interpreter(target.pid, memory, mappings)
+        if remote_exec and find_mailbox(memory, interpreter) and has_script_folder(target):
+            return Way("remote_exec", interpreter)
+        require_ptrace_host()
+        if interpreter.image.machine != EM_X86_64 or not (3, 8) <= interpreter.version <= _NEWEST_FOR_PTRACE:
+            raise Refusal("its Python is not one that we know how to enter", USE_RUN)
+        if status.shadow_stack:
+            raise Refusal("it runs with a shadow stack, which forbids a call from outside", USE_RUN)
+        find_libc(memory, mappings)
+    _require_no_debugger(target)
+    return Way("ptrace", interpreter)
+
+
+def require_ptrace_host() -> None:
+    if platform.machine() != "x86_64":
+        raise Refusal(
+            f"loading by ptrace needs x86-64, not {platform.machine()}", f"{USE_RUN}, or use Python 3.14"
+        )
+    if platform.version() == _GVISOR_BUILD:
+        raise Refusal("loading by ptrace is not safe under gVisor", f"{USE_RUN}, or use Python 3.14")
+
+
+def _require_no_debugger(target: Target) -> None:
+    for _ in range(_TRACER_LOOKS):
+        if not (tracer := Status(target).tracer_pid) or Path(f"/proc/self/task/{tracer}").exists():
+            return
+        time.sleep(_TRACER_LOOK_S)
+    name = "a debugger"
+    with contextlib.suppress(OSError):
+        name = Path(f"/proc/{tracer}/comm").read_text(errors="replace").strip()
+    raise Refusal(f"it is traced by {name} (pid {tracer})", "detach that first")
