@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from opprofd.analysis.phases import own_frames, phase_of
 from opprofd.analysis.stacks import Frame, Stack
-from opprofd.analysis.user_code import is_user_file
+from opprofd.analysis.user_code import user_frames
 
 
 class Activity(Enum):
@@ -86,7 +86,8 @@ _COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"}
 @lru_cache(maxsize=1024)
 def classify(stack: Stack) -> Site:
     stack = own_frames(stack)
-    names = [None if is_user_file(frame.file) else f"{frame.file}:{_bare(frame.function)}" for frame in stack]
+    users = set(user_frames(stack))
+    names = [None if frame in users else f"{frame.file}:{_bare(frame.function)}" for frame in stack]
     own = [index for index, name in enumerate(names) if name is None]
     called = own[-1] + 1 if own else 0
     path = tuple(stack[index] for index in own if _bare(stack[index].function) not in _COMPREHENSIONS)

@@ -14,6 +14,7 @@ from opprofd.analysis.findings.stretch import Stretch
 from opprofd.analysis.units import format_ms, format_share
 from opprofd.protos.v1.traced_pb2 import Call
 from opprofd.protos.v1.verdict_pb2 import Finding
+from opprofd.protos.v1.window_pb2 import Window
 
 _ADVICE = "Look at what changed for this line at that time. `opprofd diff` compares two time ranges."
 _CROWDED = "Look for what else began to use this host's cores, or changed the job's CPU quota, at that time."
@@ -98,9 +99,9 @@ def _shape_change(one: Stretch, period: SlowPeriod) -> tuple[Spot | None, str] |
     if not after or not after.traced.traced.calls:
         return None
     known: dict[tuple[str, object], list[Call]] = defaultdict(list)
-    for call in before.traced.traced.calls if before else ():
-        assert before
-        known[call.operator, before.reader.sites(before.traced)[call.stack].line].append(call)
+    earlier = before.traced if before else Window()
+    for old_call in earlier.traced.calls:
+        known[old_call.operator, one.reader.sites(earlier)[old_call.stack].line].append(old_call)
     sites, calls = after.reader.sites(after.traced), after.traced.traced.calls
     new = [
         call

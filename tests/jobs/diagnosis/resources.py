@@ -1,0 +1,114 @@
+"""Jobs that run short of cores or memory, or slow down on the way."""
+
+import os
+import subprocess
+import sys
+import time
+
+import harness
+import torch
+from common import Learner, Pace, mlp, run
+from torch import nn
+
+CHANGE_S = 6
+SPIN = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: pass"
+
+
+def use_one_core():
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
+def train():
+    learner, pace = Learner(), Pace()
+    while pace.step():
+        learner.learn()
+
+
+def too_many_threads():
+    use_one_core()
+    torch.set_num_threads(4)
+    train()
+
+
+def noisy_neighbours():
+    use_one_core()
+    for _ in range(2):
+        subprocess.Popen(["sh", "-c", f"while kill -0 {os.getpid()} 2>/dev/null; do :; done"])
+    train()
+
+
+def busy_children():
+    use_one_core()
+    for _ in range(2):
+        subprocess.Popen([sys.executable, "-c", SPIN])
+    train()
+
+
+def keeps_outputs():
+    learner, pace, outputs = Learner(), Pace(), []
+    while pace.step():
+        learner.learn()
+        outputs.append(torch.ones(200_000))
+
+
+def keeps_graphs():
+    learner, pace, total = Learner(), Pace(), 0
+    while pace.step():
+        learner.learn()
+        total = total + learner.model(learner.inputs).mean()
+
+
+def rebalance():
+    return sum(number % 3 for number in range(4_000_000))
+
+
+def gains_a_loop():
+    learner, pace = Learner(batch=1536), Pace()
+    while pace.step():
+        learner.learn()
+        if pace.after(CHANGE_S):
+            rebalance()
+
+
+class Widening(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+        self.memory = nn.Parameter(torch.randn(256, 32768))
+        self.slots = 64
+
+    def attend(self, inputs):
+        return inputs @ self.memory[:, : self.slots]
+
+    def forward(self, inputs):
+        return self.body(inputs) + self.attend(inputs).mean()
+
+
+def shape_grows():
+    learner, pace = Learner(Widening()), Pace()
+    while pace.step():
+        learner.model.slots = 32768 if pace.after(CHANGE_S) else 64
+        learner.learn()
+
+
+def upload():
+    time.sleep(0.04)
+
+
+def short_steps_gain_a_wait():
+    learner, pace = Learner(batch=64), Pace()
+    while pace.step():
+        learner.learn()
+        if pace.after(CHANGE_S):
+            upload()
+
+
+def slows_when_told():
+    learner, pace = Learner(), Pace()
+    while pace.step():
+        learner.learn()
+        for _ in range(4 if harness.told("slow") else 0):
+            rebalance()
+
+
+run(globals())
