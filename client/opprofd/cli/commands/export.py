@@ -1,0 +1,75 @@
+"""`opprofd export`: recordings and trace files in the formats of other tools."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from opprofd.cli.options import Force, Ranks, Top
+
+_TIME_HELP = "A clock time, or an offset such as 10m."
+
+
+def export(
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="OUT", help="The file to write, or - for stdout.")
+    ],
+    files: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[FILE]...",
+            help="Recordings or trace files, labelled if you like: trainer0=a,trainer1=b. "
+            "Default: the latest recording.",
+        ),
+    ] = None,
+    format_: Annotated[
+        str | None,
+        Option(
+            "--format",
+            metavar="FORMAT",
+            help="html, chrome, pprof, speedscope, folded, csv or kvp. Default: from the suffix of OUT.",
+        ),
+    ] = None,
+    weight: Annotated[
+        str | None,
+        Option(
+            metavar="TIME", help="For stacks: wall (the default) or cpu, sampled; operator or gpu, traced."
+        ),
+    ] = None,
+    view: Annotated[
+        str | None,
+        Option(
+            "--view", metavar="VIEW", help="For csv: a view of `report`, or launches. Default: operators."
+        ),
+    ] = None,
+    columns: Annotated[str | None, Option(metavar="A,B", help="For csv and kvp: only these columns.")] = None,
+    sort: Annotated[str | None, Option(metavar="KEY", help="For csv: as in `report`.")] = None,
+    unit: Annotated[str | None, Option(metavar="ms", help="For csv: s, ms, us or ns.")] = None,
+    top: Top = None,
+    since: Annotated[str | None, Option(metavar="TIME", help=_TIME_HELP)] = None,
+    until: Annotated[str | None, Option(metavar="TIME", help=_TIME_HELP)] = None,
+    rank: Ranks = None,
+    force: Force = False,
+) -> None:
+    """Write an HTML report, a timeline, a flame graph's stacks or a table."""
+    from opprofd.analysis.errors import UsageError
+    from opprofd.analysis.exports import Export
+    from opprofd.analysis.loading import load
+    from opprofd.analysis.settings import parse_ranks
+    from opprofd.cli.output import note
+
+    names = None if columns is None else [name.strip() for name in columns.split(",")]
+    request = Export(
+        output, format_, weight=weight, view=view, columns=names, sort=sort, unit=unit, top=top, force=force
+    )
+    inputs = [
+        Path(part.partition("=")[2] or part) for file in files or () for part in (file, *file.split(","))
+    ]
+    if output.exists() and any(path.exists() and path.samefile(output) for path in inputs):
+        raise UsageError(f"{output} is one of the files to export", "give the export another name")
+    profile = load(files or [], since, until, parse_ranks(rank) if rank else ())
+    request.write(profile)
+    for text in profile.notes:
+        note(text)
+    where = "stdout" if str(output) == "-" else output
+    note("; ".join([f"wrote {profile.name} to {where} as {request.format}", *request.notes]))

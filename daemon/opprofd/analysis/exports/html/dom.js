@@ -1,0 +1,68 @@
+// Making elements and spelling numbers. Children are nodes or text, never markup: names come from the job.
+"use strict";
+
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+    else if (name === "style") Object.assign(node.style, value);
+    else if (value !== null && value !== undefined) node.setAttribute(name, value);
+  }
+  node.append(...children.flat(Infinity).filter((child) => child || child === 0));
+  return node;
+}
+
+const el = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes = {}, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+const threeDigits = (value) => value.toFixed(Math.abs(value) < 10 ? 2 : Math.abs(value) < 100 ? 1 : 0);
+
+function inUnits(value, units) {
+  const [size, name] = units.findLast(([, , from]) => Math.abs(value) >= from) ?? units[0];
+  return `${threeDigits(value / size)} ${name}`;
+}
+
+// Each unit: its size, its name, and the value from which it is used.
+const TIME_UNITS = [[0.001, "µs", 0], [1, "ms", 1], [1e3, "s", 1e3], [6e4, "min", 6e5], [3.6e6, "h", 3.6e7]];
+const BYTE_UNITS = ["KiB", "MiB", "GiB", "TiB"].map((name, i) => [1024 ** (i + 1), name, 1024 ** (i + 1)]);
+
+const SPELL = {
+  text: String,
+  id: String,
+  count: (value) => Math.round(value).toLocaleString("en"),
+  number: (value) => value.toLocaleString("en", { maximumFractionDigits: 2 }),
+  time: (ms) => (ms ? inUnits(ms, TIME_UNITS) : "0"),
+  share: (share) => `${(100 * share).toFixed(share > 0 && share < 0.0995 ? 1 : 0)}%`,
+  bytes: (bytes) => (Math.abs(bytes) < 1024 ? `${Math.round(bytes)} B` : inUnits(bytes, BYTE_UNITS)),
+};
+
+const spell = (kind, value) => (value == null ? "–" : typeof value === "string" ? value : SPELL[kind](value));
+const baseName = (file) => file.slice(file.lastIndexOf("/") + 1);
+
+const place = (frame) =>
+  el("span", { class: "place", title: `${frame.file}:${frame.line}` },
+    frame.function, " ", el("span", { class: "faint" }, `${baseName(frame.file)}:${frame.line}`));
+
+const shareBar = (share) =>
+  el("span", { class: "share" },
+    el("span", { class: "track" }, el("i", { style: { width: `${100 * share}%` } })),
+    el("span", {}, SPELL.share(share)));
+
+// Sentences of ours quote commands in backticks.
+const withCode = (text) => text.split("`").map((part, i) => (i % 2 ? el("code", {}, part) : part));
+
+const tooltip = {
+  node: el("div", { id: "tooltip", role: "tooltip", hidden: "" }),
+  show(event, ...children) {
+    this.node.replaceChildren(...children.filter(Boolean));
+    this.node.hidden = false;
+    const { offsetWidth: width, offsetHeight: height } = this.node;
+    const below = event.clientY + 18;
+    const left = Math.min(event.clientX + 12, document.documentElement.clientWidth - width - 8);
+    this.node.style.left = `${Math.max(8, left)}px`;
+    this.node.style.top = `${below + height > innerHeight ? event.clientY - height - 10 : below}px`;
+  },
+  hide() {
+    this.node.hidden = true;
+  },
+};

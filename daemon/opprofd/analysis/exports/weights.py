@@ -1,0 +1,118 @@
+"""Stacks with a weight each: what pprof, speedscope, folded stacks and the flame graph all draw.
+
+There are four measures, two sampled and two traced, and no export adds one to another.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from opprofd.analysis.errors import OpprofdError
+from opprofd.analysis.stacks import Frame, Stack, decode_stacks
+from opprofd.analysis.windows import rank_of
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER
+from opprofd.protos.v1.window_pb2 import Window
+
+TITLES = {
+    "wall": "sampled wall time",
+    "cpu": "sampled CPU time",
+    "operator": "traced operator time",
+    "gpu": "traced GPU time",
+}
+"""Of each measure, by the name that --weight takes."""
+
+OPERATOR, KERNEL = "(operator)", "(GPU)"
+"""What stands in place of a file in the frames that are not Python's."""
+
+_NO_STACK = (Frame("(no Python stack)", "", 0),)
+_BACKWARD = Frame("(backward)", OPERATOR, 0)
+
+
+class Owner(NamedTuple):
+    process: str
+    thread: str
+    """Empty for traced time, which is not kept by thread."""
+    main: bool
+    """A trainer's training thread, or anything traced."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.process}, {self.thread}" if self.thread else self.process
+
+
+Measure = dict[Owner, Counter[Stack]]
+"""Nanoseconds, all above zero."""
+
+
+def measures(totals: Sequence[Window]) -> dict[str, Measure]:
+    """Those that have any time, from one merged window for each process. Training threads come first."""
+    found: dict[str, Measure] = {name: {} for name in TITLES}
+    several_hosts = len({window.host for window in totals}) > 1
+    for window in sorted(totals, key=lambda w: (w.process.role, w.process.rank, w.host, w.process.pid)):
+        process = _process_title(window, several_hosts)
+        for name, thread, main, stack, ns in _weighted(window):
+            if ns > 0:
+                found[name].setdefault(Owner(process, thread, main), Counter())[stack] += ns
+    return {
+        name: dict(sorted(measure.items(), key=lambda item: not item[0].main))
+        for name, measure in found.items()
+        if measure
+    }
+
+
+def choose(found: dict[str, Measure], weight: str | None) -> str:
+    """Where nothing was sampled, as in a trace file, the operators' time is the only wall or CPU time."""
+    wanted = weight or "wall"
+    if wanted in found:
+        return wanted
+    if wanted in ("wall", "cpu") and "wall" not in found and "operator" in found:
+        return "operator"
+    if weight is None and found:
+        return next(iter(found))
+    remedy = (
+        f"it has --weight {' and '.join(found)}" if found else "`opprofd report` says what was not measured"
+    )
+    if wanted in ("operator", "gpu"):
+        remedy = f"that takes --trace{' on a job that uses a GPU' if wanted == 'gpu' else ''}; {remedy}"
+    raise OpprofdError(f"this profile holds no {TITLES[wanted]}", remedy)
+
+
+def frame_title(frame: Frame) -> str:
+    if frame.file in ("", OPERATOR, KERNEL):
+        return frame.function
+    return f"{frame.function} ({frame.file}:{frame.line})"
+
+
+def _process_title(window: Window, several_hosts: bool) -> str:
+    """A trainer's workers share one, since each epoch may bring new ones."""
+    process, rank = window.process, rank_of(window)
+    words = [process.name, "" if rank is None else f"rank {rank}"]
+    words.append("workers" if process.role == ROLE_WORKER else f"pid {process.pid}")
+    words.append(f"on {window.host}" if several_hosts and window.host else "")
+    return " ".join(filter(None, words))
+
+
+def _weighted(window: Window) -> Iterator[tuple[str, str, bool, Stack, int]]:
+    stacks = decode_stacks(window.stack_table)
+    is_trainer = window.process.role == ROLE_TRAINER
+    for row in window.python.stacks:
+        sampled = (
+            row.thread or "(unnamed thread)",
+            row.training and is_trainer,
+            stacks[row.stack] or _NO_STACK,
+        )
+        yield "wall", *sampled, row.wall_ns
+        yield "cpu", *sampled, row.cpu_ns
+    for call in window.traced.calls:
+        # A backward call has the stack of its forward call, from which it must still be told apart.
+        marker = (_BACKWARD,) if call.phase == "backward" else ()
+        stack = (*stacks[call.stack], *marker, Frame(call.operator, OPERATOR, 0))
+        yield "operator", "", True, stack, call.self_ns
+    # Rows such as (cudaLaunchKernel) have no call sites, but are part of the operator table's total.
+    called = {call.operator for call in window.traced.calls}
+    for operator in window.traced.operators:
+        if operator.name.startswith("(") and operator.name not in called:
+            yield "operator", "", True, (Frame(operator.name, OPERATOR, 0),), operator.self_ns
+    for kernel in window.traced.kernels:
+        leaves = Frame(kernel.operator, OPERATOR, 0), Frame(kernel.name, KERNEL, 0)
+        yield "gpu", "", True, (*stacks[kernel.stack], *leaves), kernel.gpu.total_ns
