@@ -20,4 +20,5 @@ def label_symbol(symbol: str, file_name: str) -> Label | None:
 
 def label_file(path: str) -> Label | None:
     """The meaning of a file's other functions. None: system code, which belongs to its caller."""
-    return torch.label_file(path.rpartition("/")[2]) or runtimes.label_file(path)
+    name = path.rpartition("/")[2]
+    return torch.label_file(name) or paddle.label_file(name) or runtimes.label_file(path)

@@ -33,6 +33,8 @@ class Kind(IntEnum):
     """The interpreter's loop. Nothing outside it takes self time."""
     BINDING = auto()
     """The rest of the interpreter, and the glue between it and a framework."""
+    CORE = auto()
+    """The rest of a framework's own library, named by its file unless it calls into another."""
     LIBRARY = auto()
     """Any other code, named by its file."""
 
@@ -52,6 +54,12 @@ def identifier_at(symbol: str, start: int) -> tuple[str, str]:
         return "", symbol[start:]
     end = length.end() + int(length[0])
     return symbol[length.end() : end], symbol[end:]
+
+
+def row_of_file(name: str) -> str:
+    # Wheels add a hash to the names of the libraries that they bundle.
+    stem = re.sub(r"(-[0-9a-f]{8})+$", "", name.partition(".")[0])
+    return f"(in {stem or name})"
 
 
 def snake_case(name: str) -> str:

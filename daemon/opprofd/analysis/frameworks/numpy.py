@@ -12,6 +12,7 @@ _LOOP = re.compile(
     rf"(?:{_TYPES})_([a-z][a-z0-9_]*?)(?:_indexed|_inner\w*|_matrixmatrix|_[A-Z]\w*|_avx\w*|_fma)*"
 )
 _NOT_UFUNCS = re.compile(r"to|getitem|setitem|copyswapn?|compare|fill\w*|nonzero|pairwise_sum|gemv|fast\w+")
+_CAST = re.compile(r"(_aligned)?(_contig)?_cast_")
 _BLAS = re.compile(r"(?:scipy_)?cblas_([a-z0-9]+?)(?:_?64_?)?")
 _LINALG = re.compile(
     r"_ZL?\d+(solve|inv|det|slogdet|eigh?|svd|cholesky|qr|lstsq)(?:1|lo|up|vals\w*?|_\w+?)?I"
@@ -68,4 +69,6 @@ def _core_label(symbol: str) -> Label | None:
     if loop and not _NOT_UFUNCS.fullmatch(loop[1]):
         # matmul and correlate call the dot loop, so it must not win over them.
         return Label(Kind.ROUTINE if loop[1] == "dot" else Kind.OPERATOR, f"numpy.{loop[1]}")
+    if _CAST.match(symbol):
+        return Label(Kind.ROUTINE, "numpy.astype")
     return Label(Kind.BINDING, PYTHON) if symbol.startswith("gentype_") else None

@@ -9,6 +9,7 @@ from opprofd.analysis.frameworks.labels import (
     Kind,
     Label,
     identifier_at,
+    row_of_file,
     snake_case,
 )
 
@@ -24,7 +25,7 @@ _AREAS = {
     "_ZN6paddle9framework20PhiKernelInstruction3RunE": Label(Kind.AREA, "(unnamed operator)"),
     "_ZN6paddle9framework14PirInterpreter": Label(Kind.AREA, EXECUTOR),
     "_ZN6paddle9framework18ProgramInterpreter": Label(Kind.AREA, EXECUTOR),
-    "_ZN6paddle6pybind": Label(Kind.BINDING, PYTHON),
+    "_ZN6paddle9framework15ThreadPoolTempl": Label(Kind.AREA, EXECUTOR),
 }
 
 
@@ -34,6 +35,12 @@ def label_symbol(symbol: str, file_name: str) -> Label | None:
     if kernel := _kernel(symbol):
         return Label(Kind.ROUTINE, kernel)
     return next((label for prefix, label in _AREAS.items() if symbol.startswith(prefix)), None)
+
+
+def label_file(name: str) -> Label | None:
+    if name == "libpaddle.so":  # its operators and executors are all exported, and most of the rest is glue
+        return Label(Kind.BINDING, PYTHON)
+    return Label(Kind.CORE, row_of_file(name)) if name.startswith("libphi") else None
 
 
 def _dynamic_operator(symbol: str) -> str | None:
@@ -55,7 +62,8 @@ def _kernel(symbol: str) -> str | None:
         return None
     registered = _REGISTERED_KERNEL.match(symbol)
     name, rest = identifier_at(symbol, registered.end() if registered else len("_ZN3phi"))
+    name = "AddKernel" if name == "AddFunctor" else name  # its kernel ends in a jump, and leaves no frame
     if not name.endswith("Kernel") or not rest.startswith("I"):
         return None
-    operator = snake_case(_KERNEL_VARIANT.sub("", name.removesuffix("Kernel")))
+    operator = snake_case(_KERNEL_VARIANT.sub("", name.removesuffix("Kernel"))).removeprefix("reduce_")
     return _KERNEL_OPERATORS.get(operator, operator)

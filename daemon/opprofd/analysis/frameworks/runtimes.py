@@ -42,6 +42,4 @@ def label_file(path: str) -> Label | None:
     for pattern, label in _FILES:
         if re.match(pattern, name):
             return label
-    # Wheels add a hash to the names of the libraries that they bundle.
-    stem = re.sub(r"(-[0-9a-f]{8})+$", "", name.partition(".")[0])
-    return Label(Kind.LIBRARY, f"(in {stem or name})")
+    return Label(Kind.LIBRARY, labels.row_of_file(name))

@@ -4,10 +4,11 @@ import re
 from functools import cache
 from importlib.resources import files
 
-from opprofd.analysis.frameworks.labels import AUTOGRAD, PYTHON, Kind, Label, identifier_at
+from opprofd.analysis.frameworks.labels import AUTOGRAD, PYTHON, Kind, Label, identifier_at, row_of_file
 
 _OPS = "_ZN2at4_ops"
 _NODES = "_ZN5torch8autograd9generated"
+_COLLECTIVES = "_ZN4c10d3ops12_GLOBAL__N_1"
 _INDUCTOR_FILE = re.compile(r"(c[a-z2-7]{8})[a-z2-7]{42,43}(\.\w+)?\.so")
 # Overloads mostly begin with a type's name, or say that the result goes into an argument.
 _USUAL_OVERLOAD = re.compile(r"(?<=[a-z0-9_])_(?:[A-Z]\w*|out|grad_input)$")
@@ -22,6 +23,10 @@ def label_symbol(symbol: str, file_name: str) -> Label | None:
         name, rest = identifier_at(symbol, len(_NODES))
         if rest.startswith("5applyE"):
             return Label(Kind.OPERATOR, name)
+    elif symbol.startswith(_COLLECTIVES):
+        name, _ = identifier_at(symbol, len(_COLLECTIVES))
+        if name.endswith(("CPU", "CUDA")):
+            return Label(Kind.OPERATOR, f"c10d::{name.removesuffix('CPU').removesuffix('CUDA')}")
     elif symbol.startswith("_ZN5torch8autograd14AccumulateGrad5applyE"):
         return Label(Kind.OPERATOR, "torch::autograd::AccumulateGrad")
     elif symbol.startswith("_ZN5torch8autograd6Engine"):
@@ -30,8 +35,10 @@ def label_symbol(symbol: str, file_name: str) -> Label | None:
 
 
 def label_file(name: str) -> Label | None:
-    if name.startswith("libtorch_python."):
+    if name.startswith(("libtorch_python.", "libc10.")):
         return Label(Kind.BINDING, PYTHON)
+    if name.startswith("libtorch_"):
+        return Label(Kind.CORE, row_of_file(name))
     compiled = _INDUCTOR_FILE.fullmatch(name)  # its function is always called `kernel`
     return Label(Kind.ROUTINE, f"inductor::{compiled[1]}") if compiled else None
 

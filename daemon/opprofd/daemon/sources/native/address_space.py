@@ -12,14 +12,15 @@ from opprofd.daemon.sources.native.library import NO_RULE, Library, Site, shared
 from opprofd.daemon.sources.native.mappings import Mapping, open_mapped, parse_mappings
 
 _MOST_RETURNS = 20_000
-_REST_PER_COST = 50  # reading the maps again may take this small a part of the time
+# After reading the maps again, wait this many times as long as it took.
+_REST_AFTER_CHANGE, _REST_AFTER_NO_CHANGE = 20, 400
 _LONGEST_TRUST_NS = 10 * SECOND  # a library can be replaced by another at the same address
 
 
 class AddressSpace:
     def __init__(self, proc: Path) -> None:
         """Raises OSError if the process's maps cannot be read."""
-        self._proc = proc
+        self.proc = proc
         self.returns: dict[int, Site] = {}
         """The return addresses seen so far."""
         self.unreadable: set[str] = set()
@@ -27,6 +28,7 @@ class AddressSpace:
         self._calls: dict[int, bool] = {}
         self._mappings: list[Mapping] = []
         self._loaded: dict[Mapping, tuple[Library, int] | None] = {}
+        self._read_ns, self._rest_ns = time.monotonic_ns(), 0
         self._read_maps()
 
     def site(self, address: int) -> Site | None:
@@ -64,19 +66,21 @@ class AddressSpace:
         """Reads the maps again, unless that was done a moment ago, and says whether they changed."""
         if time.monotonic_ns() < self._read_ns + self._rest_ns:
             return False
+        began_ns = time.thread_time_ns()
         try:
-            return self._read_maps()
+            changed = self._read_maps()
         except OSError:
-            return False
+            changed = False
+        rest_per_cost = _REST_AFTER_CHANGE if changed else _REST_AFTER_NO_CHANGE
+        self._read_ns, self._rest_ns = time.monotonic_ns(), (time.thread_time_ns() - began_ns) * rest_per_cost
+        return changed
 
     def refresh_if_old(self) -> None:
         if time.monotonic_ns() > self._read_ns + _LONGEST_TRUST_NS:
             self.refresh()
 
     def _read_maps(self) -> bool:
-        began = time.thread_time_ns()
-        mappings = parse_mappings((self._proc / "maps").read_bytes())
-        self._read_ns, self._rest_ns = time.monotonic_ns(), (time.thread_time_ns() - began) * _REST_PER_COST
+        mappings = parse_mappings((self.proc / "maps").read_bytes())
         # A process that has ended has none, but its last samples are still to be named.
         changed = bool(mappings) and mappings != self._mappings
         if changed:
@@ -102,7 +106,7 @@ class AddressSpace:
         return self._loaded[mapping]
 
     def _open(self, mapping: Mapping) -> tuple[Library, int] | None:
-        fd = open_mapped(self._proc, mapping)
+        fd = open_mapped(self.proc, mapping)
         if fd is None:
             self.unreadable.add(mapping.path)
             return None

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from opprofd.daemon.sources.native import barriers
-from opprofd.daemon.sources.native.perf_event import NoRingError, Ring, may_sample_kernel
+from opprofd.daemon.sources.native.perf_event import USUAL_STACK_BYTES, NoRingError, Ring, may_sample_kernel
 from opprofd.daemon.sources.native.perf_sampler import SMALLEST_RING
 from opprofd.daemon.sources.native.sampler import Problem
 from opprofd.daemon.targets.target import Target
@@ -34,7 +34,7 @@ def _outlook(pid: int) -> tuple[SourceState.ValueType, Problem]:
         )
     try:
         with_kernel = may_sample_kernel(pid)
-        Ring(pid, _NEVER_NS, SMALLEST_RING, with_kernel).close()
+        Ring(pid, _NEVER_NS, SMALLEST_RING, with_kernel, USUAL_STACK_BYTES).close()
     except (OSError, NoRingError) as error:
         barrier = barriers.perf_barrier(error)
     else:

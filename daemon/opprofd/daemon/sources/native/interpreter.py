@@ -1,82 +1,87 @@
 """Finding the garbage collector and the wait for the GIL in an interpreter that has been stripped.
 
-Neither function is exported, but each does something that no other does. The collector prints a message
-under gc.DEBUG_STATS, and `take_gil` is what the exported PyEval_RestoreThread exists to call.
+Neither function is exported, but each is the only one to use a certain string: the collector's message under
+gc.DEBUG_STATS, and the text of `take_gil`'s fatal errors.
 """
 
-import re
-import struct
 from collections import Counter
-from collections.abc import Iterator
 
+import numpy as np
+
+from opprofd.analysis.frameworks import runtimes
+from opprofd.analysis.frameworks.labels import Label
 from opprofd.daemon.sources.native.dwarf import FROM_SP, Rule
 from opprofd.daemon.sources.native.eh_frame import EhFrame, Function
 from opprofd.daemon.sources.native.elf import PF_X, ElfFile
 
-_COLLECTOR_MESSAGE = b"gc: collecting generation %"
-_LEA_RDI = re.compile(rb"\x48\x8d\x3d(?=(.{4}))", re.DOTALL)  # lea rdi, [rip + rel32]
-_MOV_EDI = b"\xbf"  # mov edi, imm32, where the executable has a fixed address
-_JUMP = re.compile(rb"\xe9(?=(.{4}))", re.DOTALL)
-_CALL_OR_JUMP = re.compile(rb"[\xe8\xe9](?=(.{4}))", re.DOTALL)
-_REL32 = struct.Struct("<i")
+_TELLTALES = {
+    b"gc: collecting generation %": runtimes.COLLECTOR,
+    b"take_gil\0": runtimes.GIL_WAIT,
+    b"PyCOND_WAIT(gil->cond) failed\0": runtimes.GIL_WAIT,  # before Python 3.9, errors name no function
+}
+# Instructions that end in a 32-bit operand, as a mask and a value for each byte before it.
+_LEA_RDI = ((0xFF, 0x48), (0xFF, 0x8D), (0xFF, 0x3D))
+_MOV_EDI = ((0xFF, 0xBF),)
+_JUMP_IF = ((0xFF, 0x0F), (0xF0, 0x80))
+_OPERAND_BYTES = 4
 _AT_ENTRY = Rule(FROM_SP, 8)
-_MOST_USES = 8
-_LONGEST_FUNCTION = 1 << 14
-_LONGEST_WRAPPER = 64
+_MOST_SEGMENTS = 8
+_MOST_USES = 64
 
 
-def find_collector(elf: ElfFile, frames: EhFrame) -> set[int]:
-    """The starts of the collector's main function and of the parts that the compiler moved out of it."""
-    starts = set()
-    for use in _uses(elf, _COLLECTOR_MESSAGE)[:_MOST_USES]:
-        function = frames.function_at(use)
-        if function is None:
-            continue
-        starts.add(function.start)
-        if function.rules[0] != _AT_ENTRY:  # a cold part, which jumps back into the function proper
-            owners = Counter(other.start for _, other in _branches(elf, frames, function, _JUMP))
-            starts.update(start for start, _ in owners.most_common(1))
-    return starts
+def find_unnamed(elf: ElfFile, frames: EhFrame) -> dict[int, Label]:
+    """Labels by the start of a function, or of a cold part that the compiler moved out of one."""
+    labels: dict[int, Label] = {}
+    code = next((_Code(elf.read(s.offset, s.size), s.address) for s in elf.loads if s.flags & PF_X), None)
+    if code is None:
+        return labels
+    for address, label in _strings(elf).items():
+        for function in filter(None, map(frames.function_at, code.uses_as_first_argument(address))):
+            if function.start not in labels:
+                labels |= dict.fromkeys([function.start, *_owner(function, code, frames)], label)
+    return labels
 
 
-def find_gil_wait(elf: ElfFile, frames: EhFrame, restore_thread: int) -> set[int]:
-    """The start of the one function that PyEval_RestoreThread calls, if it is that simple."""
-    function = frames.function_at(restore_thread)
-    if function is None or function.end - function.start > _LONGEST_WRAPPER:
-        return set()
-    callees = {
-        other.start
-        for target, other in _branches(elf, frames, function, _CALL_OR_JUMP)
-        if target == other.start and other.rules[0] == _AT_ENTRY
-    }
-    return callees if len(callees) == 1 else set()
+def _strings(elf: ElfFile) -> dict[int, Label]:
+    found = {}
+    for load in elf.loads[:_MOST_SEGMENTS]:
+        data = elf.read(load.offset, load.size)
+        found |= {
+            load.address + at: label for text, label in _TELLTALES.items() if (at := data.find(text)) >= 0
+        }
+    return found
 
 
-def _uses(elf: ElfFile, text: bytes) -> list[int]:
-    """The instructions that pass the string that begins with `text` as a first argument."""
-    found = ((load, elf.read(load.offset, load.size).find(text)) for load in elf.loads[:_MOST_USES])
-    address = next((load.address + offset for load, offset in found if offset >= 0), None)
-    if address is None or address >> 32:
+def _owner(function: Function, code: "_Code", frames: EhFrame) -> list[int]:
+    """If `function` is a cold part, the start of the function that jumps into it."""
+    if function.rules[0] == _AT_ENTRY:
         return []
-    uses = []
-    for load in elf.loads[:_MOST_USES]:
-        code = elf.read(load.offset, load.size) if load.flags & PF_X else b""
-        uses += [place for place, target in _relative(_LEA_RDI, code, load.address) if target == address]
-        absolute = re.escape(_MOV_EDI + address.to_bytes(4, "little"))
-        uses += [load.address + match.start() for match in re.finditer(absolute, code)]
-    return uses
+    sources = filter(None, map(frames.function_at, code.jumps_into(function)))
+    return [start for start, _ in Counter(source.start for source in sources).most_common(1)]
 
 
-def _branches(
-    elf: ElfFile, frames: EhFrame, function: Function, pattern: re.Pattern[bytes]
-) -> Iterator[tuple[int, Function]]:
-    """Where `function` branches to in other functions. Bytes that only look like a branch point nowhere."""
-    code = elf.read_at(function.start, min(function.end - function.start, _LONGEST_FUNCTION))
-    for _, target in _relative(pattern, code, function.start):
-        if not function.start <= target < function.end and (other := frames.function_at(target)):
-            yield target, other
+class _Code:
+    """Searched as bytes, not decoded: a chance match would also have to hit one address in billions."""
 
+    def __init__(self, data: bytes, address: int) -> None:
+        self._bytes = np.frombuffer(data, np.uint8)
+        self._address = address
 
-def _relative(pattern: re.Pattern[bytes], code: bytes, address: int) -> Iterator[tuple[int, int]]:
-    for match in pattern.finditer(code):
-        yield address + match.start(), address + match.end(1) + _REL32.unpack(match[1])[0]
+    def uses_as_first_argument(self, address: int) -> list[int]:
+        return self._find(_LEA_RDI, address, address + 1) + self._find(_MOV_EDI, address, address + 1, False)
+
+    def jumps_into(self, function: Function) -> list[int]:
+        places = self._find(_JUMP_IF, function.start, function.end)
+        return [place for place in places if not function.start <= place < function.end]
+
+    def _find(
+        self, opcode: tuple[tuple[int, int], ...], low: int, high: int, relative: bool = True
+    ) -> list[int]:
+        length = len(opcode) + _OPERAND_BYTES
+        places = np.flatnonzero(self._bytes[: max(len(self._bytes) - length, 0)] == opcode[0][1])
+        for index, (mask, value) in enumerate(opcode):
+            places = places[self._bytes[places + index] & mask == value]
+        operands = self._bytes[places[:, None] + np.arange(len(opcode), length)].view("<i4")[:, 0]
+        targets, origin = (operands + places + length, self._address) if relative else (operands, 0)
+        hits = places[(targets >= float(low - origin)) & (targets < float(high - origin))]
+        return [self._address + place for place in hits[:_MOST_USES].tolist()]

@@ -53,7 +53,7 @@ class Library:
         self._name = path.rpartition("/")[2]
         self._frames = EhFrame(elf)
         self._exported = SymbolTable(elf, SHT_DYNSYM)
-        self._is_interpreter = self._exported.address_of(b"_PyEval_EvalFrameDefault") is not None
+        self._is_interpreter = self._exported.defines(b"_PyEval_EvalFrameDefault")
         self._file_label = runtimes.BINDING if self._is_interpreter else frameworks.label_file(path)
         self._functions: dict[int, tuple[Function | None, Label | None]] = {}
         self._sites: dict[int, Site] = {}
@@ -100,13 +100,7 @@ class Library:
     @cached_property
     def _unnamed(self) -> dict[int, Label]:
         """What a stripped interpreter has no symbols for."""
-        if len(self._private):
-            return {}
-        labels = dict.fromkeys(interpreter.find_collector(self.elf, self._frames), runtimes.COLLECTOR)
-        if (restore_thread := self._exported.address_of(b"PyEval_RestoreThread")) is not None:
-            waits = interpreter.find_gil_wait(self.elf, self._frames, restore_thread)
-            labels |= dict.fromkeys(waits, runtimes.GIL_WAIT)
-        return labels
+        return {} if len(self._private) else interpreter.find_unnamed(self.elf, self._frames)
 
 
 @lru_cache(maxsize=4096)

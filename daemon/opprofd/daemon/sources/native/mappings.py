@@ -1,7 +1,7 @@
 """The executable mappings of a process, and opening the very files that they map.
 
 A path in the job may name another file than it does here, or may since have become a symlink or a FIFO. So no
-symlink is followed, and nothing is opened for reading until it is known to be the regular file that is mapped.
+symlink is followed, and nothing is opened for reading until it is known to be the mapped file.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _EXECUTABLE = re.compile(rb"^(\w+)-(\w+) ..x. (\w+) (\w+):(\w+) (\d+) *(.*)$", re.MULTILINE)
+_PRIVATE_MEMORY = re.compile(rb"^(\w+)-(\w+) rw-p 0+ 00:00 0 ", re.MULTILINE)
 
 
 class Mapping(NamedTuple):
@@ -45,7 +46,7 @@ def parse_mappings(maps: bytes) -> list[Mapping]:
 
 def open_mapped(proc: Path, mapping: Mapping) -> int | None:
     """A descriptor for reading the mapped file, if there is any way to it."""
-    # The device is compared only outside the job's root: on btrfs and overlayfs, stat gives another than maps.
+    # Under the job's root the device is not compared: on btrfs and overlayfs, stat and maps disagree.
     ways: tuple[tuple[Callable[[], int], int | None, int | None], ...] = (
         (lambda: os.open(proc / f"map_files/{mapping.start:x}-{mapping.end:x}", os.O_PATH), None, None),
         (lambda: _find_under(proc / "root", mapping.path), mapping.inode, None),
@@ -66,6 +67,18 @@ def open_mapped(proc: Path, mapping: Mapping) -> int | None:
             finally:
                 os.close(handle)
     return None
+
+
+def touch_stack(proc: Path, sp: int, size: int) -> None:
+    """Reads the stack above `sp`, since perf's copy ends at the first page that nobody has touched.
+
+    The kernel then maps its shared page of zeros there, which changes nothing for the job.
+    """
+    with contextlib.suppress(OSError):
+        for start, end in _PRIVATE_MEMORY.findall((proc / "maps").read_bytes()):
+            if int(start, 16) <= sp < int(end, 16):
+                with open(proc / "mem", "rb", buffering=0) as memory:
+                    os.pread(memory.fileno(), min(size, int(end, 16) - sp), sp)
 
 
 def _find_under(root: Path, path: str) -> int:

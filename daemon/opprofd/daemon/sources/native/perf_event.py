@@ -11,8 +11,11 @@ import os
 import struct
 from collections.abc import Iterator
 
-from opprofd.daemon.sources.native.standalone.protocol import STACK_BYTES
 from opprofd.daemon.sources.native.unwind import Snapshot
+
+# Each stops short of a power of two, so that whole records fill a ring.
+USUAL_STACK_BYTES = (32 << 10) - 128  # half as much is too little for an LSTM
+DEEP_STACK_BYTES = (64 << 10) - 128  # the most that perf copies; OpenBLAS's dgemm has a 32 KiB frame
 
 _SYS_PERF_EVENT_OPEN = 298
 _PERF_TYPE_SOFTWARE = 1
@@ -32,7 +35,6 @@ _DATA_HEAD, _DATA_TAIL = 1024 // 8, 1032 // 8  # words of perf_event_mmap_page
 _RECORD = struct.Struct("<IHH")  # type, misc, size
 _SAMPLE = struct.Struct("<16xQQQ8x")  # header, abi, bp, sp, ip, size; then the stack and its valid size
 _LOST = struct.Struct("<16xQ")  # header, id, count
-SAMPLE_BYTES = _SAMPLE.size + STACK_BYTES + _U64.size
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -61,7 +63,7 @@ class NoRingError(Exception):
     """There is not enough lockable memory for a ring of that size."""
 
 
-def open_event(tid: int, period_ns: int, with_kernel: bool) -> int:
+def open_event(tid: int, period_ns: int, with_kernel: bool, stack_bytes: int = USUAL_STACK_BYTES) -> int:
     attr = _PerfEventAttr(
         type=_PERF_TYPE_SOFTWARE,
         size=ctypes.sizeof(_PerfEventAttr),
@@ -70,7 +72,7 @@ def open_event(tid: int, period_ns: int, with_kernel: bool) -> int:
         sample_type=_PERF_SAMPLE_REGS_USER | _PERF_SAMPLE_STACK_USER,
         flags=0 if with_kernel else _EXCLUDE_KERNEL | _EXCLUDE_HV,
         sample_regs_user=_PERF_REGS_BP_SP_IP,
-        sample_stack_user=STACK_BYTES,
+        sample_stack_user=stack_bytes,
     )
     numbers = map(ctypes.c_long, (tid, _ANY_CPU, _NO_GROUP, _PERF_FLAG_FD_CLOEXEC))
     fd: int = _libc.syscall(ctypes.c_long(_SYS_PERF_EVENT_OPEN), ctypes.byref(attr), *numbers)
@@ -91,12 +93,14 @@ def may_sample_kernel(tid: int) -> bool:
 
 
 class Ring:
-    def __init__(self, tid: int, period_ns: int, size: int, with_kernel: bool) -> None:
+    def __init__(self, tid: int, period_ns: int, size: int, with_kernel: bool, stack_bytes: int) -> None:
         """`size` is a power of two."""
         self.period_ns = period_ns
         self.size = size
+        self.stack_bytes = stack_bytes
         self.lost = 0
-        self.fd = open_event(tid, period_ns, with_kernel)
+        self._sample_bytes = _SAMPLE.size + stack_bytes + _U64.size
+        self.fd = open_event(tid, period_ns, with_kernel, stack_bytes)
         try:
             self._map = mmap.mmap(self.fd, mmap.PAGESIZE + size)
         except OSError as error:
@@ -114,7 +118,7 @@ class Ring:
         self.period_ns = period_ns
 
     def is_full(self) -> bool:
-        return self._control[_DATA_HEAD] - self._control[_DATA_TAIL] + SAMPLE_BYTES > self.size
+        return self._control[_DATA_HEAD] - self._control[_DATA_TAIL] + self._sample_bytes > self.size
 
     def drain(self) -> Iterator[tuple[Snapshot, bool]]:
         """Each snapshot, and whether the thread was in the kernel."""
@@ -122,10 +126,11 @@ class Ring:
         while tail < head:
             kind, misc, size = _RECORD.unpack(self._read(tail, _RECORD.size))
             snapshot = None
-            if kind == _PERF_RECORD_SAMPLE and size == SAMPLE_BYTES:  # a thread that is exiting has no stack
+            if kind == _PERF_RECORD_SAMPLE and size == self._sample_bytes:  # else it was exiting
                 bp, sp, ip = _SAMPLE.unpack(self._read(tail, _SAMPLE.size))
                 (valid,) = _U64.unpack(self._read(tail + size - _U64.size, _U64.size))
-                snapshot = Snapshot(ip, sp, bp, self._read(tail + _SAMPLE.size, min(valid, STACK_BYTES)))
+                stack = self._read(tail + _SAMPLE.size, min(valid, self.stack_bytes))
+                snapshot = Snapshot(ip, sp, bp, stack, cut=valid >= self.stack_bytes)
             elif kind == _PERF_RECORD_LOST:
                 self.lost += _LOST.unpack(self._read(tail, _LOST.size))[0]
             tail = self._control[_DATA_TAIL] = tail + size if size else head

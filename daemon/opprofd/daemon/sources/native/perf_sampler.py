@@ -9,10 +9,18 @@ from typing import ClassVar
 
 from opprofd.analysis.frameworks.labels import KERNEL
 from opprofd.analysis.units import MS, SECOND
-from opprofd.daemon.sources.native.perf_event import SAMPLE_BYTES, NoRingError, Ring, may_sample_kernel
+from opprofd.daemon.sources.native.mappings import touch_stack
+from opprofd.daemon.sources.native.perf_event import (
+    DEEP_STACK_BYTES,
+    USUAL_STACK_BYTES,
+    NoRingError,
+    Ring,
+    may_sample_kernel,
+)
 from opprofd.daemon.sources.native.pump import PUMP, Served
 from opprofd.daemon.sources.native.sampler import Problem, Sink
 from opprofd.daemon.sources.native.standalone.threads import Threads
+from opprofd.daemon.sources.native.unwind import Snapshot
 
 MOST_RINGS = 128
 SMALLEST_RING = 64 << 10
@@ -22,6 +30,8 @@ _BYTES_PER_PROCESS = 8 << 20
 _RING_HOLDS_NS = 300 * MS  # enough to outlast the loading of a large library's symbols
 _IDLE_NS = 5 * SECOND
 _CHURN_NS = 2 * SECOND
+_TOLERABLY_UNNAMED = 0.01
+_LONGEST_REST_PER_COST = 512
 _PERIODS_PER_TICK = 5
 _SHORTEST_TICK_NS, _LONGEST_TICK_NS = 10 * MS, 250 * MS
 
@@ -52,6 +62,8 @@ class PerfSampler(Served):
         self._period_ns = period_ns
         self.with_kernel = may_sample_kernel(threads.pid)
         self._watched: dict[int, _Watched] = {}
+        self._stack_bytes = USUAL_STACK_BYTES
+        self._next_touch_ns, self._touch_rest = 0, 1
         self._hangups = select.poll()
         self._churn_until_ns = time.monotonic_ns() + _CHURN_NS // 10
         if not PerfSampler._open:
@@ -81,7 +93,7 @@ class PerfSampler(Served):
         for tid, watched in list(self._watched.items()):
             if watched.ring.fd in ended:
                 self._release(tid)
-            elif watched.ring.size > PerfSampler._ring_limit:
+            elif watched.ring.size > PerfSampler._ring_limit or watched.ring.stack_bytes != self._stack_bytes:
                 self._reopen(tid)
             else:
                 self._drain(watched)
@@ -135,7 +147,7 @@ class PerfSampler(Served):
         size = self._ring_size(busy_threads)
         while True:
             try:
-                ring = Ring(tid, self._own_period(), size, self.with_kernel)
+                ring = Ring(tid, self._own_period(), size, self.with_kernel, self._stack_bytes)
                 break
             except NoRingError:
                 if size == SMALLEST_RING:
@@ -168,11 +180,23 @@ class PerfSampler(Served):
     def _drain(self, watched: _Watched) -> None:
         ring = watched.ring
         for snapshot, in_kernel in ring.drain():
-            self._sink.add(snapshot, in_kernel, ring.period_ns)
+            if not self._sink.add(snapshot, in_kernel, ring.period_ns):
+                self._copy_more_next_time(snapshot)
             watched.unseen_ns -= ring.period_ns
         self._sink.quality.dropped += ring.lost
         watched.unseen_ns -= ring.lost * ring.period_ns
         ring.lost = 0
+
+    def _copy_more_next_time(self, snapshot: Snapshot) -> None:
+        tally = self._sink.tally
+        if snapshot.cut:
+            if tally.unnamed > 2 + _TOLERABLY_UNNAMED * tally.samples:
+                self._stack_bytes = DEEP_STACK_BYTES
+        elif time.monotonic_ns() >= self._next_touch_ns:
+            began_ns = time.thread_time_ns()
+            touch_stack(self._sink.space.proc, snapshot.sp, DEEP_STACK_BYTES)
+            self._touch_rest = min(2 * self._touch_rest, _LONGEST_REST_PER_COST)
+            self._next_touch_ns = time.monotonic_ns() + (time.thread_time_ns() - began_ns) * self._touch_rest
 
     def _settle(self, watched: _Watched) -> bool:
         """Accounts for the thread's time so far, and says whether there was any."""
@@ -193,5 +217,7 @@ class PerfSampler(Served):
         return round(self._period_ns * random.uniform(0.97, 1.03))
 
     def _ring_size(self, busy_threads: int) -> int:
-        wanted = min(SAMPLE_BYTES * _RING_HOLDS_NS // self._period_ns, _BYTES_PER_PROCESS // busy_threads)
+        wanted = min(
+            self._stack_bytes * _RING_HOLDS_NS // self._period_ns, _BYTES_PER_PROCESS // busy_threads
+        )
         return min(max(1 << (wanted - 1).bit_length(), _USUAL_SMALLEST_RING), PerfSampler._ring_limit)

@@ -64,7 +64,8 @@ class PtraceSampler:
         if note.pause_ns:
             add_duration(quality.pauses, note.pause_ns)
         if note.weight_ns:
-            self.sink.add(Snapshot(note.ip, note.sp, note.bp, stack), note.in_kernel, note.weight_ns)
+            snapshot = Snapshot(note.ip, note.sp, note.bp, stack, cut=len(stack) == STACK_BYTES)
+            self.sink.add(snapshot, note.in_kernel, note.weight_ns)
 
 
 class _Link(Served):

@@ -31,8 +31,9 @@ class Sink:
         self.tally = Tally()
         self.quality = Quality()
 
-    def add(self, snapshot: Snapshot, in_kernel: bool, weight_ns: int) -> None:
-        self.tally.add(unwind(self.space, snapshot), in_kernel, weight_ns)
+    def add(self, snapshot: Snapshot, in_kernel: bool, weight_ns: int) -> bool:
+        """Says whether the snapshot could be named."""
+        return self.tally.add(unwind(self.space, snapshot), in_kernel, weight_ns)
 
 
 class Sampler(Protocol):

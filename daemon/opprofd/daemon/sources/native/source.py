@@ -1,4 +1,4 @@
-"""The operator source of one process: choosing a sampler, and accounting for all of the process's CPU time."""
+"""The operator source of one process: choosing a sampler, and accounting for all of its CPU time."""
 
 from opprofd.analysis.frameworks.labels import UNSAMPLED
 from opprofd.analysis.units import MS, SECOND
@@ -22,7 +22,9 @@ _TOLERABLE_SHARE = 0.25
 _TELLING_SAMPLES = 20
 
 _NO_RATE = Problem("the sampling rate is zero")
-_UNNAMED = Problem("many stacks could not be unwound, and count as (other)", "use --trace for operators")
+_UNNAMED = Problem(
+    "many stacks could not be unwound, so operators miss some of their time", "use --trace for operators"
+)
 _DROPPED = Problem("samples came faster than they could be read", "lower --rate")
 
 

@@ -1,8 +1,13 @@
 """Function names by address. Only three numbers a function are held: names stay in the file."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from opprofd.daemon.sources.native.elf import ElfFile, Section
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 _STT_FUNC = 2
 _STT_MASK = 0xF
@@ -22,7 +27,7 @@ class SymbolTable:
     def __init__(self, elf: ElfFile, section_type: int) -> None:
         self._elf = elf
         self._strings = Section(0, 0, 0, 0)
-        parts = [np.empty((3, 0), np.uint32)]
+        parts: list[NDArray[np.uint32]] = [np.empty((3, 0), np.uint32)]
         table = elf.section(section_type)
         if table is not None and table.link < len(elf.sections):
             self._strings = elf.sections[table.link]
@@ -45,16 +50,15 @@ class SymbolTable:
         text = self._elf.read(self._strings.offset + int(self._names[index]), _LONGEST_NAME)
         return text.partition(b"\0")[0].decode("ascii", "replace")
 
-    def address_of(self, name: bytes) -> int | None:
-        """Always None for a table that is too large to search cheaply."""
+    def defines(self, name: bytes) -> bool:
+        """Always false for a table that is too large to search cheaply."""
         if self._strings.size > _LARGEST_SEARCH:
-            return None
+            return False
         offset = self._elf.read(self._strings.offset, self._strings.size).find(name + b"\0")
-        starts = self._starts[self._names == max(offset, 0)]
-        return int(starts[0]) if offset >= 0 and len(starts) else None
+        return offset >= 0 and bool((self._names == offset).any())
 
 
-def _functions(data: bytes) -> "np.ndarray[tuple[int, ...], np.dtype[np.uint32]]":
+def _functions(data: bytes) -> "NDArray[np.uint32]":
     symbols = np.frombuffer(data, _SYMBOL, len(data) // _SYMBOL.itemsize)
     wanted = (symbols["info"] & _STT_MASK == _STT_FUNC) & (symbols["section"] != 0)
     wanted &= (symbols["size"] != 0) & (symbols["value"] < _ADDRESS_LIMIT)

@@ -20,6 +20,8 @@ class Charge(NamedTuple):
     """These take total time too."""
     pool: str = ""
     """The thread pool that it is working for or with."""
+    named: bool = True
+    """False: an operator may be among the frames that are missing."""
 
 
 @lru_cache(maxsize=4096)
@@ -34,17 +36,16 @@ def charge_of(stack: Stack, in_kernel: bool) -> Charge:
         if row is None:
             return Charge(pool) if kinds[0] == Kind.POOL else Charge(POOL_WORK, pool=pool)
         return Charge(row, operators)
+    row = row or _first(inner, Kind.AREA)
+    if row is None and not under_python and not stack.whole:
+        return Charge(_first(inner[:1], Kind.LIBRARY, Kind.CORE) or OTHER, named=False)
     if row is None:
-        row = _first(inner, Kind.AREA) or _outside_frameworks(inner, under_python, stack.whole, in_kernel)
+        row = KERNEL if in_kernel else _outside_frameworks(inner, under_python)
     return Charge(row, operators, pool)
 
 
-def _outside_frameworks(inner: tuple[Label, ...], under_python: bool, whole: bool, in_kernel: bool) -> str:
-    if not under_python and not whole:  # an operator may be among the frames that are missing
-        return OTHER
-    if in_kernel:
-        return KERNEL
-    library = _first(inner[::-1], Kind.LIBRARY)
+def _outside_frameworks(inner: tuple[Label, ...], under_python: bool) -> str:
+    library = _first(inner[::-1], Kind.LIBRARY) or _first(inner[::-1], Kind.CORE)
     return library or (PYTHON if under_python or _first(inner, Kind.BINDING) else OTHER)
 
 
@@ -59,21 +60,19 @@ class Tally:
         self._ns: Counter[Charge] = Counter()
         self._samples: Counter[str] = Counter()
         self._parallel: dict[str, dict[Charge, int]] = {}
-        self.unnamed = 0
-
-    @property
-    def samples(self) -> int:
-        return self._samples.total()
+        self.samples = self.unnamed = 0
 
     @property
     def total_ns(self) -> int:
         return self._ns.total()
 
-    def add(self, stack: Stack, in_kernel: bool, weight_ns: int) -> None:
+    def add(self, stack: Stack, in_kernel: bool, weight_ns: int) -> bool:
         charge = charge_of(stack, in_kernel)
         self._ns[charge] += weight_ns
         self._samples[charge.row] += 1
-        self.unnamed += charge.row == OTHER and not stack.whole
+        self.samples += 1
+        self.unnamed += not charge.named
+        return charge.named
 
     def add_time(self, row: str, ns: int) -> None:
         """Time that no sample stands for."""
@@ -100,7 +99,7 @@ class Tally:
             )
         self._ns.clear()
         self._samples.clear()
-        self.unnamed = 0
+        self.samples = self.unnamed = 0
 
     def _share_out_pool_work(self) -> None:
         """A pool's threads carry no operator, so they follow the threads that were seen using the pool."""

@@ -5,17 +5,18 @@ searched for a return address. Old ones lie everywhere, and one is believed only
 the thread's first function, or a long way and off the end of a full copy.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from opprofd.analysis.frameworks.labels import Kind, Label
 from opprofd.daemon.sources.native.address_space import AddressSpace
 from opprofd.daemon.sources.native.dwarf import BEHIND_BP, BP_AT_CFA, FROM_BP, FROM_SP, ROOT
 from opprofd.daemon.sources.native.library import NO_RULE, Site
-from opprofd.daemon.sources.native.standalone.protocol import STACK_BYTES
 
 _WORD = 8
 _SEARCH_WORDS = 256
-_MOST_CANDIDATES = 96
+_MOST_TRIAL_FRAMES = 600
+_LARGEST_FRAME = 1 << 18
 _CONVINCING_FRAMES = 6
 _ANCHORS = (Kind.BYTECODE, Kind.AREA, Kind.OPERATOR)
 
@@ -29,6 +30,8 @@ class Snapshot(NamedTuple):
     bp: int
     stack: bytes
     """From `sp` upwards."""
+    cut: bool
+    """The stack goes on beyond the copy."""
 
 
 class Stack(NamedTuple):
@@ -38,18 +41,25 @@ class Stack(NamedTuple):
 
 
 def unwind(space: AddressSpace, snapshot: Snapshot) -> Stack:
-    ip, base, bp, stack = snapshot
+    ip, base, _, stack, _ = snapshot
     words = memoryview(stack)[: len(stack) - len(stack) % _WORD].cast("Q")
     site = space.site(ip)
     if site is None and space.refresh():
         site = space.site(ip)
+    site = site or NO_RULE
     labels: list[Label] = []
-    end, sp, bp, _ = _walk(space, words, base, site or NO_RULE, base, bp, labels)
-    if end == _NOT_CODE and space.refresh():
-        return unwind(space, snapshot)
-    if end in (_NO_WAY_ON, _NOT_CODE):
-        end = _recover(space, words, base, sp, bp, labels)
-    return Stack(tuple(labels), end == _AT_ROOT)
+    end, sp, bp, frames = _walk(space, words, base, site, base, snapshot.bp, labels)
+    if end in (_AT_ROOT, _OFF_THE_END):
+        return Stack(tuple(labels), end == _AT_ROOT)
+    if end == _NOT_CODE:
+        if space.refresh():
+            return unwind(space, snapshot)
+        if _is_convincing(labels, frames):  # as at the bottom of a greenlet's stack
+            return Stack(tuple(labels), False)
+        # Some assembly has rules that are wrong, so only the innermost frame is sure.
+        labels, sp, bp = [site[-1]] if site[-1] else [], base, snapshot.bp
+    end, outer = _recover(space, words, snapshot, sp, bp) or (end, [])
+    return Stack((*labels, *outer), end == _AT_ROOT)
 
 
 def _walk(
@@ -78,7 +88,7 @@ def _walk(
             return _AT_ROOT if how == ROOT else _NO_WAY_ON, sp, bp, frames
         if not sp + _WORD <= cfa <= top:
             # BP may hold anything after code without rules, so it has to point near the stack.
-            beyond = cfa > top and (how == FROM_SP or cfa < top + 8 * STACK_BYTES)
+            beyond = cfa > top and (how == FROM_SP or cfa < top + _LARGEST_FRAME)
             return _OFF_THE_END if beyond else _NO_WAY_ON, sp, bp, frames
         address = words[((cfa - base) >> 3) - 1]
         caller = known(address) or space.return_site(address)
@@ -93,27 +103,37 @@ def _walk(
 
 
 def _recover(
-    space: AddressSpace, words: "memoryview[int]", base: int, sp: int, bp: int, labels: list[Label]
-) -> int:
-    copy_is_full = len(words) * _WORD >= STACK_BYTES
-    tried = 0
-    for first in range((sp - base) // _WORD, len(words), _SEARCH_WORDS):
+    space: AddressSpace, words: "memoryview[int]", snapshot: Snapshot, sp: int, bp: int
+) -> tuple[int, list[Label]] | None:
+    """How the walk from the first believable return address above `sp` ended, and its labels."""
+    frames_left = _MOST_TRIAL_FRAMES
+    for index, caller_bp in _candidates(space, words, snapshot.sp, sp, bp):
+        address = words[index]
+        site = space.follows_call(address) and (space.returns.get(address) or space.return_site(address))
+        if not site:
+            continue
+        labels: list[Label] = []
+        caller_sp = snapshot.sp + (index + 1) * _WORD
+        end, _, _, frames = _walk(space, words, snapshot.sp, site, caller_sp, caller_bp, labels)
+        if end == _AT_ROOT or (end == _OFF_THE_END and snapshot.cut and _is_convincing(labels, frames)):
+            return end, labels
+        frames_left -= frames + 1
+        if frames_left <= 0:
+            break
+    return None
+
+
+def _candidates(
+    space: AddressSpace, words: "memoryview[int]", base: int, sp: int, bp: int
+) -> Iterator[tuple[int, int]]:
+    """Where a return address may be, and what BP would be there."""
+    lowest, frame = (sp - base) // _WORD, (bp - base) // _WORD
+    if lowest <= frame < min(lowest + _SEARCH_WORDS, len(words) - 1):  # XLA's code keeps a frame pointer
+        yield frame + 1, words[frame]
+    for first in range(lowest, len(words), _SEARCH_WORDS):
         for index in space.code_pointers(words[first : first + _SEARCH_WORDS]):
-            address = words[first + index]
-            site = space.follows_call(address) and (space.returns.get(address) or space.return_site(address))
-            if not site:
-                continue
-            found: list[Label] = []
-            end, _, _, frames = _walk(space, words, base, site, base + (first + index + 1) * _WORD, bp, found)
-            if end == _AT_ROOT or (
-                end == _OFF_THE_END
-                and copy_is_full
-                and frames >= _CONVINCING_FRAMES
-                and any(label.kind in _ANCHORS for label in found)
-            ):
-                labels += found
-                return end
-            tried += 1
-            if tried == _MOST_CANDIDATES:
-                return _NO_WAY_ON
-    return _NO_WAY_ON
+            yield first + index, bp
+
+
+def _is_convincing(labels: list[Label], frames: int) -> bool:
+    return frames >= _CONVINCING_FRAMES and any(label.kind in _ANCHORS for label in labels)

@@ -1,15 +1,17 @@
-"""The process that takes snapshots by ptrace, for all of a daemon's targets. Its stdin is the daemon's socket.
+"""The process that takes snapshots by ptrace, for all of a daemon's targets. Its stdin is their socket.
 
-It is apart from the daemon so that nothing the daemon does or suffers can keep a thread stopped. It stops only
-running threads, one at a time, never waits for the daemon, and is killed if it stands still.
+It is apart from the daemon so that nothing the daemon does or suffers can keep a thread stopped. It stops
+only running threads, one at a time, never waits for the daemon, and is killed if it stands still.
 """
 
 import contextlib
+import os
 import random
 import select
 import signal
 import socket
 import time
+from functools import cache
 
 from . import ptrace
 from .protocol import NOTE_HEADER, ORDER, Note
@@ -23,6 +25,23 @@ _IDLE_NS = 2000 * _MS
 _COST_NOTE_NS = 500 * _MS
 _HEAVIEST_SAMPLE_NS = 100 * _MS
 _PERIODS_OF_CREDIT = 4
+
+
+@cache
+def _own_schedstat() -> int | None:
+    try:
+        return os.open("/proc/self/schedstat", os.O_RDONLY)
+    except OSError:
+        return None
+
+
+def _awake_ns() -> int:
+    """A clock for pauses, which stands while we sleep: a stop wakes us, so until then the thread is not held."""
+    fd = _own_schedstat()
+    if fd is None:
+        return time.monotonic_ns()
+    run_queue_ns = int(os.pread(fd, 128, 0).split()[1])
+    return time.thread_time_ns() + run_queue_ns
 
 
 class _Process:
@@ -126,7 +145,7 @@ class Helper:
         self._watchdog.feed()
         if not thread.process.threads.is_running(tid):
             return
-        began_ns = time.monotonic_ns()
+        deadline_ns, began_ns = time.monotonic_ns() + _STOP_WAIT_NS, _awake_ns()
         try:
             ptrace.interrupt(tid)
         except OSError as error:
@@ -135,7 +154,7 @@ class Helper:
                 self._send(thread.process, Note(thread.process.key, errno=error.errno or 0))
             return
         self._stopping[tid] = thread, began_ns
-        while tid in self._stopping and (left_ns := began_ns + _STOP_WAIT_NS - time.monotonic_ns()) > 0:
+        while tid in self._stopping and (left_ns := deadline_ns - time.monotonic_ns()) > 0:
             self._wait(left_ns)
 
     def _wait(self, duration_ns: int) -> None:
@@ -148,7 +167,7 @@ class Helper:
             if tid not in self._stopping:  # a thread that calls exec takes the process's id
                 continue
             thread, began_ns = self._stopping.pop(tid)
-            key, pause_ns = thread.process.key, time.monotonic_ns() - began_ns
+            key, pause_ns = thread.process.key, _awake_ns() - began_ns
             if copy is None or (copy.idling and not thread.is_behind()):
                 self._send(thread.process, Note(key, 0, pause_ns))
             else:

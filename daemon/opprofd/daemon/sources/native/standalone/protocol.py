@@ -3,8 +3,7 @@
 import struct
 from typing import NamedTuple
 
-STACK_BYTES = (32 << 10) - 128
-"""Half as much is too little for an LSTM. It stops short of 32 KiB so that perf's records fill a ring."""
+STACK_BYTES = 64 << 10
 
 ORDER = struct.Struct("<QQQ")
 """A key, a PID, and the period in nanoseconds at which to sample it; 0 ends that."""

@@ -141,7 +141,7 @@ def release_one() -> tuple[int, Copy | None] | None:
 
 
 class Watchdog:
-    """A timer that kills this process. The kernel keeps it, so it works while we and the daemon are stopped."""
+    """A timer that kills this process. The kernel keeps it, so it works even if we are stopped."""
 
     def __init__(self, patience_ns: int) -> None:
         self._timer = ctypes.c_int()
