@@ -71,10 +71,7 @@ def find_mailbox(memory: Memory, interpreter: Interpreter) -> Mailbox | None:
 
 
 def has_script_folder(target: Target) -> bool:
-    for _, folder in _safe_folders(target):
-        if os.access(".", os.W_OK, dir_fd=folder):
-            return True
-    return False
+    return any(os.access(".", os.W_OK, dir_fd=folder) for _, folder in _safe_folders(target))
 
 
 @contextlib.contextmanager

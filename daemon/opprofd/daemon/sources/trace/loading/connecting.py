@@ -1,20 +1,21 @@
 """From a process to a link: the agent that is there, or else the plainest way that applies."""
 
 import contextlib
-import os
 import threading
 import time
 import weakref
 from collections.abc import Iterator
 
-from opprofd.analysis.errors import DeniedError, NotFoundError, OpprofdError
+from opprofd.analysis.errors import NotFoundError, OpprofdError
 from opprofd.analysis.units import SECOND
 from opprofd.daemon.sources.trace.loading.by_ptrace import queued_by_ptrace
 from opprofd.daemon.sources.trace.loading.by_remote_exec import NoFolderError, queued_by_remote_exec
-from opprofd.daemon.sources.trace.loading.injector import Refusal
+from opprofd.daemon.sources.trace.loading.injector import USE_RUN, Refusal
 from opprofd.daemon.sources.trace.loading.link import LEASE_S, AgentLink
-from opprofd.daemon.sources.trace.loading.preflight import USE_RUN, choose_way
+from opprofd.daemon.sources.trace.loading.preflight import choose_way
 from opprofd.daemon.sources.trace.loading.rendezvous import AgentAddress, find_agent, reach_agent
+from opprofd.daemon.targets import procfs
+from opprofd.daemon.targets.permissions import denial
 from opprofd.daemon.targets.target import Target
 
 # A younger process may not have its libraries, its interpreter or its start-up hook's agent yet.
@@ -57,9 +58,7 @@ def explained(target: Target) -> Iterator[None]:
         if not target.alive():
             raise NotFoundError(f"process {target.pid} has ended") from None
         if isinstance(error, PermissionError):
-            raise DeniedError(
-                f"{cannot}: we may not access its memory", f"see `opprofd check {target.pid}`, or {USE_RUN}"
-            ) from None
+            raise denial(target.pid, "attach --trace") from None
         cause, *remedy = error.args if isinstance(error, Refusal) else (str(error), "try again")
         raise OpprofdError(f"{cannot}: {cause}", *remedy) from None
 
@@ -67,11 +66,8 @@ def explained(target: Target) -> Iterator[None]:
 def _await_start(target: Target, deadline: float) -> AgentAddress | None:
     if address := find_agent(target):
         return address
-    try:
-        hooked = _HOOK_VARIABLE in (target.proc / "environ").read_bytes()
-    except OSError:
-        hooked = False
-    age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - target.start_ticks / os.sysconf("SC_CLK_TCK")
+    hooked = _HOOK_VARIABLE in procfs.read_bytes(f"{target.proc}/environ")
+    age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - target.start_ticks * procfs.TICK_NS / SECOND
     wait_s = (_HOOK_SETTLED_S if hooked else _SETTLED_S) - age_s
     # Half of the time stays for loading: `python -I` ignores the hook.
     return _await_agent(target, min(time.monotonic() + wait_s, (time.monotonic() + deadline) / 2))

@@ -1,21 +1,20 @@
 """Which way the agent can get into a process, found by reading only."""
 
-import contextlib
 import platform
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
+from opprofd.analysis.text import printable
 from opprofd.daemon.sources.trace.loading.by_remote_exec import find_mailbox, has_script_folder
-from opprofd.daemon.sources.trace.loading.injector import Refusal
+from opprofd.daemon.sources.trace.loading.injector import USE_RUN, Refusal
 from opprofd.daemon.sources.trace.loading.injector.image import EM_X86_64
 from opprofd.daemon.sources.trace.loading.injector.interpreter import Interpreter, find_interpreter
 from opprofd.daemon.sources.trace.loading.injector.libc import find_libc
 from opprofd.daemon.sources.trace.loading.injector.memory import Memory, read_mappings
 from opprofd.daemon.sources.trace.loading.status import Status
+from opprofd.daemon.targets import procfs
 from opprofd.daemon.targets.target import Target
 
-USE_RUN = "start the job with `opprofd run --trace`"
 _NEWEST_FOR_PTRACE = (3, 14)
 # What gVisor's kernel says of itself, whatever the host runs.
 _GVISOR_BUILD = "#1 SMP Sun Jan 10 15:06:54 PST 2016"
@@ -60,10 +59,10 @@ def require_ptrace_host() -> None:
 
 def _require_no_debugger(target: Target) -> None:
     for _ in range(_TRACER_LOOKS):
-        if not (tracer := Status(target).tracer_pid) or Path(f"/proc/self/task/{tracer}").exists():
+        if not (tracer := Status(target).tracer_pid):
             return
+        if procfs.read_link(f"/proc/{tracer}/exe") == procfs.read_link("/proc/self/exe"):
+            return  # a helper of ours, and the injector retries
         time.sleep(_TRACER_LOOK_S)
-    name = "a debugger"
-    with contextlib.suppress(OSError):
-        name = Path(f"/proc/{tracer}/comm").read_text(errors="replace").strip()
+    name = printable(procfs.thread_name(tracer, tracer)) or "a debugger"
     raise Refusal(f"it is traced by {name} (pid {tracer})", "detach that first")

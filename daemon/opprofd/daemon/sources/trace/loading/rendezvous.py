@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from opprofd.analysis.errors import DeniedError
 from opprofd.daemon.sources.trace.loading.status import Status
+from opprofd.daemon.targets import procfs
 from opprofd.daemon.targets.target import Target
 
 _SYS_PIDFD_OPEN = 434  # the same on every architecture
@@ -32,10 +33,7 @@ class AgentAddress:
 
 def find_agent(target: Target) -> AgentAddress | None:
     """It touches nothing. Anybody can bind such a name, so only a socket of the process itself counts."""
-    try:
-        sockets = (target.proc / "net" / "unix").read_bytes()
-    except OSError:
-        return None
+    sockets = procfs.read_bytes(f"{target.proc}/net/unix")
     if b"@opprofd-agent-" not in sockets:
         return None
     for inode, name, doorbell in re.findall(_LISTENER % Status(target).own_pid, sockets, re.MULTILINE):
@@ -59,10 +57,8 @@ def reach_agent(target: Target, address: AgentAddress) -> socket.socket:
 
 
 def _open_files(target: Target) -> Iterator[str]:
-    with contextlib.suppress(OSError):
-        for name in os.listdir(target.proc / "fd"):
-            with contextlib.suppress(OSError):
-                yield os.readlink(target.proc / "fd" / name)
+    for number in procfs.numbered_entries(f"{target.proc}/fd"):
+        yield procfs.read_link(f"{target.proc}/fd/{number}")
 
 
 def _ring(target: Target, address: AgentAddress) -> socket.socket:

@@ -1,18 +1,15 @@
 """What /proc/PID/status says now about a process and its main thread."""
 
 from opprofd.analysis.errors import NotFoundError
+from opprofd.daemon.targets import procfs
 from opprofd.daemon.targets.target import Target
 
 
 class Status:
     def __init__(self, target: Target) -> None:
-        try:
-            lines = (target.proc / "status").read_bytes().decode(errors="replace").split("\n")
-        except OSError:
-            lines = []
-        if not lines or not target.alive():
+        fields = {key: text.split() for key, text in procfs.read_fields(f"{target.proc}/status").items()}
+        if not fields or not target.alive():
             raise NotFoundError(f"process {target.pid} has ended")
-        fields = {key: value.split() for key, _, value in (line.partition(":") for line in lines)}
         self.state = fields["State"][0]
         self.tracer_pid = int(fields["TracerPid"][0])
         # As the process itself sees it, in its own PID namespace.

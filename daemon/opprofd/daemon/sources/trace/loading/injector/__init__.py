@@ -5,6 +5,8 @@ the daemon's GIL nor for a suspended daemon. That process imports this folder as
 relative imports and the standard library only.
 """
 
+USE_RUN = "start the job with `opprofd run --trace`"
+
 
 class Refusal(Exception):
     """Its arguments are the cause and, if there is one, the remedy."""

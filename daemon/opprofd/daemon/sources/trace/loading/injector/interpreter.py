@@ -4,7 +4,7 @@ import contextlib
 import os
 from typing import NamedTuple
 
-from . import Refusal
+from . import USE_RUN, Refusal
 from .image import Image
 from .memory import Mapping, Memory
 
@@ -24,7 +24,7 @@ class Interpreter(NamedTuple):
     def address_of(self, name: str) -> int:
         address = self.image.address_of(name)
         if address is None:
-            raise Refusal(f"its Python does not export {name}", "start the job with `opprofd run --trace`")
+            raise Refusal(f"its Python does not export {name}", USE_RUN)
         return address
 
 
@@ -35,7 +35,7 @@ def find_interpreter(pid: int, memory: Memory, mappings: list[Mapping]) -> Inter
     found = _pythons(memory, [mapping for mapping in heads if mapping.path == executable][:1])
     found = found or _pythons(memory, [mapping for mapping in heads if mapping.name.startswith("libpython")])
     if len(found) > 1:
-        raise Refusal("it holds several Pythons", "start the job with `opprofd run --trace`")
+        raise Refusal("it holds several Pythons", USE_RUN)
     if not found:
         raise Refusal("no CPython 3.8 or newer is mapped in it", "only such jobs can be traced")
     return found[0]

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from . import Refusal
+from . import USE_RUN, Refusal
 from .image import Image
 from .memory import Mapping, Memory
 
@@ -49,4 +49,4 @@ def find_libc(memory: Memory, mappings: list[Mapping]) -> Libc:
                     result_register=_RESULT_SAVERS[saver],
                     plain_return=saver_address + len(saver) - 1,
                 )
-    raise Refusal("its C library is not one that we know", "start the job with `opprofd run --trace`")
+    raise Refusal("its C library is not one that we know", USE_RUN)

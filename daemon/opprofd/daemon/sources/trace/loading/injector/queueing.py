@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Callable
 
-from . import Refusal
+from . import USE_RUN, Refusal
 from .calls import Caller
 from .interpreter import find_interpreter
 from .libc import find_libc
@@ -15,7 +15,6 @@ from .tracee import Stop, Tracee
 _RETRY_S = 0.004
 _MAPS_MAX_AGE_S = 0.5
 _START_TICKS = 19  # of the fields that follow the name in /proc/PID/stat
-_USE_RUN = "start the job with `opprofd run --trace`"
 
 
 class _NotNow(Refusal):
@@ -65,16 +64,14 @@ class Injection:
         try:
             tracee = Tracee(self._pid)
         except PermissionError:  # we could open its memory, so it is most likely the native sampler's moment
-            raise _NotNow("ptrace is refused, or another tracer holds it", _USE_RUN) from None
+            raise _NotNow("ptrace is refused, or another tracer holds it", USE_RUN) from None
         tracee.interrupt()
         stop = tracee.wait()
         try:
             if stop is Stop.GROUP:
                 raise Refusal("it is stopped", "continue it first")
             if stop is not Stop.INTERRUPT or not safe_points.allow(tracee.registers()):
-                raise _NotNow(
-                    "its main thread never left the interpreter, where a call is not safe", _USE_RUN
-                )
+                raise _NotNow("its main thread never left the interpreter, where a call is not safe", USE_RUN)
             caller = Caller(tracee, self._memory, self._libc)
             try:
                 return self._make_calls(caller)
@@ -89,8 +86,8 @@ class Injection:
         if self._text_address is None:
             self._text_address = caller.allocate(len(self._text))
             if self._text_address is None:
-                raise Refusal("it cannot map any more memory", _USE_RUN)
+                raise Refusal("it cannot map any more memory", USE_RUN)
             self._memory.write(self._text_address, self._text)
         if caller.call(self._add_pending_call, self._run_string, self._text_address) != 0:
-            raise _NotNow("its queue of pending calls stays full", _USE_RUN)
+            raise _NotNow("its queue of pending calls stays full", USE_RUN)
         return self._text_address

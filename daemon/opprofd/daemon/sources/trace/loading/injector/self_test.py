@@ -5,7 +5,7 @@ import signal
 import struct
 import time
 
-from . import Refusal
+from . import USE_RUN, Refusal
 from .calls import Caller, read_state
 from .frame import RESTART_CODES, ThreadState
 from .libc import Libc, find_libc
@@ -97,6 +97,4 @@ def _compare(before: ThreadState, after: ThreadState, when: str) -> None:
 
 
 def _failure(detail: str) -> Refusal:
-    return Refusal(
-        f"the ptrace self-test failed on this host: {detail}", "start the job with `opprofd run --trace`"
-    )
+    return Refusal(f"the ptrace self-test failed on this host: {detail}", USE_RUN)

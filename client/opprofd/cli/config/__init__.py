@@ -1,0 +1,5 @@
+"""`--config FILE`: Paddle's profiler JSON and our own settings, in one file. See docs/config.md."""
+
+from opprofd.cli.config.loading import Config, load_config
+
+__all__ = ["Config", "load_config"]

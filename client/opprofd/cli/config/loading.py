@@ -1,0 +1,101 @@
+"""From a file to a Config, or to a refusal that lists what is wrong and where."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from opprofd.analysis.errors import UsageError
+from opprofd.analysis.text import read_text
+from opprofd.cli.config.flags import FLAG_READERS, apply_flags
+from opprofd.cli.config.handlers import ChromeFiles, WindowFiles, output_path
+from opprofd.cli.config.paddle import read_on_trace_ready, read_scheduler, read_targets
+from opprofd.cli.config.values import Value, parse_json
+from opprofd.protos.v1.service_pb2 import Settings
+from opprofd.protos.v1.tracing_pb2 import TraceSettings
+
+_PADDLE_READERS: dict[str, Callable[[Value], object]] = {
+    "targets": read_targets,
+    "scheduler": read_scheduler,
+    "on_trace_ready": read_on_trace_ready,
+    "timer_only": Value.boolean,
+}
+_READERS = {**_PADDLE_READERS, **FLAG_READERS, "output": output_path}
+_PADDLES_DEFAULT_FOLDER = Path("profiler_log")
+_MOST_FAULTS = 8
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    """Only what the file set."""
+    output: Path | None
+    on_trace_ready: WindowFiles | None
+
+
+def load_config(path: str | Path) -> Config:
+    text = read_text(Path(path), "the config")
+    try:
+        return _combine(_read_keys(parse_json(text)))
+    except UsageError as error:
+        raise UsageError(f"{path}: {error.cause}", error.remedy or "see docs/config.md") from None
+
+
+def _read_keys(document: Value) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    faults: list[UsageError] = []
+    for spelled, value in document.members().items():
+        key = spelled.replace("-", "_")
+        try:
+            if key not in _READERS:
+                raise value.unknown(key, _READERS)
+            if key in given:
+                raise value.refuse("given twice", "keep one")
+            if value.data is not None:
+                given[key] = _READERS[key](value)
+        except UsageError as fault:
+            faults.append(fault)
+    if faults:
+        remedies = dict.fromkeys(fault.remedy for fault in faults[:_MOST_FAULTS] if fault.remedy)
+        raise UsageError("; ".join(fault.cause for fault in faults[:_MOST_FAULTS]), "; ".join(remedies))
+    return given
+
+
+def _combine(given: dict[str, Any]) -> Config:
+    paddle = {key: given.pop(key) for key in _PADDLE_READERS if key in given}
+    output, handler = given.pop("output", None), paddle.get("on_trace_ready")
+    _refuse_conflicts(paddle, given)
+    base = Settings()
+    if paddle:
+        base.trace.SetInParent()
+        base.trace.MergeFrom(
+            TraceSettings(
+                gpu=paddle.get("targets"),
+                schedule=paddle.get("scheduler"),
+                timer_only=paddle.get("timer_only", False),
+            )
+        )
+    if handler is None and "scheduler" in paddle:
+        handler = ChromeFiles(_PADDLES_DEFAULT_FOLDER, "", "on_trace_ready")
+    if handler is not None and not base.trace.timer_only:
+        handler.check_folder()
+    return Config(apply_flags(base, given), output, handler)
+
+
+def _refuse_conflicts(paddle: dict[str, Any], flags: dict[str, Any]) -> None:
+    """Between a file and the command line, flags win. Within a file nothing should."""
+    clashes: list[tuple[str, str]] = [
+        (key, "scheduler") for key in ("trace_steps", "trace_every") if key in flags and "scheduler" in paddle
+    ]
+    if paddle.get("timer_only"):
+        clashes += [(key, "timer_only") for key in ("trace", "trace_memory", "trace_with") if flags.get(key)]
+    elif flags.get("trace") is False:
+        clashes += [
+            ("trace", key)
+            for key in [*paddle, "trace_memory", "trace_with"]
+            if key in paddle or flags.get(key)
+        ]
+    if {paddle.get("targets"), flags.get("trace_gpu")} == {True, False}:
+        clashes.append(("trace_gpu", "targets"))
+    if clashes:
+        raise UsageError("{}: it contradicts {}".format(*clashes[0]), "keep one")
