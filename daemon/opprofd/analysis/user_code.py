@@ -1,4 +1,4 @@
-"""Telling the user's own lines from those of libraries, by paths alone: the files may be on another machine."""
+"""Telling the user's own lines from those of libraries, by paths alone, since the files may be elsewhere."""
 
 import re
 from functools import lru_cache
@@ -13,7 +13,7 @@ _WELL_KNOWN = (
 )
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/(?:[^/]+\.egg/)?([^/.]+)")
 _STANDARD = re.compile(r"/lib(64)?/python\d\.\d+t?/|/python\d+t?\.zip/")
-# A framework's source checkout has no site-packages in its path, so it is known by its own layout. A folder of
+# A framework's checkout has no site-packages in its path, so it is known by its own layout. A folder of
 # the user's that is merely called torch or jax has none of these in it.
 _CHECKOUT = re.compile(
     r"/torch/(nn/(modules/|parallel/|utils/|functional\.py)|autograd/|optim/|distributed/|utils/(data/|_|checkpoint)"

@@ -32,8 +32,10 @@ def dump(
 
     document = _dump_fleet(connection) if pid is None else _dump_job(connection, pid, no_children)
     if not document.groups:
-        if failed := [*document.failed_nodes, *document.processes]:
-            raise OpprofdError(failed[0].error or "the job has no Python thread", failed[0].remedy or "")
+        for node in document.failed_nodes:
+            raise OpprofdError(node.error, node.remedy or "")
+        for process in document.processes:
+            raise OpprofdError(process.error or "the job has no Python thread", process.remedy or "")
         raise NotFoundError("no job is being profiled there", "give a PID")
     if json:
         print_json(document)

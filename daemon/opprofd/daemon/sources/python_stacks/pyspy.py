@@ -112,6 +112,9 @@ class PySpy:
             os.kill(self._pid, signal.SIGINT)
             os.kill(self._pid, signal.SIGCONT)
 
+    def cpu_so_far_ns(self) -> int:
+        return self.cpu_ns if self._pid is None else procfs.process_cpu_ns(self._pid) or 0
+
     def result(self) -> bytes:
         size = os.fstat(self._result).st_size
         if size > MOST_RESULT_BYTES:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.units import SECOND
 from opprofd.daemon.sources.base import now_ns
-from opprofd.daemon.sources.python_stacks.failures import explain
 from opprofd.daemon.sources.python_stacks.formats import ThreadSamples, parse_record
 from opprofd.daemon.sources.python_stacks.pyspy import RESULT_PATH, PySpy
 from opprofd.daemon.targets.target import Target
@@ -16,6 +15,7 @@ from opprofd.daemon.targets.target import Target
 # py-spy keeps its samples in memory, so it must not run on while the daemon is suspended.
 LONGEST_S = 120
 _START_PATIENCE_S = 20.0
+_START_POLL_S = 0.1
 _STARTED = b"Sampling process"
 _SUMMARY = re.compile(rb"Samples: \d+ Errors: (\d+)")
 _OPTIONS = ("--nonblocking", "--idle", "--threads", "--full-filenames", "--format", "speedscope")
@@ -37,7 +37,6 @@ class Recording(NamedTuple):
 
 class Recorder:
     def __init__(self, target: Target, hz: float, seconds: int = LONGEST_S, gil_only: bool = False) -> None:
-        self._target = target
         self.hz = max(1, round(hz))
         limits = ("--rate", str(self.hz), "--duration", str(seconds), *(["--gil"] if gil_only else []))
         self.spy = PySpy(["record", *_OPTIONS, *limits, "--output", RESULT_PATH, "--pid", str(target.pid)])
@@ -46,16 +45,19 @@ class Recorder:
         self.ended_early = False
         self._stopped_at = 0.0
 
-    def await_start(self) -> None:
-        self.spy.wait(_START_PATIENCE_S, until=_STARTED)
-        if _STARTED not in self.spy.output:
-            raise explain(self._target, bytes(self.spy.output))
+    def await_start(self, most_cpu_ns: float) -> bool:
+        """False if it gave up, or used more CPU time than that in trying."""
+        deadline = time.monotonic() + _START_PATIENCE_S
+        while not self.spy.wait(_START_POLL_S, until=_STARTED):
+            if self.spy.cpu_so_far_ns() > most_cpu_ns or time.monotonic() > deadline:
+                return False
         self.start_ns = now_ns()
+        return _STARTED in self.spy.output
 
     def stop(self, end_ns: int) -> None:
         """Its samples will stand for the time up to `end_ns`, unless it had ended before."""
         self.ended_early = self.spy.wait(0)
-        if self.ended_early:
+        if self.ended_early and _SUMMARY.search(self.spy.output):
             # It learns that the process has gone at its next sample, and then writes its file.
             end_ns = min(end_ns, now_ns() - self.spy.result_age_ns() - SECOND // self.hz)
         self.spy.interrupt()

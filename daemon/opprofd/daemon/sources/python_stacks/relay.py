@@ -1,10 +1,12 @@
 """py-spy writes only when it ends, so its runs form a relay: the next starts before the last stops."""
 
+import math
 from typing import NamedTuple
 
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.units import SECOND
 from opprofd.daemon.sources.base import now_ns
+from opprofd.daemon.sources.python_stacks.failures import explain
 from opprofd.daemon.sources.python_stacks.recorder import Recorder, Recording
 from opprofd.daemon.sources.python_stacks.snapshot import take_snapshot
 from opprofd.daemon.targets import permissions
@@ -15,7 +17,8 @@ _PROMPT_HZ = 8
 _PROMPT_WAIT_S = 3.0
 _SLOW_WAIT_S = 0.3
 _STOP_PATIENCE_S = 15.0
-_LONGEST_BACKOFF_NS = 16 * SECOND
+_LONGEST_BACKOFF_NS = 30 * SECOND
+_PROMPT_START_CPU_NS = SECOND // 3
 # Above this share of failed moments, the time that they stand for is not given to the others.
 MOST_FAILED_SHARE = 0.25
 
@@ -46,7 +49,7 @@ class Relay:
         self._target = target
         self._running: Recorder | None = None
         self._stopping: list[Recorder] = []
-        self._failures = 0
+        self._backoff_ns = 0
         self._next_attempt_ns = 0
         self.problem: OpprofdError | None = None
         """Why no py-spy is running."""
@@ -95,23 +98,31 @@ class Relay:
         self._running, self._stopping = None, []
 
     def _begin(self, hz: float) -> Recorder | None:
-        recorder = None
         try:
-            if not permissions.may_read_memory(self._target.pid):
-                raise permissions.denial(self._target.pid)
-            if self._failures:
-                take_snapshot(self._target, attempts=1)  # `record` would try twenty times before it gave up
-            recorder = Recorder(self._target, hz)
-            recorder.await_start()
+            recorder = self._launch(hz)
         except OpprofdError as error:
-            if recorder is not None:
-                self._release(recorder)
             self.problem = error
-            self._next_attempt_ns = now_ns() + min((2**self._failures - 1) * SECOND // 2, _LONGEST_BACKOFF_NS)
-            self._failures = min(self._failures + 1, 16)
+            self._next_attempt_ns = now_ns() + self._backoff_ns
+            self._backoff_ns = min(2 * self._backoff_ns + SECOND // 2, _LONGEST_BACKOFF_NS)
             return None
-        self.problem, self._failures = None, 0
+        self.problem, self._backoff_ns = None, 0
         return recorder
+
+    def _launch(self, hz: float) -> Recorder:
+        """`record` tries twenty times before it names a failure, so at the first doubt `dump` is asked."""
+        if not permissions.may_read_memory(self._target.pid):
+            raise permissions.denial(self._target.pid)
+        for most_cpu_ns in (math.inf,) if self.problem else (_PROMPT_START_CPU_NS, math.inf):
+            if most_cpu_ns == math.inf:
+                take_snapshot(self._target, attempts=1, on_cost=self._add_cost)
+            recorder = Recorder(self._target, hz)
+            if recorder.await_start(most_cpu_ns):
+                return recorder
+            self._release(recorder)
+        raise explain(self._target, bytes(recorder.spy.output))
+
+    def _add_cost(self, cpu_ns: int) -> None:
+        self.cpu_ns += cpu_ns
 
     def _release(self, recorder: Recorder) -> None:
         recorder.spy.close()

@@ -1,5 +1,6 @@
 """Every Python thread's stack at one moment."""
 
+from collections.abc import Callable
 from contextlib import closing
 
 from opprofd.analysis.errors import OpprofdError
@@ -13,7 +14,9 @@ from opprofd.daemon.targets.target import Target
 _PATIENCE_S = 20.0
 
 
-def take_snapshot(target: Target, attempts: int = 3, command: str = "attach") -> list[ThreadSnapshot]:
+def take_snapshot(
+    target: Target, attempts: int = 3, command: str = "attach", on_cost: Callable[[int], None] | None = None
+) -> list[ThreadSnapshot]:
     """Tries again since a read without a pause can tear. Notes on `target` what the stacks show of it."""
     if not permissions.may_read_memory(target.pid):
         raise permissions.denial(target.pid, command)
@@ -23,6 +26,8 @@ def take_snapshot(target: Target, attempts: int = 3, command: str = "attach") ->
             if not spy.wait(_PATIENCE_S):
                 raise OpprofdError("py-spy did not answer in time", "the job's files may be on a hung mount")
             printed = bytes(spy.output)
+        if on_cost is not None:
+            on_cost(spy.cpu_ns)
         if not target.alive():  # the stacks could be those of a new owner of the PID
             break
         if printed.startswith(b"["):

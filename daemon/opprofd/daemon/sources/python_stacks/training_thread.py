@@ -58,7 +58,7 @@ class TrainingThread:
                 return main
             if working and busiest == main and most_ns > _BUSY_NS:
                 return main
-        if self._chosen in samples and self._chosen != main:
+        if self._chosen is not None and self._chosen in samples and self._chosen != main:
             return self._chosen
         return busiest if main is None or most_ns > _BUSY_NS else main
 

@@ -1,0 +1,138 @@
+"""Small jobs that are awkward to sample. The argument names the one to run. Standard library only."""
+
+import mmap
+import multiprocessing
+import os
+import sys
+import threading
+import time
+
+import harness
+
+ODD_NAME = 'a;b "c"\n\u8bad\u7ec3 \x1b[31m[bold]</script>'
+
+
+def spin(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        sum(range(20000))
+
+
+def start(function, name=None):
+    thread = threading.Thread(target=function, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+class Model:
+    def step(self):
+        spin(0.02)
+
+
+def work():
+    while harness.running():
+        Model().step()
+
+
+def rest():
+    harness.say(f"resting thread {threading.get_native_id()}")
+    threading.Event().wait()
+
+
+def plain():
+    start(rest, "resting")
+    harness.ready()
+    work()
+
+
+def off_main():
+    thread = start(work, "loop")
+    harness.ready()
+    thread.join()
+
+
+def gil_hog():
+    start(work, "hog")
+    harness.ready()
+    while harness.running():
+        time.sleep(0.002)
+
+
+def briefly():
+    began = time.monotonic()
+    spin(0.2)
+    harness.say(f"lived {time.monotonic() - began} used {time.thread_time()}")
+
+
+def brief_threads():
+    harness.ready()
+    harness.wait_for("go")
+    while harness.running() and not harness.told("enough"):
+        start(briefly, "brief").join()
+        time.sleep(0.2)
+    harness.say("rested")
+    harness.wait_for("stop")
+
+
+def brief_workers():
+    harness.ready()
+    while harness.running():
+        worker = multiprocessing.get_context("fork").Process(target=briefly)
+        worker.start()
+        worker.join()
+
+
+def many_threads():
+    for _ in range(600):
+        start(threading.Event().wait)
+    plain()
+
+
+def calls_exec():
+    harness.ready()
+    harness.wait_for("exec")
+    os.execv(sys.executable, [sys.executable, os.path.join(os.path.dirname(__file__), "numpy_loop.py")])
+
+
+def recurse(depth):
+    if depth:
+        return recurse(depth - 1)
+    harness.ready()
+    harness.wait_for("return")
+
+
+def deep():
+    sys.setrecursionlimit(10000)
+    recurse(int(sys.argv[2]))
+    work()
+
+
+def maps_odd_file():
+    with open(os.fsencode(os.environ["JOB_FOLDER"]) + b"/caf\xe9.bin", "w+b") as file:
+        file.truncate(4096)
+        with mmap.mmap(file.fileno(), 4096):
+            plain()
+
+
+def odd_names():
+    code = work.__code__.replace(co_name="=" + ODD_NAME, co_filename=ODD_NAME + ".py")
+    if hasattr(code, "co_qualname"):
+        code = code.replace(co_qualname=code.co_name)
+    start(type(work)(code, globals()), ODD_NAME)
+    harness.ready()
+    harness.wait_for("stop")
+
+
+def pool():
+    with multiprocessing.get_context(sys.argv[2]).Pool(2) as workers:
+        workers.map(spin, [0.01] * 4)
+        harness.ready()
+        while harness.running():
+            workers.map(time.sleep, [0.05] * 2)
+        workers.close()
+        workers.join()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
+    harness.say("done")
