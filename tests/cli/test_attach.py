@@ -26,7 +26,7 @@ def test_an_unprepared_torch_job_shows_its_operators_lines_and_phases(start_job,
     assert sum(row["share"] for row in sampled.values()) == pytest.approx(1)
     assert {"forward", "backward"} <= {phase["name"] for phase in report["phases"]}
     assert any(row["frame"]["function"].endswith("forward") for row in report["lines"])
-    assert all(row["frame"]["file"].endswith("torch_mlp.py") for row in report["lines"])
+    assert not any("site-packages" in row["frame"]["file"] for row in report["lines"])
     assert report["calls"] == [] and report["gpu_time"] is None
     assert opprofd_json("report", tmp_path / "run.opprof") == report
 

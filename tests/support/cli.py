@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import urllib.request
 from pathlib import Path
 
 from tests.support.jobs import PATIENCE_S, wait_until
@@ -52,6 +53,16 @@ class Served:
     @property
     def log(self):
         return (self.folder / "log").read_text(errors="replace")
+
+    @property
+    def metrics_address(self):
+        return self.log.partition("metrics on ")[2].split()[0]
+
+    def metric(self, name):
+        """The value of one of the daemon's own figures, under --metrics-open."""
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        lines = direct.open(f"http://{self.metrics_address}/metrics").read().decode().splitlines()
+        return next(float(line.split()[-1]) for line in lines if line.startswith(name))
 
     def __enter__(self):
         return self

@@ -54,7 +54,7 @@ class _Paced(Display):
             if self._draw(report()):
                 cost_s = time.thread_time() - began_s
                 self._due_s = time.monotonic() + max(
-                    min(cost_s / _REPORT_CORES, _LONGEST_GAP_S), self.shortest_gap_s
+                    min(cost_s / _REPORT_CORES, _LONGEST_GAP_S), self.shortest_gap_s, 4 * cost_s
                 )
             self._stale = False
         return True

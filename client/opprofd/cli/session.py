@@ -26,6 +26,7 @@ from opprofd.protos.v1.verdict_pb2 import Verdict
 from opprofd.protos.v1.window_pb2 import Window
 
 _POLL_S = 0.1
+_LIVE_WINDOWS = 2000
 
 
 class TraceHandler(Protocol):
@@ -177,12 +178,11 @@ class Session:
             self._display.warn(f"the raw events of a traced window were not saved: {error}")
 
     def _live_report(self) -> Report:
-        history = self.collector.history.windows() if len(self._verdicts) > 1 else []
+        totals, several = self.collector.totals.windows(), len(self._verdicts) > 1
+        recent = self.collector.history.latest(max(_LIVE_WINDOWS // (len(totals) or 1), 8) if several else 12)
         # One attachment's verdict is the daemon's; only a client can judge several together.
-        verdict = diagnose(history) if history else next(iter(self._verdicts.values()), None)
-        report = build_report(
-            self.collector.totals.windows(), history or self.collector.history.latest(12), verdict
-        )
+        verdict = diagnose(recent) if several else next(iter(self._verdicts.values()), None)
+        report = build_report(totals, recent, verdict)
         report.cost.dropped_windows, report.nodes = self.collector.dropped_windows, self._nodes
         return report
 

@@ -1,5 +1,7 @@
 """A sequence of windows in bounded memory: the recent ones whole, the older ones ever more merged."""
 
+from collections.abc import Iterable
+
 from opprofd.analysis.merge import merge_all
 from opprofd.analysis.windows import ProcessKey, end_unix_ns, process_key
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
@@ -41,12 +43,15 @@ class History:
                 self._levels.pop(self._ended.pop(0), None)
 
     def latest(self, count: int) -> list[Window]:
-        """The last few windows of each process, in no order."""
-        return [Window.FromString(data) for levels in self._levels.values() for data in levels[0][-count:]]
+        """The last few windows of each process, in the order in which they ended."""
+        return _in_order(data for levels in self._levels.values() for data in levels[0][-count:])
 
     def windows(self) -> list[Window]:
         """In the order in which they ended."""
-        stored = (data for levels in self._levels.values() for level in levels for data in level)
-        return sorted(
-            map(Window.FromString, stored), key=lambda window: (end_unix_ns(window), process_key(window))
-        )
+        return _in_order(data for levels in self._levels.values() for level in levels for data in level)
+
+
+def _in_order(stored: Iterable[bytes]) -> list[Window]:
+    return sorted(
+        map(Window.FromString, stored), key=lambda window: (end_unix_ns(window), process_key(window))
+    )

@@ -1,6 +1,7 @@
 """Cutting windows down to the parts that a subscriber asked for."""
 
 from opprofd.protos.v1 import service_pb2
+from opprofd.protos.v1.python_pb2 import PythonSamples
 from opprofd.protos.v1.service_pb2 import Part, StreamWindowsResponse
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -17,6 +18,8 @@ _FIELDS = {
     service_pb2.PART_STEPS: "steps",
 }
 
+_STACK_FIELDS = [field.name for field in PythonSamples.DESCRIPTOR.fields if field.name != "phases"]
+
 
 def keep_parts(window: Window, parts: Parts) -> None:
     if not parts:
@@ -28,7 +31,7 @@ def keep_parts(window: Window, parts: Parts) -> None:
         window.python.ClearField("phases")
     if service_pb2.PART_STACKS not in parts:
         window.ClearField("dump_series")
-        for field in window.python.DESCRIPTOR.fields_by_name.keys() - {"phases"}:
+        for field in _STACK_FIELDS:
             window.python.ClearField(field)  # type: ignore[arg-type]
         if not window.HasField("traced"):
             window.ClearField("stack_table")

@@ -1,0 +1,65 @@
+import re
+from pathlib import Path
+
+from hypothesis import given
+from hypothesis import strategies as st
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+from opprofd.daemon.metrics.catalogue import HELP
+from opprofd.daemon.metrics.exporter import MAX_GROUPS, Exporter
+from opprofd.daemon.metrics.top_names import MAX_SHOWN
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER
+from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
+from opprofd.protos.v1.window_pb2 import Window
+
+
+def interval(operators, pid=1, role=ROLE_TRAINER, last=False):
+    rows = [{"name": name, "self_ns": ns} for name, ns in operators.items()]
+    window = Window(
+        attachment_id="a", process={"pid": pid, "role": role}, native={"operators": rows}, last=last
+    )
+    return StreamWindowsResponse(attachment_id="a", windows=[window])
+
+
+def operator_series(exporter):
+    registry = CollectorRegistry()
+    registry.register(exporter)
+    families = text_string_to_metric_families(generate_latest(registry).decode())
+    samples = [sample for family in families for sample in family.samples if "operator" in sample.labels]
+    return {(sample.labels.get("pid"), sample.labels["operator"]): sample.value for sample in samples}
+
+
+@given(st.lists(st.tuples(st.integers(0, 150), st.integers(1, 10**9)), min_size=1, max_size=8))
+def test_counters_never_fall_and_stay_bounded_while_the_top_operators_change(phases):
+    exporter, highest = Exporter("n", dict), {}
+    for first, weight in phases:
+        exporter.observe(interval({f"op{first + index}": weight * (index + 1) for index in range(60)}))
+        series = operator_series(exporter)
+        assert len(series) <= MAX_SHOWN + 1
+        assert all(value >= highest.get(key, 0) for key, value in series.items())
+        highest |= series
+
+
+def test_an_operator_that_becomes_heavy_late_gets_its_own_series():
+    exporter = Exporter("n", dict)
+    exporter.observe(interval({f"op{index}": 1000 for index in range(200)}))
+    exporter.observe(interval({"late": 10**9}))
+    assert operator_series(exporter)["1", "late"] == 1
+
+
+def test_workers_share_series_that_outlive_them_and_all_end_with_the_job():
+    exporter, name = Exporter("n", dict), 'a"b\n\\{c} 模型\x1b'
+    for pid in range(500):
+        exporter.observe(interval({name: 10**9}, pid, ROLE_WORKER, last=True))
+    assert operator_series(exporter) == {(None, name): 500}
+    for pid in range(2 * MAX_GROUPS):
+        exporter.observe(interval({"op": 1}, pid))
+    assert len(operator_series(exporter)) == MAX_GROUPS
+    exporter.observe(StreamWindowsResponse(attachment_id="a", end_reason="the job ended"))
+    assert operator_series(exporter) == {}
+
+
+def test_the_manual_lists_exactly_the_metrics_that_exist():
+    manual = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
+    assert set(re.findall(r"`opprofd_(\w+)`", manual)) == HELP.keys()

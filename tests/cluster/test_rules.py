@@ -1,0 +1,71 @@
+"""Every rule here matches only a word that the test made up, so no other process can be attached."""
+
+import json
+import os
+import secrets
+
+import pytest
+
+from opprofd.analysis.errors import UsageError
+from opprofd.client import Client
+from opprofd.daemon.policy import Policy
+from opprofd.daemon.rules import load_rules
+from tests.support.cli import Served
+from tests.support.jobs import wait_until
+from tests.support.nvml import Gpu, StandIn
+
+
+def rules_file(folder, *rules):
+    (folder / "rules.json").write_text(json.dumps({"rules": rules}))
+    return folder / "rules.json"
+
+
+def attached(client):
+    return {pid: attachment for attachment in client.attachments() for pid in attachment.pids}
+
+
+def test_a_rule_attaches_what_matches_and_a_detach_holds(start_job, tmp_path):
+    word = secrets.token_hex(8)
+    rule = {"name": "mine", "command": word, "user": os.getuid(), "cgroup": "/", "settings": {"rate": 10}}
+    bystander = start_job("crowd.py", 0)
+    with Served("--rules", rules_file(tmp_path, rule)) as daemon, Client(daemon.address) as client:
+        job = start_job("crowd.py", 0, word, env={"SLURM_JOB_ID": "77", "RANK": "3"})
+        attachment = wait_until(lambda: attached(client).get(job.pid), "the rule")
+        process = next(client.stream(attachment.id)).windows[0].process
+        client.detach_all()
+        later = start_job("crowd.py", 0, word)
+        assert wait_until(lambda: attached(client), "the next match").keys() == {later.pid}
+        assert '"who": "rule mine"' in daemon.log
+    assert (attachment.settings.rate_hz, process.rank, process.labels["slurm_job"]) == (10, 3, "77")
+    for each in (job, later, bystander):
+        each.finish()
+
+
+def test_a_gpu_rule_takes_only_the_processes_on_a_gpu(start_job, tmp_path):
+    word = secrets.token_hex(8)
+    on_cpu, on_gpu = start_job("crowd.py", 0, word), start_job("crowd.py", 0, word)
+    nvml = StandIn(tmp_path, Gpu(processes={on_gpu.pid: 2**30}))
+    rules = rules_file(tmp_path, {"name": "gpu", "gpu": True, "command": word})
+    with Served("--rules", rules, env=nvml.env) as daemon, Client(daemon.address) as client:
+        assert wait_until(lambda: attached(client), "the rule").keys() == {on_gpu.pid}
+    on_cpu.finish()
+    on_gpu.finish()
+
+
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [
+        ({"command": "train", "settings": {"trace": True}}, "name a user or a cgroup"),
+        ({"gpu": True, "cgroup": "/", "settings": {"on_slow": "2x"}}, "name a user or a cgroup"),
+        ({"user": 0, "settings": {"trace": True}}, "--allow-trace"),
+        ({}, "every process"),
+        ({"command": "("}, "regular expression"),
+        ({"user": "no-such-user"}, "no user"),
+        ({"gpu": True, "settings": {"evry": "5m"}}, "$.rules[0].settings"),
+        ({"gpu": True, "settings": {"every": "5m"}}, "go together"),
+    ],
+)
+def test_a_bad_rule_is_refused_with_its_place(tmp_path, rule, words):
+    with pytest.raises(UsageError) as caught:
+        load_rules(rules_file(tmp_path, {"name": "r", **rule}), Policy())
+    assert words in str(caught.value) and "rules.json" in caught.value.cause
