@@ -4,6 +4,7 @@ import re
 from functools import lru_cache
 
 from opprofd.analysis.stacks import Frame, Stack
+from opprofd.analysis.user_code import IMPORT_MACHINERY, is_user_file
 
 FORWARD = "forward"
 BACKWARD = "backward"
@@ -60,7 +61,7 @@ _LOOSE: tuple[_Rule, ...] = (
     (OPTIMIZER, r"optax/(?!losses/).*|jax/example_libraries/optimizers\.py", _ANY),
     (OPTIMIZER, r"deepspeed/runtime/engine\.py", "step"),
     (FORWARD, r"torch/nn/functional\.py|paddle/nn/functional/.*|optax/losses/.*", _ANY),
-    (FORWARD, r"jax/_src/(api|interpreters/ad)\.py", "_vjp|linearize"),
+    (FORWARD, r"jax/_src/(api|interpreters/ad)\.py", "_?vjp|linearize"),
     (FORWARD, r"transformers/trainer\.py", "compute_loss"),
     (FORWARD, rf"{_LIGHTNING}/strategies/strategy\.py", "(training|validation|test|predict)_step"),
     (BACKWARD, rf"{_LIGHTNING}/strategies/strategy\.py", "backward"),
@@ -88,6 +89,8 @@ _RULES = [
 def phase_of(stack: Stack) -> str:
     firm = loose = collective = None
     for frame in own_frames(stack):
+        if frame.function == "<module>" and _is_being_imported(frame, stack):
+            break
         if phases := _phases_of_function(frame.file, frame.function):
             firm, loose, collective = firm or phases[0], phases[1] or loose, collective or phases[2]
     if firm in (CHECKPOINT, DATA):
@@ -103,8 +106,16 @@ def own_frames(stack: Stack) -> Stack:
     return stack
 
 
+def _is_being_imported(module: Frame, stack: Stack) -> bool:
+    """Importing torch.optim is no optimizer step. The user's module may well train as it is imported."""
+    if is_user_file(module.file):
+        return False
+    depth = stack.index(module)
+    return depth > 0 and stack[depth - 1].file.startswith(IMPORT_MACHINERY)
+
+
 def _begins_process(frame: Frame) -> bool:
-    return frame.function.endswith("_bootstrap") and frame.file.endswith("/multiprocessing/process.py")
+    return frame.function.endswith("_bootstrap") and frame.file.endswith("multiprocessing/process.py")
 
 
 @lru_cache(maxsize=8192)

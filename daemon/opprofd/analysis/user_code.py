@@ -5,6 +5,8 @@ from functools import lru_cache
 
 from opprofd.analysis.stacks import Frame, Stack
 
+IMPORT_MACHINERY = "<frozen importlib."
+
 _WELL_KNOWN = (
     r"torch(vision|audio|data|metrics)?|paddle|jax|jaxlib|flax|optax|orbax|numpy|scipy|pandas|sklearn|PIL|triton"
     r"|transformers|accelerate|datasets|deepspeed|lightning|lightning_\w+|pytorch_lightning|tensorflow|keras|ray"

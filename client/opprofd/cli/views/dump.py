@@ -10,7 +10,7 @@ from rich.text import Text
 from opprofd.analysis.dumps import Dump, DumpedProcess, DumpedThread, StackGroup
 from opprofd.analysis.phases import OTHER_PHASE
 from opprofd.analysis.text import printable
-from opprofd.analysis.user_code import short_path, user_frames
+from opprofd.analysis.user_code import IMPORT_MACHINERY, short_path, user_frames
 from opprofd.analysis.wording import counted, runs_of
 
 _MOST_NAMED = 4
@@ -75,7 +75,9 @@ def _some(names: Iterable[str]) -> str:
 def _frames(group: StackGroup) -> list[Text]:
     own = set(user_frames(group.frames))
     lines = []
-    for frame, repeats in groupby(group.frames):
+    for frame, repeats in groupby(
+        frame for frame in group.frames if not frame.file.startswith(IMPORT_MACHINERY)
+    ):
         count = len(list(repeats))
         place = f"{short_path(frame.file)}:{frame.line}" if frame.file else ""
         text = f"{'  > ' if frame in own else '    '}{frame.function}  {place}{f'  (x{count})' * (count > 1)}"

@@ -54,7 +54,7 @@ class HostSource(Source):
         now = self._read()
         status.expected = 1
         if now is None:
-            status.samples = self._write_last_moments(figures, before)
+            status.samples = int(self._write_last_moments(figures, before))
         else:
             status.samples = 1
             _write_counters(figures, before, now)

@@ -35,7 +35,7 @@ _BY_FRAME = (
 _FILES = tuple({file for _, file, _ in _BY_FRAME})
 _BY_PHASE = {
     BACKWARD: Conduct.TRAINS,
-    OPTIMIZER: Conduct.TRAINS,
+    OPTIMIZER: Conduct.USES_MODEL,  # a launcher may build one for its ranks
     FORWARD: Conduct.USES_MODEL,
     DATA: Conduct.USES_MODEL,
 }

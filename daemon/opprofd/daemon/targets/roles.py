@@ -80,6 +80,12 @@ def _is_fork_server(member: Member) -> bool:
     return member.command.kind == Kind.FORK_SERVER and not member.forked
 
 
+def _is_launcher_program(member: Member) -> bool:
+    """Unless it has been seen to run the training in its own process."""
+    is_one = member.command.kind == Kind.LAUNCHER and not member.forked
+    return is_one and member.target.conduct != Conduct.TRAINS
+
+
 def _is_helper(member: Member) -> bool:
     return member.command.kind == Kind.HELPER or _is_fork_server(member)
 
@@ -90,7 +96,7 @@ def _role(place: _Place) -> Role.ValueType:
         return ROLE_OTHER
     if place.conduct == Conduct.LOADS_DATA:
         return ROLE_WORKER
-    if place.trains:
+    if place.trains and not _is_launcher_program(member):
         return ROLE_TRAINER
     if _launches(place):
         return ROLE_LAUNCHER
@@ -104,9 +110,7 @@ def _role(place: _Place) -> Role.ValueType:
 
 
 def _launches(place: _Place) -> bool:
-    if place.conduct == Conduct.SPAWNS_RANKS:
-        return True
-    if place.member.command.kind == Kind.LAUNCHER and not place.member.forked:
+    if place.conduct == Conduct.SPAWNS_RANKS or _is_launcher_program(place.member):
         return True
     if place.conduct == Conduct.USES_MODEL or _first_rank_of_children(place) is not None:
         return False
@@ -175,8 +179,9 @@ def _rank_by_start(parent: Member, group: list[_Place]) -> None:
     """`spawn` sets no variables, but starts its processes in the order of their ranks."""
     spawner = group[0].parent
     assert spawner is not None
-    if spawner.role != ROLE_LAUNCHER:
-        return
+    work_together = any(place.member.in_process_group for place in group)
+    if spawner.role != ROLE_LAUNCHER or not (work_together or spawner.conduct == Conduct.SPAWNS_RANKS):
+        return  # such as the separate runs of a sweep
     node_rank = parent.ranks.rank if parent.ranks.node_rank is None else parent.ranks.node_rank
     for local_rank, place in enumerate(group):
         place.ranks = Ranks(local_rank=local_rank, node_rank=node_rank)
