@@ -4,6 +4,7 @@ from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.report import Report
 from opprofd.analysis.settings import make_settings
 from opprofd.client.aio import AsyncClient
+from opprofd.client.block import ProfiledBlock, profile
 from opprofd.client.blocking import Client
 from opprofd.client.channel import Credentials
 from opprofd.client.collector import Collector
@@ -16,6 +17,8 @@ __all__ = [
     "Credentials",
     "Fleet",
     "OpprofdError",
+    "ProfiledBlock",
     "Report",
     "make_settings",
+    "profile",
 ]
