@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from opprofd.analysis.errors import LimitError, OpprofdError
@@ -97,10 +97,11 @@ def test_a_second_trace_in_the_file_is_counted_as_unread():
 
 
 @given(st.integers(TEXT.index(b"train.py"), TEXT.index(b"pt_autograd")))
+@example(TEXT.rindex(b'"ph"', 0, 3000) + 4)
 def test_a_truncated_trace_gives_every_whole_event(length):
     events, whole = events_of(TEXT[:length]), events_of(TEXT)
-    begun = TEXT[:length].count(b'"ph"') - (b"gpu_user_annotation" in TEXT[:length])
-    assert begun - 1 <= len(events) <= begun
+    ended = TEXT[: TEXT.rindex(b"\n  }", 0, length) + 4]
+    assert len(events) == ended.count(b'"ph"') - ended.count(b"gpu_user_annotation")
     assert [(e.name, e.start_unix_ns) for e in events] == [(e.name, e.start_unix_ns) for e in whole][
         : len(events)
     ]

@@ -7,7 +7,7 @@ import numpy as np
 
 from opprofd.analysis.exports.chrome_writer import ChromeWriter, microseconds, to_json
 from opprofd.analysis.traces import kineto
-from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, EventList, Ints, Kind
+from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, EventList, Ints, Kind, Mask
 from opprofd.analysis.traces.inputs import kernel_detail, parse_list
 from opprofd.analysis.traces.nesting import NOWHERE, last_with_link
 from opprofd.analysis.traces.reader import Memo
@@ -26,7 +26,7 @@ class CaptureWriter:
         self._titles = Memo(self._title)
         self._inputs = Memo(self._input_args)
         self._details = Memo(self._detail_args)
-        self._stacks = Memo(lambda i: tuple((f.function, f.file, f.line) for f in events.stacks[i]))
+        self._stacks = Memo(self._frames)
         # Other captures in the file use the same numbers.
         known, numbers = np.unique(events.rows["link"], return_inverse=True)
         self._links = np.where(events.rows["link"] < 0, ABSENT, numbers + out.take_ids(len(known)))
@@ -98,7 +98,7 @@ class CaptureWriter:
             f'"args":{{{",".join(filter(None, args))}}}'
         )
 
-    def _write_flows(self, category: str, sources: Ints, targets: Ints) -> None:
+    def _write_flows(self, category: str, sources: Mask, targets: Ints) -> None:
         """An arrow to each target from the source that has its link."""
         rows, out = self._events.rows, self._out
         origins = last_with_link(self._events, sources, rows["link"][targets])
@@ -125,16 +125,24 @@ class CaptureWriter:
 
     def _title(self, key: tuple[int, int, int]) -> str:
         kind, name, stack = Kind(key[0]), self._events.strings[key[1]], self._events.stacks[key[2]]
-        phase = "X"
+        phase, category = "X", kineto.CATEGORIES.get(kind)
+        taken_for = next(
+            (other for other, pattern in kineto.KNOWN_BY_NAME.items() if pattern.match(name)), None
+        )
         if stack:
             name = f"{stack[-1].file}({stack[-1].line}): {stack[-1].function}"
         elif kind is Kind.MODULE:
-            kind, name = Kind.PYTHON, kineto.MODULE_PREFIX + name
+            category, name = kineto.CATEGORIES[Kind.PYTHON], kineto.MODULE_PREFIX + name
         elif kind is Kind.ALLOCATION:
             phase, name = "i", kineto.MEMORY_EVENT
-        elif kind in kineto.KNOWN_BY_NAME and kineto.KNOWN_BY_NAME[kind].match(name):
-            kind = Kind.RANGE
-        return f'"ph":"{phase}","cat":"{kineto.CATEGORIES[kind]}","name":{to_json(name)}'
+        elif kind is taken_for:
+            category = kineto.CATEGORIES[Kind.RANGE]
+        elif kind is Kind.RANGE and taken_for:
+            category = kineto.PLAIN_RANGE
+        return f'"ph":"{phase}","cat":"{category}","name":{to_json(name)}'
+
+    def _frames(self, stack: int) -> tuple[tuple[str, str, int], ...]:
+        return tuple((frame.function, frame.file, frame.line) for frame in self._events.stacks[stack])
 
     def _input_args(self, key: tuple[int, int]) -> str:
         values = (parse_list(self._events.strings[index]) for index in key)

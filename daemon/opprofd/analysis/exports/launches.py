@@ -9,6 +9,7 @@ import numpy as np
 
 from opprofd.analysis.errors import OpprofdError, UsageError
 from opprofd.analysis.exports.chrome_writer import microseconds
+from opprofd.analysis.exports.views import cell as inert_cell
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.text import printable
 from opprofd.analysis.traces.events import EventList, Ints, KernelDetail, Kind
@@ -31,7 +32,6 @@ COLUMNS = (
     *("operator", "shapes", "module", "phase", "line", "label", "host", "pid", "rank"),
 )
 
-_FORMULA_STARTS = ("=", "+", "-", "@")
 _ROWS_AT_ONCE = 2**14
 
 _Column = tuple[Ints, Callable[[int], str]]
@@ -60,9 +60,7 @@ def write_launches(
 
 def _csv(rows: list[tuple[str, ...]]) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        ["'" + cell if cell.lstrip().startswith(_FORMULA_STARTS) else cell for cell in row] for row in rows
-    )
+    csv.writer(text, lineterminator="\n").writerows(map(inert_cell, row) for row in rows)
     return text.getvalue()
 
 
@@ -84,6 +82,10 @@ def _batches(columns: dict[str, _Column], names: list[str]) -> Iterator[list[tup
         yield list(zip(*cells, strict=True))
 
 
+def _cell(value: object) -> str:
+    return "" if value is None else printable(str(value))
+
+
 def _columns(label: str, window: Window, events: EventList) -> dict[str, _Column]:
     sites = Sites(events, Nesting(events))
     launches = Launches(events, sites)
@@ -93,9 +95,8 @@ def _columns(label: str, window: Window, events: EventList) -> dict[str, _Column
 
     def text(values: Ints, spell: Callable[[int], object]) -> _Column:
         """For columns whose values repeat."""
-        return values, Memo(
-            lambda value: "" if (cell := spell(value)) is None else printable(str(cell))
-        ).__getitem__
+        cells: Memo[int, str] = Memo(lambda value: _cell(spell(value)))
+        return values, cells.__getitem__
 
     def detail(spell: Callable[[KernelDetail], object]) -> _Column:
         return text(work["detail"], lambda index: spell(kernel_detail(events.strings[index])))

@@ -12,7 +12,7 @@ from opprofd.analysis.traces.events import ABSENT, MAX_TIME_NS, EventList, Ints,
 from opprofd.analysis.traces.records import Record
 
 _SEQUENCE_BITS = 40
-_SEQUENCE_MASK = 2**_SEQUENCE_BITS - 1
+_SEQUENCE_MASK = (1 << _SEQUENCE_BITS) - 1
 _THREAD_MASK = 2**22 - 1
 _MAX_FORWARD_THREADS = 256
 """DataParallel starts threads for every step. Beyond this many, only flows link them."""

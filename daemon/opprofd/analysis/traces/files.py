@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from opprofd.analysis.errors import DeniedError, LimitError, NotFoundError, OpprofdError
 
-CHUNK_BYTES = 2**19
+CHUNK_BYTES = 2**17
 MAX_TEXT_BYTES = 8 * 2**30
 MAX_EXPANSION = 200
 """Real traces shrink 10 to 40 times under gzip."""

@@ -12,7 +12,7 @@ from opprofd.analysis.traces.autograd import AutogradLinks, sequence_key
 from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, MAX_TIME_NS, Kind
 from opprofd.analysis.traces.inputs import element_bytes, tensor_bytes
 from opprofd.analysis.traces.reader import Memo, Reader, Row
-from opprofd.analysis.traces.records import OwnArgs, Record
+from opprofd.analysis.traces.records import Args, OwnArgs, Record
 from opprofd.analysis.traces.scanning import Scanner
 
 CATEGORIES = {
@@ -32,6 +32,8 @@ CATEGORIES = {
 }
 CAPTURE_RECORD = "opprofd_capture"
 """The metadata record with which our timeline begins each traced window."""
+PLAIN_RANGE = "range"
+"""Our timeline's category for a range that is only named like a step or a collective."""
 MEMORY_EVENT = "[memory]"
 MODULE_PREFIX = "nn.Module: "
 KNOWN_BY_NAME = {
@@ -42,6 +44,7 @@ KNOWN_BY_NAME = {
 
 _KINDS = {category: kind for kind, category in CATEGORIES.items()}
 _KINDS |= dict.fromkeys(("cuda_driver", "xpu_runtime", "privateuse1_runtime", "Runtime"), Kind.LAUNCH)
+_KINDS[PLAIN_RANGE] = Kind.RANGE
 _KINDS |= {"Operator": Kind.OPERATOR, "Kernel": Kind.KERNEL, "Memcpy": Kind.MEMCPY, "Memset": Kind.MEMSET}
 # Until 1.12 ranges had the category of operators, and only their names tell them apart.
 _RANGE_NAME = re.compile(r"Optimizer\.\w+#|enumerate\(DataLoader\)#|DistributedDataParallel\.forward\Z|## ")
@@ -51,6 +54,10 @@ _AUTOGRAD_PROFILER_PID = "CPU functions"
 _FRAME = re.compile(r"(.*?)\(([0-9]{1,9})\): (.*)", re.DOTALL)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>\Z)")
 _DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "hip", 12: "xpu", 13: "mps"}  # c10::DeviceType
+
+# Looking a member up in its enum is slow, and these are needed for every event.
+_OPERATOR, _COLLECTIVE, _ALLOCATION = Kind.OPERATOR, Kind.COLLECTIVE, Kind.ALLOCATION
+_ON_GPU = frozenset(GPU_KINDS)
 
 _Rank = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
@@ -90,47 +97,39 @@ class KinetoReader(Reader):
             return None
         kind, name, stack = meaning
         args = record.args
-        size = min(args.elements * element_bytes(args.element_type), 2**56) if args.elements > 0 else 0
-        if kind in GPU_KINDS:
-            row = self._gpu_row(kind, name, record, start_ns, duration_ns)
-            size = size or (self._own_args[bytes(args.own)][0].size_bytes if args.own else 0)
-            return (*row[:-3], size, *row[-2:]) if size else row
+        if kind in _ON_GPU:
+            return self._gpu_row(kind, name, record, start_ns, duration_ns, self._size(args))
         thread = self._threads[record.pid, record.tid, ABSENT]
-        link, backward, module, held = args.correlation, False, 0, ABSENT
-        raw_shapes = args.shapes or args.shapes_2021
-        shapes = self._shapes[bytes(raw_shapes)] if raw_shapes else 0
-        dtypes = self._dtypes[bytes(args.dtypes)] if args.dtypes else 0
+        link, backward, module, size, held = args.correlation, False, 0, 0, ABSENT
+        shapes = dtypes = 0
+        if (raw_shapes := args.shapes or args.shapes_2021) or args.dtypes:
+            shapes, dtypes = self._shapes[bytes(raw_shapes)], self._dtypes[bytes(args.dtypes)]
         if args.call_stack:
             stack = self._call_stacks[args.call_stack]
-        if kind is Kind.OPERATOR:
-            backward = args.forward_thread > 0 and args.sequence >= 0
+        if args.elements or args.own:
+            size = self._size(args)
+        if kind is _OPERATOR:
+            backward = args.sequence >= 0 and args.forward_thread > 0
             link = sequence_key(args.forward_thread, args.sequence) if args.sequence >= 0 else ABSENT
-        elif kind is Kind.COLLECTIVE:
+        elif kind is _COLLECTIVE:
             size = size or self._message_bytes[shapes, dtypes]
-        elif kind is Kind.ALLOCATION:
+        elif kind is _ALLOCATION:
             device = _DEVICE_TYPES.get(args.device_type, "device")
             name = self._strings[device if args.device_id < 0 else f"{device}:{args.device_id}"]
             size, held = args.allocated_bytes, args.held_bytes
         if args.own:
             own, module, own_stack = self._own_args[bytes(args.own)]
             link, backward, stack = max(link, own.link), own.backward, own_stack or stack
-            name, size = self._strings[own.device] if own.device else name, own.size_bytes or size
+            name = self._strings[own.device] if own.device else name
         return (
-            kind,
-            name,
-            thread,
-            start_ns,
-            duration_ns,
-            link,
-            backward,
-            shapes,
-            dtypes,
-            module,
-            stack,
-            size,
-            held,
-            0,
-        )
+            kind, name, thread, start_ns, duration_ns, link, backward,
+            shapes, dtypes, module, stack, size, held, 0,
+        )  # fmt: skip
+
+    def _size(self, args: Args) -> int:
+        if args.elements > 0:
+            return min(args.elements * element_bytes(args.element_type), 2**56)
+        return self._own_args[bytes(args.own)][0].size_bytes if args.own else 0
 
     @staticmethod
     def _implied_category(record: Record) -> str:
@@ -148,7 +147,7 @@ class KinetoReader(Reader):
                 return _Meaning(Kind.MODULE, self._strings[name.removeprefix(MODULE_PREFIX)])
             stack = self.events.stacks.index(tuple(_frames([name])))
             return _Meaning(kind, self._strings[_ADDRESS.sub("", name)], stack)
-        if kind in (Kind.OPERATOR, Kind.RANGE):
+        if kind in (Kind.OPERATOR, Kind.RANGE) and category != PLAIN_RANGE:
             patterns = *KNOWN_BY_NAME.items(), (Kind.RANGE, _RANGE_NAME)
             kind = next((named for named, pattern in patterns if pattern.match(name)), kind)
         return _Meaning(kind, self._strings[name])

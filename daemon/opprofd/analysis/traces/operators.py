@@ -63,7 +63,7 @@ def _self_times(events: EventList, nesting: Nesting) -> tuple[Mask, Ints, Ints]:
     inside_ns = np.minimum(durations[children], starts[above] + durations[above] - starts[children])
     self_ns = durations - np.bincount(above, inside_ns, len(events)).astype(np.int64)
 
-    owners = np.arange(len(events), dtype=np.int32)
+    owners: Ints = np.arange(len(events), dtype=np.int32)
     if events.header.framework == "torch":
         # An overload that only calls another of the same name is one call to PyTorch.
         only = np.bincount(above, minlength=len(events))[above] == 1

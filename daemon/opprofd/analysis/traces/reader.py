@@ -1,9 +1,11 @@
 """What the readers of Chrome traces share: records go in by the batch, and an EventList comes out."""
 
 import re
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from decimal import Decimal
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -18,7 +20,8 @@ from opprofd.analysis.traces.events import (
     Header,
     KernelDetail,
     Kind,
-    Rows,
+    Mask,
+    Pool,
     Thread,
 )
 from opprofd.analysis.traces.inputs import dtypes_json, shapes_json
@@ -31,7 +34,13 @@ ZERO_TIMES = "GPU events with zero timestamps"
 Row = tuple[int, ...]
 """The fields of ROW, in its order."""
 
-_MAX_US = MAX_TIME_NS // 1000
+# Several times as fast as having NumPy convert tuples.
+_PACKED_ROW = struct.Struct(
+    "<" + "".join("q" if ROW[n].itemsize == 8 else ROW[n].char for n in ROW.names or ())
+)
+_NS_IN_US = Decimal(1000)
+_MAX_US = Decimal(MAX_TIME_NS // 1000)
+_MIN_US = -_MAX_US
 _MAX_DURATION_US = 366 * 86400 * 1e6
 _LONG_AFTER_ZERO_NS = 60 * SECOND
 _K = TypeVar("_K", bound=Hashable)
@@ -60,8 +69,7 @@ def first_number(label: int | str) -> int:
 class Reader(ABC):
     def __init__(self, framework: str) -> None:
         self.events = events = EventList(Header(framework))
-        self.count = 0
-        self._batches: list[Rows] = []
+        self._packed = bytearray()
         self._part = 0
         self._pids: list[int] = []
         """Of each thread."""
@@ -89,25 +97,25 @@ class Reader(ABC):
             self._thread_names[first_number(record.pid), first_number(record.tid)] = record.args.name
 
     def add(self, records: list[Record]) -> None:
-        rows = []
+        packed, to_row, pack = self._packed, self._row, _PACKED_ROW.pack
         for record in records:
             start_us, duration_us = record.ts, record.dur
-            if record.ph not in ("X", "i"):
+            if record.ph != "X" and record.ph != "i":
                 self._note(record)
-                continue
-            if start_us is None or not (start_us.is_finite() and -_MAX_US < start_us < _MAX_US):
+            elif start_us is None or not (start_us.is_finite() and _MIN_US < start_us < _MAX_US):
                 self.events.lose(UNREADABLE)
-            elif not 0 <= duration_us < _MAX_DURATION_US:
+            elif not 0.0 <= duration_us < _MAX_DURATION_US:
                 self.events.lose("events without a valid duration")
-            elif row := self._row(record, int(start_us * 1000), round(duration_us * 1000)):
-                rows.append(row)
-        self._batches.append(np.fromiter(rows, ROW, len(rows)))
-        self.count += len(rows)
+            elif row := to_row(record, int(start_us * _NS_IN_US), int(duration_us * 1e3 + 0.5)):
+                packed += pack(*row)
+
+    @property
+    def count(self) -> int:
+        return len(self._packed) // ROW.itemsize
 
     def finish(self, scanner: Scanner) -> EventList:
         events = self.events
-        events.rows = np.concatenate([events.rows, *self._batches])
-        self._batches.clear()
+        events.rows = np.frombuffer(self._packed, ROW)
         self._name_threads()
         self._drop_zero_times()
         self._complete(scanner)
@@ -120,7 +128,9 @@ class Reader(ABC):
         events.header.pid = events.header.pid or self._busiest_pid()
         return events
 
-    def _gpu_row(self, kind: Kind, name: int, record: Record, start_ns: int, duration_ns: int) -> Row:
+    def _gpu_row(
+        self, kind: Kind, name: int, record: Record, start_ns: int, duration_ns: int, size: int = 0
+    ) -> Row:
         args = record.args
         device = args.device if args.device >= 0 else max(0, first_number(record.pid))
         thread = self._threads[record.pid, record.tid if args.stream is None else args.stream, device]
@@ -132,7 +142,7 @@ class Reader(ABC):
                 KernelDetail(grid, args.block, occupancy, args.registers, args.shared_memory)
             ]
         link = max(args.correlation, args.correlation_id)
-        size = max(0, args.copied_bytes)
+        size = max(size, args.copied_bytes, 0)
         return kind, name, thread, start_ns, duration_ns, link, False, 0, 0, 0, 0, size, ABSENT, detail
 
     def _add_thread(self, key: tuple[int | str, int | str, int]) -> int:
@@ -148,6 +158,7 @@ class Reader(ABC):
         for index, (pid, thread) in enumerate(zip(self._pids, threads, strict=True)):
             name = self._thread_names.get((pid, thread.tid), "") if thread.device == ABSENT else ""
             threads[index] = msgspec.structs.replace(thread, name=storable(name.strip()))
+        self.events.threads = Pool(threads)
 
     def _drop_zero_times(self) -> None:
         """CUPTI gives 0 for a time that it lost. Only in a trace whose clock starts there is 0 a time."""
@@ -156,7 +167,7 @@ class Reader(ABC):
         if zero.any() and starts[~zero].min(initial=MAX_TIME_NS) > _LONG_AFTER_ZERO_NS:
             self._drop(zero, ZERO_TIMES)
 
-    def _drop(self, rows: Any, loss: str) -> None:
+    def _drop(self, rows: Mask, loss: str) -> None:
         if rows.any():
             self.events.lose(loss, int(rows.sum()))
             self.events.rows = self.events.rows[~rows]

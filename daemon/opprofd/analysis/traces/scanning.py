@@ -1,6 +1,6 @@
 """Reading the records of a Chrome trace in batches, past whatever is damaged.
 
-The text is cut between two records about every half megabyte, and each batch is decoded in one call, so
+The text is cut between two records every few hundred records, and each batch is decoded in one call, so
 memory does not grow with the file. Only a batch that fails is taken apart record by record. Profilers
 write labels without escaping them, so a record that fails gets one attempt at mending.
 """
@@ -30,6 +30,7 @@ _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[|\A\s*\[(?=\s*\{)')
 _FIRST_KEY = rb'\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args|bp|cname|s)"\s*:'
 # No escaped string can hold this, since the quotes would have backslashes.
 _CUT = re.compile(rb"\}\s*,\s*(?=" + _FIRST_KEY + rb")")
+_BARELY_BEGUN = re.compile(rb',\s*(\{\s*("\w*"?\s*)?)?\Z')
 _CLOSING = re.compile(rb"(\A|\})\s*(?:,\s*)?\]")
 _LABEL = re.compile(r'("(?:name|Call stack)"\s*:\s*")(.*?)(?="\s*(?:,\s*"[\w ]+"\s*:|\}[\s}]*\Z))', re.DOTALL)
 # Kineto writes inf as the bandwidth of a copy that took no time, and nothing at all for some empty values.
@@ -96,7 +97,7 @@ class Scanner:
         if self._closed:
             self._around += b"," + pending
         else:
-            yield self._batch(pending.rstrip(b", \t\r\n"))
+            yield self._batch(_BARELY_BEGUN.sub(b"", pending))
         if beyond := self._around.count(b'"ph"'):  # as in two traces joined by cat
             self.losses[UNREADABLE] += beyond
         if not self._closed or self._text.broken:
@@ -160,7 +161,7 @@ def _split(text: bytes) -> list[bytes]:
 
 def _last_cut(text: bytes) -> re.Match[bytes] | None:
     """The last place that follows a whole record, or failing that, the last that seems to."""
-    cuts = list(_CUT.finditer(text, max(0, len(text) - 2**13))) or list(_CUT.finditer(text))
+    cuts = list(_CUT.finditer(text, max(0, len(text) - 2**12))) or list(_CUT.finditer(text))
     for before, cut in zip(cuts[-2:-_TRIES:-1], reversed(cuts), strict=False):
         found = _decode_leniently(text[before.end() : cut.start() + 1])
         if found and found[-1].ph:

@@ -107,7 +107,16 @@ class Sites:
         stacks, which = np.unique(self.stack[unmarked], return_inverse=True)
         by_stack = [PHASES.index(phase_of(self.frames(stack))) for stack in stacks.tolist()]
         phases[unmarked] = np.array(by_stack, np.uint8)[which]
+        phases[(phases <= PHASES.index("other")) & self._with_gradients()] = PHASES.index("forward")
         return phases
+
+    def _with_gradients(self) -> Mask:
+        """The operators that have a gradient named after them, as `matmul` has `matmul_grad`."""
+        events = self._events
+        gradients = np.unique(events.rows["name"][events.rows["backward"]]).tolist()
+        stems = {events.strings[name].rstrip("_").removesuffix("_grad") for name in gradients}
+        matches = np.array([name.rstrip("_") in stems for name in events.strings.values])
+        return events.of_kind(Kind.OPERATOR) & matches.take(events.rows["name"])
 
     def _charge_backward_to_forward(self) -> None:
         events = self._events
@@ -117,7 +126,7 @@ class Sites:
         forward = last_with_link(
             events, events.of_kind(Kind.OPERATOR) & ~backward, events.rows["link"][nodes]
         )
-        origin = np.zeros(len(events), np.int32)
+        origin: Ints = np.zeros(len(events), np.int32)
         origin[nodes] = forward + 1
         origin = inherit(origin, self.operator) - 1
         charged = np.flatnonzero(origin != NOWHERE)
