@@ -8,6 +8,7 @@ from opprofd.analysis.traces import EventList
 from opprofd.daemon.sources.base import Plan, now_ns
 from opprofd.daemon.sources.trace import JobTracer
 from opprofd.daemon.targets.target import Target
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.tracing_pb2 import TraceSettings
 from tests.support.jobs import JOBS, wait_until
 from tests.support.sources import collect
@@ -16,12 +17,14 @@ from tests.support.sources import collect
 class Tracing:
     """Use it in a `with`. The keywords are those of TraceSettings."""
 
-    def __init__(self, *pids, tracer_options=None, **settings):
+    def __init__(self, *pids, role=ROLE_TRAINER, tracer_options=None, **settings):
         self.stored = {}
         self.tracer = JobTracer(TraceSettings(**settings), self.stored.__setitem__, **(tracer_options or {}))
         self.windows = []
-        self._targets = [Target(pid) for pid in pids]
-        self._sources = [self.tracer.source(target) for target in self._targets]
+        self.targets = [Target(pid) for pid in pids]
+        for target in self.targets:
+            target.process.role = role
+        self._sources = [self.tracer.source(target) for target in self.targets]
         self.start()
 
     def __enter__(self):
@@ -62,8 +65,14 @@ class Tracing:
     def until_reason(self, text):
         self.until(lambda: any(text in reason for reason in self.reasons), f"a status with {text!r}")
 
+    def until_asked(self):
+        """Until the agents have what was asked of them, in a job that takes no step meanwhile."""
+        self.until(lambda: all(source.requests and source.heard for source in self._sources), "the agents")
+
     def until_open(self, count=1):
-        self.until(lambda: sum(s.expected for w in self.windows for s in w.sources) >= count, "an open window")
+        self.until(
+            lambda: sum(s.expected for w in self.windows for s in w.sources) >= count, "an open window"
+        )
 
     @property
     def total(self):
@@ -81,7 +90,7 @@ class Tracing:
         return EventList.decode(self.stored[capture.id])
 
     def _collect(self, following):
-        for source, target in zip(self._sources, self._targets, strict=True):
+        for source, target in zip(self._sources, self.targets, strict=True):
             window = collect(source, target, self._start_ns, following)
             telling = any(status.reason or status.expected for status in window.sources)
             if telling or window.HasField("traced") or window.HasField("steps") or following is None:
@@ -106,4 +115,6 @@ def line_of(script, text):
 
 def said(job, label):
     """What the job has printed as `label JSON`."""
-    return [json.loads(line[len(label) :]) for line in job.stdout.splitlines() if line.startswith(label + " ")]
+    return [
+        json.loads(line[len(label) :]) for line in job.stdout.splitlines() if line.startswith(label + " ")
+    ]

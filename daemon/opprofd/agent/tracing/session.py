@@ -47,6 +47,7 @@ class Session:
                 raise ValueError(f"bad schedule {schedule}")
             flags = bool(message["warms_up"]), bool(message["flexible"])
             self._planner.add(Plan(int(message["request"]), schedule, int(message["at_unix_ns"]), *flags))
+            self._waiting = None
         elif kind == "pause" and self._planner is not None:
             self._planner.wind_down(_DETACHED)
             self._pausing = True

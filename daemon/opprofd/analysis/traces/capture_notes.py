@@ -37,7 +37,8 @@ class Notes(msgspec.Struct):
     """A function, its file, its first line, and the layer that it runs for, if any."""
 
     # Paddle's.
-    calls: list[tuple[Time, Time, Shapes, list[str]]] = []
+    calls: list[tuple[Time, Time, str, Shapes, list[str]]] = []
+    """Each one's start, end, function, shapes and dtypes."""
     gradients: list[tuple[Time, Index]] = []
     """A time inside a gradient node, and the call that made the node."""
     programs: list[list[ProgramOperator]] = []

@@ -19,7 +19,8 @@ class CallNotes:
     """In dynamic mode: when each operator was called and with what, and when its gradient was computed."""
 
     def __init__(self, paddle: Any, guarded: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-        self.calls: list[tuple[int, int, list[list[int]], list[str]]] = []
+        self.calls: list[tuple[int, int, str, list[list[int]], list[str]]] = []
+        """Each one's start, end, function, shapes and dtypes."""
         self.gradients: list[tuple[int, int]] = []
         """A time inside a gradient node, and the index of the call that made the node."""
         self._paddle = paddle
@@ -33,28 +34,26 @@ class CallNotes:
         operators = self._paddle._C_ops
         for name, function in list(vars(operators).items()):
             if isinstance(function, BuiltinFunctionType) and not name.endswith(("_grad", "_grad_")):
-                patches.wrap(operators, name, before, after)
+                patches.wrap(operators, name, functools.partial(before, name), after)
         for name in _TENSOR_METHODS:
-            patches.wrap(self._tensor, name, before, after)
+            patches.wrap(self._tensor, name, functools.partial(before, name), after)
 
     def close(self) -> None:
         self._open = False
 
-    def _before(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[int, list[list[int]], list[str]]:
+    def _before(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         shapes, dtypes = [], []
         for argument in (*args, *kwargs.values()):
             for value in argument[:_MOST_INPUTS] if isinstance(argument, (list, tuple)) else (argument,):
                 if isinstance(value, self._tensor):
                     shapes.append(list(value.shape))
                     dtypes.append(value.dtype.name)
-        return time_ns(), shapes, dtypes
+        return time_ns(), name, shapes, dtypes
 
-    def _after(self, inputs: tuple[int, list[list[int]], list[str]] | None, result: Any) -> None:
-        if inputs is None or not self._open:
+    def _after(self, begun: tuple[Any, ...] | None, result: Any) -> None:
+        if begun is None or not self._open:
             return
-        self.calls.append((inputs[0], time_ns(), inputs[1], inputs[2]))
+        self.calls.append((begun[0], time_ns(), *begun[1:]))
         # A hook on an output runs inside the node that made it. One on a leaf would stay for good.
         for output in result[:_MOST_INPUTS] if isinstance(result, (list, tuple)) else (result,):
             if isinstance(output, self._tensor) and not output.stop_gradient and not output.is_leaf:

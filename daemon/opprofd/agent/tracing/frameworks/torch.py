@@ -26,6 +26,8 @@ from .base import COMPILER_FILE, USERS_PROFILER, Framework, Listener, Options
 
 _KINETO_LOG_LEVEL = "_ZN9libkineto6Logger14severityLevel_E"
 _KINETO_SILENT = 6
+_C10_LOG_LEVEL = "FLAGS_caffe2_log_level"
+_C10_ERROR = 2
 _NO_GRAPH_TASK = -1
 _HOOK_ATTEMPTS = 200
 
@@ -156,6 +158,7 @@ class Kineto(Profiler):
         self._options = options
         self._ranges: list[Any] = []
         self._result: Any = None
+        self._while_recording = contextlib.ExitStack()
         if framework.uses_gpu(options):
             self.caveat = cupti_refusal(self._torch.version.cuda)
             self.gpu = not self.caveat
@@ -175,13 +178,19 @@ class Kineto(Profiler):
             self._profile._prepare_trace()
 
     def start(self) -> None:
+        if self._options.memory:  # the allocator warns of each release of what it did not see allocated
+            self._while_recording.enter_context(LogLevel("libc10.so", _C10_LOG_LEVEL, _C10_ERROR).silenced())
         with self._silenced():
             self._profile._start_trace()
 
     def stop(self, started: bool) -> None:
+        with self._while_recording:
+            if not started:
+                self.start()  # the only way out of warming up
+            self._disable()
+
+    def _disable(self) -> None:
         autograd = self._torch.autograd
-        if not started:
-            self.start()  # the only way out of warming up
         if not autograd._profiler_enabled():  # going on would crash the job
             raise TracingError("something in the job stopped the profiler during the window")
         try:

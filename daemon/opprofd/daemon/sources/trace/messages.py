@@ -46,6 +46,8 @@ class Steps(_Message, frozen=True):
 
 
 class Waiting(_Message, frozen=True):
+    """What no window can begin without. It is sent on a change, and after each `Trace`."""
+
     what: Literal["framework", "step", ""] = msgspec.field(name="for")
 
 

@@ -64,6 +64,8 @@ class TraceSource(Source):
         """Whether it has had its first automatic window, or its schedule."""
         self.requests: dict[int, int] = {}
         """When each unanswered request was due."""
+        self.heard = False
+        """Whether the agent has confirmed the latest request."""
         self._shared = shared
         self._connection: Connection | None = None
         self._ledger = Ledger()
@@ -108,7 +110,7 @@ class TraceSource(Source):
 
     def ask(self, command: messages.Trace, due_ns: int) -> None:
         if self._connection is not None and self._connection.send(command):
-            self.requests[command.request] = due_ns
+            self.requests[command.request], self.heard = due_ns, False
 
     def collect(self, draft: Draft, following: Plan | None) -> None:
         with self._shared.changed:
@@ -201,7 +203,7 @@ class TraceSource(Source):
                 self._add_steps(report)
                 return
             if isinstance(report, messages.Waiting):
-                self._waiting_for = report.what
+                self._waiting_for, self.heard = report.what, True
             elif isinstance(report, messages.Opened):
                 self._opened_ns = now_ns()
                 self._ledger.opened += 1
