@@ -8,7 +8,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from opprofd.analysis.diff_measures import Costs, Figure, Line, Pace, Side, shape_key
+from opprofd.analysis.diff_measures import Costs, Figure, Pace, Side
+from opprofd.analysis.diff_rows import SAMPLED_TABLES, TRACED_TABLES, Line
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.report.fields import ratio
@@ -83,14 +84,8 @@ def compare(before: Profile, after: Profile, fail_above: float | None = None) ->
         _change("step time", shown[0].step, shown[1].step, max(p.step.ms for p in shown)) if shown else None
     )
     pace_a, pace_b = shown or (None, None)
-    lines = a.sampled_lines(pace_a), b.sampled_lines(pace_b)
-    sampled = {"operators": (a.sampled_operators(pace_a), b.sampled_operators(pace_b)), "lines": lines}
-    traced = {
-        "operators": (a.traced(lambda call: call.operator), b.traced(lambda call: call.operator)),
-        "shapes": (a.traced(shape_key), b.traced(shape_key)),
-        "lines": tuple(side.traced(lambda c: c.user_frame and Line.of(c.user_frame)) for side in (a, b)),
-        "kernels": (a.kernels(), b.kernels()),
-    }
+    sampled = {name: (a.sampled(of, pace_a), b.sampled(of, pace_b)) for name, of in SAMPLED_TABLES.items()}
+    traced = {name: (a.traced(timings), b.traced(timings)) for name, timings in TRACED_TABLES.items()}
     sections, notes = [], _notes(shown)
     per: Basis = "step" if shown else "second"
     for method, tables in (("sampled", sampled), ("traced", traced)):
@@ -107,6 +102,7 @@ def compare(before: Profile, after: Profile, fail_above: float | None = None) ->
             "record both in the same way: sampled figures are never compared with traced ones",
         )
     gated = [section for section in sections if section.name in ("operators", "kernels")]
+    lines = sampled["lines"]
     if lines[0] and lines[1]:  # by function, since an edit above a line moves it
         gated.append(_section("functions", _by_function(lines[0]), _by_function(lines[1]), per))
     regressions = [] if fail_above is None else _regressions(step, gated, fail_above)

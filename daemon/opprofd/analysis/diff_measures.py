@@ -1,46 +1,29 @@
 """One side of a comparison: what each operator, shape, line and kernel costs, and how sure that is."""
 
 import math
-import statistics
-from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
 
+from opprofd.analysis.diff_rows import ONE_TIMING_ERROR, Tally, Timed, summed_variance
 from opprofd.analysis.profile import Profile
-from opprofd.analysis.report import build_report
-from opprofd.analysis.report.fields import ms, ratio
+from opprofd.analysis.report import Report, build_report
+from opprofd.analysis.report.fields import ms
 from opprofd.analysis.report.steps import step_summary
-from opprofd.analysis.report.traced import CallRow, KernelRow
-from opprofd.analysis.stacks import Frame, decode_stacks
-from opprofd.analysis.tables.wording import shapes_text
 from opprofd.analysis.units import SECOND
-from opprofd.analysis.user_code import user_frame
 from opprofd.analysis.windows import process_key
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Timing
-from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
 from opprofd.protos.v1.window_pb2 import Steps, Window
 
-_ONE_TIMING_ERROR = 0.02
-"""The least relative error that a single timing, or an estimated step time, is taken to have."""
 _BATCHES = 10
+_STEPS_FOR_NOISE = 12
 
 
 class Figure(NamedTuple):
     ms: float
     variance: float
-
-
-class Line(NamedTuple):
-    """Without the folder, which differs from one checkout to the next."""
-
-    function: str
-    file: str
-    line: int
-
-    @staticmethod
-    def of(frame: Frame) -> "Line":
-        return Line(frame.function, frame.file.rpartition("/")[2], frame.line)
 
 
 @dataclass
@@ -83,7 +66,7 @@ class Side:
         elif not traced and (
             summary := step_summary([Window(steps=_estimate(total), duration_ns=total.duration_ns)])
         ):
-            step = Figure(summary.mean_ms, (_ONE_TIMING_ERROR * summary.mean_ms) ** 2)
+            step = Figure(summary.mean_ms, (ONE_TIMING_ERROR * summary.mean_ms) ** 2)
             method, count = summary.method, summary.count
         else:
             return None
@@ -94,63 +77,63 @@ class Side:
     def _drift(self, total: Window) -> float:
         """The variance of the mean step time, from stretches of the run: slow steps come in spells."""
         windows = [w for w in self.profile.history if process_key(w) == process_key(total)]
-        size = max(len(windows) // _BATCHES, 1)
-        batches = (windows[start : start + size] for start in range(0, len(windows), size))
-        means = [statistics.fmean(found) for batch in batches if (found := list(_step_times(batch)))]
-        return statistics.variance(means) / len(means) if len(means) > 1 else 0.0
+        step_times = (list(_step_times(batch)) for batch in _batches(windows))
+        return _variance_of_mean([math.fsum(times) / len(times) for times in step_times if times])
 
-    def sampled_operators(self, pace: Pace | None) -> Costs | None:
-        rows = {row.name: row.sampled for row in self.report.operators if row.sampled}
-        watched_ms = ms(sum(map(_native_ns, self._trainers)))
-        times = {name: time.self_ms for name, time in rows.items()}
-        return _sampled(
-            times, sum(time.samples for time in rows.values()), sum(times.values()), watched_ms, pace
-        )
+    def sampled(self, tally_of: Callable[[Sequence[Window], bool], Tally], pace: Pace | None) -> Costs | None:
+        has_trainers = self._trainers[0].process.role == ROLE_TRAINER
+        whole = tally_of(self.profile.totals, has_trainers)
+        if not whole.ms or min(whole.samples, whole.all_ms, whole.watched_ms) <= 0:
+            return None
+        parts = [tally_of(batch, has_trainers) for batch in _batches(self.profile.history)]
+        parts = [part for part in parts if part.watched_ms > 0]
+        sample_ms = whole.all_ms / whole.samples
 
-    def sampled_lines(self, pace: Pace | None) -> Costs | None:
-        wall_ns: Counter[Hashable] = Counter()
-        samples = all_ns = 0
-        for window in self._trainers:
-            stacks = decode_stacks(window.stack_table)
-            for row in (row for row in window.python.stacks if row.training):
-                samples, all_ns = samples + row.samples, all_ns + row.wall_ns
-                if frame := user_frame(stacks[row.stack]):
-                    wall_ns[Line.of(frame)] += row.wall_ns
-        return _sampled({line: ms(ns) for line, ns in wall_ns.items()}, samples, ms(all_ns), ms(all_ns), pace)
+        def variance(key: Hashable, time_ms: float) -> float:
+            """Each sample falls in the row or does not; and some work, such as a checkpoint, comes in bursts."""
+            binomial = max(time_ms * sample_ms * (1 - time_ms / whole.all_ms), 0)
+            rates = [part.ms.get(key, 0.0) / part.watched_ms for part in parts]
+            return max(binomial, _variance_of_mean(rates) * whole.watched_ms**2)
 
-    def traced(self, key_of: Callable[[CallRow], Hashable]) -> Costs | None:
-        rows = [
-            (key, call, call.self_ms, call.total_ms) for call in self.report.calls if (key := key_of(call))
-        ]
-        return self._timed(rows)
+        rows = {key: Figure(time_ms, variance(key, time_ms)) for key, time_ms in whole.ms.items()}
+        if pace is None:
+            return Costs(rows, whole.watched_ms / ms(SECOND), sample_ms=sample_ms)
+        step = pace.step
+        return Costs(rows, whole.watched_ms / step.ms, math.sqrt(step.variance) / step.ms, sample_ms)
 
-    def kernels(self) -> Costs | None:
-        return self._timed([(row.name, row, row.gpu_ms, row.gpu_ms) for row in self.report.kernels])
-
-    def _timed(self, rows: Sequence[tuple[Hashable, CallRow | KernelRow, float, float]]) -> Costs | None:
-        """Each row has its key, its own time, and the time with its callees, of which the spread is known."""
+    def traced(self, timings_of: Callable[[Report], Iterable[Timed]]) -> Costs | None:
+        rows = _added(timings_of(self.report))
         if not rows or self.report.tracing is None:
             return None
-        figures: dict[Hashable, Figure] = defaultdict(lambda: Figure(0.0, 0.0))
-        calls: Counter[Hashable] = Counter()
-        for key, row, own_ms, total_ms in rows:
-            variance = (
-                summed_variance(row.calls, total_ms, row.min_ms, row.max_ms) * ratio(own_ms, total_ms) ** 2
-            )
-            figures[key] = Figure(figures[key].ms + own_ms, figures[key].variance + variance)
-            calls[key] += row.calls
         steps = self.report.tracing.steps
-        return Costs(dict(figures), steps, _ONE_TIMING_ERROR / math.sqrt(max(steps, 1)), calls=calls)
+        by_step = [_added(timings_of(report)) for report in self._step_reports]
+
+        def variance(key: Hashable, row: Timed) -> float:
+            if len(by_step) < 2:
+                return row.variance
+            times = [step[key].ms if key in step else 0.0 for step in by_step]
+            return _variance_of_mean(times) * steps**2
+
+        figures = {key: Figure(row.ms, variance(key, row)) for key, row in rows.items()}
+        calls = {key: row.calls for key, row in rows.items()}
+        return Costs(figures, steps, ONE_TIMING_ERROR / math.sqrt(max(steps, 1)), calls=calls)
+
+    @cached_property
+    def _step_reports(self) -> list[Report]:
+        """An operator's calls differ by design. What is noise shows in how its sum differs between steps."""
+        if self.report.tracing is None or self.report.tracing.steps < 2:
+            return []
+        from opprofd.analysis.profile_splits import traced_by_step  # which needs numpy
+
+        return list(islice(traced_by_step(self.profile), _STEPS_FOR_NOISE))
 
 
-def summed_variance(count: int, total_ms: float, min_ms: float, max_ms: float) -> float:
-    """Of the sum of `count` timings: the most that their mean and extremes allow (Bhatia and Davis)."""
-    mean_ms = ratio(total_ms, count)
-    return count * max((max_ms - mean_ms) * (mean_ms - min_ms), (_ONE_TIMING_ERROR * mean_ms) ** 2)
-
-
-def shape_key(call: CallRow) -> Hashable:
-    return (call.operator, shapes_text(call.shapes)) if call.shapes else None
+def _added(timings: Iterable[Timed]) -> dict[Hashable, Timed]:
+    sums: dict[Hashable, Timed] = {}
+    for row in timings:
+        old = sums.get(row.key, Timed(row.key, 0, 0.0, 0.0))
+        sums[row.key] = Timed(row.key, old.calls + row.calls, old.ms + row.ms, old.variance + row.variance)
+    return sums
 
 
 def _untraced(window: Window) -> Timing:
@@ -172,20 +155,13 @@ def _step_times(windows: Iterable[Window]) -> Iterable[float]:
             yield summary.mean_ms
 
 
-def _native_ns(window: Window) -> int:
-    """The time in which operators were being sampled."""
-    working = (s for s in window.sources if s.name == "native" and s.state != SOURCE_STATE_OFF)
-    return sum(status.duration_ns for status in working)
+def _batches(windows: Sequence[Window]) -> list[Sequence[Window]]:
+    size = -(-len(windows) // _BATCHES) or 1
+    return [windows[start : start + size] for start in range(0, len(windows), size)]
 
 
-def _sampled(
-    times: Mapping[Any, float], samples: int, all_ms: float, watched_ms: float, pace: Pace | None
-) -> Costs | None:
-    if not times or min(samples, all_ms, watched_ms) <= 0:
-        return None
-    sample_ms = all_ms / samples
-    # Binomial: each sample falls in the row or does not.
-    rows = {key: Figure(time, max(time * sample_ms * (1 - time / all_ms), 0)) for key, time in times.items()}
-    if pace is None:
-        return Costs(rows, watched_ms / ms(SECOND), sample_ms=sample_ms)
-    return Costs(rows, watched_ms / pace.step.ms, math.sqrt(pace.step.variance) / pace.step.ms, sample_ms)
+def _variance_of_mean(values: Sequence[float]) -> float:
+    if len(values) < 2:
+        return 0.0
+    mean = math.fsum(values) / len(values)
+    return math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1) / len(values)

@@ -92,7 +92,7 @@ def _time_range(since: str | int | None, until: str | int | None, span: Span) ->
 def _inputs(files: Sequence[str | Path]) -> list[_Input]:
     """A file that is named twice is read once."""
     found: dict[tuple[str, str], _Input] = {}
-    for label, path in [entry for file in files for entry in _labelled(str(file))] or [("", latest())]:
+    for label, path in [entry for file in files for entry in _labelled(str(file))] or [_Input("", latest())]:
         for file in _files_at(path):
             found.setdefault((label, os.path.realpath(file)), _Input(label, file))
     return list(found.values())

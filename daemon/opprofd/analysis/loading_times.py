@@ -36,7 +36,7 @@ def _clock_time(clock: re.Match[str], span: Span, after_unix_ns: int | None) -> 
     zone = None  # the local one
     if clock["zone"]:
         zone = datetime.strptime(clock["zone"].upper().replace("UTC", "Z"), "%z").tzinfo
-    of_day = time(*(int(clock[part] or 0) for part in ("hour", "minute", "second")))
+    of_day = time(int(clock["hour"] or 0), int(clock["minute"] or 0), int(clock["second"] or 0))
     fraction_ns = int((clock["fraction"] or "").ljust(9, "0"))
 
     def on(day: datetime) -> int:

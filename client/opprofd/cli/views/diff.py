@@ -11,6 +11,7 @@ from opprofd.analysis.units import format_ms
 from opprofd.cli.views.tables import print_table
 
 _ROWS = 10
+_FEWEST_ROWS = 4
 _VISIBLE_IMPACT = 0.001
 _STYLES = {"slower": "bold red", "faster": "bold green", "same": "bold"}
 
@@ -28,7 +29,7 @@ def print_diff(diff: Diff, console: Console, top: int | None, unit: str | None) 
         say(f"note: {note}", "yellow")
     for section in diff.sections:
         console.print()
-        print_table(_table(section, top, Layout(unit=unit)), console, top or _ROWS)
+        print_table(_table(section, top, Layout(unit=unit)), console, None)
     if diff.fail_above is None:
         return
     console.print()
@@ -39,7 +40,7 @@ def print_diff(diff: Diff, console: Console, top: int | None, unit: str | None) 
     say(f"FAILED: slower by more than {limit}", "bold red")
     for found in diff.regressions:
         where = "" if found.section == "step" else f" per {found.per}, in {found.section}"
-        say(f"  {found.row.name}: {_before_and_after(found.row)}{where}")
+        say(f"  {_before_and_after(found.row)}{where}: {found.row.name}")
 
 
 def _run(run: Run) -> str:
@@ -56,24 +57,22 @@ def _before_and_after(row: Change) -> str:
 
 
 def _table(section: Section, top: int | None, layout: Layout) -> Table:
-    """Rows that changed come first. Those within noise are shown only when --top asks for more."""
-    changed = [row for row in section.rows if row.outcome != "same" and abs(row.impact) >= _VISIBLE_IMPACT]
-    others = [row for row in section.rows if row.outcome == "same" or abs(row.impact) < _VISIBLE_IMPACT]
-    rows = sorted(changed, key=lambda row: -abs(row.impact))
-    if top:
-        rows += sorted(others, key=lambda row: -abs(row.impact))
-    fields = (
-        Field(section.name.removesuffix("s"), "text", "name"),
-        Field("shapes", "text", "shapes"),
+    """The rows that changed, the largest first, and then a few that may not have."""
+    by_size = sorted(section.rows, key=lambda row: -abs(row.impact))
+    changed = [row for row in by_size if row.outcome != "same" and abs(row.impact) >= _VISIBLE_IMPACT]
+    others = [row for row in by_size if row.outcome == "same" or abs(row.impact) < _VISIBLE_IMPACT]
+    rows = [*changed, *others][: top or min(max(len(changed), _FEWEST_ROWS), _ROWS)]
+    fields = (  # names last, since those of kernels run to hundreds of characters
         Field("A", "time", "before_ms"),
         Field("B", "time", "after_ms"),
         Field("B - A", "time", "delta_ms"),
         Field("change", "id", _relative),
-        Field("", "id", lambda row: "noise" if row.outcome == "same" else row.outcome),
+        Field("is", "id", lambda row: "noise" if row.outcome == "same" else row.outcome),
+        Field("name", "text", "name"),
+        Field("shapes", "text", "shapes"),
     )
-    if section.name == "shapes":
-        fields = (fields[0]._replace(name="operator"), *fields[1:])
-    note = "" if top or not others else f"{len(others):,} {'more ' * bool(rows)}within noise, or tiny"
+    rest, rest_changed = len(section.rows) - len(rows), max(len(changed) - len(rows), 0)
+    note = f"{rest:,} more, of which {rest_changed or 'none'} changed; --top N shows N rows" if rest else ""
     return layout.table(
         f"{section.name.capitalize()}, {section.method}, per {section.per}", rows, fields, note
     )

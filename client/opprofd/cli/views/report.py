@@ -21,7 +21,7 @@ from opprofd.cli.views.summary import print_summary
 from opprofd.cli.views.tables import print_tables
 
 if TYPE_CHECKING:
-    from opprofd.analysis.profile_threads import ThreadKey
+    from opprofd.analysis.profile_splits import ThreadKey
 
 _ROWS = 30
 _STACKS = 5
@@ -116,7 +116,7 @@ def _print_hangs(profile: Profile, newest: int) -> None:
 
 
 def _threads(profile: Profile, view: str) -> "dict[ThreadKey, Report]":
-    from opprofd.analysis.profile_threads import sampled_by_thread, traced_by_thread  # which need numpy
+    from opprofd.analysis.profile_splits import sampled_by_thread, traced_by_thread  # which need numpy
 
     return (sampled_by_thread(profile) if view in _SAMPLED_BY_THREAD else {}) or traced_by_thread(profile)
 

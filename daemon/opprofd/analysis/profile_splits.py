@@ -1,4 +1,4 @@
-"""A report for each thread. Sampled operators are not kept by thread, so these have only traced ones."""
+"""A report for each thread or traced step. Sampled operators are kept by neither, so these have none."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from opprofd.analysis.merge import WindowSum
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.report import Report, build_report
 from opprofd.analysis.traces import EventList, Kind, summarize
-from opprofd.analysis.traces.events import GPU_KINDS
+from opprofd.analysis.traces.events import GPU_KINDS, Mask
 from opprofd.protos.v1.window_pb2 import Window
 
 
@@ -35,16 +35,28 @@ def traced_by_thread(profile: Profile) -> dict[ThreadKey, Report]:
 
 
 def _split(events: EventList) -> Iterator[tuple[int, Window]]:
-    rows = events.rows
-    steps, on_gpu, launches = (
-        events.of_kind(Kind.STEP),
-        events.of_kind(*GPU_KINDS),
-        events.of_kind(Kind.LAUNCH),
-    )
-    for index in np.unique(rows["thread"][events.of_kind(Kind.OPERATOR, Kind.RANGE, Kind.LAUNCH)]).tolist():
-        own = rows["thread"] == index
-        launched = on_gpu & np.isin(rows["link"], rows["link"][own & launches])
-        yield index, summarize(narrowed(events, own | launched | steps))
+    threads, steps = events.rows["thread"], events.of_kind(Kind.STEP)
+    for index in np.unique(threads[events.of_kind(Kind.OPERATOR, Kind.RANGE, Kind.LAUNCH)]).tolist():
+        yield index, _summary(events, (threads == index) | steps)
+
+
+def _summary(events: EventList, chosen: Mask) -> Window:
+    """Of the chosen events on the CPU, and of the GPU work that those launched, whenever it ran."""
+    links, on_gpu = events.rows["link"], events.of_kind(*GPU_KINDS)
+    launched = np.isin(links, links[chosen & events.of_kind(Kind.LAUNCH)])
+    return summarize(narrowed(events, np.where(on_gpu, launched, chosen)))
+
+
+def traced_by_step(profile: Profile) -> Iterator[Report]:
+    for _, _, events in profile.captures():
+        starts = events.rows["start_unix_ns"]
+        ends = starts + events.rows["duration_ns"]
+        for step in np.flatnonzero(events.of_kind(Kind.STEP)).tolist():
+            # Python calls that began earlier stay, since they give the operators their stacks.
+            around = events.of_kind(Kind.PYTHON) & (ends > starts[step])
+            window = _summary(events, (starts < ends[step]) & (around | (starts >= starts[step])))
+            if window.traced.calls:
+                yield build_report([window])
 
 
 def sampled_by_thread(profile: Profile) -> dict[ThreadKey, Report]:
