@@ -1,21 +1,23 @@
 // The tree that the flame graph draws, built from the report's tree of stack prefixes.
 // Nothing here recurses, since a stack can be thousands of frames deep.
 
+// Neighbours of one colour are told apart by a shade that follows from the name.
+const shadeOf = (name) => 1 - 0.08 * ([...name].reduce((hash, c) => (hash * 31 + c.codePointAt(0)) % 1009, 0) % 4);
+
 function readFrames({ frames, files }) {
   return frames.map(([name, fileIndex, line]) => {
     const [file, kind] = files[fileIndex];
-    const python = line > 0 || (file && (kind === "user" || kind === "library"));
+    const python = file && (kind === "user" || kind === "library");
     const where = python ? `${file}:${line}` : "";
-    return { name, kind, where, label: python ? `${name}  ${baseName(where)}` : name };
+    return { name, kind, where, shade: shadeOf(name), label: python ? `${name}  ${baseName(where)}` : name };
   });
 }
 
-const plainFrame = (name) => ({ name, kind: "group", where: "", label: name });
+const plainFrame = (name) => ({ name, kind: "group", where: "", shade: 1, label: name });
 const treeNode = (frame, parent) => ({ frame, parent, children: null, self: 0, total: 0, sorted: null });
 
-// With `folding`, a run of library frames shrinks to its last one; and to none if the user's code, or an
-// operator, comes next.
-function buildTree(flame, frames, owners, rootName, folding) {
+// A frame for which `folds` is true is left out, unless it ends its stack.
+function buildTree(flame, frames, owners, rootName, folds) {
   const root = treeNode(plainFrame(rootName), null);
   const nodes = [root];
   const parentOf = (prefix) => prefix - flame.parentsBack[prefix];
@@ -33,18 +35,17 @@ function buildTree(flame, frames, owners, rootName, folding) {
   const placed = new Array(flame.nodeFrames.length);
   const placedFor = new Int32Array(flame.nodeFrames.length).fill(-1);
   owners.forEach((owner, turn) => {
-    placed[0] = owners.length > 1 ? childOf(root, plainFrame(owner.title)) : root;
+    placed[0] = owners.length > 1 ? childOf(root, (owner.frame ??= plainFrame(owner.title))) : root;
     placedFor[0] = turn;
     owner.nodes.forEach((leaf, row) => {
       const pending = [];
       for (let prefix = leaf; placedFor[prefix] !== turn; prefix = parentOf(prefix)) pending.push(prefix);
       for (const prefix of pending.reverse()) {
         const [above, frame] = [placed[parentOf(prefix)], frameOf(prefix)];
-        placed[prefix] = folding && frame.kind === "library" ? above : childOf(above, frame);
+        placed[prefix] = folds(frame) ? above : childOf(above, frame);
         placedFor[prefix] = turn;
       }
-      const folded = folding && frameOf(leaf).kind === "library";
-      (folded ? childOf(placed[leaf], frameOf(leaf)) : placed[leaf]).self += owner.ms[row];
+      (folds(frameOf(leaf)) ? childOf(placed[leaf], frameOf(leaf)) : placed[leaf]).self += owner.ms[row];
     });
   });
 
@@ -57,6 +58,15 @@ function buildTree(flame, frames, owners, rootName, folding) {
 }
 
 const largestFirst = (node) => (node.sorted ??= [...(node.children?.values() ?? [])].sort((a, b) => b.total - a.total));
+
+function pathTo(node) {
+  const path = [];
+  for (; node; node = node.parent) path.push(node);
+  return path.reverse();
+}
+
+// The node of another tree that has the same frames above it, as far as that tree has them.
+const counterpart = (node, root) => pathTo(node).reduce((found, { frame }) => found.children?.get(frame) ?? found, root);
 
 // The time under matching frames, counted once where they nest.
 function matchingTime(root, matches) {

@@ -44,7 +44,7 @@ def charts(report: Report, history: Sequence[Window]) -> list[Chart]:
         _chart("CPU", f"cores, {whose}", "number", (_Point(at, row.cpu) for at, row in rows)),
         _chart("Memory", f"resident, {whose}", "bytes", (_Point(at, row.rss_bytes) for at, row in rows)),
     ]
-    return [chart for chart in drawn if chart.points]
+    return [chart for chart in drawn if len(chart.points) > 1]
 
 
 def _steps(report: Report, windows: Sequence[Window], start_ns: int) -> Chart:

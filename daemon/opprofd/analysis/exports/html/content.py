@@ -11,6 +11,7 @@ from opprofd.analysis.exports.html.flame import flame_data
 from opprofd.analysis.exports.weights import choose, measures
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.report import Report
+from opprofd.analysis.report.fields import ratio
 from opprofd.analysis.report.traced import CallRow
 from opprofd.analysis.tables import table
 from opprofd.analysis.text import printable
@@ -90,7 +91,7 @@ def _facts(report: Report) -> list[str]:
 
 def _tiles(report: Report) -> list[tuple[str, str, str]]:
     """A label, a figure and a note each."""
-    traced = f"{_count(report.tracing.windows, 'traced window')}" if report.tracing else "sampled only"
+    traced = _count(report.tracing.windows, "traced window") if report.tracing else "sampled only"
     tiles = [("Profiled", format_ms(report.duration_ms), traced)]
     if steps := report.steps:
         tiles.append(
@@ -101,7 +102,7 @@ def _tiles(report: Report) -> list[tuple[str, str, str]]:
             ("GPU load", format_share(sum(loads) / len(loads)), f"{len(loads)} x {report.gpus[0].name}")
         )
     elif (time := report.gpu_time) and time.busy_ms:
-        busy = time.busy_ms / (time.busy_ms + time.idle_ms)
+        busy = ratio(time.busy_ms, time.busy_ms + time.idle_ms)
         tiles.append(("GPU busy", format_share(busy), f"{format_ms(time.busy_ms)}, traced"))
     measured = [process for process in report.processes if process.cpu is not None]
     if measured and report.duration_ms:
@@ -110,9 +111,9 @@ def _tiles(report: Report) -> list[tuple[str, str, str]]:
     if peak := max((process.max_rss_bytes or 0 for process in report.processes), default=0):
         tiles.append(("Peak memory", format_bytes(peak), "the largest process"))
     if report.cost.cpu:
-        lost = report.cost.trace_share
-        note = "of a core" + (f"; tracing took {format_share(lost)} of the job's time" if lost else "")
-        tiles.append(("Profiler's cost", format_share(report.cost.cpu), note))
+        tiles.append(("Profiler's CPU", format_share(report.cost.cpu), "of a core"))
+    if report.cost.trace_share:
+        tiles.append(("Tracing's cost", format_share(report.cost.trace_share), "of the job's time"))
     return tiles
 
 

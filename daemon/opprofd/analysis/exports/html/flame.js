@@ -7,14 +7,14 @@ const FRAME_KINDS = { user: "your code", library: "libraries", operator: "operat
 function flameGraph(flame, weight) {
   const frames = readFrames(flame);
   let measure = flame.measures.find(({ name }) => name === weight);
-  let root, focus, matches;
+  let root, focus, hits;
   let rows = []; // of boxes, by depth below the focus
 
   const canvas = el("canvas", { role: "img", "aria-label": "Flame graph" });
   const viewport = el("div", { class: "viewport" }, canvas);
   const crumbs = el("nav", { id: "crumbs", "aria-label": "Zoomed into" });
   const found = el("output", { id: "found" });
-  const search = el("input", { id: "search", type: "search", placeholder: "Search frames  /", oninput: find });
+  const search = el("input", { id: "search", type: "search", placeholder: "Search frames", oninput: find });
   const scope = el("select", { id: "scope", "aria-label": "Threads", onchange: rebuild });
   const folding = el("input", { id: "folding", type: "checkbox", onchange: rebuild });
   folding.checked = frames.some(({ kind }) => kind === "user");
@@ -34,36 +34,41 @@ function flameGraph(flame, weight) {
     scope.replaceChildren();
     for (const [value, title] of choices) scope.append(el("option", { value }, title));
     if (mains === 1) scope.value = 0;
+    scope.hidden = owners.length === 1;
+    focus = null;
     rebuild();
   }
 
+  // What is searched for is never folded away, or its time would come out too small.
   function rebuild() {
     const chosen = (owner, i) => ["all", String(i)].includes(scope.value) || (scope.value === "main" && owner.main);
-    focus = root = buildTree(flame, frames, measure.owners.filter(chosen), measure.title, folding.checked);
-    find();
+    const folds = (frame) => folding.checked && frame.kind === "library" && !hits?.has(frame);
+    root = buildTree(flame, frames, measure.owners.filter(chosen), measure.title, folds);
+    zoom(focus ? counterpart(focus, root) : root);
   }
 
   function find() {
     const wanted = search.value.trim().toLowerCase();
-    const hits = new Set(frames.filter(({ name, where }) => `${name} ${where}`.toLowerCase().includes(wanted)));
-    matches = wanted ? (frame) => hits.has(frame) : null;
-    zoom(focus);
+    const wholeLine = /:\d+$/.test(wanted); // so that train.py:2 does not find train.py:22
+    const isHit = ({ name, where }) => `${name} ${where}`.toLowerCase()[wholeLine ? "endsWith" : "includes"](wanted);
+    const before = hits;
+    hits = wanted ? new Set(frames.filter(isHit)) : null;
+    const unfolds = (frame) => frame.kind === "library" && !before?.has(frame) !== !hits?.has(frame);
+    if (folding.checked && frames.some(unfolds)) rebuild();
+    else zoom(focus);
   }
 
   function zoom(node) {
     focus = node;
-    const path = [];
-    for (let above = node; above; above = above.parent) path.push(above);
-    path.reverse();
+    const path = pathTo(node);
     const crumb = (one) => el("button", { title: one.frame.where, onclick: () => zoom(one) }, one.frame.name);
     const shown = path.length > FLAME.crumbs + 1 ? [root, null, ...path.slice(-FLAME.crumbs)] : path;
     crumbs.replaceChildren(
       ...shown.map((one) => (one ? crumb(one) : el("span", {}, "…"))),
       el("b", {}, SPELL.time(node.total)),
     );
-    const ms = matches ? matchingTime(focus, matches) : 0;
-    const hint = folding.checked ? "No match; library frames are folded" : "No match";
-    found.textContent = !matches ? "" : ms ? `${SPELL.time(ms)} match, ${SPELL.share(ms / focus.total)}` : hint;
+    const ms = hits ? matchingTime(focus, (frame) => hits.has(frame)) : 0;
+    found.textContent = !hits ? "" : ms ? `${SPELL.time(ms)} match, ${SPELL.share(ms / focus.total)}` : "No match";
     viewport.scrollTop = 0;
     draw();
   }
@@ -105,11 +110,12 @@ function flameGraph(flame, weight) {
   }
 
   function drawBox(pen, colours, { node, x, width }, y) {
-    const hit = matches?.(node.frame);
-    pen.globalAlpha = matches && !hit ? 0.45 : 1;
+    const hit = hits?.has(node.frame);
+    pen.globalAlpha = hit ? 1 : hits ? 0.45 : node.frame.shade;
     pen.fillStyle = colours[hit ? "match" : node.frame.kind];
     pen.fillRect(x, y, width > 2 ? width - 1 : width, FLAME.rowHeight - 1);
     if (width < FLAME.minLabelWidth) return;
+    pen.globalAlpha = hits && !hit ? 0.6 : 1;
     let { label } = node.frame;
     const room = (width - 10) / pen.measureText(label).width;
     if (room < 1) label = `${label.slice(0, Math.max(0, label.length * room - 1.5))}…`;
@@ -158,11 +164,12 @@ function flameGraph(flame, weight) {
     viewport,
     el("p", { class: "legend" },
       kinds.map(([kind, name]) => el("span", {}, el("i", { class: kind }), name)),
-      el("span", { class: "hint" }, "Click a frame to zoom in, the top one to go up, Esc for all.")));
+      el("span", { class: "hint" }, "Click a frame to zoom in, the top one to go up; Esc resets, / searches.")));
 
   // Searches for `text` in the first of these measures that the report has.
   function reveal(text, measureNames) {
     search.value = text;
+    find();
     show(measureNames.map((name) => flame.measures.find((one) => one.name === name)).find(Boolean) ?? measure);
     node.closest("section").scrollIntoView();
   }

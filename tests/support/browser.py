@@ -1,0 +1,64 @@
+"""Headless Chromium, which can reach no host."""
+
+import json
+
+import pytest
+
+from tests.support.needs import need_tool
+
+_FLAGS = (
+    "--headless",
+    "--no-sandbox",  # which root needs
+    "--disable-gpu",
+    "--disable-dev-shm-usage",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--window-size=1280,1600",
+)
+
+
+class Browser:
+    def __init__(self):
+        webdriver = pytest.importorskip("selenium.webdriver")
+        options = webdriver.ChromeOptions()
+        options.binary_location = need_tool("chromium")
+        for flag in _FLAGS:
+            options.add_argument(flag)
+        options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+        self.driver = webdriver.Chrome(options, webdriver.ChromeService(need_tool("chromedriver")))
+
+    def open(self, url):
+        self.driver.get("about:blank")
+        self.requests(), self.errors()
+        self.driver.get(url)
+
+    def one(self, selector):
+        return self.driver.find_element("css selector", selector)
+
+    def all(self, selector):
+        return self.driver.find_elements("css selector", selector)
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map((node) => node.textContent)"
+        return self.driver.execute_script(script, selector)
+
+    def point_at(self, selector, across, y, click=False):
+        """`across` is a share of the element's width, and `y` is pixels from its top."""
+        script = "arguments[0].scrollIntoView(); return arguments[0].getBoundingClientRect().toJSON()"
+        box = self.driver.execute_script(script, self.one(selector))
+        at = {"x": box["left"] + across * box["width"], "y": box["top"] + y}
+        self.driver.execute_cdp_cmd("Input.dispatchMouseEvent", {"type": "mouseMoved", **at})
+        for kind in ("mousePressed", "mouseReleased") if click else ():
+            press = {"type": kind, "button": "left", "clickCount": 1}
+            self.driver.execute_cdp_cmd("Input.dispatchMouseEvent", press | at)
+
+    def requests(self):
+        """The addresses asked for since the last call."""
+        events = (json.loads(entry["message"])["message"] for entry in self.driver.get_log("performance"))
+        urls = (e["params"]["request"]["url"] for e in events if e["method"] == "Network.requestWillBeSent")
+        return [url for url in urls if not url.startswith("data:")]
+
+    def errors(self):
+        return [entry["message"] for entry in self.driver.get_log("browser")]
