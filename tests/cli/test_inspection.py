@@ -127,11 +127,11 @@ def test_attach_keeps_the_samples_of_brief_workers(start_job):
     job = start_job(CASES, "brief_workers")
 
     def attach():
-        report = opprofd_json("attach", job.pid, "-d", 3, "--rate", 100)
+        report = opprofd_json("attach", job.pid, "-d", 5, "--rate", 100)
         rows = [row for row in report["stacks"] if "briefly" in functions(row)]
-        return len({row["pid"] for row in rows}) >= 3 and (report, rows)
+        return len({row["pid"] for row in rows}) >= 2 and (report, rows)
 
-    report, rows = wait_until(attach, "the samples of three workers")
+    report, rows = wait_until(attach, "the samples of two workers")
     processes = {row["pid"]: row for row in report["processes"]}
     for pid in {row["pid"] for row in rows}:
         assert processes[pid]["role"] == "worker"

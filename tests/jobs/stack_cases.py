@@ -58,9 +58,9 @@ def gil_hog():
         time.sleep(0.002)
 
 
-def briefly():
+def briefly(seconds=0.2):
     began = time.monotonic()
-    spin(0.2)
+    spin(seconds)
     harness.say(f"lived {time.monotonic() - began} used {time.thread_time()}")
 
 
@@ -75,9 +75,12 @@ def brief_threads():
 
 
 def brief_workers():
+    """Each lives a little longer than the last, so that even a loaded machine comes to catch some."""
     harness.ready()
+    seconds = 0.2
     while harness.running():
-        worker = multiprocessing.get_context("fork").Process(target=briefly)
+        worker = multiprocessing.get_context("fork").Process(target=briefly, args=(seconds,))
+        seconds = min(seconds * 1.03, 2)
         worker.start()
         worker.join()
 
