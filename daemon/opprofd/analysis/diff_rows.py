@@ -76,9 +76,13 @@ SAMPLED_TABLES = {"operators": operator_tally, "lines": line_tally}
 
 
 def operator_timings(report: Report) -> Iterator[Timed]:
+    by_site: dict[str, float] = defaultdict(float)  # calls from one place with one shape ought to be alike
+    for call in report.calls:
+        by_site[call.operator] += _timed(None, call.self_ms, call.total_ms, call).variance
     for row in report.operators:
         if (time := row.traced) and time.calls:
-            yield _timed(row.name, time.self_ms, time.total_ms, time)
+            timed = _timed(row.name, time.self_ms, time.total_ms, time)
+            yield timed._replace(variance=by_site.get(row.name, timed.variance))
 
 
 def shape_timings(report: Report) -> Iterator[Timed]:

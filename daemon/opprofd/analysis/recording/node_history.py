@@ -14,7 +14,7 @@ from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.recording import files
 from opprofd.analysis.recording.reader import EARLIEST, LATEST, Recording, StreamKey
 from opprofd.analysis.recording.schema import LOST_CAPTURES, LOST_WINDOWS, SUFFIX
-from opprofd.analysis.recording.writer import RecordingWriter, describe_loss
+from opprofd.analysis.recording.writer import RecordingWriter
 from opprofd.analysis.units import SECOND
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -115,12 +115,10 @@ class NodeHistory:
                 failure = writer.failure
             except (OpprofdError, OSError) as error:
                 failure = str(error)
-            self._failure = None
+            # No running count, since the daemon logs each new wording.
+            self._failure = failure and f"cannot keep history in {self.folder}: {failure}"
             if failure:
                 self._lost[counter] += count
-                self._failure = (
-                    f"cannot keep history in {self.folder}: {failure}; {describe_loss(self._lost)}"
-                )
             self._enforce_limits()
 
     def _current_writer(self) -> RecordingWriter:
