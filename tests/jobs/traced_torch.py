@@ -115,6 +115,7 @@ def numbered():
     while harness.running():
         if obey("go"):
             for number in range(-1, 24):
+                harness.say(f"step {number}")
                 torch.zeros(number + 2).sigmoid()
                 trainer.step()
             harness.say("went")

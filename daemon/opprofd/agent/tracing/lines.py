@@ -13,6 +13,7 @@ import os
 import sys
 import threading
 import weakref
+from functools import partial
 from time import time_ns
 from types import CodeType, FrameType
 from typing import Any, Callable, Iterator
@@ -34,7 +35,9 @@ _STANDARD_LIBRARY = (os.path.dirname(contextlib.__file__) + os.sep, "<frozen ")
 # Much of a model's Python time goes here, and no operator is called.
 _PLUMBING = ("torch/nn/modules/module.py", "paddle/nn/layer/layers.py")
 _PROBE_CALLS = 100
-# Until 3.11 the interpreter copies a frame's variables out before each trace call, and back in afterwards.
+# Until 3.11 the interpreter copies a frame's variables out before each trace call and back in afterwards,
+# which undoes what a signal handler or another thread did to a nonlocal meanwhile. So the copy is renewed
+# by a callback in C as the trace function's own variables are released, when no Python code can run any more.
 _COPIES_LOCALS = sys.version_info < (3, 11)
 
 Watcher = Callable[[FrameType], Any]
@@ -127,8 +130,9 @@ class LineLog:
                     log((time_ns(), place))
                     frame.f_trace_lines = kind == _WITH_LINES
                     follower = on_event
-            if _COPIES_LOCALS:
-                frame.f_locals  # noqa: B018 (a fresh copy: a signal handler may have set a nonlocal meanwhile)
+            if _COPIES_LOCALS and (frame.f_code.co_cellvars or frame.f_code.co_freevars):
+                last = set()  # type: ignore[var-annotated]
+                _then = weakref.ref(last, partial(getattr, frame, "f_locals"))
             return follower
 
         def on_event(frame: FrameType, event: str, _argument: Any) -> None:
@@ -142,8 +146,9 @@ class LineLog:
                     log((time_ns(), RETURN))
                 if frame.f_back is None:
                     overdue(frame, JOB_ENDED if self._on_main_thread else "the training thread ended")
-            if _COPIES_LOCALS:
-                frame.f_locals  # noqa: B018
+            if _COPIES_LOCALS and (frame.f_code.co_cellvars or frame.f_code.co_freevars):
+                last = set()  # type: ignore[var-annotated]
+                _then = weakref.ref(last, partial(getattr, frame, "f_locals"))
 
         def overdue(frame: FrameType, reason: str) -> None:
             if self._logging:

@@ -33,7 +33,7 @@ class _Errand:
         return False
 
 
-def _ask_main_thread(task: Callable[[], Any]) -> None:
+def ask_main_thread(task: Callable[[], Any]) -> None:
     global _errand
     if _errand is None:
         _errand = _Errand()
@@ -69,7 +69,7 @@ class Visits:
         arrive = framework.guarded(lambda *_: self._arrive(framework))
         in_layers = {thread for thread, top in stacks.items() if _runs_file(top, framework.layer_file)}
         if threading.main_thread().ident in in_layers or (even_without_layers and not in_layers):
-            _ask_main_thread(arrive)
+            ask_main_thread(arrive)
         elif in_layers or "torch._dynamo" not in sys.modules:
             # A compiler that met this wrapper would break its graph, so where there is one, the wrapper is
             # set only while a thread is seen calling layers, and the first call removes it.

@@ -55,7 +55,7 @@ class XlaProfiler(Profiler):
         if framework.on_gpu():  # there its profiler always uses CUPTI, and tears it down at the end
             refusal = cupti_refusal(None) if self.gpu else "JAX on a GPU is traced only when asked"
             if refusal:
-                raise TracingError(refusal, "" if self.gpu else 'set "targets": ["CPU", "GPU"] in a --config')
+                raise TracingError(refusal, "" if self.gpu else "add --trace-gpu")
 
     def start(self) -> None:
         xla = self._framework.xla

@@ -105,7 +105,7 @@ class TraceSource(Source):
 
     def follow_role(self) -> None:
         if self.running and self._connection is None and self._is_trainer:
-            self._connection = Connection(self.target, self._receive, self._link_changed)
+            self._connection = Connection(self.target, self.receive, self._link_changed)
             self._connection.open()
 
     def ask(self, command: messages.Trace, due_ns: int) -> None:
@@ -195,7 +195,7 @@ class TraceSource(Source):
                 self._watching = connection.send(self._shared.watch)
             self._shared.changed.notify_all()
 
-    def _receive(self, report: messages.Report, descriptors: list[int]) -> None:
+    def receive(self, report: messages.Report, descriptors: list[int]) -> None:
         if not isinstance(report, messages.Capture):
             close_all(descriptors)
         with self._shared.changed:
