@@ -21,7 +21,8 @@ def sample_phases(target, wanted):
     with Sampling(target) as sampling:
         sampling.until_samples(150)
         sampling.until(lambda _: all(wall_ns({name}) for name in wanted), f"the phases {wanted}")
-    assert wall_ns(wanted) > wall_ns({"other", "communication", "checkpoint", *STEP} - wanted)
+        rest = {"other", "communication", "checkpoint", *STEP} - wanted
+        sampling.until(lambda _: wall_ns(wanted) > wall_ns(rest), "them to take most of the time")
     return sampling.windows
 
 

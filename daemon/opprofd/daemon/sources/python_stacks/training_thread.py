@@ -13,6 +13,8 @@ _MEMORY = 0.8
 _MARGIN = 3
 # The main thread only supervises if it uses less than this share of the busiest thread's CPU time.
 _PARKED_SHARE = 0.02
+# One that is only starved of the GIL is still seen to move.
+_PARKED_STACKS = 2
 _BUSY_NS = 50_000_000
 # Threads that the framework starts for a part of a step, on behalf of the training thread.
 _DELEGATES = (
@@ -50,8 +52,8 @@ class TrainingThread:
         main = next((thread for thread in samples if thread.tid == self._pid), None)
         most_ns = cpu_ns.get(busiest.tid, 0)
         if main is not None:
-            in_framework = any(phase_of(stack) != OTHER_PHASE for stack in samples[main])
-            working = in_framework or cpu_ns.get(self._pid, 0) > max(most_ns, _BUSY_NS) * _PARKED_SHARE
+            used_cpu = cpu_ns.get(self._pid, 0) > max(most_ns, _BUSY_NS) * _PARKED_SHARE
+            working = used_cpu or len(samples[main]) > _PARKED_STACKS or any(map(_is_in_loop, samples[main]))
             joining = all(map(_joins_thread, samples[main]))
             self._main_has_worked = (self._main_has_worked or working) and not joining
             if self._main_has_worked and self._chosen in (None, main):
@@ -69,6 +71,14 @@ def _evidence(stacks: Counter[Stack]) -> int:
         for stack, count in stacks.items()
         if not any(frame.file.endswith(_DELEGATES) for frame in stack[:_THREAD_START_FRAMES])
     )
+
+
+def _is_in_loop(stack: Stack) -> bool:
+    """In a framework, or waiting for the batch that another thread prepares."""
+    waits_for_item = any(
+        frame.file.endswith("/queue.py") and frame.function.endswith("get") for frame in stack[-2:]
+    )
+    return waits_for_item or phase_of(stack) != OTHER_PHASE
 
 
 def _joins_thread(stack: Stack) -> bool:
