@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import re
 import struct
 import zlib
 from pathlib import Path
@@ -39,6 +40,7 @@ LAYOUTS = {
     "objects after the events": json.dumps(
         DOCUMENT | {"more": [{"name": n} for n in "abcdef" * 20]}
     ).encode(),
+    "numbers with points": re.sub(rb"(?<= )(\d{1,5})(?=,?\n)", rb"\1.0", TEXT),
     "gzip": gzip.compress(TEXT),
     "two gzip members": gzip.compress(TEXT[:999]) + gzip.compress(TEXT[999:]),
     "BOM and CRLF": b"\xef\xbb\xbf" + TEXT.replace(b"\n", b"\r\n"),

@@ -61,7 +61,7 @@ def tensor_bytes(shapes: str, dtypes: str) -> int:
 
 def _decode(text: bytes | str, form: Any) -> Any:
     try:
-        return msgspec.json.decode(text, type=form)
+        return msgspec.json.decode(text, type=form, strict=False)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None
 

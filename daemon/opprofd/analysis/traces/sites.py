@@ -115,7 +115,7 @@ class Sites:
         events = self._events
         gradients = np.unique(events.rows["name"][events.rows["backward"]]).tolist()
         stems = {events.strings[name].rstrip("_").removesuffix("_grad") for name in gradients}
-        matches = np.array([name.rstrip("_") in stems for name in events.strings.values])
+        matches: Mask = np.array([name.rstrip("_") in stems for name in events.strings.values], np.bool_)
         return events.of_kind(Kind.OPERATOR) & matches.take(events.rows["name"])
 
     def _charge_backward_to_forward(self) -> None:
