@@ -191,7 +191,7 @@ def test_an_ordinary_user_profiles_their_own_job_and_is_told_about_anothers(star
     result = as_nobody("attach", own.pid, "-d", 2, "--json")
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
-    assert source(report, "python")["samples"] > 0
+    assert source(report, "python")["samples"] > 0, report["sources"]
     assert any("work" in functions(row) for row in report["stacks"])
     assert report["processes"][0]["labels"]["user"] == "nobody"
     own.finish()

@@ -32,7 +32,7 @@ class GilWatch:
         contested = busy >= 2 or (busy == 1 and not training_is_busiest)
         if self._recorder is None and (contested or now_ns() >= self._next_ns):
             self._next_ns = now_ns() + _QUIET_PERIOD_NS
-            with contextlib.suppress(OpprofdError, OSError):
+            with contextlib.suppress(OpprofdError):
                 self._recorder = Recorder(self._target, max(2, min(_HZ, python_hz)), 1, gil_only=True)
 
     def take(self) -> tuple[list[ThreadSamples], int, int] | None:

@@ -12,12 +12,13 @@ import select
 import shutil
 import signal
 import sysconfig
+import tempfile
 import time
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from opprofd.analysis.errors import LimitError, NotFoundError
+from opprofd.analysis.errors import LimitError, NotFoundError, OpprofdError
 from opprofd.analysis.units import SECOND
 from opprofd.daemon.targets import procfs
 
@@ -57,7 +58,13 @@ class PySpy:
         """Known once it has ended."""
         self.was_stopped = False
         self._pid: int | None = None
-        program = find_program()
+        try:
+            self._spawn(find_program(), arguments)
+        except OSError as error:
+            remedy = "check the limits on processes and open files (ulimit -u, ulimit -n)"
+            raise OpprofdError(f"py-spy could not be started: {error.strerror}", remedy) from None
+
+    def _spawn(self, program: str, arguments: Sequence[str]) -> None:
         with contextlib.ExitStack() as kept, contextlib.ExitStack() as childs_ends:
             lifeline, held_end = os.pipe()
             childs_ends.callback(os.close, lifeline)
@@ -65,7 +72,7 @@ class PySpy:
             self._printed, printing = os.pipe()
             childs_ends.callback(os.close, printing)
             kept.callback(os.close, self._printed)
-            self._result = os.memfd_create("py-spy")
+            self._result = _nameless_file()
             kept.callback(os.close, self._result)
             places = ((lifeline, 0), (printing, 1), (printing, 2), (self._result, _RESULT_DESCRIPTOR))
             self._pid = os.posix_spawn(
@@ -140,6 +147,13 @@ class PySpy:
             os.kill(pid, signal.SIGKILL)
             usage = os.wait4(pid, 0)[2]
             self.cpu_ns = round((usage.ru_utime + usage.ru_stime) * SECOND)
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):  # conda's Pythons are built without it
+        return os.memfd_create("py-spy")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def _kill_on_close(read_end: int, pid: int) -> None:
