@@ -86,6 +86,12 @@ def test_speedscope_files_meet_its_schema(tmp_path, speedscope, weight, measures
     assert totals.items() <= TOTAL_MS.items()
 
 
+def function_table(browser):
+    """The text of speedscope's third view, once it has rows."""
+    browser.driver.execute_script("dispatchEvent(new KeyboardEvent('keypress', {key: '3'}))")
+    return browser.one("body").text.partition("Symbol Name")[2].strip()
+
+
 def test_speedscope_s_app_opens_its_format_and_folded_stacks(tmp_path, speedscope):
     training, hostile = profile_of(training_windows()), profile_of(hostile_windows())
     cases = [
@@ -101,9 +107,7 @@ def test_speedscope_s_app_opens_its_format_and_folded_stacks(tmp_path, speedscop
             data = base64.b64encode((tmp_path / name).read_bytes()).decode()
             (tmp_path / f"{name}.js").write_text(f'speedscope.loadFileFromBase64("{name}", "{data}")')
             browser.open(f"{(speedscope / 'index.html').as_uri()}#localProfilePath={tmp_path / name}.js")
-            wait_until(lambda: "Sandwich" in browser.one("body").text, "speedscope to open the file")
-            browser.one("body").send_keys("3")  # the table of all functions
-            wait_until(lambda: browser.all("tbody tr"), "speedscope's table")
-            assert [text for text in expected if text not in browser.one("body").text] == []
+            table = wait_until(lambda: function_table(browser), "speedscope's table")
+            assert [text for text in expected if text not in table] == [], table
     finally:
         browser.driver.quit()

@@ -21,7 +21,7 @@ def test_a_real_job_s_export_agrees_with_its_summary(start_job, tmp_path):
         attach.wait_until(lambda: any(report["stacks"] for report in attach.reports()), "stacks")
         job.finish()
         attach.finish()
-    wall_ms = sum(stack["wall_ms"] for report in attach.reports() for stack in report["stacks"])
+        wall_ms = sum(stack["wall_ms"] for report in attach.reports() for stack in report["stacks"])
     folded = opprofd("export", tmp_path / "run.opprof", "--format", "folded", "-o", "-").stdout
     assert abs(total_ms(folded) - wall_ms) < 0.001
     assert "numpy_loop.py:" in folded
@@ -64,6 +64,7 @@ def test_a_write_that_fails_leaves_the_old_file(tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (36_000, 36_000))  # enough for SQLite's index, not the page
 
-    failed = opprofd("export", recording, "-o", page, "--force", code=1, preexec_fn=limit)
+    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}  # under the limit Python would cache half a module
+    failed = opprofd("export", recording, "-o", page, "--force", code=1, preexec_fn=limit, env=env)
     assert f"cannot write {page}" in failed.stderr
     assert (page.read_text(), os.listdir(page.parent)) == ("old", ["report.html"])

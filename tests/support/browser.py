@@ -9,7 +9,7 @@ from tests.support.needs import need_tool
 _FLAGS = (
     "--headless",
     "--no-sandbox",  # which root needs
-    "--disable-gpu",
+    "--enable-unsafe-swiftshader",  # WebGL without a GPU, for speedscope
     "--disable-dev-shm-usage",
     "--disable-background-networking",
     "--disable-component-update",
