@@ -1,14 +1,11 @@
 """Scores `opprofd diagnose` on real jobs with one planted fault each, and on healthy ones. Use a quiet machine."""
 
 import argparse
-import contextlib
 import json
 import sys
 import tempfile
 import time
 from pathlib import Path
-
-import psutil
 
 from opprofd.analysis.findings import diagnose
 from opprofd.analysis.loading import load
@@ -16,7 +13,7 @@ from opprofd.analysis.merge import merge
 from opprofd.analysis.report import build_report
 from opprofd.analysis.step_estimate import StepEstimator
 from opprofd.analysis.windows import end_unix_ns, process_key
-from tests.diagnosis.cases import CASES
+from tests.diagnosis.cases import CASES, kill_tree
 from tests.support.cli import opprofd
 
 RIGHT_SHARE = 0.9
@@ -40,15 +37,6 @@ def record(case, folder, python):
         kill_tree(job)
     (folder / f"{case.name}.txt").write_text(result.stdout)
     (folder / f"{case.name}.json").write_text(json.dumps({"step_ends_ns": ends, "seconds": seconds}))
-
-
-def kill_tree(job):
-    """torchrun gives each rank a session of its own, which the job's process group does not reach."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for child in psutil.Process(job.pid).children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                child.kill()
-    job.kill()
 
 
 def judge(case, folder):
@@ -77,7 +65,7 @@ def main():
         parser.error(f"no such case: {', '.join(sorted(unknown))}; there are {', '.join(CASES)}")
     cases = cases or [case for case in CASES.values() if args.all or args.rescore or not case.extra]
 
-    faulty, healthy, steps, times = [], [], [], []
+    faulty, healthy, estimated, steps, times = [], [], [], [], []
     with tempfile.TemporaryDirectory() as temporary:
         folder = args.rescore or args.keep or Path(temporary)
         folder.mkdir(parents=True, exist_ok=True)
@@ -101,12 +89,14 @@ def main():
                     f"{'':30} steps of {step_ms:.0f} ms: {'no estimate' if error is None else f'{error:+.1%}'}"
                 )
                 if step_ms >= SHORTEST_STEP_MS:
-                    steps.append(error is not None and abs(error) <= STEP_ERROR)
+                    estimated.append(error is not None)
+                    steps += [abs(error) <= STEP_ERROR] if error is not None else []
 
     scores = (
         ("faulty jobs with the right first finding", faulty, RIGHT_SHARE),
         ("healthy jobs with no finding", healthy, 1),
-        (f"steps of {SHORTEST_STEP_MS} ms or more estimated within {STEP_ERROR:.0%}", steps, 1),
+        (f"jobs with steps of {SHORTEST_STEP_MS} ms or more that got an estimate", estimated, 1),
+        (f"of those estimates, within {STEP_ERROR:.0%}", steps, 1),
         (f"answers within {LONGEST_S} s", [seconds <= LONGEST_S for seconds in times], 1),
     )
     print()

@@ -1,6 +1,9 @@
 """The suite's jobs, each with the fault that was planted in it."""
 
+import contextlib
 from dataclasses import dataclass
+
+import psutil
 
 from tests.support.jobs import Job
 
@@ -35,6 +38,15 @@ class Case:
         return (
             first.kind == self.kind and self.function in (None, function) and self.rank in (None, first.rank)
         )
+
+
+def kill_tree(job):
+    """torchrun gives each rank a session of its own, which the job's process group does not reach."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(job.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+    job.kill()
 
 
 CASES = {

@@ -8,6 +8,7 @@ from opprofd.analysis.stacks import Frame, Stack
 
 # With less backward time than this, the backward pass is no guide to where the loop is.
 _LEAST_BACKWARD = 0.02
+_ENOUGH_BACKWARD_SAMPLES = 30
 # A line with more of the samples than this holds the loop, or most of it.
 _DOMINANT = 0.75
 _PURE = 0.9
@@ -26,10 +27,11 @@ Arc = frozenset[int]
 """Keys of the stacks that lie in it."""
 
 
-def candidate_arcs(seen: Mapping[int, Seen]) -> tuple[list[Arc], bool]:
+def candidate_arcs(seen: Mapping[int, Seen], *, backward_only: bool) -> tuple[list[Arc], bool]:
     """Arcs, the nearest to half of the samples first, and whether a backward pass vouches for them."""
     total = _samples(seen)
-    trains = sum(one.samples for one in seen.values() if one.phase == "backward") >= _LEAST_BACKWARD * total
+    backward = _phases(seen)["backward"]
+    trains = backward >= min(_LEAST_BACKWARD * total, _ENOUGH_BACKWARD_SAMPLES)
     lines = _loop_lines(seen, total, trains)
     if not lines:
         return [], False
@@ -37,7 +39,7 @@ def candidate_arcs(seen: Mapping[int, Seen]) -> tuple[list[Arc], bool]:
     if trains:
         anchor = max(range(len(lines)), key=lambda index: _phases(lines[index])["backward"])
         ranges = [(anchor, anchor + 1)]
-        if not _BALANCED <= shares[anchor] <= 1 - _BALANCED:
+        if not backward_only:
             ranges += [(anchor, len(lines)), (0, anchor + 1), (0, len(lines))]
             ranges += [(start, len(lines)) for start in range(anchor) if _phases(lines[start])["forward"]][:1]
     else:

@@ -11,13 +11,13 @@ from itertools import groupby
 from typing import NamedTuple
 
 # Samples of a faster loop are nearly independent of each other, and hold no rhythm.
-_SHORTEST_CYCLE = 3.5
+_SHORTEST_CYCLE = 3.8
 _SHORTEST_ARC = 0.8
-_SIGNIFICANCE = 4.0
+_SIGNIFICANCE = 4.3
 _BOUND_ERRORS = 2.5
 _LEAST_SHARE = 0.15
 # A run this many times shorter than its neighbours is a torn read.
-_BLIP = 8
+_BLIP = 16
 # A cycle this many times as long as its neighbours held something else too, such as an evaluation.
 _INTERRUPTED = 3
 _INTERRUPTED_SLACK = 10

@@ -2,10 +2,11 @@
 
 from array import array
 from collections import Counter
+from itertools import chain
 from typing import NamedTuple
 
 from opprofd.analysis.findings.activity import Activity, classify
-from opprofd.analysis.loop_arc import Seen, candidate_arcs
+from opprofd.analysis.loop_arc import Arc, Seen, candidate_arcs
 from opprofd.analysis.report.steps import MICROSTEPS
 from opprofd.analysis.rhythm import Cycle, cycles_of, period
 from opprofd.analysis.stacks import Stack, decode_stacks
@@ -14,7 +15,7 @@ from opprofd.protos.v1.common_pb2 import ROLE_LAUNCHER, ROLE_WORKER
 from opprofd.protos.v1.window_pb2 import Window
 
 # Enough cycles to judge how many were missed, and enough samples for steps of a minute.
-_KEPT_CYCLES = 150
+_KEPT_CYCLES = 250
 _KEPT_SAMPLES = 9000
 _KEPT_STACKS = 2000
 _LARGEST_GAP_NS = SECOND // 2
@@ -26,11 +27,14 @@ _LEAST_UNMARKED_CYCLES = 2
 _INNER_LOOP = 1.4
 # Workers deliver batches in bursts, and the steps of one burst can be told apart only if they are this long.
 _BURSTY_WAIT = 0.2
-_BURST_STEP_SAMPLES = 6
+_BURST_STEP_SAMPLES = 8
+# A DataLoader has one of these threads for each worker.
+_FEEDER = "QueueFeederThread"
 _NOT_OF_A_STEP = (Activity.CHECKPOINT, Activity.COMPILE)
 
 
 class _Rhythm(NamedTuple):
+    arc: Arc
     in_arc: bytes
     cycles: list[Cycle]
     period: float | None
@@ -62,9 +66,11 @@ class StepEstimator:
         self._append(window)
         if len(self._series) == older:
             return
-        rhythm, least_cycles = self._find_rhythm()
+        counts = Counter(self._series)
+        waiting = self._waiting_for_bursts(window, counts)
+        rhythm, least_cycles = self._find_rhythm(counts, bursty=bool(waiting))
         if len(rhythm.cycles) >= least_cycles:
-            self._credit(window, rhythm, older)
+            self._credit(window, rhythm, older, _BURST_STEP_SAMPLES / (1 - waiting + 1e-9) if waiting else 0)
         recent = rhythm.cycles[-_KEPT_CYCLES].start if len(rhythm.cycles) > _KEPT_CYCLES else 0
         self._forget(max(recent, len(self._series) - _KEPT_SAMPLES))
 
@@ -87,38 +93,50 @@ class StepEstimator:
             self._known.append((stack, site.phase, site.activity))
         return key
 
-    def _find_rhythm(self) -> tuple[_Rhythm, int]:
-        counts = Counter(self._series)
-        arcs, trains = candidate_arcs({key: Seen(*self._known[key][:2], n) for key, n in counts.items()})
-        best = _Rhythm(b"", [], None)
+    def _waiting_for_bursts(self, window: Window, counts: Counter[int]) -> float:
+        if len({row.tid for row in window.python.stacks if row.thread == _FEEDER}) == 1:
+            return 0.0
+        waits = sum(n for key, n in counts.items() if self._known[key][2] is Activity.WORKER_WAIT)
+        return waits / counts.total() if waits > _BURSTY_WAIT * counts.total() else 0.0
+
+    def _find_rhythm(self, counts: Counter[int], *, bursty: bool) -> tuple[_Rhythm, int]:
+        arcs, trains = candidate_arcs(self._seen(counts), backward_only=True)
+        best = self._follow(arcs)
+        if trains and not bursty:
+            # An evaluation or a pause must have no say in which lines make up half of a step.
+            in_steps = Counter(chain(*(self._series[cycle.start : cycle.end] for cycle in best.cycles)))
+            arcs, _ = candidate_arcs(self._seen(in_steps or counts), backward_only=False)
+            best = best if arcs == [best.arc] else self._follow(arcs)
+        return best, 1 if trains else _LEAST_UNMARKED_CYCLES
+
+    def _seen(self, counts: Counter[int]) -> dict[int, Seen]:
+        return {key: Seen(*self._known[key][:2], samples) for key, samples in counts.items()}
+
+    def _follow(self, arcs: list[Arc]) -> _Rhythm:
+        best = _Rhythm(frozenset(), b"", [], None)
         for arc in arcs:
             in_arc = bytes(map(arc.__contains__, self._series))
             cycles = cycles_of(in_arc)
             length = period(cycles, in_arc)
             if not best.in_arc or (length and length > _INNER_LOOP * (best.period or 0)):
-                best = _Rhythm(in_arc, cycles, length)
-        return best, 1 if trains else _LEAST_UNMARKED_CYCLES
+                best = _Rhythm(arc, in_arc, cycles, length)
+        return best
 
-    def _credit(self, window: Window, rhythm: _Rhythm, older: int) -> None:
+    def _credit(self, window: Window, rhythm: _Rhythm, older: int, shortest: float) -> None:
         basis, length = rhythm.cycles, rhythm.period
         pending = [cycle for cycle in basis if self._times_ns[cycle.end - 1] > self._credited_ns]
         fresh = [cycle for cycle in pending if cycle.end >= older]
-        if len(fresh) > 1 and _mean_length(fresh) >= _SELF_EVIDENT_SAMPLES:
-            if _mean_length(basis) < _SELF_EVIDENT_SAMPLES:
-                pending = fresh
-            basis, length = pending, period(pending, rhythm.in_arc)
-        if not length or not pending or self._hidden_in_bursts(basis, length):
+        if len(fresh) > (0 if self._credited_ns > 0 else 1) and _mean_length(fresh) >= _SELF_EVIDENT_SAMPLES:
+            # Older cycles that were too short to credit must not be averaged with these.
+            own = fresh if _mean_length(basis) < _SELF_EVIDENT_SAMPLES and not length else pending
+            if own_length := period(own, rhythm.in_arc):
+                pending, basis, length = own, own, own_length
+        if not length or not pending or length < shortest:
             return
         times_ns = self._times_ns
         window.steps.estimated_ns = sum(times_ns[cycle.end] - times_ns[cycle.start] for cycle in pending)
         window.steps.estimated_microsteps = round(MICROSTEPS * len(pending) * _mean_length(basis) / length)
         self._credited_ns = times_ns[pending[-1].end]
-
-    def _hidden_in_bursts(self, cycles: list[Cycle], length: float) -> bool:
-        counts = Counter(self._series[cycles[0].start : cycles[-1].end])
-        waits = sum(n for key, n in counts.items() if self._known[key][2] is Activity.WORKER_WAIT)
-        waiting = waits / counts.total()
-        return waiting > _BURSTY_WAIT and length * (1 - waiting) < _BURST_STEP_SAMPLES
 
     def _forget(self, samples: int) -> None:
         del self._series[: max(samples, 0)], self._times_ns[: max(samples, 0)]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from statistics import median
 
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.standstill import resting_place
+from opprofd.analysis.findings.standstill import resting_place, same_place
 from opprofd.analysis.findings.step_times import Reading, step_reading
 from opprofd.analysis.findings.stretch import Reader
 from opprofd.analysis.windows import ProcessKey, process_key
@@ -89,7 +89,7 @@ class Triggers:
         for window in windows:
             place = resting_place(window, reader)
             earlier, still_ns = self._rests.get(process_key(window), (None, 0))
-            still_ns = 0 if place is None else window.duration_ns + still_ns * (place == earlier)
+            still_ns = 0 if place is None else window.duration_ns + still_ns * same_place(place, earlier)
             self._rests[process_key(window)] = place, still_ns
         still = any(still_ns >= self._hang_ns for _, still_ns in self._rests.values())
         due, self._dumped = still and not self._dumped, still

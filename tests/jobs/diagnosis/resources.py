@@ -104,11 +104,14 @@ def short_steps_gain_a_wait():
 
 
 def slows_when_told():
-    learner, pace = Learner(), Pace()
+    """Each step becomes twenty times as long, however busy the machine is."""
+    learner, pace, began, usual_s = Learner(), Pace(), time.monotonic(), 0.0
     while pace.step():
         learner.learn()
-        for _ in range(4 if harness.told("slow") else 0):
-            rebalance()
+        if harness.told("slow"):
+            time.sleep(min(20 * usual_s, 3))
+        else:
+            usual_s = (time.monotonic() - began) / pace.steps
 
 
 run(globals())

@@ -1,4 +1,4 @@
-"""Single jobs that hang. The first two need no framework."""
+"""Single jobs that hang. Only the last needs a framework."""
 
 import multiprocessing
 import os

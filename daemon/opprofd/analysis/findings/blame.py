@@ -10,6 +10,7 @@ from opprofd.analysis.findings.activity import MODEL_PHASES, Activity, Site
 from opprofd.analysis.findings.stretch import Shares, Stretch
 from opprofd.analysis.stacks import Frame
 from opprofd.analysis.units import SECOND
+from opprofd.analysis.wording import runs_of
 from opprofd.protos.v1.common_pb2 import ROLE_WORKER
 from opprofd.protos.v1.verdict_pb2 import Finding
 
@@ -102,12 +103,12 @@ def at(spot: Spot | None) -> str:
     return f" in {place(spot.line)}" if spot and spot.line else ""
 
 
-def call_path(spot: Spot | None) -> str:
+def call_path(spot: Spot | None, label: str = "stack") -> str:
     """Evidence: how the line was reached, and what it calls."""
     if not spot or not (spot.site.path or spot.site.call):
         return ""
     frames = [*spot.site.path[-_LISTED:], *([spot.site.call] if spot.site.call else [])]
-    return "stack: " + " > ".join(map(place, frames))
+    return f"{label}: " + " > ".join(map(place, frames))
 
 
 def clock(unix_ns: int) -> str:
@@ -125,13 +126,13 @@ def who_all(several: Sequence[Stretch]) -> str:
     if len(several) == 1:
         return who(several[0])
     ranks = sorted(one.rank for one in several if one.rank is not None)
-    noun, numbers = (
-        ("ranks", ranks)
-        if len(ranks) == len(several)
-        else ("processes", [one.process.pid for one in several])
-    )
-    more = f" and {len(numbers) - _LISTED} more" if len(numbers) > _LISTED else ""
-    return f"{noun} {', '.join(map(str, numbers[:_LISTED]))}{more}"
+    if len(ranks) == len(several):
+        runs = runs_of(ranks).split(",")
+        return f"ranks {','.join(runs[:_LISTED])}" + f" and others ({len(ranks)} in all)" * (
+            len(runs) > _LISTED
+        )
+    more = f" and {len(several) - _LISTED} more" if len(several) > _LISTED else ""
+    return f"processes {', '.join(str(one.process.pid) for one in several[:_LISTED])}{more}"
 
 
 def finding(

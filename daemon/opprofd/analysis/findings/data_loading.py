@@ -46,7 +46,12 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
 
 
 def _waiting_for_input(one: Stretch) -> float:
-    return sum(_input_sites(one).values()) if one.training else one.phases["data"]
+    if one.training:
+        return sum(_input_sites(one).values())
+    if one.phases:
+        return one.phases["data"]
+    step_ns = sum(window.steps.counted.total_ns for window in one.windows)
+    return sum(window.steps.reader.total_ns for window in one.windows) / step_ns if step_ns > 0 else 0.0
 
 
 def _input_sites(one: Stretch) -> Shares:

@@ -23,6 +23,8 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
         share = 1 - trainer.gpu_busy
         busy, idle = (format_ms(ns / 1e6) for ns in (traced.gpu_time.busy_ns, traced.gpu_time.idle_ns))
         evidence = [f"traced: busy for {busy}, idle for {idle}; tracing itself slows the host"]
+        if costliest := max(traced.operators, key=lambda row: row.self_ns, default=None):
+            evidence.append(f"the host's costliest operator is {costliest.name}")
     if share is None or share < thresholds.GPU_IDLE:
         return None
     on_host = {site: part for site, part in trainer.training.items() if not site.in_engine}
@@ -30,3 +32,10 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
     message = f"the GPU is idle {format_share(share)} of the time"
     message += f", while the host is mostly{at(spot)}" if at(spot) else ""
     return finding("gpu_idle", trainer, share, message, line_of(spot), [*evidence, call_path(spot)], _ADVICE)
+
+
+def explain(idle: Finding, cause: Finding) -> None:
+    """Another finding says better than the host's busiest line why the GPU waits."""
+    idle.message = f"the GPU is idle {format_share(idle.share)} of the time: {cause.message}"
+    idle.function, idle.file, idle.line, idle.advice = cause.function, cause.file, cause.line, cause.advice
+    del idle.evidence[1:]

@@ -23,11 +23,7 @@ _REASONS = {
 }
 
 
-def find(trainer: Stretch, job: Job) -> Finding | None:
-    return _fault(trainer) or _throttled(trainer)
-
-
-def _fault(trainer: Stretch) -> Finding | None:
+def find_fault(trainer: Stretch, job: Job) -> Finding | None:
     """From every window, since an error is a single event, and a lost device lists no processes."""
     readings = [gpu for window in trainer.windows for gpu in window.gpus]
     own = {gpu.uuid for gpu in readings if gpu.used_by_process}
@@ -49,7 +45,7 @@ def _fault(trainer: Stretch) -> Finding | None:
     )
 
 
-def _throttled(trainer: Stretch) -> Finding | None:
+def find(trainer: Stretch, job: Job) -> Finding | None:
     held = [
         (share, gpu, row.name)
         for gpu in trainer.gpus

@@ -60,7 +60,10 @@ def stall(team: Sequence[Stretch], job: Job, until_unix_ns: int) -> Stall | None
     duration_ns = min(rest.duration_ns for rest in still.values())
     patient = any(map(_may_take_long, still.values()))
     idle = not patient and any(map(_idle, still.values()))
-    step_ns = usual_step_ns(next(iter(still)).windows)
+    first = next(iter(still))
+    step_ns = usual_step_ns(
+        [w for w in first.windows if w.start_unix_ns < still[first].windows[0].start_unix_ns]
+    )
     if idle:
         never_moved = all(rest.windows[0] is one.windows[0] for one, rest in still.items())
         needed_ns = thresholds.HANG_THROUGHOUT_NS if never_moved else thresholds.HANG_IDLE_NS
@@ -146,7 +149,7 @@ def describe(found: Stall, team: Sequence[Stretch], job: Job) -> Finding:
     since = clock(end_unix_ns(rest.windows[-1]) - found.duration_ns)
     evidence = [f"it has stood still since {since} at the latest"]
     for several, other in list(zip(ordered, rests, strict=True))[-_LISTED_GROUPS:]:
-        evidence.append(f"{who_all(several)}: {call_path(hottest(other.training)) or 'no stack was read'}")
+        evidence.append(call_path(hottest(other.training), who_all(several)))
 
     advice = (
         _RANKS if waiting and (len(found.still) > 1 or ended or culprit.process.world_size > 1) else _ALONE

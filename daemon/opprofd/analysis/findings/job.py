@@ -41,10 +41,13 @@ class Job:
         return list(found)
 
     def teams(self) -> list[list[Stretch]]:
-        """The trainers that may wait for each other: ranks of one script, or else siblings."""
+        """The trainers that may wait for each other: the ranks of one job, or else siblings."""
+        # Ranks may run different scripts. Only a rank that occurs twice shows that there are two jobs.
+        ranks = [(one.process.world_size, one.rank) for one in self.trainers if one.rank is not None]
+        several_jobs = len(set(ranks)) < len(ranks)
         teams: dict[tuple[object, ...], list[Stretch]] = defaultdict(list)
         for one in self.trainers:
             process = one.process
-            ranked = process.name, process.world_size, process.labels.get("slurm_job")
+            ranked = process.name * several_jobs, process.world_size, process.labels.get("slurm_job")
             teams[(one.host, process.parent_pid) if one.rank is None else ranked].append(one)
         return list(teams.values())

@@ -15,28 +15,36 @@ from opprofd.protos.v1.window_pb2 import Window
 
 _ADVICE = (
     "Look for a list or cache that grows in every step, and for tensors kept with their graph "
-    "(keep loss.item() or loss.detach()). --trace-memory shows allocations by operator."
+    "(keep loss.item() or loss.detach()). --trace-memory shows allocations by operator. "
+    "Reading through a memory-mapped data set looks the same, and is harmless."
 )
 _POINTS = 24
+_FEWEST_POINTS = 5
 _SUSPECT = 0.02
 
 
 def find(trainer: Stretch, job: Job) -> Finding | None:
-    # Activations pile up all through one long forward pass.
-    if trainer.phases["forward"] and not _keeps_stepping(trainer):
-        return None
     kinds = [(trainer, "memory", _resident), (trainer, "GPU memory", _on_gpu)]
     kinds += [(helper, "memory", _resident) for helper in job.helpers(trainer)]
     for one, what, size in kinds:
         if grown := _growth(one, size):
-            return _finding(one, what, *grown)
+            return _finding(one, what, *grown) if _keeps_stepping(trainer) else None
     return None
 
 
 def _keeps_stepping(one: Stretch) -> bool:
+    """Memory also rises while a job starts up or compiles, and all through one long forward pass."""
+    if one.share(Activity.COMPILE) > _SUSPECT:
+        return False
     if one.phases["backward"]:
         return all(third.phases["backward"] for third in one.thirds)
-    return sum(window.steps.estimated_microsteps > 0 for window in one.windows) > 1 or one.phases["other"] > 0
+    if one.process.framework in ("torch", "paddle"):
+        return one.phases["forward"] < thresholds.ONE_PLACE and all(map(_computes, one.thirds))
+    return True
+
+
+def _computes(one: Stretch) -> bool:
+    return one.phases["forward"] > 0 or any(name[:1] != "(" for name in one.operators or ())
 
 
 def _resident(window: Window) -> float:
@@ -56,22 +64,17 @@ def _growth(one: Stretch, size: Callable[[Window], float]) -> tuple[float, float
     for window in one.windows:
         if (not points or end_unix_ns(window) - points[-1][0] >= spacing_ns) and size(window) > 0:
             points.append((end_unix_ns(window), size(window)))
-    if len(points) < 4:
+    if len(points) < _FEWEST_POINTS:
         return None
     (start_ns, first), (end_ns, last) = points[0], points[-1]
     if last - first < max(thresholds.GROWTH_BYTES, first * thresholds.GROWTH_OF_SIZE):
         return None
     rises = [later > earlier for (_, earlier), (_, later) in pairwise(points)]
-    marks = [points[round(third * (len(points) - 1) / 3)] for third in range(4)]
-    slowest = min(
-        (later - earlier) / (to_ns - from_ns) for (from_ns, earlier), (to_ns, later) in pairwise(marks)
-    )
-    kept_up = slowest >= thresholds.GROWTH_KEPT_UP * (last - first) / (end_ns - start_ns)
-    return (
-        (first, last, end_ns - start_ns)
-        if kept_up and sum(rises) >= thresholds.GROWTH_RISING * len(rises)
-        else None
-    )
+    rate = (last - first) / (end_ns - start_ns)
+    # An allocator's pool rises in fits and starts, and warming up bends over.
+    off_line = max(abs(first + rate * (at_ns - start_ns) - held) for at_ns, held in points) / (last - first)
+    straight = off_line <= thresholds.GROWTH_OFF_LINE and sum(rises) >= thresholds.GROWTH_RISING * len(rises)
+    return (first, last, end_ns - start_ns) if straight else None
 
 
 def _finding(one: Stretch, what: str, first: float, last: float, duration_ns: int) -> Finding:

@@ -37,7 +37,10 @@ def conclude(job: Job, stalls: list[Stall]) -> Verdict:
 
 
 def _doubt(one: Stretch) -> str:
-    if one.traced.traced.operators:
+    traced = one.traced.traced
+    if traced.kernels and not one.phases and one.gpu_busy is None:
+        return "the trace has too few kernels to show how busy the GPU is; trace several whole steps"
+    if traced.operators:
         return ""
     if one.duration_ns < thresholds.LEAST_OBSERVED_NS:
         return f"only {format_ms(one.duration_ns / 1e6)} of the job has been seen"
@@ -70,6 +73,8 @@ def _summary(one: Stretch) -> str:
     in_operators = sum(cores for name, cores in operators.items() if name[:1] != "(")
     if in_operators > sum(operators.values()) / 2:
         return f": {format_share(in_operators / sum(operators.values()))} of the CPU time is in operators"
-    if one.phases and one.operators is None:
+    if not one.phases:
+        return " in the trace (a trace cannot show all kinds: attach to the job for the rest)"
+    if one.operators is None:
         return " (without native samples, garbage collection and tiny operators cannot be seen)"
     return ""

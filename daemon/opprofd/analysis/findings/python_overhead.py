@@ -6,7 +6,7 @@ from opprofd.analysis.findings.blame import at, call_path, feeds_model, finding,
 from opprofd.analysis.findings.job import Job
 from opprofd.analysis.findings.plain_code import blocked, interpreting, plain, plain_spot
 from opprofd.analysis.findings.producers import busiest_producer
-from opprofd.analysis.findings.stretch import Stretch
+from opprofd.analysis.findings.stretch import Shares, Stretch
 from opprofd.analysis.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
@@ -15,7 +15,6 @@ _INTERPRETS = (
 )
 _PREPARES = " It runs just before the model: if it prepares the batch, move it into a loader's workers."
 _WAITS = "Take the wait (a sleep, a lock, a file or a network call) out of the step, or do it less often."
-_OTHER_WAITS = (Activity.LOCK_WAIT, Activity.QUEUE_WAIT)
 
 
 def find(trainer: Stretch, job: Job) -> Finding | None:
@@ -38,9 +37,9 @@ def _interprets(trainer: Stretch) -> Finding | None:
 
 
 def _waits(trainer: Stretch, job: Job) -> Finding | None:
-    share = trainer.steady(lambda one: blocked(one) + one.share(*_OTHER_WAITS), thresholds.BLOCKED)
-    in_library = trainer.share(*_OTHER_WAITS) > blocked(trainer)
-    spot = hottest(only(trainer.training, *_OTHER_WAITS)) if in_library else plain_spot(trainer)
+    share = trainer.steady(lambda one: blocked(one) + sum(_library_waits(one).values()), thresholds.BLOCKED)
+    in_library = sum(_library_waits(trainer).values()) > blocked(trainer)
+    spot = hottest(_library_waits(trainer)) if in_library else plain_spot(trainer)
     if share is None or not spot:
         return None
     evidence = ["the training thread is asleep there, not computing", call_path(spot)]
@@ -48,3 +47,10 @@ def _waits(trainer: Stretch, job: Job) -> Finding | None:
         evidence.append(f"meanwhile {other.name} is{at(other.spot)}")
     message = f"{format_share(share)} of the time goes to waiting{at(spot)}"
     return finding("python_overhead", trainer, share, message, spot.line, evidence, _WAITS)
+
+
+def _library_waits(one: Stretch) -> Shares:
+    """Except those for the model's input, which are data loading."""
+    queues = only(one.training, Activity.QUEUE_WAIT).items()
+    others = {site: share for site, share in queues if not feeds_model(site, one.training)}
+    return only(one.training, Activity.LOCK_WAIT) | others

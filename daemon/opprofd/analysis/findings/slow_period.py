@@ -3,13 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from statistics import median
 from typing import NamedTuple
 
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.activity import MODEL_PHASES, Activity
-from opprofd.analysis.findings.step_times import Reading, level, segments, step_readings
+from opprofd.analysis.findings.step_times import Reading, level, segments, step_readings, usual_step_ns
 from opprofd.analysis.findings.stretch import Stretch
 from opprofd.analysis.rhythm import longest_period
 from opprofd.analysis.stacks import Stack
@@ -17,6 +17,7 @@ from opprofd.analysis.windows import end_unix_ns
 from opprofd.protos.v1.window_pb2 import Window
 
 _NOTABLE_LINE = 0.03
+_SHRUNK = 1.3
 # Turns a median difference between neighbours into a standard deviation.
 _SCATTER = 1.05
 
@@ -44,11 +45,7 @@ def slow_period(one: Stretch) -> SlowPeriod | None:
     readings = step_readings(one.windows)
     if timed := max(_timed(one, readings), key=_time_lost, default=None):
         return timed
-    # Steps that were timed all along, and did not slow down, settle the matter.
     recent = one.windows[-thresholds.SLOWDOWN_UNTIMED_WINDOWS :]
-    timed_ns = sum(reading.value * reading.steps for reading in step_readings(recent))
-    if timed_ns > 0.8 * sum(window.duration_ns for window in recent):
-        return None
     return _from_shares(one, recent) or _became_timed(one, recent)
 
 
@@ -59,15 +56,12 @@ def _timed(one: Stretch, readings: list[Reading]) -> Iterator[SlowPeriod]:
     parts = segments(readings)
     # The change itself is one jump, or two if it fell within a window.
     steady_jumps = sorted(jumps)[:-2] if len(readings) < 8 else list(jumps)
-    scatter = max(_SCATTER * median(steady_jumps or [0]), thresholds.SLOWDOWN_NOISE)
+    scatter = max(_SCATTER * median(steady_jumps or [0]), _least_scatter(readings))
     for index in range(1, len(parts)):
-        earlier = [part for part in parts[:index] if _lasts(part, thresholds.SLOWDOWN_BEFORE_NS)]
-        if not earlier:
+        before_ns = level([reading for part in parts[:index] for reading in part])
+        before = _longest_run_near(before_ns, parts[:index])
+        if not _lasts(before, thresholds.SLOWDOWN_BEFORE_NS):
             continue
-        # What it usually was: a short, lucky stretch is no yardstick.
-        usual_ns = level([reading for part in parts[:index] for reading in part])
-        before = max(earlier, key=lambda part: _period(part).end_unix_ns - _period(part).start_unix_ns)
-        before_ns = max(level(before), usual_ns) if len(earlier) > 1 else level(before)
         after: list[Reading] = []
         for part in parts[index:]:
             if level(part) < thresholds.SLOWDOWN_LONG_RUN * before_ns:
@@ -80,46 +74,98 @@ def _timed(one: Stretch, readings: list[Reading]) -> Iterator[SlowPeriod]:
         error = scatter * math.sqrt(1 / len(before) + 1 / len(after))
         if (
             factor >= (thresholds.SLOWDOWN_LONG_RUN if long_run else thresholds.SLOWDOWN)
-            and math.log(factor) >= thresholds.SLOWDOWN_SIGNIFICANCE * error
+            and math.log(factor) >= thresholds.SLOWDOWN_CONFIRMED * error
+            and (math.log(factor) >= thresholds.SLOWDOWN_SIGNIFICANCE * error or _shifted(one, before, after))
             and (not over or _lasts(after, thresholds.SLOWDOWN_PASSED_NS))
             and _trains(before) == _trains(after)
         ):
             yield SlowPeriod(_period(before), _period(after), factor, before_ns, level(after), over)
 
 
+def _longest_run_near(usual_ns: float, parts: list[Sequence[Reading]]) -> list[Reading]:
+    def near(part: Sequence[Reading]) -> bool:
+        return 1 / thresholds.SLOWDOWN < level(part) / usual_ns < thresholds.SLOWDOWN
+
+    runs = [list(chain(*run)) for is_near, run in groupby(parts, near) if is_near]
+    return max(runs, key=lambda run: sum(reading.window.duration_ns for reading in run), default=[])
+
+
+def _least_scatter(readings: list[Reading]) -> float:
+    """A few readings may agree by chance. Estimates of short steps scatter most, since some go unseen."""
+    usual = min(readings, key=lambda reading: reading.value)
+    rough = not usual.window.steps.counted.count and usual.value < thresholds.SLOWDOWN_ROUGH_BELOW_NS
+    return thresholds.SLOWDOWN_ROUGH_NOISE if rough else thresholds.SLOWDOWN_NOISE
+
+
+def _shifted(one: Stretch, before: Sequence[Reading], after: Sequence[Reading]) -> bool:
+    """Whether the stacks or the kernel confirm that something changed."""
+    earlier, later = (one.during([reading.window for reading in side]) for side in (before, after))
+    was, now = _lines(earlier), _lines(later)
+    gains = [now[line] - was[line] for line in now] + [later.denied - earlier.denied]
+    return max(gains) >= thresholds.SLOWDOWN_SHIFT
+
+
 def _from_shares(one: Stretch, windows: Sequence[Window]) -> SlowPeriod | None:
     """Steps too short to time: if one line grows and all others shrink alike, the step grew by as much."""
-    for phase in MODEL_PHASES:
-        shares = [(w, one.during([w]).phases[phase]) for w in windows if w.duration_ns >= thresholds.STUB_NS]
-        parts = segments([Reading(window, 1 / (share + 0.02), math.inf) for window, share in shares], depth=1)
-        if len(parts) != 2 or level(parts[1]) < thresholds.SLOWDOWN * level(parts[0]):
+    singles = [one.during([window]) for window in windows if window.duration_ns >= thresholds.STUB_NS]
+    for shares in _shrinking_shares(singles):
+        readings = [
+            Reading(single.windows[0], 1 / (share + _NOTABLE_LINE), math.inf) for single, share in shares
+        ]
+        parts = segments(readings, depth=1)
+        if len(parts) != 2 or level(parts[1]) < thresholds.SLOWDOWN_LONG_RUN * level(parts[0]):
             continue
-        if _lasts(parts[0], thresholds.SLOWDOWN_BEFORE_NS) and _lasts(parts[1], thresholds.SLOWDOWN_AFTER_NS):
-            before, after = (one.during([reading.window for reading in part]) for part in parts)
-            if factor := _dilution(before, after):
-                timed = step_readings(after.windows)
-                after_ns = level(timed) if timed else None
-                return SlowPeriod(_period(parts[0]), _period(parts[1]), factor, None, after_ns, False)
+        if not _lasts(parts[0], thresholds.SLOWDOWN_BEFORE_NS) or not _lasts(
+            parts[1], thresholds.SLOWDOWN_AFTER_NS
+        ):
+            continue
+        before, after = (one.during([reading.window for reading in part]) for part in parts)
+        before_ns, after_ns = usual_step_ns(before.windows), usual_step_ns(after.windows)
+        if before_ns and after_ns and after_ns < thresholds.SLOWDOWN_LONG_RUN * before_ns:
+            return None
+        if factor := _dilution(before, after):
+            return SlowPeriod(_period(parts[0]), _period(parts[1]), factor, None, after_ns, False)
     return None
+
+
+def _shrinking_shares(singles: list[Stretch]) -> Iterator[list[tuple[Stretch, float]]]:
+    """Shares, window by window, that would fall if something else grew."""
+    if len(singles) < 3:
+        return
+    for phase in MODEL_PHASES:
+        yield [(single, single.phases[phase]) for single in singles]
+    recent = singles[-singles[0].reader.most_windows :]
+    latest = {line: share for line, share in _lines(recent[-1]).items() if line[1] != "backward"}
+    if latest:
+        largest = max(latest, key=latest.__getitem__)
+        yield [(single, 1 - _lines(single)[largest]) for single in recent]
 
 
 def _dilution(before: Stretch, after: Stretch) -> float | None:
     was, now = _lines(before), _lines(after)
     grown = {line for line in now if now[line] > was[line] + _NOTABLE_LINE}
-    rest_was, rest_now = (sum(s for line, s in lines.items() if line not in grown) for lines in (was, now))
-    shrunk = {line[1] for line in was if was[line] >= _NOTABLE_LINE and was[line] > 1.3 * now[line]}
-    if len(shrunk) < 2 or shrunk.isdisjoint(MODEL_PHASES) or not rest_now:
-        return None
-    if rest_was < thresholds.SLOWDOWN_UNTIMED * rest_now or after.share(Activity.COMPILE) > _NOTABLE_LINE:
+    shrunk = [line for line in was if was[line] >= _NOTABLE_LINE and was[line] > _SHRUNK * now[line]]
+    # If instead one line got faster, it alone shrank and all the others grew.
+    of_model = any(line[1] in MODEL_PHASES for line in shrunk) or len(grown) == 1
+    if len(shrunk) < 2 or not of_model or after.share(Activity.COMPILE) > _NOTABLE_LINE:
         return None
     # An evaluation or a checkpoint is one long visit, where a slower step is many short ones.
     sites = [after.reader.sites(w)[index] for w in after.windows for index in w.python.stack_series]
     visits = [len(list(run)) for new, run in groupby((s.path, s.phase) in grown for s in sites) if new]
     if len(visits) < 2 * thresholds.SLOWDOWN_STEPS or max(visits) > sum(visits) / 4:
         return None
-    error = math.sqrt(1 / (rest_now * len(sites)) + 1 / (rest_was * max(_samples(before.windows), 1)))
-    factor = rest_was / rest_now
-    return factor if math.log(factor) >= thresholds.SLOWDOWN_SIGNIFICANCE * error else None
+    # A forward line that grew may have taken the backward pass with it.
+    backward = {line for line in was if line[1] == "backward" and any(new[1] == "forward" for new in grown)}
+    for changed in (grown | backward, grown):
+        rest_was, rest_now = (
+            sum(s for line, s in side.items() if line not in changed) for side in (was, now)
+        )
+        if rest_now and rest_was >= thresholds.SLOWDOWN_UNTIMED * rest_now:
+            counts = (rest_was, max(_samples(before.windows), 1)), (rest_now, len(sites))
+            error = math.sqrt(sum(abs(1 - share) / (share * samples) for share, samples in counts))
+            if math.log(rest_was / rest_now) >= thresholds.SLOWDOWN_SIGNIFICANCE * error:
+                return rest_was / rest_now
+    return None
 
 
 def _became_timed(one: Stretch, windows: Sequence[Window]) -> SlowPeriod | None:
@@ -156,7 +202,7 @@ def _period(readings: Sequence[Reading]) -> Period:
 
 
 def _lasts(readings: Sequence[Reading], least_ns: int) -> bool:
-    start_ns, end_ns = _period(readings)
+    start_ns, end_ns = _period(readings) if readings else (0, 0)
     return end_ns - start_ns >= least_ns and sum(one.steps for one in readings) >= thresholds.SLOWDOWN_STEPS
 
 

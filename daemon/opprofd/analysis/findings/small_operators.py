@@ -6,6 +6,7 @@ from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.activity import Activity
 from opprofd.analysis.findings.blame import Spot, at, call_path, finding, hottest, line_of, only
 from opprofd.analysis.findings.job import Job
+from opprofd.analysis.findings.plain_code import interpreting, plain_spot
 from opprofd.analysis.findings.stretch import Stretch
 from opprofd.analysis.findings.traced_calls import traced_sites
 from opprofd.analysis.units import format_ms, format_share
@@ -13,11 +14,11 @@ from opprofd.protos.v1.verdict_pb2 import Finding
 
 _ADVICE = "Replace the loop with operations on whole tensors, raise the batch size, or compile the function."
 # These touch no data, so their time grows with the number of calls alone.
-_BOOKKEEPING = re.compile(
+_PER_CALL = re.compile(
     r"(aten::)?(empty\w*|as_strided|_?(unsafe_)?view|select|slice|t|transpose|reshape|_reshape_alias|expand"
     r"|(un)?squeeze|permute|detach|alias|resize_|resolve_(conj|neg)|result_type|to|item|_local_scalar_dense)"
+    r"|\w+Backward\d|\(autograd\)|\(in (libtorch_cpu|libc10|libpaddle|libphi\w*)\)"
 )
-_AROUND_OPERATORS = ("(python)", "(other)")
 
 
 def find(trainer: Stretch, job: Job) -> Finding | None:
@@ -25,30 +26,36 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
 
 
 def _sampled(trainer: Stretch) -> Finding | None:
-    share = trainer.steady(_dispatching, thresholds.DISPATCH)
-    if share is None:
+    loop = plain_spot(trainer)
+    in_loop = loop is not None and loop.share >= thresholds.DISPATCH_IN_LOOP
+    per_call = trainer.steady(_per_call, thresholds.PER_CALL_IN_LOOP if in_loop else thresholds.PER_CALL)
+    around = trainer.steady(_dispatching, thresholds.DISPATCH_IN_LOOP if in_loop else thresholds.DISPATCH)
+    # Plain Python beside a small model is no flood of operators.
+    if per_call is None or around is None or per_call < around * thresholds.PER_CALL:
         return None
+    share = max(around, loop.share * (1 - (trainer.asleep or 0))) if loop else around
     # The backward pass only repeats what the forward pass set up.
     sites = only(trainer.training, Activity.PLAIN, Activity.FRAMEWORK)
     spot = hottest({site: part for site, part in sites.items() if site.phase != "backward"})
     operators = {name: cores for name, cores in (trainer.operators or {}).items() if name[:1] != "("}
     common = ", ".join(sorted(operators, key=operators.__getitem__, reverse=True)[:3])
     evidence = [
-        f"{format_share(share)} of the time is spent around operators, not computing",
+        f"{format_share(around)} of the time is spent around operators, not computing",
         f"mostly {common}",
     ]
     return _finding(trainer, share, spot, evidence)
 
 
+def _per_call(one: Stretch) -> float:
+    return one.as_wall(
+        sum(cores for name, cores in (one.operators or {}).items() if _PER_CALL.fullmatch(name))
+    )
+
+
 def _dispatching(one: Stretch) -> float:
-    operators = one.operators or {}
-    named = sum(cores for name, cores in operators.items() if name[:1] != "(")
-    bookkeeping = sum(cores for name, cores in operators.items() if _BOOKKEEPING.fullmatch(name))
-    if not named or bookkeeping < thresholds.BOOKKEEPING * sum(operators.values()):
-        return 0.0
-    around = sum(operators.get(name, 0.0) for name in _AROUND_OPERATORS)
     in_step = one.share(Activity.PLAIN, Activity.FRAMEWORK) if one.training else 1 - one.phases["data"]
-    return min(one.as_wall(bookkeeping + around), in_step)
+    # A loader in the trainer interprets too, and that is another finding.
+    return max(_per_call(one) + interpreting(one) - (1 - in_step) * (1 - (one.asleep or 0)), 0.0)
 
 
 def _traced(trainer: Stretch) -> Finding | None:

@@ -33,10 +33,13 @@ def resting_place(window: Window, reader: Reader) -> Hashable | None:
     one_call = wall_ns >= thresholds.STILL * wall.total()
     if site.activity is not Activity.PLAIN:
         return (site.path, site.activity) if one_call else None
-    polls = all((s.path[:-1], function_of(s.line)) == function for s in wall)
-    if has_operators(window):
-        return function if one_call or polls else None
-    return site.path if one_call else None
+    polls = has_operators(window) and all((s.path[:-1], function_of(s.line)) == function for s in wall)
+    return function if one_call or polls else None
+
+
+def same_place(one: Hashable | None, other: Hashable | None) -> bool:
+    """A window without stacks, in which the process slept, fits any place."""
+    return one is not None and other is not None and (one == other or _IDLE in (one, other))
 
 
 def _place_without_stacks(window: Window) -> Hashable | None:
@@ -65,7 +68,7 @@ def standstill(one: Stretch, windows: Sequence[Window]) -> Stretch | None:
             windows = windows[:-1]
             continue
         here = resting_place(window, one.reader)
-        if here is None or (count and here != place):
+        if here is None or (count and not same_place(here, place)):
             break
-        place, count = here, count + 1
+        place, count = place if count and here == _IDLE else here, count + 1
     return one.during(windows[-count:]) if count else None

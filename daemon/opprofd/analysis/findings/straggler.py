@@ -43,7 +43,7 @@ def find(team: list[Stretch], job: Job) -> Finding | None:
     if spot and spot.site.activity in WAITS and (producer := busiest_producer(culprit, job.helpers(culprit))):
         evidence.append(f"{who(culprit)} itself waits{at(spot)} for {producer.name}")
         spot = producer.spot
-    phase = max(culprit.phases, key=lambda name: culprit.phases[name] - typical.phases.get(name, 0.0))
+    phase = max(culprit.phases, key=lambda name: culprit.phases[name] - typical.phases[name])
     doing = at(spot) or f" in the {phase} phase"
     message = f"the others wait {format_share(share)} of the time for {who(culprit)}, which is{doing}"
     return finding("straggler", culprit, share, message, line_of(spot), [*evidence, call_path(spot)], _ADVICE)

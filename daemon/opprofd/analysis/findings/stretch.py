@@ -21,6 +21,11 @@ ThreadKey = tuple[int, str]
 K = TypeVar("K")
 
 
+class _Phases(dict[str, float]):
+    def __missing__(self, phase: str) -> float:
+        return 0.0
+
+
 class Reader:
     """Classifies the stacks of each window once, and bounds how many windows a stretch reads."""
 
@@ -90,7 +95,7 @@ class Stretch:
         for window in self.windows:
             for phase in window.python.phases:
                 wall[phase.name] += phase.wall_ns
-        return defaultdict(float, _divided(wall.items(), sum(wall.values())))
+        return _Phases(_divided(wall.items(), sum(wall.values())))
 
     @cached_property
     def training(self) -> Shares:
@@ -212,7 +217,10 @@ class Stretch:
         if loads:
             return max(loads)
         time = self.traced.traced.gpu_time
-        return time.busy_ns / (time.busy_ns + time.idle_ns) if time.busy_ns > 0 <= time.idle_ns else None
+        # Idle time is counted between the first kernel and the last, which may be a sliver of the trace.
+        span_ns = time.busy_ns + time.idle_ns
+        covers = span_ns > max(self.traced.traced.duration_ns * thresholds.GPU_TRACE_COVERED, 0)
+        return time.busy_ns / span_ns if covers else None
 
     @cached_property
     def traced(self) -> Window:

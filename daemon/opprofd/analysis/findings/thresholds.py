@@ -3,7 +3,7 @@
 A false alarm costs more than a miss, so each lies well above what healthy jobs show.
 """
 
-from opprofd.analysis.units import SECOND
+from opprofd.analysis.units import MS, SECOND
 
 MIB = 2**20
 
@@ -29,22 +29,24 @@ GIL_LOST = 0.25
 PYTHON = 0.30
 PYTHON_IN_ONE_FUNCTION = 0.20
 BLOCKED = 0.30
-DISPATCH = 0.55  # of CPU time, spent around operators and not computing in them
-BOOKKEEPING = 0.02  # of CPU time, in operators that touch no data
+DISPATCH = 0.55  # around operators, and not computing in them
+PER_CALL = 0.15  # the part of that which grows with the number of calls alone
+DISPATCH_IN_LOOP = 0.30  # the same two, where one function of the user's makes the calls
+PER_CALL_IN_LOOP = 0.07
 SMALL_OPERATOR_NS = 15_000  # mean self time, where calls were traced
 SMALL_OPERATOR_CALLS = 1000  # in a step
 SMALL_OPERATOR_TRACED = 0.30
 
 # cpu_contention
-RUN_QUEUE = 0.30
+RUN_QUEUE = 0.35
 THROTTLED = 0.20
 OVERSUBSCRIBED = 1.3  # busy threads for each core
 
 # memory_growth
 GROWTH_BYTES = 32 * MIB
 GROWTH_OF_SIZE = 0.05
-GROWTH_RISING = 0.75  # of the readings
-GROWTH_KEPT_UP = 0.4  # the rate in each third, against the mean rate
+GROWTH_RISING = 0.85  # of the readings
+GROWTH_OFF_LINE = 0.15  # of the growth: how far a reading may lie from a straight line
 GROWTH_OBSERVED_NS = 8 * SECOND
 
 # straggler
@@ -71,14 +73,19 @@ SLOWDOWN_BEFORE_NS = 3 * SECOND // 2
 SLOWDOWN_AFTER_NS = 3 * SECOND
 SLOWDOWN_STEPS = 3  # on each side
 SLOWDOWN_SIGNIFICANCE = 5.0  # standard errors
+SLOWDOWN_CONFIRMED = 3.0  # the same, where a line also gained SLOWDOWN_SHIFT of the time
+SLOWDOWN_SHIFT = 0.15
 SLOWDOWN_PASSED_NS = 60 * SECOND  # how long one that is over must have lasted
 SLOWDOWN_UNTIMED = 1.7  # judged from shares alone
 SLOWDOWN_NOISE = 0.06  # the least scatter assumed of step times
+SLOWDOWN_ROUGH_NOISE = 0.15  # the same, of estimates below SLOWDOWN_ROUGH_BELOW_NS
+SLOWDOWN_ROUGH_BELOW_NS = 400 * MS
 SLOWDOWN_UNTIMED_WINDOWS = 60
 SLOWDOWN_CROWDED = 0.6  # of the lost time, spent waiting for a core
 
 # gpu_idle, gpu_sync, gpu_throttled: shares of the GPU's time
 GPU_IDLE = 0.50
+GPU_TRACE_COVERED = 0.25
 GPU_SYNC = 0.20  # of the host's time
 GPU_SYNC_IDLE = 0.20
 GPU_THROTTLED = 0.20

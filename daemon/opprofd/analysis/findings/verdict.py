@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import groupby
 
 from opprofd.analysis.findings import (
     checkpoint,
@@ -20,9 +21,10 @@ from opprofd.analysis.findings import (
     straggler,
     thresholds,
 )
-from opprofd.analysis.findings.blame import who_all
+from opprofd.analysis.findings.blame import who, who_all
 from opprofd.analysis.findings.job import Job
 from opprofd.analysis.findings.no_finding import cannot_tell, conclude
+from opprofd.analysis.findings.standstill import resting_place
 from opprofd.analysis.findings.stretch import Stretch
 from opprofd.analysis.windows import end_unix_ns
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_FINDING, OUTCOME_HUNG, Finding, Verdict
@@ -42,7 +44,12 @@ _ON_HOST: tuple[Finder, ...] = (
     python_overhead.find,
     cpu_contention.find,
 )
-_ALWAYS: tuple[Finder, ...] = (gpu_idle.find, gpu_throttled.find, memory_growth.find)
+_ALWAYS: tuple[Finder, ...] = (
+    gpu_idle.find,
+    gpu_throttled.find,
+    gpu_throttled.find_fault,
+    memory_growth.find,
+)
 # Where these are found, the time that they take also looks like the kinds that they stand for.
 _EXPLAINS = {
     "gc": {"python_overhead", "small_operators"},
@@ -66,7 +73,7 @@ def diagnose(windows: Sequence[Window]) -> Verdict:
         stall = _final_stall(team, job)
         if stall and stall.hung:
             hangs.append(hang.describe(stall, team, job))
-            findings += filter(None, (gpu_throttled.find(one, job) for one in team))
+            findings += filter(None, (gpu_throttled.find_fault(one, job) for one in team))
             continue
         stalls += [stall] if stall else []
         findings += _earlier_hang(team, job) + _judge_team(team, job)
@@ -91,14 +98,20 @@ def _final_stall(team: list[Stretch], job: Job) -> hang.Stall | None:
 
 def _earlier_hang(team: list[Stretch], job: Job) -> list[Finding]:
     """The last one that made the on-hang trigger save stacks, if the job went on afterwards."""
-    saved = [window for one in team for window in one.windows if window.dump_series]
-    stall = hang.stall(team, job, max(map(end_unix_ns, saved))) if saved else None
+    saved = [end_unix_ns(window) for one in team for window in one.windows if window.dump_series]
+    stall = hang.stall(team, job, _end_of_rest(team[0], max(saved))) if saved else None
     if not stall or not stall.hung:
         return []
     finding = hang.describe(stall, team, job)
     finding.message = f"earlier, {finding.message}"
     finding.share = stall.duration_ns / max(one.duration_ns for one in team)
     return [finding]
+
+
+def _end_of_rest(one: Stretch, unix_ns: int) -> int:
+    later = (window for window in one.windows if end_unix_ns(window) >= unix_ns)
+    _, same_place = next(groupby(later, lambda window: resting_place(window, one.reader)), (None, ()))
+    return max(map(end_unix_ns, same_place), default=unix_ns)
 
 
 def _judge_team(team: list[Stretch], job: Job) -> list[Finding]:
@@ -120,11 +133,11 @@ def _judge_team(team: list[Stretch], job: Job) -> list[Finding]:
 
 def _steady_findings(team: list[Stretch], job: Job) -> list[Finding]:
     late = straggler.find(team, job)
-    by_kind: dict[str, list[tuple[Finding, Stretch]]] = defaultdict(list)
+    by_kind: dict[tuple[str, bool], list[tuple[Finding, Stretch]]] = defaultdict(list)
     for one in team:
         for finding in _judge_trainer(one, job):
             if not late or finding.kind in ("gpu_throttled", "memory_growth"):
-                by_kind[finding.kind].append((finding, one))
+                by_kind[finding.kind, finding.HasField("share")].append((finding, one))
             elif (one.host, one.process.pid) == (late.host, late.pid):
                 late.evidence.append(f"on that rank, {finding.message}")
     findings = [late] if late else []
@@ -132,6 +145,8 @@ def _steady_findings(team: list[Stretch], job: Job) -> list[Finding]:
         worst, its_trainer = max(found, key=lambda pair: pair[0].share)
         if others := [one for _, one in found if one is not its_trainer]:
             worst.evidence.append(f"also on {who_all(others)}")
+        elif len(team) > 1 and who(its_trainer) not in worst.message:
+            worst.message = f"on {who(its_trainer)}, {worst.message}"
         findings.append(worst)
     return findings
 
@@ -143,6 +158,8 @@ def _judge_trainer(one: Stretch, job: Job) -> list[Finding]:
     kept: list[Finding] = []
     for finder in (_ON_HOST if host_limits else ()) + _ALWAYS:
         if (finding := finder(one, job)) and not any(_explains(cause, finding) for cause in kept):
+            if finding.kind == "gpu_idle" and (causes := [cause for cause in kept if cause.file]):
+                gpu_idle.explain(finding, max(causes, key=lambda cause: cause.share))
             kept.append(finding)
     return kept
 
