@@ -13,7 +13,7 @@ from opprofd.daemon.sources.native.mappings import Mapping, open_mapped, parse_m
 
 _MOST_RETURNS = 20_000
 # After reading the maps again, wait this many times as long as it took.
-_REST_AFTER_CHANGE, _REST_AFTER_NO_CHANGE = 20, 400
+_REST, _REST_FOR_A_HUNCH = 20, 400
 _LONGEST_TRUST_NS = 10 * SECOND  # a library can be replaced by another at the same address
 
 
@@ -28,7 +28,7 @@ class AddressSpace:
         self._calls: dict[int, bool] = {}
         self._mappings: list[Mapping] = []
         self._loaded: dict[Mapping, tuple[Library, int] | None] = {}
-        self._read_ns, self._rest_ns = time.monotonic_ns(), 0
+        self._read_ns, self._cost_ns = time.monotonic_ns(), 0
         self._read_maps()
 
     def site(self, address: int) -> Site | None:
@@ -62,18 +62,17 @@ class AddressSpace:
         indices: list[int] = inside.nonzero()[0].tolist()
         return indices
 
-    def refresh(self) -> bool:
+    def refresh(self, on_a_hunch: bool = False) -> bool:
         """Reads the maps again, unless that was done a moment ago, and says whether they changed."""
-        if time.monotonic_ns() < self._read_ns + self._rest_ns:
+        if time.monotonic_ns() < self._read_ns + self._cost_ns * (_REST_FOR_A_HUNCH if on_a_hunch else _REST):
             return False
         began_ns = time.thread_time_ns()
         try:
-            changed = self._read_maps()
+            return self._read_maps()
         except OSError:
-            changed = False
-        rest_per_cost = _REST_AFTER_CHANGE if changed else _REST_AFTER_NO_CHANGE
-        self._read_ns, self._rest_ns = time.monotonic_ns(), (time.thread_time_ns() - began_ns) * rest_per_cost
-        return changed
+            return False
+        finally:
+            self._read_ns, self._cost_ns = time.monotonic_ns(), time.thread_time_ns() - began_ns
 
     def refresh_if_old(self) -> None:
         if time.monotonic_ns() > self._read_ns + _LONGEST_TRUST_NS:

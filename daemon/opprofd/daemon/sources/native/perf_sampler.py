@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import resource
 import select
 import time
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from opprofd.daemon.sources.native.sampler import Problem, Sink
 from opprofd.daemon.sources.native.standalone.threads import Threads
 from opprofd.daemon.sources.native.unwind import Snapshot
 
-MOST_RINGS = 128
+_MOST_RINGS = 128
 SMALLEST_RING = 64 << 10
 _USUAL_SMALLEST_RING = 128 << 10
 _LARGEST_RING = 4 << 20
@@ -36,7 +37,7 @@ _PERIODS_PER_TICK = 5
 _SHORTEST_TICK_NS, _LONGEST_TICK_NS = 10 * MS, 250 * MS
 
 NO_MEMORY = Problem("too little lockable memory for perf to sample every busy thread", "raise `ulimit -l`")
-TOO_MANY_THREADS = Problem(f"over {MOST_RINGS} threads are busy, and the rest are not sampled")
+TOO_MANY_THREADS = Problem("too many threads are busy for perf to sample them all")
 
 
 @dataclass
@@ -129,7 +130,7 @@ class PerfSampler(Served):
         busy = len(self._watched) + len(change.busy)
         for tid in change.busy:
             try:
-                if len(self._watched) < MOST_RINGS:
+                if len(self._watched) < _MOST_RINGS and _has_spare_descriptors(PerfSampler._open):
                     self._watch(tid, busy)
                 else:
                     self._sink.quality.problem = TOO_MANY_THREADS
@@ -221,3 +222,8 @@ class PerfSampler(Served):
             self._stack_bytes * _RING_HOLDS_NS // self._period_ns, _BYTES_PER_PROCESS // busy_threads
         )
         return min(max(1 << (wanted - 1).bit_length(), _USUAL_SMALLEST_RING), PerfSampler._ring_limit)
+
+
+def _has_spare_descriptors(rings: int) -> bool:
+    """A ring takes two, and half of all are left to the rest of the daemon."""
+    return 4 * rings < resource.getrlimit(resource.RLIMIT_NOFILE)[0]

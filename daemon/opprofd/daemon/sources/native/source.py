@@ -79,7 +79,7 @@ class NativeSource(Source):
             if not self._target.alive():
                 return Problem("")
             self._sink = self._sink or Sink(AddressSpace(self._target.proc))
-            self._sink.space.refresh()
+            self._sink.space.refresh_if_old()
             remark = self._choose_sampler(self._threads, self._sink)
         except (FileNotFoundError, ProcessLookupError):
             if self._target.alive():
@@ -116,7 +116,7 @@ class NativeSource(Source):
     def _write(self, draft: Draft, sink: Sink, method: str) -> None:
         tally, quality = sink.tally, sink.quality
         tally.add_time(UNSAMPLED, self._take_unsampled_ns(tally.total_ns))
-        problem = quality.problem or _problem_in(sink)
+        problem = quality.problem or _problem_in(sink, self._target.alive())
         if problem is None:
             status = self.add_status(draft, SOURCE_STATE_OK, *self._remark)
         else:
@@ -150,9 +150,9 @@ def _period_ns(plan: Plan) -> int:
     return round(min(max(SECOND / plan.native_hz, _SHORTEST_PERIOD_NS), _LONGEST_PERIOD_NS))
 
 
-def _problem_in(sink: Sink) -> Problem | None:
+def _problem_in(sink: Sink, alive: bool) -> Problem | None:
     samples = sink.tally.samples
-    if sink.space.unreadable:
+    if sink.space.unreadable and alive:
         return Problem(
             f"{min(sink.space.unreadable)} was deleted or cannot be read, so its operators have no names",
             "run opprofd as root",

@@ -52,7 +52,7 @@ def unwind(space: AddressSpace, snapshot: Snapshot) -> Stack:
     if end in (_AT_ROOT, _OFF_THE_END):
         return Stack(tuple(labels), end == _AT_ROOT)
     if end == _NOT_CODE:
-        if space.refresh():
+        if space.refresh(on_a_hunch=True):
             return unwind(space, snapshot)
         if _is_convincing(labels, frames):  # as at the bottom of a greenlet's stack
             return Stack(tuple(labels), False)

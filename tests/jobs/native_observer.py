@@ -1,0 +1,84 @@
+"""Stands in for the daemon as a process of its own, to be restricted, stopped or killed.
+
+It samples the process given first until the rows in $ROWS have samples, or the source is off, or it is told
+to stop; then it prints what it saw as JSON. The other arguments are restrictions and options.
+"""
+
+import ctypes
+import errno
+import json
+import os
+import resource
+import struct
+import sys
+import time
+
+import harness
+
+from opprofd.analysis.merge import merge_all
+from opprofd.analysis.windows import Draft
+from opprofd.daemon.sources import native
+from opprofd.daemon.sources.base import Plan
+from opprofd.daemon.targets.target import Target
+from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
+
+NOBODY = 65534
+PR_SET_DUMPABLE, PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 4, 22, 38, 2
+BPF_LOAD, BPF_JUMP_IF_EQUAL, BPF_RETURN = 0x20, 0x15, 0x06
+SECCOMP_RET_ERRNO, SECCOMP_RET_ALLOW = 0x50000, 0x7FFF0000
+SYSCALLS = {"bar-perf": 298, "bar-ptrace": 101}
+libc = ctypes.CDLL(None)
+
+
+def bar(syscall):
+    """As a container's seccomp profile does."""
+    program = [
+        (BPF_LOAD, 0, 0, 0),
+        (BPF_JUMP_IF_EQUAL, 0, 1, syscall),
+        (BPF_RETURN, 0, 0, SECCOMP_RET_ERRNO | errno.EPERM),
+        (BPF_RETURN, 0, 0, SECCOMP_RET_ALLOW),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *row) for row in program))
+    assert libc.prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
+    assert libc.prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, struct.pack("HP", 4, ctypes.addressof(code))) == 0
+
+
+def restrict(options):
+    for option in set(options) & set(SYSCALLS):
+        bar(SYSCALLS[option])
+    if "no-memlock" in options:
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, 0))
+    if "nobody" in options:
+        os.setgid(NOBODY)
+        os.setuid(NOBODY)
+        libc.prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)
+
+
+def main():
+    target, options, plan = Target(int(sys.argv[1])), sys.argv[2:], Plan(native_hz=1000)
+    wanted = json.loads(os.environ["ROWS"])
+    restrict(options)
+    source = native.NativeSource(
+        target, never_pause="never-pause" in options, force_ptrace="ptrace" in options
+    )
+    source.start(plan)
+    harness.ready()
+    total = merge_all([])
+    while harness.running():
+        time.sleep(0.2)
+        draft = Draft()
+        source.collect(draft, plan)
+        total, (status,) = merge_all([total, draft.window]), draft.window.sources
+        rows = {row.name: row.self_ns for row in total.native.operators}
+        if status.samples:
+            harness.say("sampled")
+        if status.state == SOURCE_STATE_OFF or all(rows.get(name, 0) >= wanted[name] for name in wanted):
+            break
+    source.close()
+    item = native.check(target)
+    result = {name: getattr(status, name) for name in ("state", "reason", "remedy", "method")}
+    result.update(rows=rows, check_state=item.state, check_detail=item.detail)
+    harness.say(json.dumps(result))
+
+
+main()
