@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from opprofd.analysis.units import SECOND
 from tests.support.needs import need_module
 from tests.support.tracing import Tracing, calls_of, line_of, said
 
@@ -82,7 +83,7 @@ def test_paddles_own_profiler_gets_the_slot(start_job):
     need_module("paddle")
     job = start_job(PADDLE, "dynamic")
     job.tell("profile")
-    with Tracing(job.pid) as tracing:
+    with Tracing(job.pid, every_ns=SECOND) as tracing:
         tracing.until_reason("the job's own profiler started")
         tracing.until_captures(2)
     job.finish()

@@ -89,8 +89,7 @@ def test_windows_by_request_and_by_time(start_job):
         tracing.until_captures(len(tracing.captures) + 1)
 
     with Tracing(job.pid, steps=10_000) as tracing:
-        tracing.until_open()
-        tracing.until_steps()
+        tracing.until(lambda: tracing.total.steps.traced.count >= 2, "traced steps")
     (capture,) = tracing.captures
     assert capture.partial_reason == "profiling ended" and capture.steps >= 2
     job.finish()

@@ -1,4 +1,4 @@
-"""Reaching the native libraries that the job has already loaded. Nothing new is ever loaded into it."""
+"""Reaching the native libraries that the job has already loaded."""
 
 from __future__ import annotations
 

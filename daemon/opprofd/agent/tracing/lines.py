@@ -113,6 +113,10 @@ class LineLog:
                 if _COPIES_LOCALS and frame is not self._traced_frame:
                     _drop_copy_of_locals(frame)
 
+    def release(self) -> None:
+        for held in (self.entries, self.places, self._codes, self._layers):
+            held.clear()
+
     def _trace_functions(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
         """These two run for every call and line of the job, so they call no Python code on the usual path."""
         entries, codes = self.entries, self._codes

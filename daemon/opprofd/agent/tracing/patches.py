@@ -88,5 +88,6 @@ def family(base: type) -> list[type]:
     """`base` and every class that derives from it."""
     found = [base]
     for member in found:
-        found += [child for child in type.__subclasses__(member) if child not in found]
+        children: list[type] = type.__subclasses__(member)
+        found += [child for child in children if child not in found]
     return found

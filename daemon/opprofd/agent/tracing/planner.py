@@ -168,7 +168,7 @@ class Planner:
     def _has_enough(window: Window, enough_ns: int) -> bool:
         lines = window.recording.lines
         too_many = lines is not None and len(lines.entries) > _ENOUGH_ENTRIES
-        return too_many or time_ns() - window.recording.start_unix_ns > enough_ns
+        return too_many or window.recording.elapsed_ns > enough_ns
 
     def _boundary(self, framework: Framework) -> None:
         window = self.window

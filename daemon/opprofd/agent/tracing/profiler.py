@@ -37,6 +37,9 @@ class Profiler(ABC):
         """Writes the raw events, and returns the file's path."""
         raise NotImplementedError
 
+    def release(self) -> None:
+        vars(self).clear()
+
     def watcher_for(self, code: CodeType) -> Watcher | None:
         return None
 

@@ -37,6 +37,7 @@ class Recording:
         self.stall_ns = 0
         self.steps: list[tuple[int, int]] = []
         """The end and the duration of each whole step."""
+        self._running_since_ns: int | None = None
         self._tid = threading.get_native_id()
 
     def prepare(self) -> None:
@@ -52,6 +53,12 @@ class Recording:
             self.started = True
             if self.lines and self.profiler.records:
                 self.lines.begin()
+        self._running_since_ns = monotonic_ns()
+
+    @property
+    def elapsed_ns(self) -> int:
+        """How long the job has run under the profiler, not counting the time that it took to start."""
+        return 0 if self._running_since_ns is None else monotonic_ns() - self._running_since_ns
 
     def stop(self) -> None:
         with self._stalling():
@@ -76,6 +83,12 @@ class Recording:
                 array.array("q", self.lines.entries if self.lines else ()).tofile(file)
             with open(trace, "rb") as first, open(notes, "rb") as second:
                 return os.dup(first.fileno()), os.dup(second.fileno())
+
+    def release(self) -> None:
+        """Lets go of the events and of the job's objects, whoever may still hold this."""
+        self.profiler.release()
+        if self.lines:
+            self.lines.release()
 
     def logging_cost_ns(self) -> int:
         return round(len(self.lines.entries) / 2 * self.lines.entry_cost_ns) if self.lines else 0

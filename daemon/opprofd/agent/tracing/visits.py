@@ -12,6 +12,8 @@ from .frameworks.base import COMPILER_FILE, Framework
 from .guard import uncompiled
 from .patches import Patches
 
+_IMPORT_FILE = "importlib._bootstrap>"
+
 # The interpreter holds no reference to what waits in its queue, so this one does, for good.
 _errand: Any = None
 
@@ -68,7 +70,9 @@ class Visits:
             return
         arrive = framework.guarded(lambda *_: self._arrive(framework))
         in_layers = {thread for thread, top in stacks.items() if _runs_file(top, framework.layer_file)}
-        if threading.main_thread().ident in in_layers or (even_without_layers and not in_layers):
+        main = threading.main_thread().ident or 0
+        even_without_layers &= main in stacks and not _runs_file(stacks[main], _IMPORT_FILE)
+        if main in in_layers or (even_without_layers and not in_layers):
             ask_main_thread(arrive)
         elif in_layers or "torch._dynamo" not in sys.modules:
             # A compiler that met this wrapper would break its graph, so where there is one, the wrapper is

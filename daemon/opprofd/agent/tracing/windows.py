@@ -17,6 +17,7 @@ from .recording import Recording
 Emit = Callable[[dict, Sequence[int]], None]  # type: ignore[type-arg]
 
 _GIVE_WAY_S = 2.0
+_EXPORT_S = 30.0
 
 _in_process: weakref.WeakSet[Window] = weakref.WeakSet()
 
@@ -76,6 +77,8 @@ class Window:
         self.end_soon(reason)
         if self.framework.any_thread or not self.on_own_thread:
             self.closed.wait(_GIVE_WAY_S)
+            if self._closing.locked():
+                self.closed.wait(_EXPORT_S)
         if reason == USERS_PROFILER and not self.closed.is_set():
             self.keep = False  # exporting after theirs has run would crash the job
 
@@ -93,6 +96,7 @@ class Window:
             if raised_by_job(error):
                 raise
         finally:
+            self.recording.release()
             self.closed.set()
             if partial_reason != JOB_ENDED:  # atexit may be going through its list
                 atexit.unregister(self._at_exit)

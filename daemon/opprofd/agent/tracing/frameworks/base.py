@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
 from time import monotonic_ns
 from typing import Any, Callable, ClassVar, Hashable, NamedTuple, Protocol
@@ -55,7 +56,7 @@ class Framework(ABC):
         self.listener = listener
         self.patches = Patches()
         self.backward_patch = Patches()
-        self._reading = False
+        self._thread = threading.local()
 
     @abstractmethod
     def watch(self) -> None:
@@ -93,12 +94,12 @@ class Framework(ABC):
 
     def time_loader(self, iterator_class: type) -> None:
         def before(*_: Any) -> int | None:
-            nested, self._reading = self._reading, True
+            nested, self._thread.reading = getattr(self._thread, "reading", False), True
             return None if nested else monotonic_ns()
 
         def after(began_ns: int | None, _batch: Any) -> None:
             if began_ns is not None:
-                self._reading = False
+                self._thread.reading = False
                 self.listener.read(monotonic_ns() - began_ns)
 
         self.patches.wrap(iterator_class, "__next__", self.guarded(before), self.guarded(after))

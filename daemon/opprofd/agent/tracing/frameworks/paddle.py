@@ -7,10 +7,10 @@ in whichever thread sees it change in between.
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import os
 import sys
-import threading
 from time import time_ns
 from types import CodeType
 from typing import Any
@@ -42,7 +42,6 @@ class Paddle(Framework):
         """During a window: each program that ran, with its start and end."""
         self.creating = False
         self._has_optimizer: bool | None = None
-        self._stepping = threading.local()
 
     def watch(self) -> None:
         def creating(*_: Any) -> None:
@@ -93,14 +92,14 @@ class Paddle(Framework):
         return PaddleProfiler(self, options)
 
     def _entering(self, args: tuple[Any, ...], _kwargs: Any) -> int | None:
-        if getattr(self._stepping, "inside", False) or not self.module.in_dynamic_mode():
+        if getattr(self._thread, "stepping", False) or not self.module.in_dynamic_mode():
             return None
-        self._stepping.inside = self._has_optimizer = True
+        self._thread.stepping = self._has_optimizer = True
         return id(args[0])
 
     def _stepped(self, optimizer_id: int | None, result: Any) -> None:
         if optimizer_id is not None:
-            self._stepping.inside = False
+            self._thread.stepping = False
             if result is not FAILED and self.switchable():
                 self.listener.ran(self, optimizer_id)
 
@@ -178,6 +177,9 @@ class PaddleProfiler(Profiler):
     def watcher_for(self, code: CodeType) -> Watcher | None:
         if code.co_name == "__call__" and code.co_filename.endswith(Paddle.layer_file):
             return lambda frame: frame.f_locals.get("self")
+        if code.co_name in ("start_translate", "from_func_spec") and "paddle/jit/" in code.co_filename:
+            # What it compiled now would hold our wrappers.
+            return lambda _: self._framework.listener.give_way("to_static began to compile")
         return None
 
     def notes(self) -> dict[str, Any]:
@@ -199,8 +201,6 @@ class PaddleProfiler(Profiler):
 
 def _cupti_missing() -> str:
     """Paddle loads CUPTI by name at its first use, so see that the name can be found."""
-    import ctypes
-
     try:
         ctypes.CDLL("libcupti.so")
     except OSError:

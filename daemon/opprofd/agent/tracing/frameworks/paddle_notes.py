@@ -53,7 +53,8 @@ class CallNotes:
     def _after(self, begun: tuple[Any, ...] | None, result: Any) -> None:
         if begun is None or not self._open:
             return
-        self.calls.append((begun[0], time_ns(), *begun[1:]))
+        start_ns, name, shapes, dtypes = begun
+        self.calls.append((start_ns, time_ns(), name, shapes, dtypes))
         # A hook on an output runs inside the node that made it. One on a leaf would stay for good.
         for output in result[:_MOST_INPUTS] if isinstance(result, (list, tuple)) else (result,):
             if isinstance(output, self._tensor) and not output.stop_gradient and not output.is_leaf:

@@ -50,7 +50,8 @@ class Shared:
     pacing: Pacing
     parser: Parser
     store_events: Callable[[str, bytes], None]
-    counts_only: bool
+    counts_only: bool = False
+    scheduled: bool = False
 
 
 class TraceSource(Source):
@@ -78,6 +79,7 @@ class TraceSource(Source):
         self._blind_windows = 0
         self._counted_cpu_ns = 0
         self._started_ns = 0
+        self._idle_since_ns: int | None = None
 
     @property
     def loading(self) -> bool:
@@ -121,7 +123,7 @@ class TraceSource(Source):
                 ledger.write(draft)
                 self._write_status(draft, ledger, self._connection, pausing=following is None)
             if following is None:
-                self.asked_before &= bool(self._answers) or not self.requests
+                self.asked_before &= not self.requests
                 self.requests.clear()
 
     def close(self) -> None:
@@ -172,6 +174,8 @@ class TraceSource(Source):
         assert self._connection is not None
         if self._connection.loading:
             return ("the agent had not been loaded yet", "profile for longer") if pausing else None
+        if self._idle_since_ns is not None and (pausing or now_ns() - self._idle_since_ns > _QUIET_WAIT_NS):
+            return "the latest windows held no operators", "profile while the job is at work"
         expecting = list(self.requests.values()) if not self.in_flight else []
         if self._shared.counts_only and self._waiting_for:
             expecting.append(self._started_ns)
@@ -218,6 +222,10 @@ class TraceSource(Source):
 
     def _add_steps(self, report: messages.Steps) -> None:
         self._ledger.add_steps(report)
+        if (
+            self._idle_since_ns is not None and not self.requests
+        ):  # work has begun, so do not wait for a retry
+            self._idle_since_ns, self.asked_before = None, self._shared.scheduled
         for _, duration_ns, _, traced in report.rows:
             self._costs.add_step(duration_ns, traced)
             if slowdown := self._costs.lasting_slowdown():
@@ -232,9 +240,15 @@ class TraceSource(Source):
         if isinstance(report, messages.Failed):
             self.requests.pop(report.request, None)
             self._fail(printable(report.cause), printable(report.remedy))
-        elif report.reason and not (report.reason in _NORMAL_ENDS and self._answers):
+        elif report.reason:
             self.requests.pop(report.request, None)
-            self._fail(f"a window gave no trace: {printable(report.reason)}")
+            self._came_to_nothing("a window gave no trace", report.reason)
+
+    def _came_to_nothing(self, cause: str, cut_by: str) -> None:
+        if cut_by in _NORMAL_ENDS and self._answers:  # it had barely begun, and there were others
+            self._shared.pacing.failed(now_ns())
+        else:
+            self._fail(f"{cause}: {printable(cut_by)}" if cut_by else cause)
 
     def _fail(self, cause: str, remedy: str = "") -> None:
         self._answers += 1
@@ -277,13 +291,11 @@ class TraceSource(Source):
                 self._keep(window, capture, times, parsed.cpu_ns)
             elif parsed.cause:
                 self._fail(parsed.cause, parsed.remedy)
-            elif not (capture.partial_reason in _NORMAL_ENDS and self._answers):
-                cut = (
-                    f", and was cut short: {printable(capture.partial_reason)}"
-                    if capture.partial_reason
-                    else ""
-                )
-                self._fail(f"a window held no operators{cut}", "it is tried again")
+            elif capture.timed:  # the job is starting, or waits for work
+                self._idle_since_ns = self._idle_since_ns or now_ns()
+                self._shared.pacing.failed(now_ns())
+            else:
+                self._came_to_nothing("a window held no operators", capture.partial_reason)
             self._shared.changed.notify_all()
 
     def _keep(self, window: Window, capture: messages.Capture, times: tuple[int, int], parse_ns: int) -> None:
@@ -291,6 +303,7 @@ class TraceSource(Source):
         traced.steps = len(capture.step_durations_ns)
         traced.stall_ns, traced.cost_ns = capture.stall_ns, self._costs.of(capture)
         self._answers += 1
+        self._idle_since_ns = None
         ledger.captures.append(window)
         ledger.dropped += sum(loss.count for loss in traced.losses)
         if capture.partial_reason and not traced.steps:

@@ -36,7 +36,13 @@ class JobTracer:
         watch = messages.Watch(settings.memory, gpu, settings.nsight, longest_step_ns)
         self._changed = threading.Condition()
         self._shared = Shared(
-            self._changed, watch, Pacing(settings), Parser(), store_events, settings.timer_only
+            self._changed,
+            watch,
+            Pacing(settings),
+            Parser(),
+            store_events,
+            settings.timer_only,
+            settings.HasField("schedule"),
         )
         self._sources: list[TraceSource] = []
         self._requests: list[tuple[int | None, int]] = []
