@@ -43,7 +43,7 @@ def find_unnamed(elf: ElfFile, frames: EhFrame) -> dict[int, Label]:
 
 
 def _strings(elf: ElfFile) -> dict[int, Label]:
-    found = {}
+    found: dict[int, Label] = {}
     for load in elf.loads[:_MOST_SEGMENTS]:
         data = elf.read(load.offset, load.size)
         found |= {
