@@ -36,15 +36,16 @@ function header() {
     themeSwitch());
 }
 
-function finding({ kind, rank, share, message, frame, evidence, advice }) {
+function finding({ kind, rank, share, message, frame, evidence, advice }, index) {
   const facts = [kind.replaceAll("_", " "), rank != null && `rank ${rank}`, share != null && `${SPELL.share(share)} at stake`];
-  return el("article", {},
-    !data.verdict?.headline.includes(message) && el("h3", {}, message),
+  const body = el("article", {},
+    !index && !data.verdict.headline.includes(message) && el("h3", {}, message),
     el("p", { class: "tags" },
       facts.filter(Boolean).map((fact) => el("span", { class: "tag" }, fact)),
       frame && placeLink(frame, ["wall"])),
     evidence.length > 0 && el("ul", {}, evidence.map((line) => el("li", {}, withCode(line)))),
     advice && el("p", {}, el("b", {}, "Try: "), withCode(advice)));
+  return index ? el("details", {}, el("summary", {}, message), body) : body;
 }
 
 function verdict() {

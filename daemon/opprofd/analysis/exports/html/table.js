@@ -6,7 +6,7 @@
 const MORE_ROWS = 200;
 
 function sortableTable(columns, allRows, { firstRows = 12, details = () => null, noun = "rows" } = {}) {
-  columns = columns.filter((column, i) => !i || allRows.some((row) => (column.value(row) ?? "") !== ""));
+  columns = columns.filter((column) => allRows.some((row) => (column.value(row) ?? "") !== ""));
   const isText = (column) => column.kind === "text";
   const body = el("tbody");
   const more = el("button", { class: "more", onclick: () => ((limit += MORE_ROWS), draw()) });
@@ -37,7 +37,7 @@ function sortableTable(columns, allRows, { firstRows = 12, details = () => null,
     const cells = columns.map((column) => {
       const value = column.value(row);
       const content = value != null && column.draw ? column.draw(row) : spell(column.kind, value);
-      const long = typeof content === "string" && content.length > 40;
+      const long = typeof content === "string" && content.length > 24;
       return el("td", { class: isText(column) ? "name" : "figure", title: long ? content : null }, content);
     });
     const line = el("tr", {}, cells);
