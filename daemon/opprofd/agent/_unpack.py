@@ -1,9 +1,15 @@
 # Never imported: the bootstrap runs this text on a new thread. It imports the agent from the sources that
 # the daemon put in place of @SOURCES@, so the job needs no file of ours.
 try:
+    import os
+    import threading
+
+    # A module that this thread is importing would stay locked for ever in a child, so a fork waits for us.
+    loader, done = os.getpid(), threading.Event()
+    os.register_at_fork(before=lambda: os.getpid() != loader or done.wait(5))
+
     import binascii
     import json
-    import os
     import sys
     import zlib
     from importlib import import_module
@@ -41,3 +47,6 @@ try:
         os.unlink(SCRIPT)
 except BaseException:
     pass
+finally:
+    if "done" in globals():
+        done.set()

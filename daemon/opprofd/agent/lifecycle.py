@@ -9,7 +9,6 @@ import os
 import re
 import signal
 import sys
-import threading  # noqa: F401  (if our thread were first to import it, the job would wait for us at exit)
 import warnings
 from typing import Any
 
@@ -17,6 +16,7 @@ from .server import Server
 
 THREAD_NAME = "opprofd-agent"
 _EXIT_WAIT_S = 2.0
+_IMPORT_WAIT_S = 5.0  # bounded, since the forking thread may be importing what ours waits for
 _FORK_WARNING_FILTER = (
     "ignore",
     re.compile(r"This process .* is multi-threaded"),
@@ -40,7 +40,9 @@ def start(method: str, follow_forks: bool) -> None:
         if not _hooked:
             _hooked = True
             atexit.register(_at_exit)
-            os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+            os.register_at_fork(
+                before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork
+            )
         server = _server = Server(method)
         # The thread inherits this mask, so it never takes a signal that is meant for the job.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -69,6 +71,19 @@ def _at_exit() -> None:
 
 
 def _before_fork() -> None:
+    """A module that our thread is importing would stay locked in the child for ever."""
+    if _server is not None:
+        _server.importing.acquire(timeout=_IMPORT_WAIT_S)
+    _hide_fork_warning()
+
+
+def _after_fork_in_parent() -> None:
+    with contextlib.suppress(RuntimeError):  # it was not acquired
+        if _server is not None:
+            _server.importing.release()
+
+
+def _hide_fork_warning() -> None:
     """Python 3.12 warns of a fork with threads. The job hears of it only if it has threads of its own."""
     if sys.version_info < (3, 12):
         return

@@ -7,6 +7,7 @@ import contextlib
 import os
 import select
 import socket
+import threading  # here, on the main thread: were ours first to import it, the job would wait for us at exit
 import time
 from typing import Any
 
@@ -26,6 +27,7 @@ _PAUSE_AFTER_STRANGER_S = 0.02
 
 class Server:
     def __init__(self, method: str) -> None:
+        self.importing = threading.RLock()
         self._method = method
         self._doors = Doors()
         self._channel: Channel | None = None
@@ -88,7 +90,8 @@ class Server:
         self._channel, self._lease_s, self._ticked_at = link, _FIRST_LEASE_S, time.monotonic()
         link.send(channel.HELLO, {"protocol": channel.PROTOCOL, "pid": os.getpid(), "method": self._method})
         try:
-            from . import tracing
+            with self.importing:
+                from . import tracing
 
             self._session = tracing.Session(link.emit)
         except Exception as error:

@@ -42,7 +42,7 @@ class Injection:
         maps_read_at = -_MAPS_MAX_AGE_S
         while True:
             if time.monotonic() - maps_read_at >= _MAPS_MAX_AGE_S:
-                safe_points = SafePoints(read_mappings(self._pid), self._interpreter.path)
+                safe_points = SafePoints(read_mappings(self._pid), self._interpreter)
                 maps_read_at = time.monotonic()
             try:
                 return self._attempt(safe_points)
@@ -71,7 +71,10 @@ class Injection:
             if stop is Stop.GROUP:
                 raise Refusal("it is stopped", "continue it first")
             if stop is not Stop.INTERRUPT or not safe_points.allow(tracee.registers()):
-                raise _NotNow("its main thread never left the interpreter, where a call is not safe", USE_RUN)
+                raise _NotNow(
+                    "its main thread never left the interpreter or one of its locks, where a call is not safe",
+                    USE_RUN,
+                )
             caller = Caller(tracee, self._memory, self._libc)
             try:
                 return self._make_calls(caller)

@@ -9,6 +9,7 @@ import errno
 import re
 
 from .frame import RESTART_CODES
+from .interpreter import Interpreter
 from .memory import Mapping
 from .tracee import Registers
 
@@ -16,24 +17,36 @@ from .tracee import Registers
 _UNSAFE_LIBRARY = re.compile(r"(libpython|libc[.-]|libpthread|librt[.-]|librseq|ld-|lib\w*malloc|\[).*")
 # futex, sched_yield, gettimeofday and clock_gettime: what a lock's holder may call without blocking.
 _LOCKING_SYSCALLS = frozenset({202, 24, 96, 228})
+_SYS_FUTEX = 202
+_FIRST_WITH_PARKING = (3, 13)
+_PARKED_WITHIN_BYTES = 4096
 _USER_CS_64 = 0x33
 _STACK_NEEDED_BYTES = 64 * 1024
 
 
 class SafePoints:
-    def __init__(self, mappings: list[Mapping], interpreter_path: str) -> None:
+    def __init__(self, mappings: list[Mapping], interpreter: Interpreter) -> None:
         self._mappings = mappings
         self._starts = [mapping.start for mapping in mappings]
-        self._interpreter_path = interpreter_path
+        self._interpreter = interpreter
 
     def allow(self, registers: Registers) -> bool:
         if registers.cs != _USER_CS_64 or not self._has_stack(registers.rsp):
+            return False
+        if self._parked(registers):
             return False
         if registers.orig_rax >= 0:
             blocked = registers.rax in RESTART_CODES or registers.rax == -errno.EINTR
             return blocked or registers.orig_rax not in _LOCKING_SYSCALLS
         code = self._mapping_at(registers.rip)
-        return bool(code and code.path != self._interpreter_path and not _UNSAFE_LIBRARY.match(code.name))
+        return bool(code and code.path != self._interpreter.path and not _UNSAFE_LIBRARY.match(code.name))
+
+    def _parked(self, registers: Registers) -> bool:
+        """A thread that waits for a PyMutex, on a semaphore on its stack, can be handed it while stopped."""
+        waits_on_stack = (
+            registers.orig_rax == _SYS_FUTEX and 0 <= registers.rdi - registers.rsp < _PARKED_WITHIN_BYTES
+        )
+        return waits_on_stack and self._interpreter.version >= _FIRST_WITH_PARKING
 
     def _has_stack(self, pointer: int) -> bool:
         """A coroutine's or a signal handler's stack may be small, or lie in the heap among other data."""
