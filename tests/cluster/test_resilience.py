@@ -1,4 +1,5 @@
 import shlex
+import signal
 import sys
 import time
 from pathlib import Path
@@ -13,9 +14,10 @@ from opprofd.client import Client, Fleet, make_settings
 from opprofd.daemon.hub import QUEUE_MESSAGES
 from opprofd.protos.v1.service_pb2 import StreamWindowsRequest
 from opprofd.protos.v1.service_pb2_grpc import ProfilerServiceStub
-from tests.support.cli import Served, opprofd, opprofd_json
+from tests.support.cli import Served, opprofd
 from tests.support.jobs import wait_until
 from tests.support.needs import need_root
+from tests.support.running import Running
 
 
 def test_sigterm_detaches_cleanly_and_a_restart_resumes_only_what_still_runs(start_job, tmp_path):
@@ -105,7 +107,10 @@ def test_a_node_that_is_down_is_shown_and_the_rest_go_on(start_job):
     with Served() as daemon:
         both = ["--address", daemon.address, "--address", f"unix:{daemon.folder}/gone"]
         opprofd("attach", job.pid, "--background", *both[:2])
-        report = opprofd_json("top", "-d", "4", *both)
+        with Running("top", "--jsonl", "--json", *both) as top:
+            top.wait_until(lambda: top.reports() and "gone is down" in top.stderr, "news of both nodes")
+            top.finish(signal_number=signal.SIGINT)
+            report = top.reports()[-1]
         assert "1 of 2 daemons failed" in opprofd("detach", "--all", *both, code=1).stderr
         assert "nothing" in opprofd("detach", "--all", *both[:2]).stdout
         assert "no daemon answers" in opprofd("top", *both[2:], code=1).stderr

@@ -221,7 +221,7 @@ def test_prometheus_agrees_with_report_and_fills_the_dashboard(cluster, tmp_path
     cluster.command("detach", "--all")
     with prometheus(cluster, tmp_path) as query, cluster.top(tmp_path / "all.opprof") as top:
         # After the duty cycle's one burst the counters stand still, so they can be compared exactly.
-        cluster.attach("--every", "1h", "--for", "12s", "--trace")
+        cluster.attach("--every", "1h", "--for", "20s", "--trace")
         for panel in json.loads((DEPLOY / "grafana" / "dashboard.json").read_text())["panels"]:
             for target in panel["targets"]:
                 expression = target["expr"].replace("$__rate_interval", "5m")

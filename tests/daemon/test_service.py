@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import stat
 import subprocess
 from itertools import islice, pairwise
@@ -14,6 +15,7 @@ from opprofd.client import Client, make_settings
 from opprofd.protos.v1 import service_pb2
 from tests.support.cli import Served, opprofd, opprofd_json
 from tests.support.needs import need_tool
+from tests.support.running import Running
 
 SERVICE = "opprofd.protos.v1.ProfilerService"
 
@@ -36,7 +38,11 @@ def test_background_top_and_detach(daemon, start_job, tmp_path):
     job, at = start_job("numpy_loop.py"), ("--address", daemon.address)
     attachment_id = opprofd("attach", job.pid, "--background", *at).stdout.strip()
     assert attachment_id in opprofd("attach", job.pid, *at, code=1).stderr
-    report = opprofd_json("top", "-d", "5", "-o", tmp_path / "top.opprof", *at)
+    with Running("top", "--jsonl", "--json", "-o", tmp_path / "top.opprof", *at) as top:
+        top.wait_for_reports(1)
+        top.finish(signal_number=signal.SIGINT)
+        report = top.reports()[-1]
+    assert "opprofd" in opprofd("top", "-d", "0.2", *at).stdout
     assert [process["pid"] for process in report["processes"]] == [job.pid]
     assert report["nodes"][0]["up"]
     assert opprofd_json("report", tmp_path / "top.opprof")["operators"] == report["operators"] != []

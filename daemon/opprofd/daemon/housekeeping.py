@@ -10,6 +10,7 @@ from opprofd.daemon.node import Node
 log = logging.getLogger(__name__)
 
 _PERIOD_S = 5
+_SWEEP_PERIOD_S = 60
 _ABANDONED_AFTER_S = 20
 
 
@@ -18,6 +19,7 @@ class Housekeeping:
         self._node = node
         self._hub = hub
         self._followed_at: dict[str, float] = {}
+        self._sweep_due_s = 0.0
         self._storage_problem: str | None = None
 
     async def run(self) -> None:
@@ -27,6 +29,9 @@ class Housekeeping:
             # The event loop's thread serves the subscribers, and the samplers get what that leaves.
             self._node.budget.spent(self, (time.thread_time() - cpu_s) / (time.monotonic() - began_s))
             self._end_abandoned()
+            if time.monotonic() >= self._sweep_due_s:  # an idle daemon's history must age too
+                self._sweep_due_s = time.monotonic() + _SWEEP_PERIOD_S
+                await asyncio.to_thread(self._node.storage.sweep)
             if self._node.storage.problem != self._storage_problem:
                 self._storage_problem = self._node.storage.problem
                 log.warning("history: %s", self._storage_problem or "it is being written again")

@@ -150,7 +150,7 @@ class Service(ProfilerServiceServicer):
         policy = self._node.policy
         policy.require_covered(request.pid)
         self._node.audit.record("dump", who, pids=[request.pid])
-        job = JobWatcher([request.pid], children=not request.no_children, ranks=(), wait_for_python=False)
+        job = JobWatcher([request.pid], children=not request.no_children, command="dump")
         dump = dump_processes([target for target in job.poll() if policy.covers(target.pid)])
         dump.host = self._node.host
         return dump

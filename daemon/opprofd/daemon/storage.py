@@ -13,6 +13,11 @@ class Storage(Protocol):
     @property
     def problem(self) -> str | None: ...
 
+    @property
+    def lost_windows(self) -> int: ...
+
+    def sweep(self) -> None: ...
+
     def add(self, windows: list[Window], /) -> None: ...
 
     def add_events(self, capture_id: str, data: bytes, /) -> None: ...
@@ -30,6 +35,7 @@ class LatestEvents:
     """A private daemon's storage. Its one client does the recording, and fetches events as they are announced."""
 
     problem = None
+    lost_windows = 0
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -37,6 +43,9 @@ class LatestEvents:
 
     def add(self, windows: Iterable[Window]) -> None:
         """Windows are not kept."""
+
+    def sweep(self) -> None:
+        """Nothing here expires."""
 
     def add_events(self, capture_id: str, data: bytes) -> None:
         with self._lock:

@@ -1,7 +1,7 @@
 """The parts from which the live view and the summary are put together. Every name passes through `printable`."""
 
 import os
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from rich.table import Column, Table
@@ -11,10 +11,11 @@ from opprofd.analysis.report import Report
 from opprofd.analysis.report.operators import OperatorRow
 from opprofd.analysis.report.processes import ProcessRow
 from opprofd.analysis.report.traced import CallRow
-from opprofd.analysis.stacks import Frame
+from opprofd.analysis.stacks import Frame, Stack
 from opprofd.analysis.text import printable
 from opprofd.analysis.units import format_bytes, format_ms, format_share
-from opprofd.analysis.user_code import is_user_file
+from opprofd.analysis.user_code import user_frames
+from opprofd.analysis.wording import counted
 
 _VERDICT_LOOKS = {
     "no_bottleneck": ("OK", "bold green"),
@@ -31,6 +32,7 @@ _SOURCE_TITLES = {
     "nvml": "GPU",
     "trace": "tracing",
 }
+_DEEPEST = 8
 _SPARKS = "▁▂▃▄▅▆▇█"
 
 
@@ -47,10 +49,6 @@ def wrapped(text: Text) -> Text:
 
 def place(frame: Frame) -> str:
     return f"{os.path.basename(frame.file)}:{frame.line}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
 def _grid(width: int, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
@@ -97,6 +95,7 @@ def header(report: Report, width: int) -> Text:
         f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes:02}:{seconds:02}"
     )
     lost = report.cost.dropped_windows + sum(source.dropped for source in report.sources)
+    lost += sum(report.tracing.losses.values()) if report.tracing else 0
     right = line(clock, "  ", _cost(report), "  ", (f"lost {lost}", "yellow" if lost else ""))
     left = line(("opprofd", "bold"), "  ", "  ".join(filter(None, about)))
     left.truncate(max(width - right.cell_len - 2, 8), overflow="ellipsis", pad=True)
@@ -302,26 +301,18 @@ def stacks(report: Report, most: int) -> list[Text]:
     """The training threads' largest stacks: the user's frames, then the library frames folded into one line."""
     trainers = {(process.host, process.pid) for process in _main_processes(report)}
     rows = [row for row in report.stacks if row.training and (row.host, row.pid) in trainers] or report.stacks
-    wall: Counter[tuple[Frame, ...]] = Counter()
+    wall: dict[tuple[Stack, Stack], float] = defaultdict(float)
     for row in rows:
-        wall[(*(frame for frame in row.frames[:-1] if is_user_file(frame.file)), *row.frames[-1:])] += (
-            row.wall_ms
-        )  # type: ignore[assignment]
-    lines = [
-        line(
-            ("STACKS", "bold"),
-            ("  wall time; library frames are dim, and only the innermost is shown", "dim"),
-        )
-    ]
-    for frames, wall_ms in wall.most_common(most):
-        for depth, frame in enumerate(frames):
-            figures = (
-                "" if depth else f"{format_share(wall_ms / (wall.total() or 1)):>5} {format_ms(wall_ms):>8}"
-            )
-            style = "" if is_user_file(frame.file) else "dim"
-            lines.append(
-                line((f"{figures:<16}", "bold"), (f"{' ' * depth}{frame.function}  {place(frame)}", style))
-            )
+        own = user_frames(row.frames)
+        wall[own, () if own[-1:] == row.frames[-1:] else row.frames[-1:]] += row.wall_ms
+    total_ms = sum(wall.values()) or 1
+    lines = [line(("STACKS", "bold"), ("  wall time; your frames, then the library's innermost", "dim"))]
+    for (own, innermost), wall_ms in sorted(wall.items(), key=lambda item: -item[1])[:most]:
+        figures = f"{format_share(wall_ms / total_ms):>5} {format_ms(wall_ms):>8}"
+        shown = [(f"{frame.function}  {place(frame)}", "") for frame in own[-_DEEPEST:]]
+        shown += [(f"[{frame.function}  {place(frame)}]", "dim") for frame in innermost]
+        for depth, (text, style) in enumerate(shown):
+            lines.append(line((f"{'' if depth else figures:<16}", "bold"), (" " * depth + text, style)))
     return lines
 
 

@@ -41,5 +41,6 @@ HELP = {
     "cpu_budget_ratio": "The share of one core that sampling may take.",
     "stream_dropped_windows_total": "Windows that slow subscribers missed.",
     "metrics_dropped_windows_total": "Windows left out of these metrics because of the bound on series.",
-    "history_healthy": "0 if windows could not be written to the history.",
+    "history_lost_windows_total": "Windows that could not be written to the history.",
+    "history_healthy": "0 while windows cannot be written to the history.",
 }

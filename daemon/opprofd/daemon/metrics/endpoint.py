@@ -111,6 +111,7 @@ def serve_metrics(address: str, open_to_all: bool, security: Security, node: Nod
             "subscribers": hub.subscribers,
             "cpu_budget_ratio": node.budget.cores,
             "stream_dropped_windows_total": hub.dropped_windows,
+            "history_lost_windows_total": node.storage.lost_windows,
             "history_healthy": node.storage.problem is None,
         }
 
