@@ -293,9 +293,7 @@ def thread_ends():
             trainer.step()
         trainer.step()
 
-    thread = threading.Thread(target=train)
-    thread.start()
-    thread.join()
+    threading.Thread(target=train).start()
     while harness.running():
         time.sleep(0.01)
 

@@ -5,13 +5,27 @@ from dataclasses import dataclass, field
 
 from opprofd.analysis.merge import merge_all
 from opprofd.analysis.stacks import decode_stacks
+from opprofd.analysis.text import printable
 from opprofd.analysis.windows import Draft, add_duration
 from opprofd.daemon.sources.base import now_ns
+from opprofd.daemon.sources.trace.messages import Capture
 from opprofd.daemon.sources.trace.messages import Steps as StepRows
+from opprofd.protos.v1.traced_pb2 import Traced
 from opprofd.protos.v1.window_pb2 import Steps, Window
 
 MAX_STEP_SERIES = 2000
 _MAX_STEP_TOTAL_NS = 2**62
+NORMAL_ENDS = ("profiling ended", "the job ended", "the training thread ended")
+
+
+def is_blind(traced: Traced) -> bool:
+    """Such a window says nothing of the GPU, and must not pass for an idle one."""
+    return not traced.kernels and any(loss.kind == "launches without kernels" for loss in traced.losses)
+
+
+def no_kernels(where: str) -> tuple[str, str]:
+    remedy = "another profiler may hold CUPTI; under Nsight, use --trace-with nsight"
+    return f"CUPTI gave launches but no kernels {where}", remedy
 
 
 @dataclass
@@ -41,6 +55,24 @@ class Ledger:
                 steps.step_series.add(
                     end_unix_ns=end_unix_ns + offset_ns, duration_ns=duration_ns, traced=traced
                 )
+
+    def add_capture(self, window: Window, capture: Capture) -> None:
+        self.captures.append(window)
+        losses = window.traced.losses
+        self.dropped += sum(loss.count for loss in losses)
+        cut_short = f"a window was cut short: {printable(capture.partial_reason)}"
+        if is_blind(window.traced):
+            self.problem = no_kernels("in a window")
+        elif capture.partial_reason and capture.partial_reason not in NORMAL_ENDS:
+            self.problem = (cut_short, "")
+        elif capture.caveat:
+            self.problem = (printable(capture.caveat), "")
+        elif losses:
+            self.problem = (f"a trace had {losses[0].kind}", "")
+        elif capture.partial_reason:
+            self.remark = cut_short
+        elif capture.timed:
+            self.remark = "the job showed no steps, so its windows are timed"
 
     def write(self, draft: Draft) -> None:
         if self.steps.counted.count:

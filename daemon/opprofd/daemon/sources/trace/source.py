@@ -15,7 +15,7 @@ from opprofd.daemon.sources.base import Plan, Source, now_ns
 from opprofd.daemon.sources.trace import messages
 from opprofd.daemon.sources.trace.connection import Connection
 from opprofd.daemon.sources.trace.costs import Costs
-from opprofd.daemon.sources.trace.ledger import Ledger
+from opprofd.daemon.sources.trace.ledger import NORMAL_ENDS, Ledger, is_blind, no_kernels
 from opprofd.daemon.sources.trace.pacing import Pacing
 from opprofd.daemon.sources.trace.parsing import Parsed, Parser, close_all
 from opprofd.daemon.targets.target import Target
@@ -32,8 +32,6 @@ _QUIET_WAIT_NS = 60 * SECOND
 """A job may take this long to start before we call it a problem that no window has come."""
 _MOST_BLIND_WINDOWS = 3
 
-_LAUNCHES_WITHOUT_KERNELS = "launches without kernels"
-_NORMAL_ENDS = ("profiling ended", "the job ended", "the training thread ended")
 _WAITING = {
     "framework": ("the process has not imported PyTorch, Paddle or JAX", "sampling needs none of them"),
     "step": ("no step has ended since the agent was loaded", "profile for longer, or see `opprofd dump`"),
@@ -155,7 +153,7 @@ class TraceSource(Source):
         elif self._blind_windows >= _MOST_BLIND_WINDOWS and not ledger.captures:
             state, (reason, remedy) = (
                 SOURCE_STATE_OFF,
-                _no_kernels("in several windows, so tracing has stopped"),
+                no_kernels("in several windows, so tracing has stopped"),
             )
         elif not reason:
             state, reason = SOURCE_STATE_OK, ledger.remark
@@ -245,7 +243,7 @@ class TraceSource(Source):
             self._came_to_nothing("a window gave no trace", report.reason)
 
     def _came_to_nothing(self, cause: str, cut_by: str) -> None:
-        if cut_by in _NORMAL_ENDS and self._answers:  # it had barely begun, and there were others
+        if cut_by in NORMAL_ENDS and self._answers:  # it had barely begun, and there were others
             self._shared.pacing.failed(now_ns())
         else:
             self._fail(f"{cause}: {printable(cut_by)}" if cut_by else cause)
@@ -304,32 +302,9 @@ class TraceSource(Source):
         traced.stall_ns, traced.cost_ns = capture.stall_ns, self._costs.of(capture)
         self._answers += 1
         self._idle_since_ns = None
-        ledger.captures.append(window)
-        ledger.dropped += sum(loss.count for loss in traced.losses)
+        ledger.add_capture(window, capture)
+        self._blind_windows = self._blind_windows + 1 if is_blind(traced) else 0
         if capture.partial_reason and not traced.steps:
             self._shared.pacing.failed(now_ns())
         else:  # reading the trace takes a core from the job's machine, so it counts too
             self._shared.pacing.traced(*times, traced.cost_ns + parse_ns)
-
-        blind = not traced.kernels and any(loss.kind == _LAUNCHES_WITHOUT_KERNELS for loss in traced.losses)
-        self._blind_windows = self._blind_windows + 1 if blind else 0
-        cut_short = f"a window was cut short: {printable(capture.partial_reason)}"
-        if blind:
-            ledger.problem = _no_kernels("in a window")
-        elif capture.partial_reason and capture.partial_reason not in _NORMAL_ENDS:
-            ledger.problem = (cut_short, "")
-        elif capture.caveat:
-            ledger.problem = (printable(capture.caveat), "")
-        elif traced.losses:
-            ledger.problem = (f"a trace had {traced.losses[0].kind}", "")
-        elif capture.partial_reason:
-            ledger.remark = cut_short
-        elif capture.timed:
-            ledger.remark = "the job showed no steps, so its windows are timed"
-
-
-def _no_kernels(where: str) -> tuple[str, str]:
-    return (
-        f"CUPTI gave launches but no kernels {where}",
-        "another profiler may hold CUPTI; under Nsight, use --trace-with nsight",
-    )
