@@ -49,7 +49,9 @@ def torch_work():
 def compiled_work():
     import torch
 
-    fused = torch.compile(lambda values: (values.sin() * values.cos()).tanh())
+    # Without these, the first compilation builds several probes and a large header.
+    quickly = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1}
+    fused = torch.compile(lambda values: (values.sin() * values.cos()).tanh(), options=quickly)
     values = torch.randn(1_000_000)
     return lambda: fused(values)
 
