@@ -215,13 +215,22 @@ def test_a_speed_up_is_no_slowdown(step_ms):
     assert not diagnose(windows).findings
 
 
-def test_a_slow_spell_shows_in_merged_history():
-    step, history = healthy(300), History(recent=16, per_level=8)
-    script = steps(step, 400) + steps([*step, plain(300, "(python)")], 200)
+@pytest.mark.parametrize("step_ms", [15, 300])
+def test_a_slow_spell_shows_in_merged_history(step_ms):
+    step, history = healthy(step_ms), History(recent=16, per_level=32)
+    script = steps(step, 400) + steps([*step, plain(step_ms, "(python)")], 200)
     for window in sample(script, 900, then=step):
         history.add(window)
     finding = first(history.windows())
     assert (finding.kind, finding.function) == ("slowdown", "extra") and "between" in finding.message
+
+
+@pytest.mark.parametrize("step_ms", [15, 300])
+def test_evaluations_in_merged_history_are_no_slowdown(step_ms):
+    history = History(recent=16, per_level=8)
+    for window in sample([*steps(healthy(step_ms), 300), forward(150_000, line=30)], 1300):
+        history.add(window)
+    assert not diagnose(history.windows()).findings
 
 
 def test_memory_that_keeps_growing_is_told_from_warming_up():
@@ -251,6 +260,14 @@ def test_waiting_for_the_gpu_matters_only_if_it_idles():
     finding = first(on_gpu(sample(step, 12), 0.55))
     assert (finding.kind, finding.function) == ("gpu_sync", "extra")
     assert diagnose(on_gpu(sample(step, 12), 0.97)).outcome == OUTCOME_NO_BOTTLENECK
+
+
+def test_ranks_that_spin_on_their_gpus_are_hung_only_after_minutes():
+    def verdict(seconds):
+        spins = [plain(FOR_EVER, "aten::_local_scalar_dense")]
+        return diagnose(on_gpu(ranks(spins, spins, seconds=seconds), 1.0)).outcome
+
+    assert (verdict(12), verdict(130)) == (OUTCOME_CANNOT_TELL, OUTCOME_HUNG)
 
 
 def test_a_starved_gpu_is_told_with_its_cause():

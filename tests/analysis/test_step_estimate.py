@@ -38,8 +38,8 @@ SHAPES_OF_400_MS = {
     "two backward passes": [forward(60), backward(90), forward(80, 13), backward(170, 14)],
     "layers in an inline loop": [forward(30, 5), forward(30, 6)] * 3 + [backward(200), optimizer(20)],
     "no framework": [plain(100, "matmul", line=1), plain(200, "matmul", line=2), plain(100, "add", line=3)],
-    "evaluations": steps(healthy(400), 6) + [forward(4000, 30)],
-    "checkpoints": steps(healthy(400), 2) + [saving(1500)],
+    "evaluations": [*steps(healthy(400), 6), forward(4000, 30)],
+    "checkpoints": [*steps(healthy(400), 2), saving(1500)],
 }
 
 
@@ -50,7 +50,7 @@ def test_loops_of_other_shapes(shape):
 
 UNRESOLVABLE = {
     "short steps": healthy(10),
-    "short steps with pauses": steps(healthy(10), 2) + [plain(400)],
+    "short steps with pauses": [*steps(healthy(10), 2), plain(400)],
     "one call": [plain(300, "matmul")],
     "batches in bursts": [waiting_for_workers(700), *healthy(20) * 4],
 }

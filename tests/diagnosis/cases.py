@@ -58,6 +58,7 @@ CASES = {
         Case("inputs", "slow_collate", "data_loading", "pad", extra=True),
         Case("inputs", "prefetch_thread", "data_loading", "refill", even_steps=True, extra=True),
         Case("inputs", "spawned_parser", "data_loading", "__iter__", extra=True),
+        Case("inputs", "paddle_loader", "data_loading", "fetch_array", extra=True),
         Case("inputs", "torch_save", "checkpoint", "keep"),
         Case("inputs", "pickled", "checkpoint", "persist"),
         Case("interpreter", "many_objects", "gc", "annotate"),

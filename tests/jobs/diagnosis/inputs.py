@@ -7,13 +7,14 @@ import queue
 import threading
 import time
 
+import numpy as np
 import torch
 from common import Learner, Pace, mlp, run, scratch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 
 def fetch_record(index):
-    time.sleep(0.01)
+    time.sleep(0.025)
     return torch.full((256,), index % 7 / 7)
 
 
@@ -96,6 +97,28 @@ class JsonLines(IterableDataset):
 
 def spawned_parser():
     consume(DataLoader(JsonLines(), batch_size=128, num_workers=1, multiprocessing_context="spawn"))
+
+
+def fetch_array(index):
+    time.sleep(0.005)
+    return np.ones(256, dtype=np.float32)
+
+
+def paddle_loader():
+    import paddle
+
+    class Arrays(paddle.io.Dataset):
+        def __len__(self):
+            return 10**6
+
+        def __getitem__(self, index):
+            return fetch_array(index), 0
+
+    model, pace = paddle.nn.Linear(256, 2048), Pace()
+    for batch, _ in paddle.io.DataLoader(Arrays(), batch_size=32):
+        model(batch).mean().backward()
+        if not pace.step():
+            break
 
 
 def keep(state):

@@ -66,6 +66,7 @@ _GPU_SYNC = re.compile(r"/(torch/cuda|paddle/device)/[\w/]+\.py:synchronize$|/ja
 _QUEUE_WAIT = re.compile(
     r"/queues?\.py:(get|put)$|/multiprocessing/(connection\.py:(_?recv|_?poll|wait)|pool\.py:(get|next|wait)$)"
     r"|/concurrent/futures/(_base\.py:(result|wait|as_completed)|thread\.py:_worker)$"
+    r"|/paddle/(io|fluid)/dataloader/dataloader_iter\.py:__next__$"
 )
 _LOCK_WAIT = re.compile(
     r"/(threading|multiprocessing/(synchronize|process|popen_fork)|subprocess)\.py:"

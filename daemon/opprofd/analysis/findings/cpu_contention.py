@@ -52,4 +52,9 @@ def _wanted(one: Stretch) -> float:
 def _without_core(one: Stretch) -> float:
     # The training thread may sleep at a barrier while the threads of its pool queue for a core.
     queued = sum(queued for _, queued in one.thread_load.values())
-    return max(one.denied, queued / max(_wanted(one), 1.0))
+    cores = one.windows[-1].host_figures.usable_cores.last
+    # Some pools keep spare threads, which costs nothing while the cores are theirs.
+    spare = (one.cpu or 0) >= thresholds.CORES_USED * cores and _wanted(
+        one
+    ) < thresholds.SPARE_THREADS * cores
+    return max(one.denied, 0.0 if spare else queued / max(_wanted(one), 1.0))

@@ -12,6 +12,7 @@ from opprofd.analysis.findings.blame import (
     call_path,
     clock,
     finding,
+    function_of,
     hottest,
     line_of,
     who,
@@ -70,7 +71,8 @@ def stall(team: Sequence[Stretch], job: Job, until_unix_ns: int) -> Stall | None
     else:
         needed_ns = thresholds.HANG_BUSY_NS
     # A compiled program that names no operators stays in one call when all is well, too.
-    telling = idle or (not patient and (bool(step_ns) or any(map(_waits_for_ranks, still.values()))))
+    motionless = not idle and not patient and all(map(_in_one_function, still.values()))
+    telling = idle or (motionless and (bool(step_ns) or any(map(_waits_for_ranks, still.values()))))
     hung = telling and duration_ns >= max(needed_ns, thresholds.HANG_STEPS * (step_ns or 0))
     return Stall(still, duration_ns, idle, hung)
 
@@ -80,13 +82,19 @@ def _idle(rest: Stretch) -> bool:
     return cpu + rest.denied < thresholds.IDLE_CPU and (rest.gpu_busy or 0) < thresholds.IDLE_CPU
 
 
+def _in_one_function(rest: Stretch) -> bool:
+    return len({(site.path[:-1], function_of(site.line), site.phase) for site in rest.training}) <= 1
+
+
 def _may_take_long(rest: Stretch) -> bool:
     """It waits for a compiler or another program, or moves data."""
     moved = rest.rate(lambda window: window.host_figures.read_bytes + window.host_figures.write_bytes) or 0
     site = _site(rest)
     for_program = site and site.call and site.call.file.endswith("/subprocess.py")
     slow = rest.share(Activity.COMPILE) > 0 or (rest.share(Activity.CHECKPOINT) > 0 and not _idle(rest))
-    return bool(for_program) or slow or moved * SECOND > thresholds.MIB
+    # JAX's whole step is one call, in which the host may do nothing but wait for a device that we do not see.
+    jitted = rest.process.framework == "jax" and _wakeups_a_second(rest) > 0
+    return bool(for_program) or slow or jitted or moved * SECOND > thresholds.MIB
 
 
 def _being_fed(one: Stretch, rest: Stretch, job: Job) -> bool:

@@ -82,7 +82,8 @@ def _finding(one: Stretch, what: str, first: float, last: float, duration_ns: in
     evidence = [f"from {format_bytes(first)} to {format_bytes(last)} in {format_ms(duration_ns / 1e6)}"]
     sites = only(one.training, Activity.PLAIN, Activity.FRAMEWORK, Activity.LOADING)
     spot = hottest({site: share for site, share in sites.items() if site.phase not in MODEL_PHASES})
-    line = line_of(spot) if spot and spot.share >= _SUSPECT else None
+    outside_model = spot and spot.share >= _SUSPECT and any(one.phases[phase] for phase in MODEL_PHASES)
+    line = line_of(spot) if outside_model else None
     if line:
         evidence.append(
             f"samples do not show who keeps it; the busiest line outside the model is {place(line)}"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.activity import WAITS, Activity
-from opprofd.analysis.findings.blame import Spot, at, call_path, clock, finding, function_of, grown, line_of
+from opprofd.analysis.findings.blame import Spot, at, call_path, clock, finding, grown, line_of
 from opprofd.analysis.findings.job import Job
 from opprofd.analysis.findings.producers import busiest_producer
 from opprofd.analysis.findings.slow_period import Period, SlowPeriod, slow_period
@@ -21,6 +21,7 @@ _CROWDED = "Look for what else began to use this host's cores, or changed the jo
 _SHAPES = " --trace adds the input shapes."
 # Ranks step together, so a few speak for all.
 _RANKS_TRIED = 3
+_NEW = 50
 
 
 class Slowdown(NamedTuple):
@@ -41,12 +42,10 @@ def find(team: list[Stretch], job: Job) -> Slowdown | None:
     spot = grown(before.training, after.training, period.factor)
     evidence = [_operator_growth(before, after, period.factor)]
     if spot:
-        was = sum(
-            s for site, s in before.training.items() if function_of(site.line) == function_of(spot.line)
+        was, now = (
+            sum(s for site, s in side.training.items() if site.line == spot.line) for side in known[culprit]
         )
-        evidence.append(
-            f"that function had {format_share(was)} of the time, and then {format_share(spot.share)}"
-        )
+        evidence.append(f"that line {_growth(was, now, period.factor)}")
     helpers = [during for helper in job.helpers(culprit) if (during := period.after.of(helper))]
     if spot and spot.site.activity in WAITS and (producer := busiest_producer(after, helpers)):
         evidence.append(f"the trainer waits{at(spot)} for {producer.name}")
@@ -88,9 +87,13 @@ def _operator_growth(before: Stretch, after: Stretch, factor: float) -> str:
     name = max(now, key=lambda name: now[name] * factor - was.get(name, 0))
     if now[name] * factor - was.get(name, 0) < (factor - 1) / 5:
         return ""
-    if not was.get(name):
-        return f"{name} is new, with {format_share(now[name])} of a core"
-    return f"{name} takes {now[name] * factor / was[name]:.1f} times as long in each step"
+    return f"{name} {_growth(was.get(name, 0), now[name], factor)}"
+
+
+def _growth(was: float, now: float, factor: float) -> str:
+    if was * _NEW <= now * factor:
+        return f"took next to nothing before, and then {format_share(min(now, 1))} of the time"
+    return f"takes {now * factor / was:.1f} times as long in each step"
 
 
 def _shape_change(one: Stretch, period: SlowPeriod) -> tuple[Spot | None, str] | None:

@@ -17,8 +17,9 @@ _ADVICE = "Replace the loop with operations on whole tensors, raise the batch si
 _PER_CALL = re.compile(
     r"(aten::)?(empty\w*|as_strided|_?(unsafe_)?view|select|slice|t|transpose|reshape|_reshape_alias|expand"
     r"|(un)?squeeze|permute|detach|alias|resize_|resolve_(conj|neg)|result_type|to|item|_local_scalar_dense)"
-    r"|\w+Backward\d|\(autograd\)|\(in (libtorch_cpu|libc10|libpaddle|libphi\w*)\)"
+    r"|\w+Backward\d|\((autograd|waiting for the GIL)\)|\(in (libtorch_cpu|libc10|libpaddle|libphi\w*)\)"
 )
+_NUMPY_CORE = "(in _multiarray_umath)"
 
 
 def find(trainer: Stretch, job: Job) -> Finding | None:
@@ -27,10 +28,10 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
 
 def _sampled(trainer: Stretch) -> Finding | None:
     loop = plain_spot(trainer)
-    in_loop = loop is not None and loop.share >= thresholds.DISPATCH_IN_LOOP
-    per_call = trainer.steady(_per_call, thresholds.PER_CALL_IN_LOOP if in_loop else thresholds.PER_CALL)
-    around = trainer.steady(_dispatching, thresholds.DISPATCH_IN_LOOP if in_loop else thresholds.DISPATCH)
-    # Plain Python beside a small model is no flood of operators.
+    _, least_around, least_per_call = next(
+        row for row in thresholds.DISPATCH if row[0] <= (loop.share if loop else 0)
+    )
+    per_call, around = trainer.steady(_per_call, least_per_call), trainer.steady(_dispatching, least_around)
     if per_call is None or around is None or per_call < around * thresholds.PER_CALL:
         return None
     share = max(around, loop.share * (1 - (trainer.asleep or 0))) if loop else around
@@ -47,8 +48,12 @@ def _sampled(trainer: Stretch) -> Finding | None:
 
 
 def _per_call(one: Stretch) -> float:
+    operators = one.operators or {}
+    # In a stripped NumPy this row holds the large loops too, but those release the GIL.
+    held = one.gil(training=True)
+    in_numpy = min(operators.get(_NUMPY_CORE, 0.0), 1.0 if held is None else sum(held.values()))
     return one.as_wall(
-        sum(cores for name, cores in (one.operators or {}).items() if _PER_CALL.fullmatch(name))
+        in_numpy + sum(cores for name, cores in operators.items() if _PER_CALL.fullmatch(name))
     )
 
 

@@ -17,7 +17,9 @@ _IDLE = "idle"
 
 def resting_place(window: Window, reader: Reader) -> Hashable | None:
     """Equal for windows in which the training thread stayed in the same place, and None if it made progress."""
-    if any(row.self_ns and not _NO_PROGRESS.match(row.name) for row in window.native.operators):
+    operators = sum(row.self_ns > 0 and not _NO_PROGRESS.match(row.name) for row in window.native.operators)
+    # When a GPU's queue is full, the host spins inside whichever operator comes next.
+    if operators > any(gpu.used_by_process for gpu in window.gpus):
         return None
     wall: Counter[Site] = Counter()
     for row in window.python.stacks:

@@ -29,10 +29,10 @@ GIL_LOST = 0.25
 PYTHON = 0.30
 PYTHON_IN_ONE_FUNCTION = 0.20
 BLOCKED = 0.30
-DISPATCH = 0.55  # around operators, and not computing in them
-PER_CALL = 0.15  # the part of that which grows with the number of calls alone
-DISPATCH_IN_LOOP = 0.30  # the same two, where one function of the user's makes the calls
-PER_CALL_IN_LOOP = 0.07
+# The more of the time one function of the user's has, the less other evidence a flood of operators needs.
+# Rows of: that function's share, the share around operators, and the part of it that only calls explain.
+DISPATCH = ((0.50, 0.22, 0.04), (0.30, 0.30, 0.07), (0.0, 0.55, 0.15))
+PER_CALL = 0.15  # of the time around operators; with less, it is plain Python beside a small model
 SMALL_OPERATOR_NS = 15_000  # mean self time, where calls were traced
 SMALL_OPERATOR_CALLS = 1000  # in a step
 SMALL_OPERATOR_TRACED = 0.30
@@ -40,6 +40,8 @@ SMALL_OPERATOR_TRACED = 0.30
 # cpu_contention
 RUN_QUEUE = 0.35
 THROTTLED = 0.20
+CORES_USED = 0.7  # of its cores: a pool that gets these may have...
+SPARE_THREADS = 2.5  # ...this many busy threads for each
 OVERSUBSCRIBED = 1.3  # busy threads for each core
 
 # memory_growth
