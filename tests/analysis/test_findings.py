@@ -1,6 +1,7 @@
 """The findings on scripted windows. tests/cli/test_diagnose.py has real jobs."""
 
 import math
+import random
 import subprocess
 import sys
 
@@ -9,6 +10,8 @@ from hypothesis import given
 
 from opprofd.analysis.findings import diagnose
 from opprofd.analysis.history import History
+from opprofd.analysis.merge import is_repeated
+from opprofd.analysis.step_estimate import StepEstimator
 from opprofd.analysis.units import SECOND
 from opprofd.analysis.windows import add_reading
 from opprofd.protos.v1.common_pb2 import ROLE_WORKER
@@ -283,6 +286,32 @@ def test_any_windows_give_a_verdict_and_stay_unchanged(windows):
     assert verdict.outcome and verdict.headline
     assert all(0 <= finding.share <= 1 for finding in verdict.findings)
     assert [window.SerializeToString() for window in windows] == before
+
+
+def damage(message, chance):
+    """Puts impossible numbers in place of some true ones. Indices stay valid, as the file readers see to."""
+    for field, value in message.ListFields():
+        if field.name in ("stack", "stack_table", "stack_series", "labels", "role", "state"):
+            continue
+        if field.message_type:
+            for part in value if is_repeated(field) else [value]:
+                damage(part, chance)
+        elif chance.random() < 0.05 and field.type == field.TYPE_DOUBLE:
+            setattr(message, field.name, chance.choice([0, -1, math.inf, math.nan]))
+        elif chance.random() < 0.05 and field.type == field.TYPE_INT64:
+            setattr(message, field.name, chance.choice([0, 1, -1, -value, 2**50]))
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_impossible_figures_still_give_a_verdict(seed):
+    chance = random.Random(seed)
+    scripts = [EARLY, LATE, [plain(FOR_EVER)], [collective(FOR_EVER)], steps(healthy(200), 5) + LATE * 99]
+    windows = ranks(*chance.choices(scripts, k=chance.randint(1, 2)), seed=seed)
+    estimator = StepEstimator()
+    for window in on_gpu(windows, chance.random()) if seed % 2 else windows:
+        damage(window, chance)
+        estimator.update(window)
+    assert diagnose(windows).headline
 
 
 def test_numpy_is_not_imported():

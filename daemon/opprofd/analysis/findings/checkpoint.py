@@ -41,6 +41,10 @@ def _repeats(trainer: Stretch, saving: list[Window]) -> bool:
     """Whether it saved, trained and saved again."""
     marked = set(map(id, saving))
     trains = any(trainer.phases[phase] for phase in MODEL_PHASES)
+    # With no phases to show training in between, saving all through the time has to do.
+    throughout = not trains and trainer.steady(
+        lambda one: one.share(Activity.CHECKPOINT), thresholds.CHECKPOINT
+    )
     saves, since_save = 0, _SAMPLES_BETWEEN
     for window in trainer.windows:
         if marked and id(window) not in marked:
@@ -54,8 +58,10 @@ def _repeats(trainer: Stretch, saving: list[Window]) -> bool:
                 if site.activity is Activity.CHECKPOINT:
                     saves += since_save >= _SAMPLES_BETWEEN
                     since_save = 0
-                else:
-                    since_save += _SAMPLES_BETWEEN * (site.phase in MODEL_PHASES) if trains else 1
+                elif throughout or site.phase in MODEL_PHASES:
+                    since_save = _SAMPLES_BETWEEN
+                elif not trains:
+                    since_save += 1
         if saves >= thresholds.CHECKPOINT_REPEATS:
             return True
     # One save has two ends, so a third window that both saves and trains belongs to another.

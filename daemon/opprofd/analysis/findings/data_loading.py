@@ -69,4 +69,6 @@ def _input_sites(one: Stretch) -> Shares:
 def _asleep(one: Stretch) -> str:
     if one.asleep is None:
         return ""
+    if one.asleep < thresholds.IDLE_CPU:
+        return "the training thread computes there; it does not wait for I/O"
     return f"the training thread is asleep (I/O, sleep) for {format_share(one.asleep)} of the time"

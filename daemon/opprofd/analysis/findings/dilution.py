@@ -24,7 +24,7 @@ def signs_of_dilution(one: Stretch) -> Iterator[list[Reading]]:
     singles = [one.during([window]) for window in one.windows if window.duration_ns >= thresholds.STUB_NS]
 
     def reading(single: Stretch, share: float) -> Reading:
-        return Reading(single.windows[0], 1 / (share + _NOTABLE_LINE), math.inf)
+        return Reading(single.windows[0], 1 / (max(share, 0) + _NOTABLE_LINE), math.inf)
 
     for phase in MODEL_PHASES:
         if one.phases[phase]:

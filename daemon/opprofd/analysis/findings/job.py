@@ -18,7 +18,8 @@ class Job:
     def __init__(self, windows: Sequence[Window]) -> None:
         by_process: dict[ProcessKey, list[Window]] = defaultdict(list)
         for window in windows:
-            by_process[process_key(window)].append(window)
+            if window.duration_ns > 0:
+                by_process[process_key(window)].append(window)
         reader = Reader(_MOST_EACH)
         self.processes = [Stretch(own, reader) for own in by_process.values()]
         self.trainers = (

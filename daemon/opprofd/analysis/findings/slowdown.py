@@ -21,7 +21,7 @@ _CROWDED = "Look for what else began to use this host's cores, or changed the jo
 _SHAPES = " --trace adds the input shapes."
 # Ranks step together, so a few speak for all.
 _RANKS_TRIED = 3
-_NEW = 50
+_NEW = 20
 
 
 class Slowdown(NamedTuple):

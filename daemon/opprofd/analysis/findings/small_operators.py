@@ -19,6 +19,7 @@ _PER_CALL = re.compile(
     r"|(un)?squeeze|permute|detach|alias|resize_|resolve_(conj|neg)|result_type|to|item|_local_scalar_dense)"
     r"|\w+Backward\d|\((autograd|waiting for the GIL)\)|\(in (libtorch_cpu|libc10|libpaddle|libphi\w*)\)"
 )
+_UNSEEN = 0.01
 _NUMPY_CORE = "(in _multiarray_umath)"
 
 
@@ -28,9 +29,10 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
 
 def _sampled(trainer: Stretch) -> Finding | None:
     loop = plain_spot(trainer)
-    _, least_around, least_per_call = next(
-        row for row in thresholds.DISPATCH if row[0] <= (loop.share if loop else 0)
-    )
+    # The backward pass mirrors a loop of operators, beside which the optimizer's few calls vanish.
+    unrolled = trainer.phases["backward"] > thresholds.UNROLLED * max(trainer.phases["optimizer"], _UNSEEN)
+    in_loop = max(loop.share if loop else 0, thresholds.DISPATCH[1][0] * unrolled)
+    _, least_around, least_per_call = next(row for row in thresholds.DISPATCH if row[0] <= in_loop)
     per_call, around = trainer.steady(_per_call, least_per_call), trainer.steady(_dispatching, least_around)
     if per_call is None or around is None or per_call < around * thresholds.PER_CALL:
         return None

@@ -10,7 +10,7 @@ MIB = 2**20
 # Any verdict
 LEAST_OBSERVED_NS = 3 * SECOND
 STEADY = 1 / 3  # of its threshold, which a share must reach in each third of the time
-ONE_PLACE = 0.98  # all the time in one call says nothing of a step
+ONE_PLACE = 0.98  # all the time in one place says nothing of a step
 EXPLAINED = 0.3  # of a symptom's share, which its cause must have
 NOT_TRAINING = 0.5  # compiling or saving for this long hides what training is like
 GPU_KEPT_BUSY = 0.85  # utilization at which the host is not the limit
@@ -32,6 +32,7 @@ BLOCKED = 0.30
 # The more of the time one function of the user's has, the less other evidence a flood of operators needs.
 # Rows of: that function's share, the share around operators, and the part of it that only calls explain.
 DISPATCH = ((0.50, 0.22, 0.04), (0.30, 0.30, 0.07), (0.0, 0.55, 0.15))
+UNROLLED = 20  # times the optimizer's time in the backward pass: then the middle row is enough
 PER_CALL = 0.15  # of the time around operators; with less, it is plain Python beside a small model
 SMALL_OPERATOR_NS = 15_000  # mean self time, where calls were traced
 SMALL_OPERATOR_CALLS = 1000  # in a step
