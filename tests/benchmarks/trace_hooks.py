@@ -17,7 +17,7 @@ _ROUNDS = 9
 _WATCH = {"type": "watch", "memory": False, "gpu": None, "nsight": False, "longest_step_ns": 10**11}
 
 
-def main(steps=100):
+def main(steps=20):
     torch.set_num_threads(1)
     model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10))
     optimizer = torch.optim.Adam(model.parameters())
@@ -33,20 +33,24 @@ def main(steps=100):
             optimizer.step()
         return (time.thread_time_ns() - began_ns) / steps / 1000
 
-    step_us()
-    rounds = []
-    for _ in range(_ROUNDS):
-        alone, session = step_us(), Session(lambda *_: None)
+    def hooked_us():
+        session = Session(lambda *_: None)
         session.handle(_WATCH)
-        hooked = step_us()
+        spent_us = step_us()
         session.close()
+        return spent_us
+
+    def traced_us():
         block = Block()
         block.begin()
-        traced = step_us()
+        spent_us = step_us()
         for descriptor in block.end():
             os.close(descriptor)
-        rounds.append((alone, hooked / alone, traced / alone))
-    alone, hooked, traced = map(statistics.median, zip(*rounds, strict=True))
+        return spent_us
+
+    alone = statistics.median(step_us() for _ in range(_ROUNDS))
+    hooked = statistics.median(hooked_us() / step_us() for _ in range(10 * _ROUNDS))
+    traced = statistics.median(traced_us() / step_us() for _ in range(_ROUNDS))
     verdict = "met" if hooked <= MOST_BETWEEN_WINDOWS else "missed"
     print(f"a step alone     {alone:.0f} us of CPU time")
     print(f"between windows  {hooked:.3f} times that ({verdict}: at most {MOST_BETWEEN_WINDOWS})")

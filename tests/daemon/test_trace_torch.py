@@ -9,7 +9,6 @@ import pytest
 from opprofd.analysis.traces import Kind
 from opprofd.analysis.units import MS, SECOND
 from opprofd.daemon.sources.base import now_ns
-from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
 from tests.support.needs import need_module
 from tests.support.tracing import Tracing, calls_of, line_of, said
 
@@ -27,7 +26,9 @@ def test_a_window_equals_the_frameworks_own_and_changes_nothing(start_job):
     assert [line.split()[0] for line in output.splitlines()] == ["ready", "identical", "hooks", "calls"]
     assert said(job, "identical") == [True]
     assert said(job, "hooks") == [[0, False]]
-    assert {status.state for status in window.sources} == {SOURCE_STATE_OK}
+    assert [reason.split()[-1] for reason in tracing.reasons] == [
+        "mended"
+    ]  # PyTorch does not escape the quote
     assert (traced.steps, window.steps.traced.count) == (4, 4)
     assert 0 < traced.stall_ns < traced.cost_ns
 

@@ -42,3 +42,31 @@ class LogLevel:
         finally:
             if level.value == self._silent:  # or else the library has just read its own setting
                 level.value = before
+
+
+@contextlib.contextmanager
+def without_c_line(beginning: bytes) -> Iterator[None]:
+    """Drops a line that C code prints unconditionally. Whatever else C code prints meanwhile is passed on.
+
+    It swaps glibc's `stderr` stream and not the descriptor, which the job's children would inherit.
+    """
+    libc = ctypes.CDLL(None)
+    text, size = ctypes.c_void_p(), ctypes.c_size_t()
+    libc.open_memstream.restype = ctypes.c_void_p
+    is_glibc = hasattr(libc, "gnu_get_libc_version")  # elsewhere `stderr` is a constant
+    memory = libc.open_memstream(ctypes.byref(text), ctypes.byref(size)) if is_glibc else None
+    if memory is None:
+        yield
+        return
+    # Another thread may still be writing to the stream afterwards, so none of it is ever freed.
+    ctypes.pythonapi["Py_IncRef"](ctypes.py_object((text, size)))
+    stream = ctypes.c_void_p.in_dll(libc, "stderr")
+    real, stream.value = stream.value, memory
+    try:
+        yield
+    finally:
+        stream.value = real
+        libc.fflush(ctypes.c_void_p(memory))
+        for line in ctypes.string_at(text, size.value).splitlines(keepends=True):
+            if not line.startswith(beginning):
+                libc.fputs(line, stream)

@@ -18,7 +18,7 @@ from typing import Any, Callable, Iterator
 
 from ..cuda import cupti_refusal
 from ..guard import TracingError, uncompiled
-from ..libraries import LogLevel
+from ..libraries import LogLevel, without_c_line
 from ..lines import Watcher
 from ..patches import family
 from ..profiler import Profiler, in_use
@@ -26,6 +26,7 @@ from .base import COMPILER_FILE, USERS_PROFILER, Framework, Listener, Options
 
 _KINETO_LOG_LEVEL = "_ZN9libkineto6Logger14severityLevel_E"
 _KINETO_SILENT = 6
+_KINETO_THREAD_COMPLAINT = b"ERROR: External init callback must run in same thread"
 _C10_LOG_LEVEL = "FLAGS_caffe2_log_level"
 _C10_ERROR = 2
 _NO_GRAPH_TASK = -1
@@ -149,6 +150,8 @@ class Torch(Framework):
 
 
 class Kineto(Profiler):
+    _has_run = False
+
     class Ours:
         """Marks our profile objects."""
 
@@ -174,7 +177,11 @@ class Kineto(Profiler):
             modern = self._torch.__version__ >= "2.4"
             settings.update({"use_device": "cuda"} if modern else {"use_cuda": True})
         self._profile = type("profile", (base, self.Ours), {})(use_kineto=True, **settings)
-        with self._silenced():
+        # When it first starts, it complains to no effect unless this is the thread that imported PyTorch.
+        first, Kineto._has_run = not Kineto._has_run, True
+        with self._silenced(), without_c_line(
+            _KINETO_THREAD_COMPLAINT
+        ) if first else contextlib.nullcontext():
             self._profile._prepare_trace()
 
     def start(self) -> None:

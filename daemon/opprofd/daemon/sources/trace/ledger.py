@@ -68,7 +68,7 @@ class Ledger:
         elif capture.caveat:
             self.problem = (printable(capture.caveat), "")
         elif losses:
-            self.problem = (f"a trace had {losses[0].kind}", "")
+            self.problem = (f"a trace was not whole: {losses[0].kind}", "")
         elif capture.partial_reason:
             self.remark = cut_short
         elif capture.timed:
