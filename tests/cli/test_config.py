@@ -116,7 +116,13 @@ def test_our_keys_are_the_flags(load):
     config = load(
         {
             **{"duration": 90, "every": "5m", "for": 0.5, "rate": 20, "rank": [3, 0], "never-pause": True},
-            **{"trace": True, "trace_steps": 4, "max_overhead": "1%", "on_hang": None, "output": "o.opprof"},
+            **{
+                "trace": True,
+                "trace_steps": 4.0,
+                "max_overhead": "1%",
+                "on_hang": None,
+                "output": "o.opprof",
+            },
         }
     )
     sampling = {
@@ -149,6 +155,7 @@ def test_a_file_from_windows_means_the_same(load, encoding):
         ({"schedular": [1, 2]}, "schedular: unknown key (did you mean scheduler?)"),
         ({"\x1b[2J": 1}, "\\x1b[2J: unknown key"),
         ({"scheduler": [4, 4]}, "scheduler[1]: expected a whole number from 5"),
+        ({"scheduler": [1.5, 4]}, "scheduler[0]"),
         ({"scheduler": [True, 4]}, "scheduler[0]"),
         ({"scheduler": {"make_scheduler": {"kwargs": {"record": 1}}}}, "kwargs lacks closed, ready"),
         ({"scheduler": {"make_scheduler": {"module": "this"}}}, "make_scheduler.module"),

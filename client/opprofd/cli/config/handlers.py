@@ -19,7 +19,7 @@ from opprofd.protos.v1.window_pb2 import Window
 
 def output_path(value: Value) -> Path:
     """Relative to the working folder, as in Paddle and on the command line."""
-    return Path(os.path.expanduser(value.text()))
+    return Path(os.path.expanduser(value.file_name()))
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def read_on_trace_ready(value: Value) -> WindowFiles:
         raise call.spec.refuse("dir_name is missing", 'add "kwargs": {"dir_name": "traces"}')
     worker, worker_name = given.get("worker_name"), ""
     if worker is not None and worker.data not in (None, ""):
-        worker_name = worker.text()
+        worker_name = worker.file_name()
         if "/" in worker_name or len(worker_name.encode()) > WindowFiles.LONGEST_NAME_BYTES:
             raise worker.mismatch("a short name with no slash", "folders belong in dir_name")
     return _EXPORTERS[call.function](output_path(given["dir_name"]), worker_name, given["dir_name"].place)

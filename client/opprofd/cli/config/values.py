@@ -2,6 +2,8 @@
 
 import difflib
 import json
+import os
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -65,9 +67,9 @@ class Value:
         return self.data
 
     def count(self, least: int = 0) -> int:
-        if type(self.data) is not int or not least <= self.data <= LARGEST_COUNT:
+        if type(self.data) not in (int, float) or not least <= self.data <= LARGEST_COUNT or self.data % 1:
             raise self.mismatch(f"a whole number from {least} to {LARGEST_COUNT}")
-        return self.data
+        return int(self.data)
 
     def number(self) -> float:
         if type(self.data) not in (int, float) or not abs(self.data) <= LARGEST_COUNT:
@@ -77,9 +79,16 @@ class Value:
     def text(self) -> str:
         if not isinstance(self.data, str) or not self.data.strip():
             raise self.mismatch("text")
-        if not self.data.isprintable():
+        if re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", self.data):
             raise self.mismatch("text with no control characters", "in JSON a backslash is written \\\\")
         return self.data
+
+    def file_name(self) -> str:
+        try:
+            os.fsencode(self.text())
+        except UnicodeEncodeError:
+            raise self.mismatch("a name that this locale can spell", "set LC_ALL=C.UTF-8") from None
+        return self.text()
 
     def text_or_number(self) -> str:
         return self.text() if isinstance(self.data, str) else f"{self.number():.9f}".rstrip("0").rstrip(".")
