@@ -31,9 +31,10 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
     line = line_of(
         hottest({site: part for site, part in trainer.training.items() if site.phase != "backward"})
     )
-    if throttled:
+    # Only a quota gives a fraction of a core.
+    if throttled or (cores % 1 and (trainer.cpu or 0) >= thresholds.CORES_USED * cores):
         message, advice = f"{lead}: its cgroup's CPU quota throttles it", _QUOTA
-    elif cores and wanted > cores * thresholds.OVERSUBSCRIBED:
+    elif cores and wanted > max(cores, 1) * thresholds.OVERSUBSCRIBED:
         message, advice = f"{lead}: it has more busy threads than cores", _THREADS
     elif helper and sum(map(_wanted, job.helpers(trainer))) >= max(cores - wanted, 0) + thresholds.RUN_QUEUE:
         spot = hottest({site: part for site, part in helper.training.items() if site.activity not in WAITS})
