@@ -115,12 +115,12 @@ def _window(sequence, seen, rss_bytes, identity):
         python.phases.add(name=name, wall_ns=count * each_ns)
     python.stack_series.extend(draft.stacks.index(piece.stack) for piece in seen)
     python.series_start_unix_ns, python.series_duration_ns = window.start_unix_ns, INTERVAL_NS
-    window.native.SetInParent()
     for name, count in Counter(piece.operator for piece in seen if piece.operator).items():
         window.native.operators.add(
             name=name, samples=count, self_ns=count * each_ns, total_ns=count * each_ns
         )
-    window.sources.add(name="native", state=SOURCE_STATE_OK, duration_ns=INTERVAL_NS)
+    taken = sum(row.samples for row in window.native.operators)
+    window.sources.add(name="native", state=SOURCE_STATE_OK, duration_ns=INTERVAL_NS, samples=taken)
     host.observed_ns, host.user_cpu_ns = INTERVAL_NS, sum(row.self_ns for row in window.native.operators)
     host.threads.add(tid=tid, cpu_ns=host.user_cpu_ns, run_queue_ns=0)
     add_reading(host.rss_bytes, rss_bytes, INTERVAL_NS, window.start_unix_ns)

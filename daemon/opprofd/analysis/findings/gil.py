@@ -40,14 +40,13 @@ def _busy_threads(one: Stretch) -> dict[ThreadKey, Shares]:
 
 
 def _held_by_others(one: Stretch) -> float:
-    held = one.gil(training=False)
-    if held is not None:
-        return min(sum(held.values()), 1.0)
+    # The GIL is watched only now and then, so the threads' CPU time is asked too.
     interpreting = (one.operators or {}).get("(python)", 0.0) - (one.running or 0.0)
-    return min(sum(added(_busy_threads(one).values()).values()), interpreting, 1.0)
+    by_cpu = min(sum(added(_busy_threads(one).values()).values()), interpreting)
+    return min(max(sum((one.gil(training=False) or {}).values()), by_cpu), 1.0)
 
 
 def _lost(one: Stretch) -> float:
-    if one.asleep is None:
+    if one.running is None or one.asleep is None:
         return _held_by_others(one) - one.share(*WAITS)
     return one.asleep - one.share(*WAITS, Activity.COLLECTIVE)

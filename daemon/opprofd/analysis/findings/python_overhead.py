@@ -18,7 +18,21 @@ _WAITS = "Take the wait (a sleep, a lock, a file or a network call) out of the s
 
 
 def find(trainer: Stretch, job: Job) -> Finding | None:
+    if not trainer.training:
+        return _without_stacks(trainer)
     return _interprets(trainer) or _waits(trainer, job)
+
+
+def _without_stacks(trainer: Stretch) -> Finding | None:
+    share = trainer.steady(
+        lambda one: interpreting(one) - one.phases["data"], thresholds.PYTHON_WITHOUT_STACKS
+    )
+    if share is None:
+        return None
+    message = f"{format_share(share)} of the time goes to Python itself"
+    return finding(
+        "python_overhead", trainer, share, message, None, ["no stacks show in which line"], _INTERPRETS
+    )
 
 
 def _interprets(trainer: Stretch) -> Finding | None:

@@ -28,15 +28,17 @@ def resting_place(window: Window, reader: Reader) -> Hashable | None:
     if not wall:
         return _place_without_stacks(window)
     site, wall_ns = wall.most_common(1)[0]
-    # A polling loop moves between the lines of one function.
+    # A loop that spins moves between the lines of one function.
     function = site.path[:-1], function_of(site.line)
     if any(other.phase != site.phase and other.phase in MODEL_PHASES for other in wall):
         return None
     one_call = wall_ns >= thresholds.STILL * wall.total()
     if site.activity is not Activity.PLAIN:
         return (site.path, site.activity) if one_call else None
-    polls = has_operators(window) and all((s.path[:-1], function_of(s.line)) == function for s in wall)
-    return function if one_call or polls else None
+    spins = bool(window.native.operators) and all(
+        (s.path[:-1], function_of(s.line)) == function for s in wall
+    )
+    return function if one_call or spins else None
 
 
 def same_place(one: Hashable | None, other: Hashable | None) -> bool:

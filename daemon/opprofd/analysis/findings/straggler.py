@@ -58,4 +58,6 @@ def waiting(one: Stretch) -> float:
         collective, backward = one.phases["communication"], one.phases["backward"]
     if one.gpus:  # the host runs ahead of the collective, and spins wherever it next reads a result
         return min(collective + backward + synchronising(one), 1.0)
-    return collective + (backward if one.asleep is None else min(backward, max(one.asleep - collective, 0)))
+    if one.running is None or one.asleep is None:
+        return collective + backward
+    return collective + min(backward, max(one.asleep - collective, 0))

@@ -48,6 +48,7 @@ class Stretch:
         self.reader = reader
         self.host, self.process, self.rank = windows[-1].host, windows[-1].process, rank_of(windows[-1])
         self._weights = weights
+        self._whole: Stretch | None = None
 
     def during(self, windows: Sequence[Window]) -> "Stretch":
         return Stretch(windows, self.reader)
@@ -78,7 +79,11 @@ class Stretch:
             middle_ns = passed_ns + window.duration_ns * weight / 2
             parts[min(int(3 * middle_ns / max(total_ns, 1)), 2)].append((window, weight))
             passed_ns += window.duration_ns * weight
-        return [Stretch([w for w, _ in part], self.reader, [k for _, k in part]) for part in parts.values()]
+        thirds = [Stretch([w for w, _ in part], self.reader, [k for _, k in part]) for part in parts.values()]
+        for third in thirds:
+            # A copy, since a cycle would keep every window alive until the collector runs.
+            third._whole = Stretch(self.windows, self.reader, self._weights)
+        return thirds
 
     def steady(self, measure: Callable[["Stretch"], float], threshold: float) -> float | None:
         """The measure, if it reaches the threshold and is no single episode."""
@@ -120,6 +125,8 @@ class Stretch:
     def gil(self, *, training: bool) -> Shares | None:
         """Where the GIL was held, by the training thread or by the others."""
         observed_ns = self._total(lambda window: window.python.gil_observed_ns)
+        if not observed_ns and self._whole:  # the GIL is not watched in every window
+            return self._whole.gil(training=training)
         wall = self._wall(
             lambda window: (row for row in window.python.gil_stacks if row.training == training)
         )
@@ -194,7 +201,9 @@ class Stretch:
 
     @cached_property
     def asleep(self) -> float | None:
-        return None if self.running is None else max(1 - self.running - self.denied, 0.0)
+        if self.running is not None:
+            return max(1 - self.running - self.denied, 0.0)
+        return None if self.operators is None else max(1 - sum(self.operators.values()), 0.0)
 
     def as_wall(self, cores: float) -> float:
         """The wall time that some CPU time of the training thread took, on a machine that may be crowded."""
@@ -239,8 +248,10 @@ def has_operators(window: Window) -> bool:
     """Whether native samples were taken. A sleeping process has none, and that is a measurement."""
     if window.native.operators:
         return True
-    return window.HasField("native") and any(
-        source.name == "native" and source.state != SOURCE_STATE_OFF for source in window.sources
+    # A status that counts samples, beside no table, means that the subscriber left the table out.
+    return any(
+        source.name == "native" and source.state != SOURCE_STATE_OFF and not source.samples
+        for source in window.sources
     )
 
 

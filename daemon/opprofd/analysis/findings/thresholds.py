@@ -28,6 +28,7 @@ GIL_HELD = 0.30  # by other threads
 GIL_LOST = 0.25
 PYTHON = 0.30
 PYTHON_IN_ONE_FUNCTION = 0.20
+PYTHON_WITHOUT_STACKS = 0.50
 BLOCKED = 0.30
 # The more of the time one function of the user's has, the less other evidence a flood of operators needs.
 # Rows of: that function's share, the share around operators, and the part of it that only calls explain.
