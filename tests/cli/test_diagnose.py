@@ -149,7 +149,7 @@ class Attached:
 
 def test_on_hang_saves_the_stacks(start_job, tmp_path):
     job = CASES["polls"].start(start_job)
-    with Attached(job, tmp_path / "run.opprof", "--on-hang", "5s") as attached:
+    with Attached(job, tmp_path / "run.opprof", "--on-hang", "11s") as attached:
         attached.wait_for(lambda windows: any(window.dump_series for window in windows), "the saved stacks")
     job.finish()
     output = opprofd("diagnose", attached.path, code=HUNG).stdout

@@ -20,19 +20,19 @@ def diagnose_job(
 ) -> str:
     from opprofd.analysis.recording import RecordingWriter
     from opprofd.cli.displays import Display
-    from opprofd.cli.profiling import read_flags
+    from opprofd.cli.profiling import attach_or_join, read_flags
     from opprofd.cli.session import Interruptions, Session
     from opprofd.client import Fleet
 
     settings = read_flags(sampling, tracing, reporting).settings
     with Interruptions().from_signals() as interruptions:
-        attachment = client.attach(pids, settings, needs_subscriber=True)
+        attachment_id, joined = attach_or_join(client, pids, settings)
         if sys.stderr.isatty():
             note(f"watching for {format_ms(settings.duration_ns / MS)}; Ctrl-C judges what was seen so far")
         recording = RecordingWriter(reporting.output, reporting.force) if reporting.output else None
         session = Session(Fleet([client]), interruptions, recording)
         try:
-            error = session.follow_attachment(attachment.id, Display(), settings.duration_ns / SECOND)
+            error = session.follow_attachment(attachment_id, Display(), settings.duration_ns / SECOND, joined)
         finally:
             session.close()
         outcome = _show(session.report(), reporting)

@@ -79,7 +79,8 @@ def stall(team: Sequence[Stretch], job: Job, until_unix_ns: int) -> Stall | None
 
 def _idle(rest: Stretch) -> bool:
     cpu = rest.cpu if rest.cpu is not None else 1.0 if rest.asleep is None else 1 - rest.asleep
-    return cpu + rest.denied < thresholds.IDLE_CPU and (rest.gpu_busy or 0) < thresholds.IDLE_CPU
+    starved = rest.denied >= thresholds.RUN_QUEUE
+    return max(cpu, rest.gpu_busy or 0) < thresholds.IDLE_CPU and not starved
 
 
 def _in_one_function(rest: Stretch) -> bool:
