@@ -36,7 +36,8 @@ def test_a_window_equals_the_frameworks_own_and_changes_nothing(start_job):
     for call in traced.calls:
         ours[f"{call.operator} {call.shapes or '[]'}"] += call.cpu.count
     (theirs,) = said(job, "calls")
-    assert ours == {key: 4 * count for key, count in theirs.items() if "::" in key or "Backward" in key}
+    ranges = ("Optimizer.", 'a "quoted"')
+    assert ours == {key: 4 * count for key, count in theirs.items() if not key.startswith(ranges)}
 
     # An operator that makes no Python call still has its own line, and so have its two gradients.
     mixing = line_of(SCRIPT, "hidden @ self.mix")
