@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 
 import pytest
@@ -10,8 +11,9 @@ from opprofd.analysis.errors import UsageError
 from opprofd.client import Client
 from opprofd.daemon.policy import Policy
 from opprofd.daemon.rules import load_rules
-from tests.support.cli import Served
+from tests.support.cli import Served, opprofd, opprofd_json
 from tests.support.jobs import wait_until
+from tests.support.needs import need_root
 from tests.support.nvml import Gpu, StandIn
 
 
@@ -69,3 +71,61 @@ def test_a_bad_rule_is_refused_with_its_place(tmp_path, rule, words):
     with pytest.raises(UsageError) as caught:
         load_rules(rules_file(tmp_path, {"name": "r", **rule}), Policy())
     assert words in str(caught.value) and "rules.json" in caught.value.cause
+
+
+def start_ranks(start_job, word):
+    job = start_job("plain_ranks.py", 2, word, ready=2)
+    return job, [int(pid) for _, pid in sorted(re.findall(r"rank (\d) is (\d+)", job.stdout))]
+
+
+def profiled(client):
+    return {process.pid for attachment in client.attachments() for process in attachment.processes}
+
+
+def test_the_first_rank_on_a_gpu_brings_the_others(start_job, tmp_path):
+    word = secrets.token_hex(8)
+    job, ranks = start_ranks(start_job, word)
+    nvml = StandIn(tmp_path, Gpu(processes={ranks[0]: 2**30}))
+    rules = rules_file(tmp_path, {"name": "gpu", "gpu": True, "command": word})
+    with Served("--rules", rules, env=nvml.env) as daemon, Client(daemon.address) as client:
+        (attachment,) = wait_until(client.attachments, "the rule")
+    assert sorted(attachment.pids) == sorted(ranks)
+    job.finish()
+
+
+@pytest.mark.privileged
+def test_a_rules_user_holds_for_descendants_also_after_a_restart(start_job, tmp_path):
+    need_root()
+    word = secrets.token_hex(8)
+    job, ranks = start_ranks(start_job, word)
+    rules = rules_file(tmp_path, {"name": "mine", "user": 0, "command": word})
+    with Served("--rules", rules, state_dir=tmp_path / "state") as daemon, Client(daemon.address) as client:
+        wait_until(lambda: profiled(client) == {job.pid, *ranks}, "the whole job")
+        job.tell("change")
+        wait_until(lambda: profiled(client) == {job.pid, ranks[0]}, "the other user's rank to be let go")
+    with Served(state_dir=tmp_path / "state") as daemon, Client(daemon.address) as client:
+        windows = next(message.windows for message in client.stream() if len(message.windows) > 1)
+        assert {window.process.pid for window in windows} == profiled(client) == {job.pid, ranks[0]}
+    job.finish()
+
+
+def test_a_match_waits_for_a_place_and_commands_join_its_attachment(start_job, tmp_path):
+    word = secrets.token_hex(8)
+    rules = rules_file(tmp_path, {"name": "mine", "command": word})
+    with Served("--rules", rules, "--max-attachments", 1) as daemon, Client(daemon.address) as client:
+        first = start_job("crowd.py", 0, word)
+        wait_until(lambda: attached(client), "the rule")
+        second = start_job("crowd.py", 0, word)
+        wait_until(lambda: "could not attach" in daemon.log, "the limit")
+        first.finish()
+        attachment = wait_until(lambda: attached(client).get(second.pid), "the free place")
+
+        same_job = (second.pid, "--address", daemon.address, "-d", 1)
+        joined = opprofd("attach", *same_job, "--json", "-o", tmp_path / "joined.opprof")
+        assert attachment.id in joined.stderr
+        assert [process["pid"] for process in json.loads(joined.stdout)["processes"]] == [second.pid]
+        assert attachment.id in opprofd("diagnose", *same_job, code=None).stderr
+        assert "already profiled" in opprofd("attach", *same_job, "--rate", 5, code=1).stderr
+        assert [each.id for each in client.attachments()] == [attachment.id]
+        assert len(opprofd_json("report", daemon.state_dir)["processes"]) >= 1
+    second.finish()

@@ -51,16 +51,36 @@ def profile_job(
 ) -> tuple[Session, OpprofdError | None]:
     """Attaches and records until the end. The error, if the daemon failed midway, is to be raised after the summary."""
     settings = request.settings
-    attachment = client.attach(pids, settings, wait_for_python=wait_for_python, needs_subscriber=True)
+    attachment_id, joined = attach_or_join(client, pids, settings, wait_for_python)
     recording = _open_recording(request.reporting, f"pid-{pids[0]}")
     session = Session(Fleet([client]), interruptions, recording, request.on_trace_ready)
     try:
         with display() as shown:
             return session, session.follow_attachment(
-                attachment.id, shown, settings.duration_ns / SECOND or None
+                attachment_id, shown, settings.duration_ns / SECOND or None, joined
             )
     finally:
         session.close()
+
+
+def attach_or_join(
+    client: Client, pids: Sequence[int], settings: Settings, wait_for_python: bool = False
+) -> tuple[str, bool]:
+    """The attachment's id, and whether it is one that the daemon had already."""
+    try:
+        return client.attach(pids, settings, wait_for_python=wait_for_python, needs_subscriber=True).id, False
+    except OpprofdError as error:
+        asks_for_more = any(field.name != "duration_ns" for field, _ in settings.ListFields())
+        if type(error) is not OpprofdError or client.daemon or asks_for_more:
+            raise
+        for attachment in client.attachments():
+            held = {*attachment.pids, *(process.pid for process in attachment.processes)}
+            if held >= set(pids) and not attachment.settings.HasField("every_ns"):
+                note(
+                    f"opprofd: joining attachment {attachment.id}, which has this job already and will go on"
+                )
+                return attachment.id, True
+        raise
 
 
 def _open_recording(reporting: Reporting, name: str) -> RecordingWriter | None:

@@ -87,13 +87,13 @@ class Session:
         self._down: set[str] = set()
 
     def follow_attachment(
-        self, attachment_id: str, display: Display, duration_s: float | None
+        self, attachment_id: str, display: Display, duration_s: float | None, joined: bool = False
     ) -> OpprofdError | None:
-        """Until it ends. Returns why, if it was the daemon that failed."""
+        """Until it ends; one that was only `joined` is left running. Returns why, if it was the daemon that failed."""
         self._display = display
         node, detaching = self._fleet.nodes[0], False
         give_up_s = time.monotonic() + (duration_s or float("inf"))
-        self._fleet.follow(attachment_id)
+        self._fleet.follow(attachment_id, from_start=not joined)
         while not self.end_reason and self._interruptions.count < 2:
             error = node.error  # read first: whatever came before the failure is then already in the queue
             if not self._step() and error:
@@ -104,7 +104,11 @@ class Session:
                         if node.client.daemon
                         else error
                     )
-            if self._interruptions.count and not detaching:
+            if joined:
+                # However short the duration, there must be a window to show.
+                if self._interruptions.count or (self._verdicts and time.monotonic() > give_up_s):
+                    break
+            elif self._interruptions.count and not detaching:
                 detaching = True
                 threading.Thread(target=self._detach, args=(attachment_id,), daemon=True).start()
         return None

@@ -102,9 +102,11 @@ class Fleet:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def follow(self, attachment_id: str = "", parts: Sequence[Part.ValueType] = ()) -> None:
+    def follow(
+        self, attachment_id: str = "", parts: Sequence[Part.ValueType] = (), from_start: bool = False
+    ) -> None:
         """Starts streaming from every node, for `next_update`. Each window comes once, also after a reconnection."""
-        started_ns = time.time_ns()
+        started_ns = None if from_start else time.time_ns()
         for node in self.nodes:
             threading.Thread(
                 target=self._follow, args=(node, attachment_id, parts, started_ns), daemon=True
@@ -169,13 +171,13 @@ class Fleet:
         self.close()
 
     def _follow(
-        self, node: Node, attachment_id: str, parts: Sequence[Part.ValueType], started_ns: int
+        self, node: Node, attachment_id: str, parts: Sequence[Part.ValueType], started_ns: int | None
     ) -> None:
         latest_ns = 0
         while not self._closed.is_set():
             try:
                 node.synchronize()
-                first_ns = 0 if attachment_id else started_ns + node.clock_offset_ns
+                first_ns = 0 if started_ns is None else started_ns + node.clock_offset_ns
                 node.up, node.error = True, None
                 for message in node.client.stream(
                     attachment_id, parts, max(first_ns, latest_ns - _RESUME_MARGIN_NS)

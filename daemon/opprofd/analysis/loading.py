@@ -113,8 +113,9 @@ def _labelled(argument: str) -> list[_Input]:
 def _files_at(path: Path) -> list[Path]:
     if not os.path.isdir(path):
         return [path]
-    for folder in (path, path / "history"):  # the second is a daemon's, in its state folder
-        if files := sorted(f for f in folder.glob("*") if f.name.endswith(_IN_FOLDERS) and f.is_file()):
+    # A daemon's state folder also holds JSON that is no trace.
+    for folder, suffixes in ((path / "history", (SUFFIX,)), (path, _IN_FOLDERS)):
+        if files := sorted(f for f in folder.glob("*") if f.name.endswith(suffixes) and f.is_file()):
             return files
     raise NotFoundError(f"there is no recording or trace file in {path}", _WHAT_WE_READ)
 

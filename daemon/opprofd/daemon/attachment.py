@@ -36,8 +36,10 @@ class Surroundings:
     """What an attachment needs of its daemon."""
 
     budget: Budget
+    covers: Callable[[Target], bool]
+    """Whether this process's user and cgroup may be profiled. Both can change."""
     admit: Callable[[Target], bool]
-    """Whether this process may be profiled, and by this attachment."""
+    """Whether there is room for this process, and no other attachment has it."""
     publish: Callable[[service_pb2.StreamWindowsResponse], None]
 
 
@@ -106,12 +108,14 @@ class Attachment:
         if not self._sampling:
             if not self._follow_until(interval.start_ns):
                 return False
+            self._release_uncovered()
             self._sampling = True
             for recorder in self._recorders.values():
                 recorder.start()
         return self._follow_until(interval.end_ns)
 
     def _end_interval(self, interval: Interval) -> None:
+        self._release_uncovered()
         self._sampling = not interval.then_pause
         busy = {recorder for recorder, cut in self._cuts if not cut.done()}
         for turn, recorder in enumerate(self._recorders.values()):
@@ -121,10 +125,9 @@ class Attachment:
                 self._cut(recorder, last=False)
         sequence, self._sequence = self._sequence, self._sequence + 1
         deadline_ns = now_ns() + _CUT_PATIENCE_NS
-        while (
-            futures.wait([cut for _, cut in self._cuts], _TICK_NS / SECOND).not_done
-            and now_ns() < deadline_ns
-        ):
+        waiting = True
+        while waiting and now_ns() < deadline_ns:
+            waiting = bool(futures.wait([cut for _, cut in self._cuts], _TICK_NS / SECOND).not_done)
             self._follow_job(0)
         self._publish(sequence)
 
@@ -136,8 +139,8 @@ class Attachment:
 
     def _follow_job(self, wait_ns: int) -> None:
         for target in self._exits.wait(wait_ns):
-            self._cut(self._recorders.pop(target), last=True)
-        for target in filter(self._daemon.admit, self._watcher.poll()):
+            self._release(target)
+        for target in filter(self._daemon.admit, filter(self._daemon.covers, self._watcher.poll())):
             settings = self.spec.settings
             rate_hz = settings.rate_hz if settings.HasField("rate_hz") else None
             self._recorders[target] = Recorder(target, self._sources.of(target), self._daemon.budget, rate_hz)
@@ -145,12 +148,22 @@ class Attachment:
             if self._sampling:
                 self._recorders[target].start()
         while not self._trace_requests.empty():
+            self._release_uncovered()
             if self._sources.begin_tracing():
                 for target, recorder in self._recorders.items():
                     recorder.add(self._sources.trace_source(target))
             self._sources.request_trace(*self._trace_requests.get())
         if not self._recorders and self._watcher.finished():
             self.stop(JOB_ENDED)
+
+    def _release_uncovered(self) -> None:
+        for target in self.targets():
+            if not self._daemon.covers(target):
+                self._release(target)
+
+    def _release(self, target: Target) -> None:
+        if recorder := self._recorders.pop(target, None):
+            self._cut(recorder, last=True)
 
     def _cut(self, recorder: Recorder, last: bool) -> None:
         header = Window(host=self.spec.host, attachment_id=self.spec.id, sequence=self._sequence, last=last)
@@ -170,6 +183,8 @@ class Attachment:
                 message.dropped_windows += 1
             else:
                 message.windows.append(cut.result())
+                # Its own stacks may have just revealed the role.
+                message.windows[-1].process.CopyFrom(recorder.target.process)
         self._cuts = late
         if end_reason:
             message.dropped_windows += len(late)
@@ -177,10 +192,11 @@ class Attachment:
 
     def _finish(self) -> None:
         try:
-            while self._recorders:
-                self._cut(self._recorders.pop(next(iter(self._recorders))), last=True)
+            for target in self.targets():
+                self._release(target)
             futures.wait([cut for _, cut in self._cuts], _LAST_CUT_PATIENCE_S)
             self._exits.close()
             self._sources.close()
+            self._watcher.poll()  # for the roles
         finally:
             self._publish(self._sequence, self._end_reason)

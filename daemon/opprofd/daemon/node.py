@@ -13,7 +13,7 @@ from opprofd.daemon.attachment import Attachment, Surroundings
 from opprofd.daemon.audit import Audit
 from opprofd.daemon.budget import Budget
 from opprofd.daemon.inspection.dump import dump_processes
-from opprofd.daemon.policy import Policy
+from opprofd.daemon.policy import ANYONE, Policy
 from opprofd.daemon.publisher import Publisher, Sink
 from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.job_sources import JobSources
@@ -35,6 +35,7 @@ class Entry:
     request: service_pb2.AttachRequest
     roots: list[Target]
     who: str
+    owners: Policy
     ended: threading.Event = field(default_factory=threading.Event)
 
 
@@ -67,9 +68,13 @@ class Node:
         }
 
     def attach(
-        self, request: service_pb2.AttachRequest, who: str, resumed: service_pb2.Attachment | None = None
+        self,
+        request: service_pb2.AttachRequest,
+        who: str,
+        owners: Policy = ANYONE,
+        resumed: service_pb2.Attachment | None = None,
     ) -> service_pb2.Attachment:
-        """`resumed` is what the attachment was before the daemon restarted."""
+        """`owners` confines the job's descendants too. `resumed` is what it was before the daemon restarted."""
         with self._lock:
             self._check(request)
             settings = service_pb2.Settings()
@@ -90,8 +95,8 @@ class Node:
                 start_unix_ns=resumed.start_unix_ns if resumed else now_ns(),
             )
             roots = [Target(pid) for pid in request.pids]
-            attachment = self._assemble(spec, watcher)
-            self._entries[spec.id] = Entry(attachment, request, roots, who)
+            attachment = self._assemble(spec, watcher, owners)
+            self._entries[spec.id] = Entry(attachment, request, roots, who, owners)
         self.audit.record(
             "resume" if resumed else "attach",
             who,
@@ -160,10 +165,6 @@ class Node:
             raise UnreachableError(DAEMON_STOPPING, "try again once it has restarted")
         if not request.pids or min(request.pids) <= 0:
             raise UsageError("a process id is a number above zero", "list the candidates with `opprofd ps`")
-        if len(self._entries) >= self.policy.max_attachments:
-            raise LimitError(
-                f"the daemon has {len(self._entries)} attachments", "detach one, or raise --max-attachments"
-            )
         attached = self.attachment_ids_by_pid()
         for pid in request.pids:
             self.policy.require_covered(pid)
@@ -172,8 +173,15 @@ class Node:
                     f"process {pid} is already profiled, as attachment {attached[pid]}",
                     "watch it with `opprofd top`, or end that with `opprofd detach`",
                 )
+        if len(self._entries) >= self.policy.max_attachments:
+            raise LimitError(
+                f"the daemon has {len(self._entries)} attachments", "detach one, or raise --max-attachments"
+            )
 
-    def _assemble(self, spec: service_pb2.Attachment, watcher: JobWatcher) -> Attachment:
+    def _assemble(self, spec: service_pb2.Attachment, watcher: JobWatcher, owners: Policy) -> Attachment:
+        def covers(target: Target) -> bool:
+            return self.policy.covers(target.pid) and owners.covers(target.pid)
+
         def trace_on_slow() -> None:
             if spec.id in self._entries:
                 self.trace([spec.id], "--on-slow")
@@ -183,14 +191,15 @@ class Node:
         )
         publisher = Publisher(triggers, [self._store, self._retire, *self.sinks, self._confirm_end])
         sources = JobSources(spec.settings, self.storage.add_events)
-        return Attachment(spec, watcher, sources, Surroundings(self.budget, self._admit, publisher.publish))
+        surroundings = Surroundings(self.budget, covers, self._admit, publisher.publish)
+        return Attachment(spec, watcher, sources, surroundings)
 
     def _admit(self, target: Target) -> bool:
         profiled = {
             (other.pid, other.start_ticks) for entry in self.entries() for other in entry.attachment.targets()
         }
         is_free = (target.pid, target.start_ticks) not in profiled
-        return is_free and len(profiled) < self.policy.max_processes and self.policy.covers(target.pid)
+        return is_free and len(profiled) < self.policy.max_processes
 
     def _store(self, message: service_pb2.StreamWindowsResponse) -> None:
         self.storage.add(list(message.windows))

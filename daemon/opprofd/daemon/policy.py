@@ -72,3 +72,6 @@ class Policy:
             raise DeniedError(
                 "this daemon does not trace", "start it with --allow-trace, or go without --trace"
             )
+
+
+ANYONE = Policy()

@@ -1,6 +1,7 @@
 """What happens to an attachment's interval on its way out: triggers, then the verdict, then everyone gets it."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ Sink = Callable[[StreamWindowsResponse], object]
 _VERDICT_CORES = 0.005
 _YOUNG_INTERVALS = 8  # a new attachment is being watched, and has little to go through
 _LONGEST_VERDICT_GAP_S = 30
+MAX_BACKLOG = 64
 
 
 class Publisher:
@@ -34,8 +36,16 @@ class Publisher:
         self._verdict_due_s = 0.0
         self._intervals = 0
         self._thread = ThreadPoolExecutor(1, "publisher")
+        self._places = threading.Semaphore(MAX_BACKLOG)
+        self._dropped_windows = 0
 
     def publish(self, message: StreamWindowsResponse) -> None:
+        """Behind a disk that hangs, intervals are dropped, and the next one that goes out says so."""
+        if not (self._places.acquire(blocking=False) or message.end_reason):
+            self._dropped_windows += len(message.windows) + message.dropped_windows
+            return
+        message.dropped_windows += self._dropped_windows
+        self._dropped_windows = 0
         self._thread.submit(self._deliver, message)
         if message.end_reason:
             self._thread.shutdown(wait=False)
@@ -46,6 +56,7 @@ class Publisher:
                 step(message)
             except Exception:
                 log.exception("publishing an interval of attachment %s failed", message.attachment_id)
+        self._places.release()
 
     def _judge(self, message: StreamWindowsResponse) -> None:
         for window in message.windows:

@@ -4,17 +4,19 @@ import asyncio
 import logging
 import re
 import time
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from opprofd.analysis.errors import OpprofdError, UsageError
+from opprofd.analysis.errors import LimitError, OpprofdError, UsageError
 from opprofd.analysis.settings import Time, make_settings
 from opprofd.analysis.text import read_text
 from opprofd.daemon.inspection.candidates import list_candidates
 from opprofd.daemon.node import Node
 from opprofd.daemon.policy import Policy, cgroup_path, user_id
+from opprofd.daemon.targets import procfs
 from opprofd.protos.v1.inspect_pb2 import Candidate
 from opprofd.protos.v1.service_pb2 import AttachRequest, Settings
 
@@ -65,9 +67,8 @@ class Rule:
     gpu: bool
     settings: Settings
 
-    def matches(self, candidate: Candidate) -> bool:
-        pid = candidate.process.pid
-        if (self.gpu and not candidate.gpu_uuids) or not self.owners.covers(pid):
+    def matches(self, pid: int, uses_gpu: bool) -> bool:
+        if (self.gpu and not uses_gpu) or not self.owners.covers(pid):
             return False
         return self.command is None or bool(self.command.search(_command_line(pid)))
 
@@ -123,6 +124,7 @@ class RuleWatcher:
         self._rules = rules
         self._node = node
         self._handled: set[tuple[int, int]] = set()
+        self._waiting: set[tuple[int, int]] = set()
 
     async def run(self) -> None:
         while True:
@@ -139,26 +141,42 @@ class RuleWatcher:
         keys = {pid: (pid, candidate.process.start_ticks) for pid, candidate in candidates.items()}
         attached = self._node.attachment_ids_by_pid()
         self._handled = {key for pid, key in keys.items() if pid in attached or key in self._handled}
-        matched = {
-            pid: rule
-            for pid, candidate in candidates.items()
-            if keys[pid] not in self._handled and self._node.policy.covers(pid)
-            if (rule := next((rule for rule in self._rules if rule.matches(candidate)), None))
-        }
-        # Ranks that one launcher started are one job; a descendant of a match comes with its ancestor.
-        jobs: dict[tuple[str, int], list[int]] = {}
+        # Ranks reach their GPUs one after another, and the first speaks for all.
+        on_gpu = {_job_of(candidate) for candidate in candidates.values() if candidate.gpu_uuids}
+        matched: dict[int, Rule] = {}
+        for pid, candidate in candidates.items():
+            if keys[pid] not in self._handled and self._node.policy.covers(pid):
+                uses_gpu = _job_of(candidate) in on_gpu
+                if rule := next((rule for rule in self._rules if rule.matches(pid, uses_gpu)), None):
+                    matched[pid] = rule
+        jobs: dict[tuple[str, Hashable], list[int]] = {}
         for pid, rule in matched.items():
-            process = candidates[pid].process
-            parent = process.parent_pid
-            if parent not in matched and keys.get(parent) not in self._handled:
-                jobs.setdefault((rule.name, parent if process.HasField("rank") else pid), []).append(pid)
+            # A descendant of a match comes with its ancestor.
+            parent = keys.get(candidates[pid].process.parent_pid)
+            if parent not in self._handled and matched.keys().isdisjoint(_ancestors(pid)):
+                jobs.setdefault((rule.name, _job_of(candidates[pid])), []).append(pid)
+        waited, self._waiting = self._waiting, set()
         for pids in jobs.values():
-            self._handled.update(keys[pid] for pid in pids)
-            self._attach(matched[pids[0]], pids)
+            rule, job = matched[pids[0]], {keys[pid] for pid in pids}
+            try:
+                request = AttachRequest(pids=pids, settings=rule.settings)
+                self._node.attach(request, f"rule {rule.name}", rule.owners)
+            except OpprofdError as error:
+                if not job <= waited:
+                    log.warning("rule %s could not attach to %s: %s", rule.name, pids, error)
+                if isinstance(error, LimitError):  # tried again, since a place may come free
+                    self._waiting |= job
+                    continue
+            self._handled |= job
         return time.thread_time() - began_s
 
-    def _attach(self, rule: Rule, pids: list[int]) -> None:
-        try:
-            self._node.attach(AttachRequest(pids=pids, settings=rule.settings), f"rule {rule.name}")
-        except OpprofdError as error:
-            log.warning("rule %s could not attach to %s: %s", rule.name, pids, error)
+
+def _job_of(candidate: Candidate) -> Hashable:
+    """The same for the ranks that one launcher started with one script."""
+    process = candidate.process
+    return (process.parent_pid, process.name) if process.HasField("rank") else process.pid
+
+
+def _ancestors(pid: int) -> Iterator[int]:
+    while (stat := procfs.read_stat(pid)) is not None and (pid := stat.parent_pid):
+        yield pid

@@ -13,6 +13,7 @@ import msgspec
 
 from opprofd.analysis.errors import OpprofdError, UsageError
 from opprofd.daemon.node import Node
+from opprofd.daemon.policy import Policy
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1 import service_pb2
 
@@ -53,6 +54,7 @@ class _Saved(msgspec.Struct):
     request: bytes
     start_ticks: list[int]
     who: str
+    owners: Policy
 
 
 class _SavedList(msgspec.Struct):
@@ -85,7 +87,7 @@ class SavedAttachments:
                 request.settings.ClearField("trace")
             try:
                 if request.pids:
-                    self._node.attach(request, saved.who, resumed=earlier)
+                    self._node.attach(request, saved.who, saved.owners, resumed=earlier)
             except OpprofdError as error:
                 log.warning("attachment %s was not resumed: %s", earlier.id, error)
         self._node.on_change = self._save
@@ -93,7 +95,10 @@ class SavedAttachments:
 
     def _load(self) -> list[_Saved]:
         try:
-            saved = msgspec.json.decode(self._path.read_bytes(), type=_SavedList)
+            with open(os.open(self._path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+                if os.fstat(file.fileno()).st_uid != os.geteuid():  # the folder's group may write in it
+                    raise PermissionError("it belongs to another user")
+                saved = msgspec.json.decode(file.read(), type=_SavedList)
         except FileNotFoundError:
             return []
         except (OSError, msgspec.DecodeError) as error:
@@ -109,6 +114,7 @@ class SavedAttachments:
                     entry.request.SerializeToString(),
                     [root.start_ticks for root in entry.roots],
                     entry.who,
+                    entry.owners,
                 )
                 for entry in self._node.entries()
             ]
@@ -116,7 +122,9 @@ class SavedAttachments:
                 return
             draft = self._path.with_suffix(".new")
             try:
-                draft.write_bytes(msgspec.json.encode(_SavedList(_boot_id(), attachments)))
+                draft.unlink(missing_ok=True)
+                with draft.open("xb") as file:
+                    file.write(msgspec.json.encode(_SavedList(_boot_id(), attachments)))
                 draft.replace(self._path)
             except OSError as error:
                 log.warning("attachments will not resume after a restart: %s: %s", draft, error.strerror)
