@@ -1,10 +1,12 @@
 import os
 import signal
+import subprocess
 
 import psutil
 import pytest
 
-from tests.support.cli import opprofd, opprofd_json, source
+from tests.support.cli import OPPROFD, opprofd, opprofd_json, source
+from tests.support.jobs import PATIENCE_S
 from tests.support.running import Running
 
 INTERFACE_KEYS = {
@@ -38,6 +40,17 @@ def test_without_a_terminal_it_prints_plain_text_and_says_where_it_saved(start_j
     assert "\x1b" not in result.stdout
     assert all(words in result.stdout for words in ("OPERATOR", "matmul", "YOUR CODE", "multiply"))
     assert os.path.isfile(result.stderr.split("saved ")[1].strip())
+
+
+def test_it_ends_when_the_reader_of_its_pipe_has_gone(start_job):
+    job = start_job("numpy_loop.py")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*OPPROFD, "attach", str(job.pid)], stdin=subprocess.DEVNULL, **pipes) as attach:
+        assert attach.stdout.readline().startswith(b"opprofd")
+        attach.stdout.close()
+        attach.wait(PATIENCE_S)
+        assert b"Traceback" not in attach.stderr.read()
+    job.finish()
 
 
 @pytest.mark.parametrize("ending", ["SIGINT", "SIGTERM", "the job's exit", "the job's death"])

@@ -29,15 +29,8 @@ def test_the_screen_fits_80_by_24_turns_its_pages_and_ends_in_the_summary(start_
 
         return wait_until(shown, words)
 
-    tmux(
-        "new-session",
-        "-d",
-        "-x",
-        "80",
-        "-y",
-        "24",
-        f"{' '.join(OPPROFD)} attach {job.pid}; echo code $?; cat",
-    )
+    tmux("new-session", "-d", "-x", "80", "-y", "24", "HISTFILE= bash --norc")
+    tmux("send-keys", f"{' '.join(OPPROFD)} attach {job.pid}", "Enter")
     try:
         lines = screen_with("aten::mm", "YOUR CODE", "torch_mlp.py:", "backward", "q quit").splitlines()
         assert lines[0].startswith(f"opprofd  pid {job.pid}") and "lost" in lines[0]
@@ -45,6 +38,12 @@ def test_the_screen_fits_80_by_24_turns_its_pages_and_ends_in_the_summary(start_
         for key, words in {"s": "STACKS", "r": "worker  ", "?": "KEYS", "o": "OPERATOR"}.items():
             tmux("send-keys", key)
             screen_with(words)
+        tmux("send-keys", "C-z")
+        screen_with("Stopped")
+        tmux("send-keys", "bg; sleep 1; echo back$((1))", "Enter")
+        assert "q quit" not in screen_with("back1")
+        tmux("send-keys", "fg; echo code $?", "Enter")
+        screen_with("q quit")
         tmux("send-keys", "q")
         screen_with("saved ", "code 0")
     finally:

@@ -2,6 +2,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opprofd.daemon.budget import TRAINER_PACES, WORKER_PACES, Budget
+from opprofd.daemon.recorder import Recorder
+from opprofd.daemon.sources.python_stacks import PythonSource
+from opprofd.daemon.targets.target import Target
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER
+from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
+from opprofd.protos.v1.window_pb2 import Window
 
 
 def settle(budget, full_costs):
@@ -28,3 +34,22 @@ def test_a_cheap_job_keeps_its_rates_and_a_dear_one_gets_them_back_when_it_ends(
     assert budget.pace(True).plan.python_hz < 10
     budget.forget("crowd")
     assert budget.pace(True) == TRAINER_PACES[0]
+
+
+def test_once_brief_workers_have_used_the_reserve_a_new_one_goes_without_stacks(start_job):
+    job = start_job("numpy_loop.py")
+    budget = Budget()
+
+    def python_status(role, rate_hz=None):
+        target = Target(job.pid)
+        target.process.role = role
+        recorder = Recorder(target, [PythonSource(target)], budget, rate_hz)
+        recorder.start()
+        return recorder.cut(Window(last=True), go_on=False).result().sources[0]
+
+    assert python_status(ROLE_WORKER).method == "py-spy"
+    budget.spent_on_brief_worker(60)
+    left_out = python_status(ROLE_WORKER)
+    assert left_out.state == SOURCE_STATE_OFF and "CPU budget" in left_out.reason
+    assert python_status(ROLE_TRAINER).method == python_status(ROLE_WORKER, rate_hz=50).method == "py-spy"
+    job.finish()

@@ -1,6 +1,7 @@
 """What is shown while profiling goes on: a live screen, plain text, JSON lines, or nothing."""
 
 import contextlib
+import select
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -73,6 +74,9 @@ class _Plain(_Paced):
 
         super().__init__()
         self._console, self._print = make_console(), print_summary
+
+    def refresh(self, report: Callable[[], Report], changed: bool) -> bool:
+        return not _reader_has_gone() and super().refresh(report, changed)
 
     def _draw(self, report: Report) -> bool:
         if report.processes:
@@ -161,6 +165,15 @@ def open_display(
         display = Display() if json else _Plain()
     yield display
     display.finish()
+
+
+def _reader_has_gone() -> bool:
+    """As `head` does. The next write would tell, but that may be half a minute away."""
+    if sys.platform != "linux":
+        return False
+    poll = select.poll()
+    poll.register(1, 0)
+    return any(events & select.POLLERR for _, events in poll.poll(0))
 
 
 def _can_draw_on(on_stderr: bool) -> bool:

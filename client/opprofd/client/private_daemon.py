@@ -1,5 +1,6 @@
 """A daemon of our own, on a Unix socket, that lives no longer than this process."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -12,6 +13,20 @@ _LONGEST_FOLDER = 70  # a socket's whole path must fit in 108 bytes
 _SHUTDOWN_S = 20
 
 
+def _make_folder() -> str:
+    """In the first place that has room: a full disk is among the reasons to look at a job."""
+    for parent in filter(None, (os.getenv("TMPDIR"), "/tmp", "/dev/shm", "/var/tmp")):
+        if len(parent := os.path.abspath(parent)) < _LONGEST_FOLDER:
+            with contextlib.suppress(OSError):
+                with tempfile.TemporaryFile(dir=parent, buffering=0) as probe:
+                    probe.write(b"room?")
+                return tempfile.mkdtemp(prefix="opprofd-", dir=parent)
+    raise OpprofdError(
+        "there is no temporary folder with room for the daemon's socket",
+        "set TMPDIR to a short path that you can write in",
+    )
+
+
 class PrivateDaemon:
     """Starts at once and gets ready in the background, while the caller loads its own modules."""
 
@@ -20,12 +35,9 @@ class PrivateDaemon:
             raise OpprofdError(
                 "processes can be profiled only on Linux", "use --address to reach a daemon there"
             )
-        parent = tempfile.gettempdir()
-        self._folder = tempfile.mkdtemp(
-            prefix="opprofd-", dir=parent if len(parent) < _LONGEST_FOLDER else "/tmp"
-        )
+        self._folder = _make_folder()
         self.address = f"unix:{self._folder}/socket"
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed in close()
+        self._log = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 - closed in close()
         search_path = os.pathsep.join(
             map(os.path.abspath, filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep)))
         )

@@ -1,6 +1,7 @@
 """One CPU budget for the whole daemon, held by sampling less: workers first, trainers after."""
 
 import threading
+import time
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +12,9 @@ _FULL = Plan()
 _ONE_TRAINER_CORES = 0.10
 _EXTRA_TRAINER_CORES = 0.04
 _MOST_CORES = 0.35
+# Starting py-spy costs the same at any rate, so workers that come and go draw on a reserve instead.
+_RESERVE_CPU_S = 5.0
+_RESERVE_SHARE = 0.3
 
 
 class Pace(NamedTuple):
@@ -59,6 +63,7 @@ class Budget:
         self._lock = threading.Lock()
         self._spenders: dict[Hashable, _Spender] = {}
         self._paces: tuple[Pace, Pace] | None = None
+        self._reserve_full_at_s = 0.0
 
     @property
     def cores(self) -> float:
@@ -79,6 +84,16 @@ class Budget:
                 spender.cores = (cores + earlier.cores) / 2
             self._spenders[who] = spender
             self._paces = None
+
+    def spent_on_brief_worker(self, cpu_s: float) -> None:
+        with self._lock:
+            self._reserve_full_at_s = max(self._reserve_full_at_s, time.monotonic()) + self._refill_s(cpu_s)
+
+    def affords_new_worker(self) -> bool:
+        return self._reserve_full_at_s - time.monotonic() < self._refill_s(_RESERVE_CPU_S)
+
+    def _refill_s(self, cpu_s: float) -> float:
+        return cpu_s / (_RESERVE_SHARE * self.cores)
 
     def forget(self, who: Hashable) -> None:
         with self._lock:

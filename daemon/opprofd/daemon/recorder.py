@@ -8,6 +8,7 @@ from functools import partial
 
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.step_estimate import StepEstimator
+from opprofd.analysis.units import SECOND
 from opprofd.analysis.windows import Draft
 from opprofd.daemon.budget import Budget, Pace
 from opprofd.daemon.sources.base import Plan, Source, now_ns
@@ -18,6 +19,13 @@ from opprofd.protos.v1.window_pb2 import Window
 
 log = logging.getLogger(__name__)
 
+_BRIEF_LIFE_NS = 10 * SECOND
+_PROBATION_NS = 2 * SECOND
+_RATE_REMEDY = "set --rate, or raise the daemon's --cpu-budget"
+_TOO_MANY_WORKERS = OpprofdError(
+    "workers start so often that some of the brief ones are left out, to fit the CPU budget", _RATE_REMEDY
+)
+
 
 class _Guarded:
     """A source whose failures stay its own."""
@@ -27,9 +35,12 @@ class _Guarded:
         self._running = False
         self._failure: OpprofdError | None = None
         self._cpu_ns = 0
+        self.held_until_ns = 0
 
     def start(self, plan: Plan) -> None:
-        if not self._running:
+        if now_ns() < self.held_until_ns:
+            self._failure = _TOO_MANY_WORKERS
+        elif not self._running:
             self._running = self._attempt(partial(self.source.start, plan))
 
     def collect(self, draft: Draft, following: Plan | None) -> None:
@@ -83,6 +94,12 @@ class Recorder:
         self._steps = StepEstimator()
         self._start_ns: int | None = None
         self._windows = 0
+        self._found_ns = now_ns()
+        self._stacks_cost_ns = 0
+        if not (self._fixed or self._is_trainer or budget.affords_new_worker()):
+            for guarded in self._sources:
+                if guarded.source.name == "python":
+                    guarded.held_until_ns = self._found_ns + _PROBATION_NS
 
     def start(self) -> Future[None]:
         return self._thread.submit(self._start)
@@ -105,7 +122,7 @@ class Recorder:
         if self._start_ns is None:
             self.pace = self._fixed or self._budget.pace(self._is_trainer)
             self._start_ns = now_ns()
-            for source in reversed(self._sources):  # the slowest to collect is also the slowest to start
+            for source in self._sources:
                 source.start(self.pace.plan)
 
     def _add(self, source: Source) -> None:
@@ -128,6 +145,8 @@ class Recorder:
             if window.last:
                 for source in self._sources:
                     source.close()
+                if not (self._fixed or self._is_trainer) and end_ns - self._found_ns < _BRIEF_LIFE_NS:
+                    self._budget.spent_on_brief_worker(self._stacks_cost_ns / SECOND)
         return window
 
     def _collect(self, window: Window, go_on: bool) -> None:
@@ -143,10 +162,13 @@ class Recorder:
 
     def _report_cost(self, window: Window, used: Pace) -> None:
         self._windows += 1
+        self._stacks_cost_ns += sum(
+            status.cost_cpu_ns for status in window.sources if status.name == "python"
+        )
         # Loading symbols is paid once, and tracing has a budget of its own.
         skipped = {"trace", "native"} if self._windows == 1 else {"trace"}
         cost_ns = sum(status.cost_cpu_ns for status in window.sources if status.name not in skipped)
-        cores = cost_ns / max(window.duration_ns, 1_000_000_000)  # a short window is mostly py-spy's start
+        cores = cost_ns / max(window.duration_ns, SECOND)  # a short window is mostly py-spy's start
         self._budget.spent(self, cores, is_trainer=self._is_trainer, pace=None if self._fixed else used)
 
     def _note_lower_rate(self, window: Window, used: Pace) -> None:
@@ -156,4 +178,4 @@ class Recorder:
                 lowered = f"the rate was lowered to {rates[status.name]:g} Hz to fit the CPU budget"
                 status.state = SOURCE_STATE_DEGRADED
                 status.reason = f"{status.reason}; {lowered}" if status.reason else lowered
-                status.remedy = "set --rate, or raise the daemon's --cpu-budget"
+                status.remedy = _RATE_REMEDY

@@ -81,14 +81,15 @@ class LiveScreen:
         self._size = console.size
         self._terminal = contextlib.ExitStack()
         self._has_keys = False
+        self._shown = False
+        self._must_suspend = False
 
     def __enter__(self) -> "LiveScreen":
         self._take_terminal()
         return self
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(OSError):  # it may have hung up
-            self._terminal.close()
+        self._leave_terminal()
 
     def show(self, report: Report, warning: str) -> None:
         self._report, self._warning = report, warning
@@ -96,11 +97,15 @@ class LiveScreen:
 
     def poll(self) -> bool:
         """Reads keys and follows the terminal's size. False if the user wants to quit."""
-        keys = (
-            os.read(0, 64).decode(errors="ignore")
-            if self._has_keys and select.select([0], [], [], 0)[0]
-            else ""
-        )
+        if self._must_suspend:
+            self._suspend()
+        if not self._shown and in_foreground():
+            self._take_terminal()
+            self._draw()
+        keys = ""
+        if self._has_keys and select.select([0], [], [], 0)[0]:
+            with contextlib.suppress(OSError):  # it has hung up
+                keys = os.read(0, 64).decode(errors="ignore")
         for key in keys if not keys.startswith("\x1b[") else "":
             self._page = key if key in _PAGES and key != self._page else ""
         if keys or self._console.size != self._size:
@@ -109,7 +114,7 @@ class LiveScreen:
 
     def _draw(self) -> None:
         self._size = width, height = self._console.size
-        if self._report is None:
+        if self._report is None or not self._shown:
             return
         notes = [line((self._warning, "bold red"))] * bool(self._warning)
         notes += sections.gaps(self._report, with_remedies=False)[: max(height // 12, 1)]
@@ -118,32 +123,41 @@ class LiveScreen:
         room = max(height - len(footer), 1)
         body = Group(*page(self._report, self._page, width, room - 1))
         lines = self._console.render_lines(body, self._console.options.update(height=None))[:room]
-        self._console.update_screen(
-            Group(
-                *(Text.assemble(*((s.text, s.style or "") for s in segments)) for segments in lines),
-                *[Text()] * (room - len(lines)),
-                *footer,
-            )
+        screen = Group(
+            *(Text.assemble(*((s.text, s.style or "") for s in segments)) for segments in lines),
+            *[Text()] * (room - len(lines)),
+            *footer,
         )
+        with contextlib.suppress(OSError):  # a terminal that has hung up must not cost the recording its end
+            self._console.update_screen(screen)
 
     def _take_terminal(self) -> None:
+        self._shown = True
         self._console.set_alt_screen(True)
         self._console.show_cursor(False)
         self._terminal.callback(self._console.set_alt_screen, False)
         self._terminal.callback(self._console.show_cursor, True)
-        # In the background, touching the terminal's modes would stop us.
-        self._has_keys = sys.platform != "win32" and os.isatty(0) and in_foreground()
+        if sys.platform == "win32":
+            return
+        earlier = signal.signal(signal.SIGTSTP, self._note_suspension)
+        self._terminal.callback(signal.signal, signal.SIGTSTP, earlier)
+        self._has_keys = os.isatty(0)
         if self._has_keys:
             self._terminal.enter_context(_single_keys())
-            self._terminal.callback(
-                signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, self._suspend)
-            )
 
-    def _suspend(self, *_: object) -> None:
-        self._terminal.close()
+    def _leave_terminal(self) -> None:
+        self._shown = self._has_keys = False
+        with contextlib.suppress(OSError):  # it may have hung up
+            self._terminal.close()
+
+    def _note_suspension(self, *_: object) -> None:
+        self._must_suspend = True  # not at once: the signal may come in the middle of a drawing
+
+    def _suspend(self) -> None:
+        """After `bg` the terminal stays the shell's, until `fg`."""
+        self._must_suspend = False
+        self._leave_terminal()
         os.kill(os.getpid(), signal.SIGTSTP)
-        self._take_terminal()
-        self._size = self._size._replace(width=0)  # so that the next poll draws
 
 
 def in_foreground() -> bool:

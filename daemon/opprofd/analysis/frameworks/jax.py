@@ -4,12 +4,14 @@ import re
 
 from opprofd.analysis.frameworks.labels import EXECUTOR, Kind, Label, identifier_at, snake_case
 
+_LIBRARIES = ("libjax_common.", "xla_extension.")
+_FUSION = Label(Kind.ROUTINE, "xla::fusion")
 _CPU_RUNTIME = "_ZN3xla3cpu"
 _CONTROL_FLOW = ("WhileThunk", "CallThunk", "ConditionalThunk", "ThunkExecutor")
 _CLASS_OF_THUNK = {"kernel": "fusion"}
 # Work that a thunk hands to the thread pool has no thunk on its stack.
 _POOL_WORK = (
-    (re.compile(r"_ZN?K?3xla3cpu(6Worker11ParallelizeINS0_)?6Kernel"), Label(Kind.ROUTINE, "xla::fusion")),
+    (re.compile(r"_ZN?K?3xla3cpu(6Worker11ParallelizeINS0_)?6Kernel"), _FUSION),
     (re.compile(r"_ZN?K?5Eigen.*TensorImagePatchOp"), Label(Kind.ROUTINE, "xla::convolution")),
     (re.compile(r"_ZN?K?5Eigen.*TensorContraction|dnnl_sgemm"), Label(Kind.ROUTINE, "xla::dot")),
     (re.compile(r"_ZN?K?(3ynn|6slinky)"), Label(Kind.ROUTINE, "xla::ynn_fusion")),
@@ -18,8 +20,16 @@ _POOL_WORK = (
 )
 
 
+def label_generated_code(file_name: str) -> Label | None:
+    """In a process that maps this file, the meaning of code that is in no file and has no caller in sight.
+
+    XLA's kernels keep their buffers on the stack, which can be more than a snapshot holds.
+    """
+    return _FUSION if file_name.startswith(_LIBRARIES) else None
+
+
 def label_symbol(symbol: str, file_name: str) -> Label | None:
-    if not file_name.startswith(("libjax_common.", "xla_extension.")):
+    if not file_name.startswith(_LIBRARIES):
         return None
     if symbol.startswith(_CPU_RUNTIME):
         name, rest = identifier_at(symbol, len(_CPU_RUNTIME))

@@ -23,7 +23,7 @@ class JobSources:
         self._tracer = self._new_tracer(settings.trace) if settings.HasField("trace") else None
 
     def of(self, target: Target) -> list[Source]:
-        """In the order of collection: the quick ones first, so that their windows end when they should."""
+        """In the order of start and collection: the quick ones first, so that they keep to the window."""
         sources: list[Source] = [
             HostSource(target),
             NvmlSource(target),

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from opprofd.analysis.frameworks.jax import label_generated_code
+from opprofd.analysis.frameworks.labels import Label
 from opprofd.analysis.units import SECOND
 from opprofd.daemon.sources.native.elf import DamagedError
 from opprofd.daemon.sources.native.library import NO_RULE, Library, Site, shared_library
@@ -27,6 +29,7 @@ class AddressSpace:
         """The files that samples ran through and that could not be opened."""
         self._calls: dict[int, bool] = {}
         self._mappings: list[Mapping] = []
+        self._generated: Label | None = None
         self._loaded: dict[Mapping, tuple[Library, int] | None] = {}
         self._read_ns, self._cost_ns = time.monotonic_ns(), 0
         self._read_maps()
@@ -38,6 +41,11 @@ class AddressSpace:
             return None
         loaded = self._load(mapping)
         return NO_RULE if loaded is None else loaded[0].site(address - loaded[1])
+
+    def generated_label(self, address: int) -> Label | None:
+        """What the code at `address` is for, if it was made at run time by a framework that we know."""
+        mapping = self._mapping(address)
+        return None if mapping is None or mapping.is_file else self._generated
 
     def return_site(self, address: int) -> Site | None:
         site = self.site(address - 1)  # a call can be its function's last instruction
@@ -90,6 +98,8 @@ class AddressSpace:
                 self.unreadable.clear()
             self._loaded = {old: loaded for old, loaded in self._loaded.items() if loaded and old in current}
             self._mappings = mappings
+            labels = (label_generated_code(mapping.path.rpartition("/")[2]) for mapping in mappings)
+            self._generated = next(filter(None, labels), None)
         self._starts = [mapping.start for mapping in self._mappings]
         self._bounds = np.array([edge for m in self._mappings if m.is_file for edge in m[:2]], np.uint64)
         return changed

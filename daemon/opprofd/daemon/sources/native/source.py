@@ -138,9 +138,12 @@ class NativeSource(Source):
         """The process's CPU time that no row holds, less what may only be waiting for its next sample."""
         before = self._cpu_ns
         self._cpu_ns = self._threads.process_cpu_ns() if self._threads else None
-        if before is None or self._cpu_ns is None or not self._target.alive():
-            return 0
         slack_ns = 2 * self._period_ns + _CLOCK_LAG_NS
+        if not self._target.alive():  # no sample is to come, and the clock may be another process's
+            sighting = self._target.last_sighting
+            self._cpu_ns, slack_ns = sighting.cpu_ns if sighting else None, 0
+        if before is None or self._cpu_ns is None:
+            return 0
         owed_ns = self._unsampled_ns + self._cpu_ns - before - charged_ns
         self._unsampled_ns = max(-slack_ns, min(owed_ns, slack_ns))
         return max(owed_ns - slack_ns, 0)

@@ -59,6 +59,8 @@ def unwind(space: AddressSpace, snapshot: Snapshot) -> Stack:
         # Some assembly has rules that are wrong, so only the innermost frame is sure.
         labels, sp, bp = [site[-1]] if site[-1] else [], base, snapshot.bp
     end, outer = _recover(space, words, snapshot, sp, bp) or (end, [])
+    if end != _AT_ROOT and not labels and not outer and (generated := space.generated_label(ip)):
+        labels = [generated]
     return Stack((*labels, *outer), end == _AT_ROOT)
 
 

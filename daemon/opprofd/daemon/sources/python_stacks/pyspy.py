@@ -6,6 +6,7 @@ threaded daemon. py-spy never stops the job, so it may be killed at any moment.
 """
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import select
@@ -26,6 +27,8 @@ _RESULT_DESCRIPTOR = 3
 RESULT_PATH = f"/proc/self/fd/{_RESULT_DESCRIPTOR}"
 MOST_RESULT_BYTES = 64 << 20
 _HANDLER_PATIENCE_S = 1.0
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None)
 
 
 @cache
@@ -150,8 +153,9 @@ class PySpy:
 
 
 def _nameless_file() -> int:
-    if hasattr(os, "memfd_create"):  # conda's Pythons are built without it
-        return os.memfd_create("py-spy")
+    """In memory where that can be, so that a full disk costs no samples. conda's `os` has no memfd_create."""
+    if hasattr(_libc, "memfd_create") and (descriptor := _libc.memfd_create(b"py-spy", _MFD_CLOEXEC)) >= 0:
+        return int(descriptor)
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
