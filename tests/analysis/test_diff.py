@@ -95,6 +95,7 @@ def test_without_steps_it_compares_per_second_and_says_so():
     diff = compare(run(step_ms=None), run(step_ms=None, weights=OPERATORS | {"aten::add": 75}), 0.1)
     assert diff.step is None and diff.sections[0].per == "second" and "--trace" in diff.notes[0]
     assert blamed(diff) == ["aten::add"]
+    assert not diff.judged and compare(run(), run()).judged and compare(trace(steps=0), trace(steps=0)).judged
 
 
 @pytest.mark.parametrize(("steps", "per"), [(4, "step"), (1, "step"), (0, "call")])

@@ -48,7 +48,7 @@ def speedscope():
 def test_pprof_agrees_on_each_measure(tmp_path):
     profile, path = profile_of(training_windows()), tmp_path / "out.pb.gz"
     for weight, total_ms in TOTAL_MS.items():
-        export(profile, path, weight=weight, force=True)
+        export(profile, path, weight=weight, overwrite=True)
         assert pprof(path)[0] == total_ms * 10**6
     _, rows = pprof(path, "-sample_index=wall", "-lines", "-tagfocus=process=pid 100")
     assert rows["<module> /w/train.py:2"] == (0, 6 * 10**9)

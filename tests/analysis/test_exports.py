@@ -29,13 +29,13 @@ TRAINING = profile_of(training_windows())
 
 
 def folded(profile, folder, **options):
-    export(profile, folder / "out.folded", force=True, **options)
+    export(profile, folder / "out.folded", overwrite=True, **options)
     lines = (line.rpartition(" ") for line in (folder / "out.folded").read_text().splitlines())
     return {tuple(stack.split(";")): int(weight) for stack, _, weight in lines}
 
 
 def csv_rows(profile, folder, **options):
-    export(profile, folder / "out.csv", force=True, **options)
+    export(profile, folder / "out.csv", overwrite=True, **options)
     with open(folder / "out.csv", newline="") as file:
         return list(csv.DictReader(file))
 
@@ -166,18 +166,18 @@ def test_a_file_is_replaced_only_when_asked_and_only_by_a_whole_one(tmp_path):
     path = tmp_path / "out.folded.gz"
     path.write_text("mine")
     path.chmod(0o600)
-    with pytest.raises(UsageError, match="--force"):
+    with pytest.raises(UsageError, match="--overwrite"):
         export(TRAINING, path)
-    with pytest.raises(KeyboardInterrupt), open_destination(path, force=True, compress=False) as file:
+    with pytest.raises(KeyboardInterrupt), open_destination(path, overwrite=True, compress=False) as file:
         file.write(b"half")
         raise KeyboardInterrupt
     assert (path.read_text(), os.listdir(tmp_path)) == ("mine", [path.name])
-    export(TRAINING, path, force=True)
+    export(TRAINING, path, overwrite=True)
     assert gzip.decompress(path.read_bytes()).startswith(b"train.py rank 0")
     assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_file_that_appears_meanwhile_is_kept(tmp_path):
-    with pytest.raises(UsageError), open_destination(tmp_path / "out", force=False, compress=False):
+    with pytest.raises(UsageError), open_destination(tmp_path / "out", overwrite=False, compress=False):
         (tmp_path / "out").write_text("theirs")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["theirs"]

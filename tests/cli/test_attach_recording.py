@@ -38,7 +38,7 @@ def test_the_latest_recording_gives_the_live_summary(start_job, tmp_path):
         live = json.loads(process.communicate(timeout=PATIENCE_S)[0])
     assert live["stacks"] and opprofd_json("report") == live
     before = path.read_bytes()
-    assert "--force" in opprofd("attach", job.pid, "-d", 1, "-o", path, code=2).stderr
+    assert "--overwrite" in opprofd("attach", job.pid, "-d", 1, "-o", path, code=2).stderr
     assert path.read_bytes() == before
     job.finish()
 

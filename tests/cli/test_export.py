@@ -59,7 +59,7 @@ def test_a_write_that_fails_leaves_the_old_file(tmp_path):
     recording, page = record(tmp_path / "run.opprof", training_windows()), tmp_path / "out" / "report.html"
     page.parent.mkdir()
     page.write_text("old")
-    assert "--force" in opprofd("export", recording, "-o", page, code=2).stderr
+    assert "--overwrite" in opprofd("export", recording, "-o", page, code=2).stderr
 
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (36_000, 36_000))  # enough for SQLite's index, not the page

@@ -218,3 +218,14 @@ def test_diff_of_two_ranges_or_ranks(recording):
     assert diff["step"]["change"] == pytest.approx(0.5, abs=0.02) and not diff["failed"]
     assert [row["name"] for row in diff["sections"][0]["rows"]] == ["aten::add"]
     opprofd("diff", recording, code=2)
+
+
+def test_the_overview_takes_a_unit(recording):
+    shown = opprofd("report", recording, "--unit", "us").stdout
+    times = re.findall(r"[\d,.]+ (ns|us|ms|s|min)\b", shown[shown.index("OPERATOR") :])
+    assert len(times) > 3 and set(times) == {"us"}
+
+
+def test_the_rank_that_never_waits_is_listed_under_communication(recording):
+    report = load([recording]).report
+    assert [row[0] for row in table(report, "communication")[-1].rows] == [0, 1]

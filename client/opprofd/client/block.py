@@ -114,7 +114,7 @@ class _Output:
 
         self._path, self._overwrite = Path(path).absolute(), overwrite  # the block may change folder
         is_recording = format == "opprof" or (format is None and self._path.suffix == ".opprof")
-        self._export = None if is_recording else Export(self._path, format, force=overwrite, **options)
+        self._export = None if is_recording else Export(self._path, format, overwrite=overwrite, **options)
         check_destination(self._path, overwrite)
 
     def write(self, block: ProfiledBlock) -> None:

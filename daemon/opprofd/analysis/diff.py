@@ -72,6 +72,8 @@ class Diff(Struct):
     notes: list[str]
     fail_above: float | None
     failed: bool
+    judged: bool
+    """False if a job that is slower throughout would not have shown: all times are per second."""
     regressions: list[Regression]
 
 
@@ -107,7 +109,8 @@ def compare(before: Profile, after: Profile, fail_above: float | None = None) ->
         gated.append(_section("functions", _by_function(lines[0]), _by_function(lines[1]), per))
     regressions = [] if fail_above is None else _regressions(step, gated, fail_above)
     runs = _run(a, pace_a), _run(b, pace_b)
-    return Diff(SCHEMA, *runs, step, sections, notes, fail_above, bool(regressions), regressions)
+    judged = step is not None or any(section.per != "second" for section in sections)
+    return Diff(SCHEMA, *runs, step, sections, notes, fail_above, bool(regressions), judged, regressions)
 
 
 def _both(a: Pace | None, b: Pace | None) -> tuple[Pace, Pace] | None:

@@ -60,7 +60,15 @@ def export(
 
     names = None if columns is None else [name.strip() for name in columns.split(",")]
     request = Export(
-        output, format_, weight=weight, view=view, columns=names, sort=sort, unit=unit, top=top, force=force
+        output,
+        format_,
+        weight=weight,
+        view=view,
+        columns=names,
+        sort=sort,
+        unit=unit,
+        top=top,
+        overwrite=force,
     )
     inputs = [
         Path(part.partition("=")[2] or part) for file in files or () for part in (file, *file.split(","))
@@ -72,4 +80,4 @@ def export(
     for text in profile.notes:
         note(text)
     where = "stdout" if str(output) == "-" else output
-    note("; ".join([f"wrote {profile.name} to {where} as {request.format}", *request.notes]))
+    note("; ".join([f"wrote {where} ({request.format}) from {profile.name}", *request.notes]))

@@ -34,6 +34,12 @@ def print_diff(diff: Diff, console: Console, top: int | None, unit: str | None) 
         return
     console.print()
     limit = f"{100 * diff.fail_above:g}%"
+    if not (diff.failed or diff.judged):
+        say(
+            f"not judged: no row grew by more than {limit} per second, but the steps are unknown",
+            "bold yellow",
+        )
+        return
     if not diff.failed:
         say(f"passed: no regression of more than {limit}", "bold green")
         return

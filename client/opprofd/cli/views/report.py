@@ -47,8 +47,7 @@ class Request:
     def __post_init__(self) -> None:
         self.sort, self.unit = sort_key(self.sort), unit_name(self.unit)
         names = [view_name(word, (_HANGS,)) for view in self.views for word in view.split(",")]
-        # The overview has its own order and units, so these flags ask for the operator table.
-        self.views = names or ["operators" if self.sort or self.unit or self.per_thread else "overview"]
+        self.views = names or ["operators" if self.sort or self.per_thread else "overview"]
         if self.per_thread and not set(self.views) <= set(_BY_THREAD):
             raise UsageError("--per-thread does not apply to that view", f"it splits {', '.join(_BY_THREAD)}")
 
@@ -96,7 +95,7 @@ def _print_view(report: Report, view: str, request: Request) -> None:
 
 def _print_overview(profile: Profile, request: Request) -> None:
     console = make_console()
-    print_summary(sorted_report(profile.report, request.sort), console, request.top)
+    print_summary(sorted_report(profile.report, request.sort), console, request.top, unit=request.unit)
     if profile.dumps:
         console.print()
         _print_hangs(profile, 1)

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from rich.table import Column, Table
 from rich.text import Text
@@ -16,6 +16,8 @@ from opprofd.analysis.text import printable
 from opprofd.analysis.units import format_bytes, format_ms, format_share
 from opprofd.analysis.user_code import user_frames
 from opprofd.analysis.wording import counted
+
+ShowMs = Callable[[float], str]
 
 _VERDICT_LOOKS = {
     "no_bottleneck": ("OK", "bold green"),
@@ -156,17 +158,17 @@ def phases(report: Report, width: int) -> list[Text]:
     return [line(*parts)]
 
 
-def gauges(report: Report, most_gpus: int) -> list[Text]:
+def gauges(report: Report, most_gpus: int, show_ms: ShowMs = format_ms) -> list[Text]:
     figures = []
     if steps := report.steps:
-        figures.append(f"step {format_ms(steps.mean_ms)}" + " (estimated)" * (steps.method == "estimated"))
+        figures.append(f"step {show_ms(steps.mean_ms)}" + " (estimated)" * (steps.method == "estimated"))
     measured = [process for process in report.processes if process.cpu is not None]
     if measured and report.duration_ms:
         figures.append(f"CPU {sum((p.cpu or 0) * p.duration_ms for p in measured) / report.duration_ms:.0%}")
     if sizes := [process.rss_bytes for process in _main_processes(report) if process.rss_bytes]:
         figures.append(f"RSS {format_bytes(sum(sizes))}")
     if time := report.gpu_time:
-        figures.append(f"traced GPU busy {format_ms(time.busy_ms)}, idle {format_ms(time.idle_ms)}")
+        figures.append(f"traced GPU busy {show_ms(time.busy_ms)}, idle {show_ms(time.idle_ms)}")
     loads = [point.gpu_utilization for point in report.timeline if point.gpu_utilization is not None][-12:]
     sparks = "".join(_SPARKS[min(int(load * len(_SPARKS)), len(_SPARKS) - 1)] for load in loads)
     lines = [line("   ".join(figures))] * bool(figures)
@@ -189,14 +191,14 @@ def gauges(report: Report, most_gpus: int) -> list[Text]:
     return lines
 
 
-def timer(report: Report) -> list[Text]:
+def timer(report: Report, show_ms: ShowMs = format_ms) -> list[Text]:
     """Paddle's timer figures, for a run that counts steps and traces none."""
     if report.steps is None or report.steps.timer is None or report.tracing:
         return []
     times = report.steps.timer
     costs = {"reader_cost": times.reader_cost, "batch_cost": times.batch_cost}
     lines = [
-        line(f"{name:<12} avg {format_ms(cost.avg)}  max {format_ms(cost.max)}  min {format_ms(cost.min)}")
+        line(f"{name:<12} avg {show_ms(cost.avg)}  max {show_ms(cost.max)}  min {show_ms(cost.min)}")
         for name, cost in costs.items()
         if cost
     ]
@@ -208,7 +210,7 @@ def timer(report: Report) -> list[Text]:
     ]
 
 
-def operators(report: Report, width: int, rows: int) -> Table:
+def operators(report: Report, width: int, rows: int, show_ms: ShowMs = format_ms) -> Table:
     """At most `rows` rows, the last of which sums up the rest."""
     sampled = any(row.sampled for row in report.operators)
     shown = report.operators if len(report.operators) <= rows else report.operators[: max(rows - 1, 1)]
@@ -230,21 +232,21 @@ def operators(report: Report, width: int, rows: int) -> Table:
     table = []
     for row in shown:
         time = row.sampled if sampled else row.traced
-        cells = [row.name, *((format_ms(time.self_ms), format_share(time.share)) if time else ("-", "-"))]
-        cells += [format_ms(time.total_ms) if time else "-"] * (">total" in headings)
-        table.append(cells + _traced_cells(report, row, by_operator.get(row.name, [])))
+        cells = [row.name, *((show_ms(time.self_ms), format_share(time.share)) if time else ("-", "-"))]
+        cells += [show_ms(time.total_ms) if time else "-"] * (">total" in headings)
+        table.append(cells + _traced_cells(report, row, by_operator.get(row.name, []), show_ms))
     if rest:
         times = [time for row in rest if (time := row.sampled if sampled else row.traced)]
         cells = [
             f"({len(rest)} more)",
-            format_ms(sum(t.self_ms for t in times)),
+            show_ms(sum(t.self_ms for t in times)),
             format_share(sum(t.share for t in times)),
         ]
         table.append(cells + [""] * (len(headings) - len(cells)))
     return _grid(width, headings, table)
 
 
-def _traced_cells(report: Report, row: OperatorRow, calls: list[CallRow]) -> list[str]:
+def _traced_cells(report: Report, row: OperatorRow, calls: list[CallRow], show_ms: ShowMs) -> list[str]:
     if report.tracing is None:
         return []
     if row.traced is None:
@@ -253,7 +255,7 @@ def _traced_cells(report: Report, row: OperatorRow, calls: list[CallRow]) -> lis
     sites = list(dict.fromkeys(place(call.user_frame) for call in calls if call.user_frame))
     return [
         f"{round(row.traced.calls / (report.tracing.steps or 1), 1):,g}",
-        *["" if row.traced.gpu_ms is None else format_ms(row.traced.gpu_ms)] * bool(report.kernels),
+        *["" if row.traced.gpu_ms is None else show_ms(row.traced.gpu_ms)] * bool(report.kernels),
         *(f"{items[0]} +{len(items) - 1}" if items[1:] else "".join(items) for items in (shapes, sites)),
     ]
 
@@ -262,19 +264,18 @@ def _shapes(call: CallRow) -> str:
     return "x".join(str(shape).replace(" ", "") for shape in call.shapes if shape)
 
 
-def user_lines(report: Report, width: int, rows: int) -> Table:
+def user_lines(report: Report, width: int, rows: int, show_ms: ShowMs = format_ms) -> Table:
     shown = report.lines if len(report.lines) <= rows else report.lines[: max(rows - 1, 1)]
     table = [
-        (row.frame.function, place(row.frame), format_ms(row.wall_ms), format_share(row.share))
-        for row in shown
+        (row.frame.function, place(row.frame), show_ms(row.wall_ms), format_share(row.share)) for row in shown
     ]
     if rest := report.lines[len(shown) :]:
         wall_ms, share = sum(row.wall_ms for row in rest), sum(row.share for row in rest)
-        table.append((f"({len(rest)} more)", "", format_ms(wall_ms), format_share(share)))
+        table.append((f"({len(rest)} more)", "", show_ms(wall_ms), format_share(share)))
     return _grid(width, ["YOUR CODE", "", ">wall", ">share"], table)
 
 
-def ranks(report: Report, width: int, rows: int, with_workers: bool) -> Table:
+def ranks(report: Report, width: int, rows: int, with_workers: bool, show_ms: ShowMs = format_ms) -> Table:
     processes = report.processes if with_workers else _main_processes(report)
     shown = processes if len(processes) <= rows else processes[: max(rows - 1, 1)]
     table: list[Sequence[str]] = [
@@ -285,7 +286,7 @@ def ranks(report: Report, width: int, rows: int, with_workers: bool) -> Table:
             process.role,
             "-" if process.cpu is None else f"{process.cpu:.0%}",
             "-" if process.rss_bytes is None else format_bytes(process.rss_bytes),
-            format_ms(process.steps.mean_ms) if process.steps else "-",
+            show_ms(process.steps.mean_ms) if process.steps else "-",
             ", ".join(
                 f"{phase.name} {phase.share:.0%}" for phase in process.phases[:3] if process.role == "trainer"
             ),
@@ -297,7 +298,7 @@ def ranks(report: Report, width: int, rows: int, with_workers: bool) -> Table:
     return _grid(width, [">RANK", "host", ">pid", ">role", ">CPU", ">RSS", ">step", "phases"], table)
 
 
-def stacks(report: Report, most: int) -> list[Text]:
+def stacks(report: Report, most: int, show_ms: ShowMs = format_ms) -> list[Text]:
     """The training threads' largest stacks: the user's frames, then the library frames folded into one line."""
     trainers = {(process.host, process.pid) for process in _main_processes(report)}
     rows = [row for row in report.stacks if row.training and (row.host, row.pid) in trainers] or report.stacks
@@ -308,11 +309,13 @@ def stacks(report: Report, most: int) -> list[Text]:
     total_ms = sum(wall.values()) or 1
     lines = [line(("STACKS", "bold"), ("  wall time; your frames, then the library's innermost", "dim"))]
     for (own, innermost), wall_ms in sorted(wall.items(), key=lambda item: -item[1])[:most]:
-        figures = f"{format_share(wall_ms / total_ms):>5} {format_ms(wall_ms):>8}"
+        figures = f"{format_share(wall_ms / total_ms):>5} {show_ms(wall_ms):>8}"
         shown = [(f"{frame.function}  {place(frame)}", "") for frame in own[-_DEEPEST:]]
         shown += [(f"[{frame.function}  {place(frame)}]", "dim") for frame in innermost]
         for depth, (text, style) in enumerate(shown):
-            lines.append(line((f"{'' if depth else figures:<16}", "bold"), (" " * depth + text, style)))
+            lines.append(
+                line((f"{' ' * len(figures) if depth else figures}  ", "bold"), (" " * depth + text, style))
+            )
     return lines
 
 

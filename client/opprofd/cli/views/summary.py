@@ -1,8 +1,11 @@
 """The summary: printed when profiling ends, and by `opprofd report`."""
 
+from functools import partial
+
 from rich.console import Console, RenderableType
 
 from opprofd.analysis.report import Report
+from opprofd.analysis.units import format_in_unit, format_ms
 from opprofd.cli.views import sections
 from opprofd.cli.views.sections import line, wrapped
 
@@ -11,31 +14,42 @@ _STACKS = 3
 _WIDEST = 120
 
 
-def print_summary(report: Report, console: Console, top: int | None = None, brief: bool = False) -> None:
+def print_summary(
+    report: Report, console: Console, top: int | None = None, brief: bool = False, unit: str | None = None
+) -> None:
     """`brief` leaves out all but the first tables, for progress on a pipe."""
+    show_ms = partial(format_in_unit, unit=unit) if unit else format_ms
     width = min(console.width, _WIDEST)
     rows = top + 1 if top else _ROWS
     head = [sections.header(report, width), *map(wrapped, sections.verdict(report))]
     blocks: list[list[RenderableType]] = [
         [*head, *([] if brief else sections.findings(report))],
-        [*sections.phases(report, width), *sections.gauges(report, most_gpus=8), *sections.timer(report)],
+        [
+            *sections.phases(report, width),
+            *sections.gauges(report, most_gpus=8, show_ms=show_ms),
+            *sections.timer(report, show_ms),
+        ],
     ]
     if sum(process.role == "trainer" for process in report.processes) > 1:
         blocks.append(
             [
                 sections.ranks(
-                    report, width, rows if top or brief else len(report.processes), with_workers=False
+                    report,
+                    width,
+                    rows if top or brief else len(report.processes),
+                    with_workers=False,
+                    show_ms=show_ms,
                 )
             ]
         )
     if report.operators:
-        blocks.append([sections.operators(report, width, rows)])
+        blocks.append([sections.operators(report, width, rows, show_ms)])
     if report.lines:
-        blocks.append([sections.user_lines(report, width, rows if top else _ROWS // 2)])
+        blocks.append([sections.user_lines(report, width, rows if top else _ROWS // 2, show_ms)])
     if not report.processes:
         blocks.append([line("nothing was measured")])
     if not brief:
-        blocks.append([*sections.stacks(report, _STACKS)] if report.stacks else [])
+        blocks.append([*sections.stacks(report, _STACKS, show_ms)] if report.stacks else [])
         blocks.append([*map(wrapped, sections.gaps(report, with_remedies=True))])
         if report.sources and not any(source.name == "trace" for source in report.sources):
             blocks[-1].append(

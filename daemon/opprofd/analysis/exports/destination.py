@@ -15,27 +15,29 @@ STDOUT = Path("-")
 _GZIP_LEVEL = 5
 
 
-def check_destination(path: Path, force: bool) -> None:
+def check_destination(path: Path, overwrite: bool) -> None:
     if _is_stream(path):
         return
     if path.is_dir():
         raise UsageError(f"{path} is a folder", "give the export a file name")
-    if os.path.lexists(path) and not force:
-        raise UsageError(f"{path} already exists", "choose another name, or add --force")
+    if os.path.lexists(path) and not overwrite:
+        raise UsageError(f"{path} already exists", "choose another name, or add --overwrite")
     if not path.parent.is_dir():
         raise UsageError(f"there is no folder {path.parent}", "make it first")
 
 
 @contextlib.contextmanager
-def open_destination(path: Path, force: bool, compress: bool) -> Iterator[BinaryIO]:
-    check_destination(path, force)
+def open_destination(path: Path, overwrite: bool, compress: bool) -> Iterator[BinaryIO]:
+    check_destination(path, overwrite)
     try:
         with contextlib.ExitStack() as stack:
             if path == STDOUT:
                 file = sys.stdout.buffer
                 stack.callback(file.flush)
             else:
-                file = stack.enter_context(path.open("wb") if _is_stream(path) else _whole_file(path, force))
+                file = stack.enter_context(
+                    path.open("wb") if _is_stream(path) else _whole_file(path, overwrite)
+                )
             if compress:
                 file = cast(
                     BinaryIO, stack.enter_context(gzip.GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0))
@@ -53,7 +55,7 @@ def _is_stream(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _whole_file(path: Path, force: bool) -> Iterator[BinaryIO]:
+def _whole_file(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
     final = Path(os.path.realpath(path))
     draft = final.with_name(f".opprofd-{secrets.token_hex(6)}")
     try:
@@ -61,7 +63,7 @@ def _whole_file(path: Path, force: bool) -> Iterator[BinaryIO]:
             with contextlib.suppress(FileNotFoundError):  # a private file stays private
                 os.chmod(draft, final.stat().st_mode & 0o777)
             yield file
-        check_destination(path, force)  # writing may have taken minutes
+        check_destination(path, overwrite)  # writing may have taken minutes
         draft.replace(final)
     finally:
         draft.unlink(missing_ok=True)

@@ -31,9 +31,9 @@ class Export:
         sort: str | None = None,
         unit: str | None = None,
         top: int | None = None,
-        force: bool = False,
+        overwrite: bool = False,
     ) -> None:
-        self.path, self.force = Path(path), force
+        self.path, self.overwrite = Path(path), overwrite
         self.format = _named(format) if format else _by_suffix(self.path)
         self.weight = weight and weight.lower().removesuffix("s")
         self.view, self.columns, self.sort, self.unit, self.top = view, columns, sort, unit, top
@@ -47,11 +47,11 @@ class Export:
             raise UsageError(f"--weight: {weight!r} is unknown", f"choose from {', '.join(weights.TITLES)}")
         if self.format in ("csv", "kvp"):
             self._check_view()
-        check_destination(self.path, force)
+        check_destination(self.path, overwrite)
 
     def write(self, profile: "Profile") -> None:
         compress = self.format == "pprof" or self.path.suffix.lower() == ".gz"
-        with open_destination(self.path, self.force, compress) as file:
+        with open_destination(self.path, self.overwrite, compress) as file:
             FORMATS[self.format].write(self, profile, file)
 
     def _check_view(self) -> None:

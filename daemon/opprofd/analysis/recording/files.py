@@ -40,7 +40,7 @@ def check_free(path: Path, overwrite: bool) -> None:
     if path.exists() and not path.is_file():
         raise UsageError(f"{path} is not a regular file", "give the recording a file name, like run.opprof")
     if os.path.lexists(path) and not overwrite:
-        raise UsageError(f"{path} already exists", "choose another name, or add --force")
+        raise UsageError(f"{path} already exists", "choose another name, or add --overwrite")
 
 
 def create(path: Path, overwrite: bool) -> None:

@@ -92,15 +92,24 @@ def gpu(report: Report, layout: Layout) -> list[Table]:
 
 def communication(report: Report, layout: Layout) -> list[Table]:
     has_kernels = report.gpu_time is not None and report.gpu_time.communication_ms > 0
-    waiting = [row for row in report.processes if phase_share(row, "communication")]
-    fields = (*IDENTITY, Field("in communication", "share", lambda row: phase_share(row, "communication")))
+    # The rank that the others wait for may have no sample in communication, and must be listed too.
+    ranks = [row for row in report.processes if row.role == "trainer" and row.phases]
+    is_distributed = len(ranks) > 1 or any(phase_share(row, "communication") for row in ranks)
+    fields = (
+        *IDENTITY,
+        Field("in communication", "share", lambda row: phase_share(row, "communication")),
+        Field("in backward", "share", lambda row: phase_share(row, "backward")),
+    )
     tables = [
         layout.table(
             "Collectives, traced", report.collectives, (*RANGE_FIELDS, Field("size", "bytes", "size_bytes"))
         ),
         _gpu_time(report, layout, ("communication", "compute", "overlap") if has_kernels else ()),
         layout.table(
-            "Training threads, sampled", waiting, fields, "The rank that waits least holds the others up."
+            "Where each rank may wait, sampled",
+            ranks if is_distributed else [],
+            fields,
+            "The rank that waits least holds the others up. The wait for gradients is part of backward.",
         ),
     ]
     return _filled(tables, why_not_traced(report, "collectives", "The job must be a distributed one."))
