@@ -74,7 +74,8 @@ class Paddle(Framework):
     def trains(self) -> bool:
         if self._has_optimizer is None:  # searching the heap is slow: once, and only if no step has told us
             base = self.module.optimizer.Optimizer
-            found = any(base in type(holder).__mro__ for holder in gc.get_referrers(*family(base)))
+            # Paddle keeps an instance of the base class itself, which trains nothing.
+            found = any(base in type(holder).__mro__[1:] for holder in gc.get_referrers(*family(base)))
             self._has_optimizer = self._has_optimizer or found
         return self._has_optimizer
 
