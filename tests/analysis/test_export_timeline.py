@@ -123,6 +123,8 @@ def test_labelled_files_merge_onto_one_clock(tmp_path):
     both = traced_tables(load([str(first), str(second)]).report)
     (merged := tmp_path / "merged.json").write_bytes(timeline)
     assert traced_tables(load([str(merged)]).report) == both
+    processes = [(row.name, row.host, row.rank) for row in load([str(merged)]).report.processes]
+    assert sorted(processes) == [("trainer0", "node7", 3), ("trainer1", "node8", 3)]
     assert traced_tables(report_of(events_of(timeline_of(merged)))) == both
 
 

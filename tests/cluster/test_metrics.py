@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from opprofd.daemon.metrics.catalogue import HELP
 from opprofd.daemon.metrics.exporter import MAX_GROUPS, Exporter
 from opprofd.daemon.metrics.top_names import MAX_SHOWN
+from opprofd.daemon.sources.nvml.device import THROTTLE_REASONS
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER
 from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
 from opprofd.protos.v1.window_pb2 import Window
@@ -58,6 +59,35 @@ def test_workers_share_series_that_outlive_them_and_all_end_with_the_job():
     assert len(operator_series(exporter)) == MAX_GROUPS
     exporter.observe(StreamWindowsResponse(attachment_id="a", end_reason="the job ended"))
     assert operator_series(exporter) == {}
+
+
+def test_the_manuals_bounds_on_series_hold():
+    def series(traced, gpus):
+        exporter, operators = Exporter("n", dict), {f"op{index}": 1000 for index in range(200)}
+        message = interval(operators)
+        window = message.windows[0]
+        for name in ("forward", "backward", "optimizer", "data", "communication", "checkpoint", "other"):
+            window.python.phases.add(name=name, wall_ns=1)
+        for name in ("python", "native", "host", "nvml", *["trace"] * traced):
+            window.sources.add(name=name, pauses={"count": 1})
+        for name in operators if traced else ():
+            window.traced.operators.add(name=name, self_ns=1, gpu={"count": 1})
+        window.steps.counted.count = window.steps.estimated_microsteps = 1
+        host = window.host_figures
+        host.user_cpu_ns = host.read_bytes = host.throttled_ns = host.rss_bytes.weight_ns = 1
+        host.threads.add(run_queue_ns=1)
+        for number in range(gpus):
+            gpu = window.gpus.add(uuid=str(number))
+            for field in gpu.DESCRIPTOR.fields:
+                if field.message_type is not None and field.message_type.name == "Gauge":
+                    getattr(gpu, field.name).weight_ns = 1
+            for name in THROTTLE_REASONS:
+                gpu.throttling.add(name=name, value={"weight_ns": 1})
+        exporter.observe(message)
+        return sum("role" in sample.labels for metric in exporter.collect() for sample in metric.samples)
+
+    assert MAX_SHOWN < series(False, 0) < 100 and 4 * MAX_SHOWN < series(True, 0) < 260
+    assert 8 < series(False, 1) - series(False, 0) <= 15
 
 
 def test_the_manual_lists_exactly_the_metrics_that_exist():

@@ -41,7 +41,7 @@ def load(
     """
     inputs = _inputs(files)
     name = ", ".join(str(path) for _, path in inputs) if len(inputs) <= 3 else f"{len(inputs)} files"
-    opened = [(label, _open(path)) for label, path in inputs]
+    opened = [(label, file) for label, path in inputs for file in _open(path)]
     spans = [span for _, file in opened if (span := file.span())]
     if not spans:
         raise OpprofdError(f"{name} holds no windows", "if it is still being written, try again in a moment")
@@ -120,7 +120,7 @@ def _files_at(path: Path) -> list[Path]:
     raise NotFoundError(f"there is no recording or trace file in {path}", _WHAT_WE_READ)
 
 
-def _open(path: Path) -> "Recording | TraceFile":
+def _open(path: Path) -> "Sequence[Recording | TraceFile]":
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -128,12 +128,12 @@ def _open(path: Path) -> "Recording | TraceFile":
         if not status.st_size:
             raise OpprofdError(f"{path} is empty", _WHAT_WE_READ)
         if is_sqlite(path):
-            return Recording(path)
-        from opprofd.analysis.loading_traces import TraceFile, is_trace  # which need numpy
+            return [Recording(path)]
+        from opprofd.analysis.loading_traces import is_trace, open_trace  # which need numpy
 
         if not is_trace(path):
             raise OpprofdError(f"{path} is neither a recording nor a trace file", _WHAT_WE_READ)
-        return TraceFile(path)
+        return open_trace(path)
     except FileNotFoundError:
         raise NotFoundError(f"{path} does not exist", _WHAT_WE_READ) from None
     except PermissionError:

@@ -307,9 +307,10 @@ def stacks(report: Report, most: int, show_ms: ShowMs = format_ms) -> list[Text]
         own = user_frames(row.frames)
         wall[own, () if own[-1:] == row.frames[-1:] else row.frames[-1:]] += row.wall_ms
     total_ms = sum(wall.values()) or 1
+    time_width = max(len(show_ms(total_ms)), 8)
     lines = [line(("STACKS", "bold"), ("  wall time; your frames, then the library's innermost", "dim"))]
     for (own, innermost), wall_ms in sorted(wall.items(), key=lambda item: -item[1])[:most]:
-        figures = f"{format_share(wall_ms / total_ms):>5} {show_ms(wall_ms):>8}"
+        figures = f"{format_share(wall_ms / total_ms):>5} {show_ms(wall_ms):>{time_width}}"
         shown = [(f"{frame.function}  {place(frame)}", "") for frame in own[-_DEEPEST:]]
         shown += [(f"[{frame.function}  {place(frame)}]", "dim") for frame in innermost]
         for depth, (text, style) in enumerate(shown):

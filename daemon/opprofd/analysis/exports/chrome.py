@@ -8,6 +8,7 @@ from opprofd.analysis.exports.chrome_samples import write_counters, write_sample
 from opprofd.analysis.exports.chrome_writer import ChromeWriter
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.traces import EventList
+from opprofd.analysis.traces.events import Origin
 from opprofd.analysis.windows import process_key, rank_of
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -22,7 +23,11 @@ def write_chrome(profile: Profile, file: BinaryIO) -> None:
         header = _header(traced[0].host, rank_of(traced[0]), process.world_size or None)
     out = ChromeWriter(file, min((window.start_unix_ns for window in totals), default=0), header)
     for label, window, events in profile.captures():
-        CaptureWriter(out, events, *_process_row(label, window)).write()
+        key, pid, title = _process_row(label, window)
+        origin = Origin(
+            events.header.framework, label or window.process.name, window.host, pid, rank_of(window)
+        )
+        CaptureWriter(out, events, origin, key, title).write()
     for label, window in profile.windows():
         if window.python.stack_series or window.gpus or window.HasField("host_figures"):
             pid = out.process(*_process_row(label, window))
@@ -35,7 +40,8 @@ def write_capture(events: EventList, file: BinaryIO) -> None:
     """One traced window, as a file of its own."""
     about = events.header
     out = ChromeWriter(file, events.span()[0], _header(about.host, about.rank, about.world_size))
-    CaptureWriter(out, events, about.pid, about.pid, _title(about.framework, about.rank, about.host)).write()
+    origin = Origin(about.framework, "", about.host, about.pid, about.rank)
+    CaptureWriter(out, events, origin, about.pid, _title(about.framework, about.rank, about.host)).write()
     out.close()
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from opprofd.analysis.exports.chrome_writer import ChromeWriter, microseconds, to_json
 from opprofd.analysis.traces import kineto
-from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, EventList, Ints, Kind, Mask
+from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, EventList, Ints, Kind, Mask, Origin
 from opprofd.analysis.traces.inputs import kernel_detail, parse_list
 from opprofd.analysis.traces.nesting import NOWHERE, last_with_link
 from opprofd.analysis.traces.reader import Memo
@@ -19,9 +19,11 @@ _ROWS_AT_ONCE = 2**14
 class CaptureWriter:
     """`process` identifies the process among those of the timeline, and `name` heads its rows."""
 
-    def __init__(self, out: ChromeWriter, events: EventList, process: Hashable, pid: int, name: str) -> None:
+    def __init__(
+        self, out: ChromeWriter, events: EventList, origin: Origin, process: Hashable, name: str
+    ) -> None:
         self._out, self._events = out, events
-        self._process, self._pid, self._name = process, pid, name
+        self._origin, self._process, self._name = origin, process, name
         self._places = Memo(self._place)
         self._titles = Memo(self._title)
         self._inputs = Memo(self._input_args)
@@ -32,11 +34,11 @@ class CaptureWriter:
         self._links = np.where(events.rows["link"] < 0, ABSENT, numbers + out.take_ids(len(known)))
 
     def write(self) -> None:
-        events, header = self._events, self._events.header
+        events = self._events
         parts = events.thread_field("part")[events.rows["thread"]]
-        losses = header.losses
+        losses = events.header.losses
         for part in np.unique(parts).tolist() or [0]:
-            about = kineto.CaptureArgs(header.framework, header.pid, losses)
+            about = kineto.CaptureArgs(losses=losses, **msgspec.structs.asdict(self._origin))
             self._out.metadata(
                 kineto.CAPTURE_RECORD, self._host_pid(part), 0, {"opprofd": msgspec.to_builtins(about)}
             )
@@ -110,7 +112,9 @@ class CaptureWriter:
 
     def _host_pid(self, part: int) -> int:
         key = (self._process, part) if part else self._process
-        return self._out.process(key, self._pid, f"{self._name}, part {part + 1}" if part else self._name)
+        return self._out.process(
+            key, self._origin.pid, f"{self._name}, part {part + 1}" if part else self._name
+        )
 
     def _place(self, index: int) -> str:
         thread = self._events.threads[index]

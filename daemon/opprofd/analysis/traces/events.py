@@ -135,6 +135,16 @@ class Header(Struct):
     partial_reason: str = ""
 
 
+class Origin(Struct, frozen=True):
+    """The process that a part of a merged timeline came from."""
+
+    framework: str
+    name: str
+    host: str
+    pid: int
+    rank: int | None
+
+
 class Pool(Generic[_T]):
     """Values stored once each. `pool[index]` gives a value, and `pool.index(value)` adds it if it is new."""
 
@@ -167,6 +177,8 @@ class EventList:
         self.strings: Pool[str] = Pool([""])
         self.stacks: Pool[Stack] = Pool([()])
         self.threads: Pool[Thread] = Pool()
+        self.origins: dict[int, Origin] = {}
+        """By part, and only as read from our own timeline: it is not encoded."""
         self.rows: Rows = np.empty(0, ROW)
         self.extend(events)
 

@@ -9,7 +9,7 @@ import numpy as np
 from opprofd.analysis.stacks import Frame
 from opprofd.analysis.text import storable
 from opprofd.analysis.traces.autograd import AutogradLinks, sequence_key
-from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, MAX_TIME_NS, Kind
+from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, MAX_TIME_NS, Kind, Origin
 from opprofd.analysis.traces.inputs import element_bytes, tensor_bytes
 from opprofd.analysis.traces.reader import Memo, Reader, Row
 from opprofd.analysis.traces.records import Args, OwnArgs, Record
@@ -66,6 +66,9 @@ class CaptureArgs(msgspec.Struct, omit_defaults=True):
     framework: str = "torch"
     pid: _Rank = 0
     losses: dict[str, _Rank] = {}
+    name: str = ""
+    host: str = ""
+    rank: _Rank | None = None
 
 
 class _Distributed(msgspec.Struct):
@@ -174,6 +177,9 @@ class KinetoReader(Reader):
                 self.events.lose(storable(kind), count)
             self._part += self._is_ours
             self._is_ours = True
+            self.events.origins[self._part] = Origin(
+                header.framework, storable(capture.name), storable(capture.host), capture.pid, capture.rank
+            )
             self._threads.clear()
         else:
             super()._note(record)
