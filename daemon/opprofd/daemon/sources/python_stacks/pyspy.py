@@ -21,6 +21,7 @@ from pathlib import Path
 
 from opprofd.analysis.errors import LimitError, NotFoundError, OpprofdError
 from opprofd.analysis.units import SECOND
+from opprofd.daemon.sources.python_stacks.punctual import punctual_children
 from opprofd.daemon.targets import procfs
 
 _RESULT_DESCRIPTOR = 3
@@ -62,7 +63,8 @@ class PySpy:
         self.was_stopped = False
         self._pid: int | None = None
         try:
-            self._spawn(find_program(), arguments)
+            with punctual_children():
+                self._spawn(find_program(), arguments)
         except OSError as error:
             remedy = "check the limits on processes and open files (ulimit -u, ulimit -n)"
             raise OpprofdError(f"py-spy could not be started: {error.strerror}", remedy) from None
