@@ -203,7 +203,7 @@ def test_names_are_intact_and_inert_in_every_view(tmp_path, capsys):
 
 def test_tables_fit_a_terminal(capsys):
     report = build_report([hostile_window()])
-    for view in ("operators", "kernels", "ranges"):
+    for view in ("operators", "shapes", "calls", "kernels", "ranges"):
         print_tables(table(report, view, narrow=True), Console(force_terminal=True, width=80), None)
         lines = re.sub(r"\x1b\[\d+m", "", capsys.readouterr().out).splitlines()
         assert max(map(cell_len, lines)) <= 80 and any("…" in line for line in lines)
