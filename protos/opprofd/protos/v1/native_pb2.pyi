@@ -19,16 +19,45 @@ class NativeSamples(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     OPERATORS_FIELD_NUMBER: builtins.int
+    BACKWARD_SERIES_FIELD_NUMBER: builtins.int
     @property
     def operators(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SampledOperator]: ...
+    @property
+    def backward_series(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BackwardPass]:
+        """The backward passes that got a sample and ended in the window. Only perf gives them."""
+
     def __init__(
         self,
         *,
         operators: collections.abc.Iterable[global___SampledOperator] | None = ...,
+        backward_series: collections.abc.Iterable[global___BackwardPass] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["operators", b"operators"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backward_series", b"backward_series", "operators", b"operators"]) -> None: ...
 
 global___NativeSamples = NativeSamples
+
+@typing.final
+class BackwardPass(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    START_NS_FIELD_NUMBER: builtins.int
+    SAMPLES_FIELD_NUMBER: builtins.int
+    PERIOD_NS_FIELD_NUMBER: builtins.int
+    start_ns: builtins.int
+    """The time of its first sample, on a clock of which only differences have a meaning."""
+    samples: builtins.int
+    period_ns: builtins.int
+    """The thread's CPU time from one sample to the next."""
+    def __init__(
+        self,
+        *,
+        start_ns: builtins.int = ...,
+        samples: builtins.int = ...,
+        period_ns: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["period_ns", b"period_ns", "samples", b"samples", "start_ns", b"start_ns"]) -> None: ...
+
+global___BackwardPass = BackwardPass
 
 @typing.final
 class SampledOperator(google.protobuf.message.Message):

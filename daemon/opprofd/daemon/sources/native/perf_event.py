@@ -20,6 +20,7 @@ DEEP_STACK_BYTES = (64 << 10) - 128  # the most that perf copies; OpenBLAS's dge
 _SYS_PERF_EVENT_OPEN = 298
 _PERF_TYPE_SOFTWARE = 1
 _PERF_COUNT_SW_TASK_CLOCK = 1
+_PERF_SAMPLE_TIME = 1 << 2
 _PERF_SAMPLE_REGS_USER = 1 << 12
 _PERF_SAMPLE_STACK_USER = 1 << 13
 _EXCLUDE_KERNEL, _EXCLUDE_HV = 1 << 5, 1 << 6
@@ -33,7 +34,9 @@ _ANY_CPU = _NO_GROUP = -1
 _U64 = struct.Struct("<Q")
 _DATA_HEAD, _DATA_TAIL = 1024 // 8, 1032 // 8  # words of perf_event_mmap_page
 _RECORD = struct.Struct("<IHH")  # type, misc, size
-_SAMPLE = struct.Struct("<16xQQQ8x")  # header, abi, bp, sp, ip, size; then the stack and its valid size
+_SAMPLE = struct.Struct(
+    "<8xQ8xQQQ8x"
+)  # header, time, abi, bp, sp, ip, size; then the stack and its valid size
 _LOST = struct.Struct("<16xQ")  # header, id, count
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -69,7 +72,7 @@ def open_event(tid: int, period_ns: int, with_kernel: bool, stack_bytes: int = U
         size=ctypes.sizeof(_PerfEventAttr),
         config=_PERF_COUNT_SW_TASK_CLOCK,
         sample_period=period_ns,
-        sample_type=_PERF_SAMPLE_REGS_USER | _PERF_SAMPLE_STACK_USER,
+        sample_type=_PERF_SAMPLE_TIME | _PERF_SAMPLE_REGS_USER | _PERF_SAMPLE_STACK_USER,
         flags=0 if with_kernel else _EXCLUDE_KERNEL | _EXCLUDE_HV,
         sample_regs_user=_PERF_REGS_BP_SP_IP,
         sample_stack_user=stack_bytes,
@@ -120,14 +123,14 @@ class Ring:
     def is_full(self) -> bool:
         return self._control[_DATA_HEAD] - self._control[_DATA_TAIL] + self._sample_bytes > self.size
 
-    def drain(self) -> Iterator[tuple[Snapshot, bool]]:
-        """Each snapshot, and whether the thread was in the kernel."""
+    def drain(self) -> Iterator[tuple[Snapshot, bool, int]]:
+        """Each snapshot, whether the thread was in the kernel, and the time on perf's own clock."""
         head, tail = self._control[_DATA_HEAD], self._control[_DATA_TAIL]
         while tail < head:
             kind, misc, size = _RECORD.unpack(self._read(tail, _RECORD.size))
             snapshot = None
             if kind == _PERF_RECORD_SAMPLE and size == self._sample_bytes:  # else it was exiting
-                bp, sp, ip = _SAMPLE.unpack(self._read(tail, _SAMPLE.size))
+                time_ns, bp, sp, ip = _SAMPLE.unpack(self._read(tail, _SAMPLE.size))
                 (valid,) = _U64.unpack(self._read(tail + size - _U64.size, _U64.size))
                 stack = self._read(tail + _SAMPLE.size, min(valid, self.stack_bytes))
                 snapshot = Snapshot(ip, sp, bp, stack, cut=valid >= self.stack_bytes)
@@ -135,7 +138,7 @@ class Ring:
                 self.lost += _LOST.unpack(self._read(tail, _LOST.size))[0]
             tail = self._control[_DATA_TAIL] = tail + size if size else head
             if snapshot is not None:
-                yield snapshot, misc & _PERF_RECORD_MISC_CPUMODE_MASK == _PERF_RECORD_MISC_KERNEL
+                yield snapshot, misc & _PERF_RECORD_MISC_CPUMODE_MASK == _PERF_RECORD_MISC_KERNEL, time_ns
 
     def close(self) -> None:
         self._control.release()

@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from opprofd.analysis.frameworks.labels import KERNEL
 from opprofd.analysis.units import MS, SECOND
+from opprofd.daemon.sources.native.backward_passes import BackwardPasses
 from opprofd.daemon.sources.native.mappings import touch_stack
 from opprofd.daemon.sources.native.perf_event import (
     DEEP_STACK_BYTES,
@@ -21,7 +22,7 @@ from opprofd.daemon.sources.native.perf_event import (
 from opprofd.daemon.sources.native.pump import PUMP, Served
 from opprofd.daemon.sources.native.sampler import Problem, Sink
 from opprofd.daemon.sources.native.standalone.threads import Threads
-from opprofd.daemon.sources.native.unwind import Snapshot
+from opprofd.daemon.sources.native.unwind import Snapshot, unwind
 
 _MOST_RINGS = 128
 SMALLEST_RING = 64 << 10
@@ -43,6 +44,7 @@ TOO_MANY_THREADS = Problem("too many threads are busy for perf to sample them al
 @dataclass
 class _Watched:
     ring: Ring
+    passes: BackwardPasses
     cpu_ns: int = 0
     active_ns: int = 0
     unseen_ns: int = 0
@@ -157,7 +159,9 @@ class PerfSampler(Served):
                 size //= 2
                 PerfSampler._ring_limit = max(size, PerfSampler._ring_limit // 2)
         PerfSampler._open += 1
-        self._watched[tid] = _Watched(ring, active_ns=time.monotonic_ns())
+        self._watched[tid] = _Watched(
+            ring, BackwardPasses(self._sink.tally.passes), active_ns=time.monotonic_ns()
+        )
         self._hangups.register(ring.fd, 0)
         PUMP.watch(ring.fd, self)
 
@@ -180,8 +184,10 @@ class PerfSampler(Served):
 
     def _drain(self, watched: _Watched) -> None:
         ring = watched.ring
-        for snapshot, in_kernel in ring.drain():
-            if not self._sink.add(snapshot, in_kernel, ring.period_ns):
+        for snapshot, in_kernel, time_ns in ring.drain():
+            stack = unwind(self._sink.space, snapshot)
+            watched.passes.add(stack, time_ns, ring.period_ns)
+            if not self._sink.tally.add(stack, in_kernel, ring.period_ns):
                 self._copy_more_next_time(snapshot)
             watched.unseen_ns -= ring.period_ns
         self._sink.quality.dropped += ring.lost

@@ -8,7 +8,7 @@ from opprofd.analysis.frameworks.labels import KERNEL, POOL_WORK, PYTHON, Kind, 
 from opprofd.analysis.text import storable
 from opprofd.analysis.windows import OTHER
 from opprofd.daemon.sources.native.unwind import Stack
-from opprofd.protos.v1.native_pb2 import NativeSamples
+from opprofd.protos.v1.native_pb2 import BackwardPass, NativeSamples
 
 MOST_ROWS = 500
 
@@ -60,6 +60,7 @@ class Tally:
         self._ns: Counter[Charge] = Counter()
         self._samples: Counter[str] = Counter()
         self._parallel: dict[str, dict[Charge, int]] = {}
+        self.passes: list[BackwardPass] = []
         self.samples = self.unnamed = 0
 
     @property
@@ -97,6 +98,8 @@ class Tally:
             table.operators.add(
                 name=storable(name), samples=self._samples[name], self_ns=self_ns[name], total_ns=ns
             )
+        table.backward_series.extend(self.passes)
+        self.passes.clear()
         self._ns.clear()
         self._samples.clear()
         self.samples = self.unnamed = 0
