@@ -37,7 +37,7 @@ def test_the_socket_is_private_healthy_and_not_taken_by_a_second_daemon(daemon):
 def test_background_top_and_detach(daemon, start_job, tmp_path):
     job, at = start_job("numpy_loop.py"), ("--address", daemon.address)
     attachment_id = opprofd("attach", job.pid, "--background", *at).stdout.strip()
-    assert attachment_id in opprofd("attach", job.pid, *at, code=1).stderr
+    assert attachment_id in opprofd("attach", job.pid, "--background", *at, code=1).stderr
     with Running("top", "--jsonl", "--json", "-o", tmp_path / "top.opprof", *at) as top:
         top.wait_for_reports(1)
         top.finish(signal_number=signal.SIGINT)
