@@ -17,6 +17,7 @@ from opprofd.analysis.units import SECOND
 from opprofd.daemon.sources.trace.loading.bootstrap import bootstrap_text, spell_deadline
 from opprofd.daemon.sources.trace.loading.injector import Refusal
 from opprofd.daemon.sources.trace.loading.injector.memory import Memory
+from opprofd.daemon.sources.trace.loading.lock_waits import lock_wait
 from opprofd.daemon.sources.trace.loading.status import Status
 from opprofd.daemon.targets.target import Target
 
@@ -66,6 +67,13 @@ def queued_by_ptrace(target: Target, deadline_unix_ns: int) -> Iterator[None]:
         earlier.context_switches = status.context_switches if status.state != "R" else -1
         raise
     del _unanswered[target]
+
+
+def wake_from_lock_wait(target: Target) -> None:
+    """Has a main thread that only waits for other threads run what is queued. Any other is left alone."""
+    if wait := lock_wait(target):
+        with contextlib.suppress(Refusal):  # the native sampler may hold it for a moment
+            _run_injector(timeout_s=0, pid=target.pid, start_ticks=target.start_ticks, wait=wait)
 
 
 def _extend_deadline(target: Target, earlier: _Unanswered, deadline_text: bytes) -> bool:

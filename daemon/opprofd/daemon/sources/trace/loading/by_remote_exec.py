@@ -60,13 +60,16 @@ def find_mailbox(memory: Memory, interpreter: Interpreter) -> Mailbox | None:
             break
         state = memory.integer(state + next_)
     thread = state and memory.integer(state + main)
-    if not thread or memory.integer(runtime + finalizing):
+    allowed = state and memory.integer(state + enabled, 4) == 1
+    if not (thread or allowed) or memory.integer(runtime + finalizing):
         raise Refusal("its Python is starting or exiting", "try again once it runs")
-    if memory.integer(state + enabled, 4) != 1:
+    if not allowed:
         raise Refusal(
             "it has remote debugging turned off",
             "unset PYTHON_DISABLE_REMOTE_DEBUG for the job, or start it with `opprofd run --trace`",
         )
+    if not thread:  # the script has ended, and Python waits for the threads that it started
+        return None
     return Mailbox(thread + eval_breaker, thread + mailbox + pending, thread + mailbox + path, path_size)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from opprofd.analysis.errors import NotFoundError, OpprofdError
 from opprofd.analysis.units import SECOND
-from opprofd.daemon.sources.trace.loading.by_ptrace import queued_by_ptrace
+from opprofd.daemon.sources.trace.loading.by_ptrace import queued_by_ptrace, wake_from_lock_wait
 from opprofd.daemon.sources.trace.loading.by_remote_exec import NoFolderError, queued_by_remote_exec
 from opprofd.daemon.sources.trace.loading.injector import USE_RUN, Refusal
 from opprofd.daemon.sources.trace.loading.link import LEASE_S, AgentLink
@@ -25,6 +25,7 @@ _HOOK_VARIABLE = b"OPPROFD_JOB_AGENT="
 # From the bootstrap's deadline to the agent's socket, on a busy machine.
 _LATE_S = 1.0
 _SHORTEST_HANDSHAKE_S = 2.0
+_FIRST_WAKING_S = 0.25
 _FIRST_LOOK_S, _SLOWEST_LOOK_S = 0.005, 0.1
 
 _loading: "weakref.WeakValueDictionary[int, threading.Semaphore]" = weakref.WeakValueDictionary()
@@ -84,7 +85,17 @@ def _load(target: Target, deadline: float) -> AgentAddress:
         except NoFolderError:
             choose_way(target, remote_exec=False)
     with queued_by_ptrace(target, deadline_unix_ns):
-        return _require_agent(target, deadline)
+        return _await_waking(target, deadline) or _require_agent(target, deadline)
+
+
+def _await_waking(target: Target, deadline: float) -> AgentAddress | None:
+    pause_s = _FIRST_WAKING_S
+    while time.monotonic() + pause_s < deadline and target.alive():
+        if address := _await_agent(target, time.monotonic() + pause_s):
+            return address
+        wake_from_lock_wait(target)
+        pause_s *= 2
+    return None
 
 
 def _require_agent(target: Target, deadline: float) -> AgentAddress:
@@ -92,7 +103,7 @@ def _require_agent(target: Target, deadline: float) -> AgentAddress:
         return address
     raise Refusal(
         "its main thread ran no Python in time: it is blocked, or in one long call",
-        f"see where with `opprofd dump {target.pid}`; if it only waits for other threads, {USE_RUN}",
+        f"see where with `opprofd dump {target.pid}`, or {USE_RUN}",
     )
 
 

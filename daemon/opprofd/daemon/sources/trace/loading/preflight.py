@@ -1,5 +1,6 @@
 """Which way the agent can get into a process, found by reading only."""
 
+import contextlib
 import platform
 import time
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from opprofd.daemon.sources.trace.loading.injector.image import EM_X86_64
 from opprofd.daemon.sources.trace.loading.injector.interpreter import Interpreter, find_interpreter
 from opprofd.daemon.sources.trace.loading.injector.libc import find_libc
 from opprofd.daemon.sources.trace.loading.injector.memory import Memory, read_mappings
+from opprofd.daemon.sources.trace.loading.lock_waits import lock_wait
 from opprofd.daemon.sources.trace.loading.status import Status
 from opprofd.daemon.targets import procfs
 from opprofd.daemon.targets.target import Target
@@ -37,6 +39,9 @@ def choose_way(target: Target, remote_exec: bool = True) -> Way:
         mappings = read_mappings(target.pid)
         interpreter = find_interpreter(target.pid, memory, mappings)
         if remote_exec and find_mailbox(memory, interpreter) and has_script_folder(target):
+            if lock_wait(target):  # woken from that, Python runs pending calls but no debugger's script
+                with contextlib.suppress(Refusal):
+                    return choose_way(target, remote_exec=False)
             return Way("remote_exec", interpreter)
         require_ptrace_host()
         if interpreter.image.machine != EM_X86_64 or not (3, 8) <= interpreter.version <= _NEWEST_FOR_PTRACE:

@@ -12,7 +12,7 @@ _ELF64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 _HEADER = struct.Struct("<6s12xH12xQ16xH")  # e_ident, e_machine, e_phoff, e_phnum
 _SEGMENT = struct.Struct("<I12xQ16xQ8x")  # p_type, p_vaddr, p_memsz
 _DYNAMIC = struct.Struct("<qQ")  # d_tag, d_val
-_SYMBOL = struct.Struct("<I2xHQ8x")  # st_name, st_shndx, st_value
+_SYMBOL = struct.Struct("<I2xHQQ")  # st_name, st_shndx, st_value, st_size
 _GNU_HASH = struct.Struct("<III4x")  # buckets, first hashed symbol, Bloom filter words
 _PT_LOAD, _PT_DYNAMIC = 1, 2
 _DT_NULL, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_GNU_HASH = 0, 4, 5, 6, 0x6FFFFEF5
@@ -48,15 +48,19 @@ class Image:
             self._tables[tag] = value if value >= start else self._bias + value
 
     def address_of(self, name: str) -> int | None:
+        extent = self.extent_of(name)
+        return None if extent is None else extent.start
+
+    def extent_of(self, name: str) -> range | None:
         if _DT_SYMTAB not in self._tables or _DT_STRTAB not in self._tables:
             return None
         spelled = name.encode()
         for index in self._gnu_chain(spelled) if _DT_GNU_HASH in self._tables else self._sysv_chain(spelled):
             entry = self._memory.read(self._tables[_DT_SYMTAB] + index * _SYMBOL.size, _SYMBOL.size)
-            text, section, value = _SYMBOL.unpack(entry)
+            text, section, value, size = _SYMBOL.unpack(entry)
             found = self._memory.read(self._tables[_DT_STRTAB] + text, len(spelled) + 1)
             if found == spelled + b"\0" and section != _SHN_UNDEF:
-                return self._bias + int(value)
+                return range(self._bias + value, self._bias + value + size)
         return None
 
     def _word(self, table: int, index: int) -> int:

@@ -8,8 +8,9 @@ import time
 
 from . import Refusal
 from .memory import Memory
-from .queueing import Injection
+from .queueing import Injection, require_same_process
 from .self_test import self_test
+from .waking import FutexWait, wake
 
 # If a stop or a call takes this much too long we die, and the net finishes the call without us.
 _GRACE_S = 15
@@ -31,7 +32,11 @@ def main() -> None:
         if request["self_test"]:
             self_test()
         answer["proven"] = True
-        if "pid" in request and os.getppid() == daemon:
+        if "wait" in request:
+            with Memory(request["pid"]) as memory:
+                require_same_process(request["pid"], request["start_ticks"])
+                answer["woken"] = wake(request["pid"], memory, FutexWait(*request["wait"]))
+        elif "pid" in request and os.getppid() == daemon:
             with Memory(request["pid"], writable=True) as memory:
                 injection = Injection(
                     request["pid"], request["start_ticks"], memory, request["text"].encode()

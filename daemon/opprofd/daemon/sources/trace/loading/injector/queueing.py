@@ -21,14 +21,23 @@ class _NotNow(Refusal):
     """It may pass. The last one is the cause if time runs out."""
 
 
+def require_same_process(pid: int, start_ticks: int) -> None:
+    if int(_stat(pid)[_START_TICKS]) != start_ticks:
+        raise ProcessLookupError
+
+
+def _stat(pid: int) -> list[bytes]:
+    with open(f"/proc/{pid}/stat", "rb") as stat:
+        return stat.read().rpartition(b")")[2].split()
+
+
 class Injection:
     def __init__(self, pid: int, start_ticks: int, memory: Memory, text: bytes) -> None:
         self._pid = pid
         self._memory = memory
         self._text = text + b"\0"
         # The memory was opened first, so it is that of the process that we were asked for.
-        if int(self._stat()[_START_TICKS]) != start_ticks:
-            raise ProcessLookupError
+        require_same_process(pid, start_ticks)
         mappings = read_mappings(pid)
         self._interpreter = find_interpreter(pid, memory, mappings)
         self._libc = find_libc(memory, mappings)
@@ -42,7 +51,7 @@ class Injection:
         maps_read_at = -_MAPS_MAX_AGE_S
         while True:
             if time.monotonic() - maps_read_at >= _MAPS_MAX_AGE_S:
-                safe_points = SafePoints(read_mappings(self._pid), self._interpreter)
+                safe_points = SafePoints(self._memory, read_mappings(self._pid), self._interpreter)
                 maps_read_at = time.monotonic()
             try:
                 return self._attempt(safe_points)
@@ -51,12 +60,8 @@ class Injection:
                 if not go_on():
                     raise
 
-    def _stat(self) -> list[bytes]:
-        with open(f"/proc/{self._pid}/stat", "rb") as stat:
-            return stat.read().rpartition(b")")[2].split()
-
     def _attempt(self, safe_points: SafePoints) -> int:
-        state = self._stat()[0]
+        state = _stat(self._pid)[0]
         if state in b"ZX":
             raise ProcessLookupError
         if state == b"D":

@@ -10,7 +10,7 @@ import re
 
 from .frame import RESTART_CODES
 from .interpreter import Interpreter
-from .memory import Mapping
+from .memory import Mapping, Memory
 from .tracee import Registers
 
 # Allocators are here for their restartable sequences, which must not be resumed midway.
@@ -20,12 +20,16 @@ _LOCKING_SYSCALLS = frozenset({202, 24, 96, 228})
 _SYS_FUTEX = 202
 _FIRST_WITH_PARKING = (3, 13)
 _PARKED_WITHIN_BYTES = 4096
+# From the semaphore to its neighbours in parking_lot.c's wait_entry: what is waited for, and the list's node.
+_ENTRY_ADDRESS, _ENTRY_NODE, _NODE_PREVIOUS = -8, 32, 8
 _USER_CS_64 = 0x33
 _STACK_NEEDED_BYTES = 64 * 1024
 
 
 class SafePoints:
-    def __init__(self, mappings: list[Mapping], interpreter: Interpreter) -> None:
+    def __init__(self, memory: Memory, mappings: list[Mapping], interpreter: Interpreter) -> None:
+        self._memory = memory
+        self._runtime = interpreter.image.extent_of("_PyRuntime")
         self._mappings = mappings
         self._starts = [mapping.start for mapping in mappings]
         self._interpreter = interpreter
@@ -33,7 +37,7 @@ class SafePoints:
     def allow(self, registers: Registers) -> bool:
         if registers.cs != _USER_CS_64 or not self._has_stack(registers.rsp):
             return False
-        if self._parked(registers):
+        if self._parked(registers) and not self._waits_outside_runtime(registers.rdi):
             return False
         if registers.orig_rax >= 0:
             blocked = registers.rax in RESTART_CODES or registers.rax == -errno.EINTR
@@ -47,6 +51,18 @@ class SafePoints:
             registers.orig_rax == _SYS_FUTEX and 0 <= registers.rdi - registers.rsp < _PARKED_WITHIN_BYTES
         )
         return waits_on_stack and self._interpreter.version >= _FIRST_WITH_PARKING
+
+    def _waits_outside_runtime(self, semaphore: int) -> bool:
+        """Then it waits for a thread or for a lock of the job's: that of the pending calls is in _PyRuntime."""
+        node = semaphore + _ENTRY_NODE
+        try:
+            listed = self._memory.integer(self._memory.integer(node) + _NODE_PREVIOUS) == node
+            address = self._memory.integer(semaphore + _ENTRY_ADDRESS)
+        except OSError:
+            return False
+        if not listed or not self._runtime:
+            return False
+        return address not in self._runtime
 
     def _has_stack(self, pointer: int) -> bool:
         """A coroutine's or a signal handler's stack may be small, or lie in the heap among other data."""
