@@ -8,7 +8,7 @@ from opprofd.analysis.units import SECOND
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF
 from tests.support.jobs import Job
-from tests.support.tracing import Tracing, said
+from tests.support.tracing import Tracing, calls_of, line_of, said
 
 SCRIPT = "traced_torch.py"
 
@@ -76,6 +76,19 @@ def test_a_step_that_never_ends_is_bounded_in_time(job):
 
 def test_a_flood_of_events_is_bounded(job):
     assert cut_short(job, "flood").partial_reason == "it reached the limit on events"
+
+
+def test_a_loader_of_very_many_calls_leaves_room_for_the_steps(start_job):
+    script = "traced_loader.py"
+    job = start_job(script)
+    with Tracing(job.pid, steps=3) as tracing:
+        window = tracing.until_captures()
+    job.finish()
+    assert window.traced.steps == 3 and not tracing.captures[0].partial_reason
+    for operator, text in ("sin", "for batch in"), ("tanh", "batch @ weights"):
+        rows = [(call.cpu.count, line) for call, _, line in calls_of(window, f"aten::{operator}")]
+        assert rows == [(3, line_of(script, text))]
+    assert {line for _, _, line in calls_of(window, "aten::arange")} == {line_of(script, "torch.arange")}
 
 
 def test_what_a_signal_handler_raises_reaches_the_job(job):

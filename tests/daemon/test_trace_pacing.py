@@ -52,6 +52,13 @@ def test_failures_are_retried_ever_more_rarely_until_a_success():
     assert due_at(pacing, 2 * SECOND)
 
 
+def test_a_costly_window_that_came_to_nothing_is_not_retried_soon():
+    pacing = Pacing(TraceSettings())
+    pacing.charge(0, SECOND)
+    pacing.failed(0)
+    assert due_at(pacing, 50 * SECOND)
+
+
 def test_the_cost_is_the_stall_and_the_longer_steps():
     def cost_ms(*steps_ms):
         return (

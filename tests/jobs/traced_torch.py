@@ -326,13 +326,16 @@ def ranks():
     import datetime
 
     rank, store = int(sys.argv[2]), sys.argv[3]
-    timeout = datetime.timedelta(seconds=20)
+    timeout = datetime.timedelta(seconds=120)  # for starting: only the loop's collectives get a short one
     store = torch.distributed.FileStore(store, 2)
     store.set(str(rank), "here")
     store.wait(["0", "1"], datetime.timedelta(seconds=120))
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
     trainer = Trainer()
     trainer.model = nn.parallel.DistributedDataParallel(trainer.model)
+    trainer.step()
+    torch.distributed.barrier()
+    torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=5))
     harness.ready()
     going = torch.ones(1)
     while going:

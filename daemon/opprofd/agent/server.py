@@ -16,6 +16,7 @@ from .channel import Channel
 from .doors import Doors
 
 _TICK_S = 0.08
+_HURRIED_TICK_S = 0.004
 _FIRST_LEASE_S = 10.0
 _LONGEST_LEASE_S = 60.0
 # A longer gap between ticks means that the job stood still, perhaps together with its daemon.
@@ -34,7 +35,7 @@ class Server:
         self._session: Any = None
         self._lease_s = 0.0
         self._ticked_at = 0.0
-        self._stopping = False
+        self._stopping = self._hurried = False
         self._running = _thread.allocate_lock()
         self._running.acquire()
 
@@ -68,7 +69,8 @@ class Server:
             poll.register(fd, select.POLLIN)
         if self._channel:
             poll.register(self._channel.end.fd, select.POLLIN | (select.POLLOUT * self._channel.backlog))
-        ready = [fd for fd, _ in poll.poll(_TICK_S * 1000 if self._channel else None)]
+        tick_s = _HURRIED_TICK_S if self._hurried else _TICK_S
+        ready = [fd for fd, _ in poll.poll(tick_s * 1000 if self._channel else None)]
         if self._stopping or not self._doors.intact():
             return False
         if self._channel:  # first, so that a daemon that has gone makes room for the one at the door
@@ -112,6 +114,7 @@ class Server:
             if self._lease_s <= 0:
                 self._end_session("the agent's lease ran out")
                 return
+            self._hurried = self._session.hurried  # first, so that an import cannot end unseen
             self._session.tick()
             link.flush()
             link.report_losses()

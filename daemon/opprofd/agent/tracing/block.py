@@ -65,8 +65,13 @@ class Block:
             window.recording.steps.append(self._steps.end(traced=True))
             self._steps.begin()
 
+    def reading(self) -> None:
+        if self._window and self._window.own_lines:
+            self._window.own_lines.enter_loader()
+
     def read(self, duration_ns: int) -> None:
-        pass
+        if self._window and self._window.own_lines:
+            self._window.own_lines.leave_loader()
 
     def give_way(self, reason: str) -> None:
         if self._window is not None and not self._window.closed.is_set():

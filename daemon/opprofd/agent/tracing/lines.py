@@ -28,6 +28,7 @@ FIRST_PLACE = -2
 
 MOST_ENTRIES = 1_000_000
 JOB_ENDED = "the job ended"
+_ENTRIES_FOR_A_BATCH = 10_000
 
 _IGNORED, _WITH_LINES, _WITHOUT_LINES, _WATCHED = range(4)
 _OURS = (os.path.dirname(__file__), WRAPPER_FILE)
@@ -63,11 +64,15 @@ class LineLog:
         self._end = guarded(end, on_error)
         self._classify = guarded(self._classify_code, on_error)
         self._watch = guarded(self._watch_frame, on_error)
+        self._rest = guarded(self._begin_rest, on_error)
         self._codes: dict[int, tuple[int, int, CodeType, Watcher | None]] = {}
         self._layers: dict[int, int] = {}
         self._reason = "it reached the limit on events"
         self._limit = 2 * MOST_ENTRIES
         self._logging = False
+        self._rest_from = sys.maxsize
+        self._resting = False
+        self._loader_depth = 0
         self._on_main_thread = threading.get_native_id() == os.getpid()
         self._traced_frame: FrameType | None = None
         self._on_call: Callable[[], Any] = lambda: None
@@ -100,7 +105,31 @@ class LineLog:
             frame.f_trace = self._on_event
             self.entries += (now, place, now, frame.f_lineno or frame.f_code.co_firstlineno)
 
+    def enter_loader(self) -> None:
+        """A loader may run any amount of Python for few operators, so only the start of a batch is logged.
+
+        The rest of its operators go to the line that asked for the batch.
+        """
+        if self._logging:
+            self._loader_depth = self._depth()
+            self._rest_from = len(self.entries) + 2 * _ENTRIES_FOR_A_BATCH
+
+    def leave_loader(self) -> None:
+        self._rest_from = sys.maxsize
+        if self._resting:
+            self._resting, self._logging = False, True
+
+    def _begin_rest(self) -> None:
+        now = time_ns()
+        self.entries += (now, RETURN) * (self._depth() - self._loader_depth)
+        self._resting, self._logging = True, False
+
+    def _depth(self) -> int:
+        """How many frames the log has entered and not left."""
+        return sum(frame.f_trace is self._on_event for frame in _job_frames())
+
     def stop(self) -> None:
+        self.leave_loader()
         if self.following and sys.gettrace() is self._on_call():
             sys.settrace(None)
         elif self._logging:  # a debugger took over, or an exception made the interpreter drop us
@@ -130,6 +159,9 @@ class LineLog:
                     place = self._watch(frame) or place
                 if len(entries) > self._limit:
                     overdue(frame, self._reason)
+                elif self._logging and len(entries) > self._rest_from:
+                    frame.f_trace = None  # a resumed generator's is still set
+                    self._rest()
                 elif self._logging:
                     log((time_ns(), place))
                     frame.f_trace_lines = kind == _WITH_LINES
@@ -145,6 +177,8 @@ class LineLog:
             elif event == "line":
                 if self._logging:
                     log((time_ns(), frame.f_lineno or frame.f_code.co_firstlineno))
+                    if len(entries) > self._rest_from:
+                        self._rest()
             elif event == "return":
                 if self._logging:
                     log((time_ns(), RETURN))
@@ -155,6 +189,7 @@ class LineLog:
                 _then = weakref.ref(last, partial(getattr, frame, "f_locals"))
 
         def overdue(frame: FrameType, reason: str) -> None:
+            self.leave_loader()
             if self._logging:
                 self._logging = False
                 log((time_ns(), LOST))

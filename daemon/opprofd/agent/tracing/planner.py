@@ -85,7 +85,15 @@ class Planner:
             finally:
                 self._deciding.release()
 
+    def reading(self) -> None:
+        window = self.window
+        if window and window.own_lines:
+            window.own_lines.enter_loader()
+
     def read(self, duration_ns: int) -> None:
+        window = self.window
+        if window and window.own_lines:
+            window.own_lines.leave_loader()
         self.steps.add_reading(duration_ns)
 
     def give_way(self, reason: str) -> None:

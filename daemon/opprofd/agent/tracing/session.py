@@ -54,6 +54,11 @@ class Session:
         else:
             raise ValueError(f"unknown command {kind!r}")
 
+    @property
+    def hurried(self) -> bool:
+        """Whether to tick sooner than usual: a short script may be over moments after its imports."""
+        return self._watching and frameworks.nearly_imported(self._known)
+
     def tick(self) -> None:
         planner = self._planner
         if planner is None or not self._watching:
@@ -79,6 +84,8 @@ class Session:
             window.end_soon(_DETACHED)
             window.closed.wait(_CLOSE_WAIT_S)
         self._send_steps(planner)
+        if self._watching:
+            self._say_why_waiting(planner)
         # A window that is still open ends at its thread's next line, unless an exception has ended the
         # following of lines: then only the hooks can end it.
         if planner.window is None or planner.window.followed:

@@ -11,7 +11,7 @@ from typing import Any, Callable, Sequence
 
 from .frameworks.base import USERS_PROFILER, Framework, Options
 from .guard import TracingError, explain, guarded, raised_by_job
-from .lines import JOB_ENDED
+from .lines import JOB_ENDED, LineLog
 from .recording import Recording
 
 Emit = Callable[[dict, Sequence[int]], None]  # type: ignore[type-arg]
@@ -65,6 +65,11 @@ class Window:
     def followed(self) -> bool:
         """Whether the thread's lines still reach us."""
         return self.recording.lines is not None and self.recording.lines.following
+
+    @property
+    def own_lines(self) -> LineLog | None:
+        """The log, if it is that of the calling thread."""
+        return self.recording.lines if self.on_own_thread else None
 
     def end_soon(self, reason: str) -> None:
         """Now, if that is safe here, or else at the first safe line of the window's thread."""

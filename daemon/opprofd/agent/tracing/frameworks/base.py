@@ -31,6 +31,9 @@ class Listener(Protocol):
     def ran(self, framework: Framework, source: Hashable) -> None:
         """An optimizer, a program or a backward pass has returned, and the profiler may be switched."""
 
+    def reading(self) -> None:
+        """A data loader has been asked for a batch."""
+
     def read(self, duration_ns: int) -> None:
         """A data loader has given a batch."""
 
@@ -95,7 +98,10 @@ class Framework(ABC):
     def time_loader(self, iterator_class: type) -> None:
         def before(*_: Any) -> int | None:
             nested, self._thread.reading = getattr(self._thread, "reading", False), True
-            return None if nested else monotonic_ns()
+            if nested:
+                return None
+            self.listener.reading()
+            return monotonic_ns()
 
         def after(began_ns: int | None, _batch: Any) -> None:
             if began_ns is not None:

@@ -36,6 +36,8 @@ class Connection:
         """Why there is no link. With neither, the agent is being loaded, or the job has ended."""
         self.loading = True
         self.cpu_ns = 0
+        self.dropped = 0
+        """Messages that the agent gave up, over all links."""
         self._target = target
         self._receive = receive
         self._changed = changed
@@ -96,7 +98,11 @@ class Connection:
                 link.close()
 
     def _receive_one(self, link: loading.AgentLink) -> None:
-        received = link.receive(_RECEIVE_TIMEOUT_S)
+        dropped_before = link.dropped
+        try:
+            received = link.receive(_RECEIVE_TIMEOUT_S)
+        finally:
+            self.dropped += max(0, link.dropped - dropped_before)
         self.cpu_ns = time.thread_time_ns()
         if received is not None:
             message, descriptors = received

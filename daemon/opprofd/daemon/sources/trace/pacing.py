@@ -33,6 +33,10 @@ class Pacing:
         self._round_succeeded = True
         if self._every_ns is not None:
             self._postpone(opened_ns + self._every_ns)
+        self.charge(closed_ns, cost_ns)
+
+    def charge(self, closed_ns: int, cost_ns: int) -> None:
+        """For every window, also one that came to nothing."""
         if self._max_overhead is not None:
             gap_ns = round(cost_ns / max(self._max_overhead, 1e-9))
             self._postpone(closed_ns + max(gap_ns, _SHORTEST_GAP_NS))

@@ -32,6 +32,7 @@ _QUIET_WAIT_NS = 60 * SECOND
 """A job may take this long to start before we call it a problem that no window has come."""
 _MOST_BLIND_WINDOWS = 3
 
+_DROPPED = ("the agent dropped messages that were not read in time", "leave opprofd more CPU")
 _WAITING = {
     "framework": ("the process has not imported PyTorch, Paddle or JAX", "sampling needs none of them"),
     "step": ("no step has ended since the agent was loaded", "profile for longer, or see `opprofd dump`"),
@@ -75,7 +76,7 @@ class TraceSource(Source):
         self._parsing = 0
         self._answers = 0
         self._blind_windows = 0
-        self._counted_cpu_ns = 0
+        self._counted_cpu_ns = self._counted_drops = 0
         self._started_ns = 0
         self._idle_since_ns: int | None = None
 
@@ -144,6 +145,9 @@ class TraceSource(Source):
             self._fail("profiling ended while the traced thread was blocked", "see `opprofd dump`")
 
     def _write_status(self, draft: Draft, ledger: Ledger, connection: Connection, pausing: bool) -> None:
+        drops, self._counted_drops = connection.dropped - self._counted_drops, connection.dropped
+        if drops:
+            ledger.problem = ledger.problem or _DROPPED
         state, (reason, remedy) = (
             SOURCE_STATE_DEGRADED,
             ledger.problem or self._unanswered(pausing) or ("", ""),
@@ -163,7 +167,7 @@ class TraceSource(Source):
             ledger.opened,
             len(ledger.captures),
         )
-        status.failed, status.dropped = ledger.failed, ledger.dropped
+        status.failed, status.dropped = ledger.failed, ledger.dropped + drops
         spent_ns, self._counted_cpu_ns = connection.cpu_ns - self._counted_cpu_ns, connection.cpu_ns
         status.cost_cpu_ns = ledger.cpu_ns + spent_ns
 
@@ -285,6 +289,7 @@ class TraceSource(Source):
         with self._shared.changed:
             self._parsing -= 1
             self._ledger.cpu_ns += parsed.cpu_ns
+            self._shared.pacing.charge(times[1], self._costs.of(capture) + parsed.cpu_ns * has_work)
             if has_work:
                 self._keep(window, capture, times, parsed.cpu_ns)
             elif parsed.cause:
