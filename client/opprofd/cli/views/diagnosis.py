@@ -9,6 +9,7 @@ from opprofd.analysis.findings.blame import clock
 from opprofd.analysis.report import Report
 from opprofd.cli.views import sections
 from opprofd.cli.views.dump import print_dump
+from opprofd.cli.views.layout import print_blocks, wrapped
 from opprofd.protos.v1.inspect_pb2 import JobDump
 
 _WIDEST = 120
@@ -18,15 +19,11 @@ def print_diagnosis(report: Report, dumps: Sequence[JobDump], console: Console) 
     width = min(console.width, _WIDEST)
     blocks = [
         [sections.header(report, width)],
-        [*map(sections.wrapped, sections.verdict(report)), *sections.findings(report)],
+        [*map(wrapped, sections.verdict(report)), *sections.findings(report, width)],
         [*sections.phases(report, width), *sections.gauges(report, most_gpus=8)],
-        [*map(sections.wrapped, sections.gaps(report, with_remedies=True))],
+        [*map(wrapped, sections.gaps(report, with_remedies=True))],
     ]
-    for index, block in enumerate(filter(None, blocks)):
-        if index:
-            console.print()
-        for text in block:
-            console.print(text, width=width, no_wrap=text.no_wrap, overflow=text.overflow)
+    print_blocks(console, width, blocks)
     if dumps:
         console.print(f"\nstacks saved by --on-hang at {clock(dumps[-1].unix_ns)}", style="bold")
         print_dump(group_dumps(dumps[-1:]), console)

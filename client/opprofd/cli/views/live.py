@@ -7,12 +7,12 @@ import signal
 import sys
 from collections.abc import Iterator
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, Group
 from rich.text import Text
 
 from opprofd.analysis.report import Report
-from opprofd.cli.views import sections
-from opprofd.cli.views.sections import line, wrapped
+from opprofd.cli.views import rankings, sections
+from opprofd.cli.views.layout import line, wrapped
 
 _KEYS = "q quit  o operators  s stacks  r ranks  f findings  ? help"
 _PAGES = "osrf?"
@@ -31,25 +31,31 @@ wall      the training threads' time, waiting included, by your innermost line
 All figures are since the start."""
 
 
-def page(report: Report, key: str, width: int, height: int) -> list[RenderableType]:
+def page(report: Report, key: str, width: int, height: int) -> list[Text]:
     """Everything but the footer, in at most `height` lines where it can be done."""
-    top: list[RenderableType] = [sections.header(report, width), *sections.verdict(report), Text()]
+    top: list[Text] = [sections.header(report, width), *sections.verdict(report), Text()]
     room = height - len(top) - 1
     if key == "?":
         return [*top, Text(_HELP)]
     if key == "o":
-        return [*top, sections.operators(report, width, room)]
+        return [*top, *rankings.operators(report, width, room)]
     if key == "s":
-        return [*top, *sections.stacks(report, room)]
+        return [*top, *rankings.stacks(report, room)]
     if key == "r":
-        return [*top, sections.ranks(report, width, room, with_workers=True)]
+        return [*top, *rankings.ranks(report, width, room, with_workers=True)]
     if key == "f":
         gaps = map(wrapped, sections.gaps(report, with_remedies=True))
-        return [top[0], *map(wrapped, sections.verdict(report)), *sections.findings(report), Text(), *gaps]
+        return [
+            top[0],
+            *map(wrapped, sections.verdict(report)),
+            *sections.findings(report, width),
+            Text(),
+            *gaps,
+        ]
     return top + _overview(report, width, room + 1)
 
 
-def _overview(report: Report, width: int, room: int) -> list[RenderableType]:
+def _overview(report: Report, width: int, room: int) -> list[Text]:
     if not report.processes:
         return [line("waiting for the first samples...")]
     figures = [
@@ -57,19 +63,19 @@ def _overview(report: Report, width: int, room: int) -> list[RenderableType]:
         *sections.gauges(report, max(room // 8, 2)),
         *sections.timer(report),
     ]
-    parts: list[RenderableType] = [*figures, Text()] if figures else []
+    parts: list[Text] = [*figures, Text()] if figures else []
     room -= len(parts)
     trainers = sum(process.role == "trainer" for process in report.processes)
     if trainers > 1:
         rows = min(trainers, max(room // 4, 2))
-        parts += [sections.ranks(report, width, rows, with_workers=False), Text()]
+        parts += [*rankings.ranks(report, width, rows, with_workers=False), Text()]
         room -= rows + 2
     line_rows = min(len(report.lines), max(room // 3 - 1, 2))
     if report.operators:
         rows = min(len(report.operators), room - 1 - (line_rows + 2) * bool(line_rows))
-        parts += [sections.operators(report, width, rows), Text()]
+        parts += [*rankings.operators(report, width, rows), Text()]
         room -= rows + 2
-    return parts + [sections.user_lines(report, width, room - 1)] * bool(report.lines)
+    return parts + rankings.user_lines(report, width, room - 1) * bool(report.lines)
 
 
 class LiveScreen:

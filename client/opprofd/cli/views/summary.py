@@ -2,12 +2,13 @@
 
 from functools import partial
 
-from rich.console import Console, RenderableType
+from rich.console import Console
+from rich.text import Text
 
 from opprofd.analysis.report import Report
 from opprofd.analysis.units import format_in_unit, format_ms
-from opprofd.cli.views import sections
-from opprofd.cli.views.sections import line, wrapped
+from opprofd.cli.views import rankings, sections
+from opprofd.cli.views.layout import line, print_blocks, wrapped
 
 _ROWS = 12
 _STACKS = 3
@@ -22,8 +23,8 @@ def print_summary(
     width = min(console.width, _WIDEST)
     rows = top + 1 if top else _ROWS
     head = [sections.header(report, width), *map(wrapped, sections.verdict(report))]
-    blocks: list[list[RenderableType]] = [
-        [*head, *([] if brief else sections.findings(report))],
+    blocks: list[list[Text]] = [
+        [*head, *([] if brief else sections.findings(report, width))],
         [
             *sections.phases(report, width),
             *sections.gauges(report, most_gpus=8, show_ms=show_ms),
@@ -31,37 +32,19 @@ def print_summary(
         ],
     ]
     if sum(process.role == "trainer" for process in report.processes) > 1:
-        blocks.append(
-            [
-                sections.ranks(
-                    report,
-                    width,
-                    rows if top or brief else len(report.processes),
-                    with_workers=False,
-                    show_ms=show_ms,
-                )
-            ]
-        )
+        most = rows if top or brief else len(report.processes)
+        blocks.append(rankings.ranks(report, width, most, with_workers=False, show_ms=show_ms))
     if report.operators:
-        blocks.append([sections.operators(report, width, rows, show_ms)])
+        blocks.append(rankings.operators(report, width, rows, show_ms))
     if report.lines:
-        blocks.append([sections.user_lines(report, width, rows if top else _ROWS // 2, show_ms)])
+        blocks.append(rankings.user_lines(report, width, rows if top else _ROWS // 2, show_ms))
     if not report.processes:
         blocks.append([line("nothing was measured")])
     if not brief:
-        blocks.append([*sections.stacks(report, _STACKS, show_ms)] if report.stacks else [])
+        blocks.append(rankings.stacks(report, _STACKS, show_ms) if report.stacks else [])
         blocks.append([*map(wrapped, sections.gaps(report, with_remedies=True))])
         if report.sources and not any(source.name == "trace" for source in report.sources):
             blocks[-1].append(
                 line(("add --trace for exact calls, shapes, call sites and GPU kernels", "dim"))
             )
-    for index, block in enumerate(filter(None, blocks)):
-        if index:
-            console.print()
-        for part in block:
-            console.print(
-                part,
-                width=width,
-                no_wrap=getattr(part, "no_wrap", None),
-                overflow=getattr(part, "overflow", None),
-            )
+    print_blocks(console, width, blocks)
