@@ -2,20 +2,27 @@
 
 torch.profiler records a real trace, with shapes, and times its own table. The large trace is that one repeated,
 with times and sequence numbers moved on. Each side runs in a process of its own and is timed in CPU time.
+
+Then a real daemon takes a window of as many events from one job, while a client follows another job.
 """
 
 import argparse
+import itertools
 import json
 import re
 import resource
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 TIMES_FASTER = 10
 MEMORY_RATIO = 4
+GAP_RATIO = 1.5
+QUIET_MESSAGES = 10
+TRACED_STEPS = 10
 
 
 def record(path, operators):
@@ -67,6 +74,61 @@ def in_child(function, path, count=0):
     return json.loads(result.stdout)
 
 
+def stream_gaps(events):
+    """The longest gaps between one attachment's messages, before and while another's trace is taken and read."""
+    from opprofd.client import Client
+    from opprofd.protos.v1.service_pb2 import Settings
+    from tests.support.jobs import Job, wait_until
+
+    def follow(attachment):
+        for _ in client.stream(attachment.id):
+            arrivals.append(time.monotonic())
+
+    def captures(attachment):
+        for message in client.stream(attachment.id):
+            for window in message.windows:
+                assert not any(row.failed for row in window.sources if row.name == "trace"), window.sources
+                yield from window.traced.capture_series
+
+    def messages(count):
+        wanted = len(arrivals) + count
+        wait_until(lambda: len(arrivals) >= wanted, "the other stream")
+        return wanted - 1
+
+    def longest(times):
+        return max(later - earlier for earlier, later in itertools.pairwise(times))
+
+    arrivals, jobs = [], [Job("numpy_loop.py"), Job("many_events.py", events // TRACED_STEPS)]
+    try:
+        with Client() as client:
+            other = client.attach(jobs[0].pid)
+            traced = client.attach(jobs[1].pid, Settings(trace={"on_request": True}))
+            follower = threading.Thread(target=follow, args=[other], daemon=True)
+            follower.start()
+            settled, asked = messages(3), messages(QUIET_MESSAGES)
+            client.trace(traced.id, steps=TRACED_STEPS)
+            capture = next(captures(traced))
+            client.events(capture.id)
+            done = messages(2)
+            client.detach_all()
+            follower.join()
+        for job in jobs:
+            job.finish()
+    finally:
+        for job in jobs:
+            job.kill()
+    return longest(arrivals[settled : asked + 1]), longest(arrivals[asked : done + 1]), capture.events
+
+
+def report_stream(events):
+    quiet_s, busy_s, events = stream_gaps(events)
+    verdict = "met" if busy_s < GAP_RATIO * quiet_s else "missed"
+    print(
+        f"longest gap in another attachment's stream: {busy_s:.2f} s while {events:,} events were read, "
+        f"{quiet_s:.2f} s before (target under {GAP_RATIO} times): {verdict}"
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, default=1_000_000)
@@ -94,6 +156,7 @@ def main():
         f"peak memory {ours['peak_bytes'] / 1e6:.0f} MB, {memory:.2f} times the file's {size / 1e6:.0f} MB "
         f"(target under {MEMORY_RATIO}): {'met' if memory < MEMORY_RATIO else 'missed'}"
     )
+    report_stream(options.events)
 
 
 if __name__ == "__main__":
