@@ -5,15 +5,19 @@ from collections import Counter
 from itertools import chain, repeat
 from typing import NamedTuple
 
+from opprofd.analysis.frameworks.labels import AUTOGRAD, Kind, Label
 from opprofd.analysis.phases import phase_of
 from opprofd.analysis.stacks import Frame
 from opprofd.analysis.step_estimate import StepEstimator
 from opprofd.analysis.units import MS
 from opprofd.analysis.windows import add_reading
+from opprofd.daemon.sources.native.backward_passes import BackwardPasses
+from opprofd.daemon.sources.native.unwind import Stack
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
 from tests.support.made_windows import INTERVAL_NS, blank
 
 RATE_HZ = 50
+_IN_BACKWARD = (Label(Kind.OPERATOR, "MmBackward0"), Label(Kind.AREA, AUTOGRAD))
 _LIBRARY = "/env/lib/python3.12/"
 
 
@@ -80,21 +84,53 @@ def steps(step, seconds):
     return step * max(round(seconds * 1000 / sum(piece.ms for piece in step)), 1)
 
 
-def sample(script, seconds, *, then=None, seed=0, without=(), rss=lambda _: 2**30, **identity):
+class _Perf:
+    """Samples at even steps of the thread's CPU time."""
+
+    def __init__(self, chance):
+        self.ended, self.cpu_ms = [], 0.0
+        self._passes = BackwardPasses(self.ended)
+        self._period_ms = 10 * chance.uniform(0.97, 1.03)
+        self._due_ms = chance.uniform(0, self._period_ms)
+
+    def run(self, piece, start_ms, end_ms):
+        if not piece.operator:
+            return
+        labels = _IN_BACKWARD if phase_of(piece.stack) == "backward" else ()
+        while self._due_ms < end_ms - start_ms:
+            self._passes.add(
+                Stack(labels, True), int((start_ms + self._due_ms) * MS), int(self._period_ms * MS)
+            )
+            self._due_ms += self._period_ms
+        self._due_ms -= end_ms - start_ms
+        self.cpu_ms += end_ms - start_ms
+
+    def write(self, window):
+        window.native.backward_series.extend(self.ended)
+        window.host_figures.threads[0].cpu_ns = int(self.cpu_ms * MS)
+        self.ended.clear()
+        self.cpu_ms = 0.0
+
+
+def sample(script, seconds, *, then=None, seed=0, without=(), rss=lambda _: 2**30, perf=False, **identity):
     """The windows of a process that runs `script`, and after it `then` (by default, the same) again and again."""
     chance, estimator = random.Random(f"{seed} {identity}"), StepEstimator()
     pieces = chain(script, chain.from_iterable(repeat(then or script)))
     now_ms, piece_end_ms, piece = 0.0, 0.0, None
-    windows = []
+    windows, sampler = [], _Perf(chance) if perf else None
     for sequence in range(1, round(seconds * 1000 * MS / INTERVAL_NS) + 1):
         seen = []
         while now_ms < sequence * INTERVAL_NS / MS:
             while piece_end_ms <= now_ms:
-                piece = next(pieces)
+                piece, start_ms = next(pieces), piece_end_ms
                 piece_end_ms += piece.ms * chance.uniform(0.97, 1.03)
+                if sampler:
+                    sampler.run(piece, start_ms, piece_end_ms)
             seen.append(piece)
             now_ms += chance.expovariate(RATE_HZ / 1000)
         window = _window(sequence, seen, rss(now_ms / 1000), identity)
+        if sampler:
+            sampler.write(window)
         estimator.update(window)
         for part in without:
             (window.python if part == "stacks" else window).ClearField(part)

@@ -15,6 +15,9 @@ _SHORTEST_CYCLE = 3.8
 _SHORTEST_ARC = 0.8
 _SIGNIFICANCE = 4.3
 _BOUND_ERRORS = 2.5
+_TELLING_SAMPLES = 190
+_CONFIRMING = 3
+_LARGEST_ERROR = 0.05
 _LEAST_SHARE = 0.15
 # A run this many times shorter than its neighbours is a torn read.
 _BLIP = 16
@@ -47,7 +50,7 @@ def cycles_of(in_arc: bytes) -> list[Cycle]:
                 cycles.append(Cycle(entry, inside, position - entry))
             entry, inside = position, length
         position += length
-    return [cycle for index, cycle in enumerate(cycles) if not _interrupted(cycles, index)]
+    return [cycle for index, cycle in enumerate(cycles) if not interrupted(cycles, index)]
 
 
 def period(cycles: Sequence[Cycle], in_arc: bytes) -> float | None:
@@ -80,6 +83,29 @@ def longest_period(in_arc: bytes) -> float | None:
     return _solve(fewest, share) if fewest > 0 else None
 
 
+def is_rough(cycles: Sequence[Cycle], length: float) -> bool:
+    """Whether one part is so brief that the count of cycles rests on a guess at how many were missed."""
+    share = sum(cycle.inside for cycle in cycles) / sum(cycle.length for cycle in cycles)
+    brief = min(share, 1 - share)
+    return brief < _LEAST_SHARE and math.exp(-length * brief) > _LARGEST_ERROR**2 * len(cycles)
+
+
+def allows_period(in_arc: bytes, length: float, *, confirm: bool) -> bool:
+    """Whether neighbours are as alike as such a cycle makes them and, to `confirm` it, more than by chance."""
+    share = in_arc.count(1) / max(len(in_arc), 1)
+    if len(in_arc) < _TELLING_SAMPLES:
+        return False
+    if share in (0, 1):
+        return not confirm
+    seen, expected = (
+        (1 - entry_rate / (share * (1 - share))) * math.sqrt(len(in_arc))
+        for entry_rate in (in_arc.count(b"\0\1") / len(in_arc), _entry_rate(length, share))
+    )
+    if confirm and seen < _CONFIRMING:
+        return False
+    return seen >= min(expected - _BOUND_ERRORS, max(_SIGNIFICANCE, expected / 2))
+
+
 def _solve(entry_rate: float, share: float) -> float:
     low, high = 0.1, 1 / entry_rate
     for _ in range(24):
@@ -110,7 +136,7 @@ def _runs(in_arc: bytes) -> list[tuple[int, int]]:
     return joined
 
 
-def _interrupted(cycles: Sequence[Cycle], index: int) -> bool:
+def interrupted(cycles: Sequence[Cycle], index: int) -> bool:
     length = cycles[index].length
     if length <= _INTERRUPTED_SLACK + _INTERRUPTED * 2:
         return False

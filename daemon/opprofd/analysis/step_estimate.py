@@ -1,17 +1,22 @@
-"""Step time from outside, estimated from the order of the training thread's stacks."""
+"""Step time from outside, estimated from the order of the training thread's stacks.
+
+Where native samples show when backward passes began, their exact times settle what the order leaves rough.
+"""
 
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from itertools import chain
 from typing import NamedTuple
 
 from opprofd.analysis.findings.activity import Activity, classify
 from opprofd.analysis.loop_arc import Arc, Seen, candidate_arcs
+from opprofd.analysis.pass_rhythm import gaps_in_steps, may_be_alias
 from opprofd.analysis.report.steps import MICROSTEPS
-from opprofd.analysis.rhythm import Cycle, cycles_of, period
+from opprofd.analysis.rhythm import Cycle, allows_period, cycles_of, is_rough, period
 from opprofd.analysis.stacks import Stack, decode_stacks
 from opprofd.analysis.units import SECOND
 from opprofd.protos.v1.common_pb2 import ROLE_LAUNCHER, ROLE_WORKER
+from opprofd.protos.v1.native_pb2 import BackwardPass
 from opprofd.protos.v1.window_pb2 import Window
 
 # Enough cycles to judge how many were missed, and enough samples for steps of a minute.
@@ -31,6 +36,14 @@ _BURST_STEP_SAMPLES = 8
 # A DataLoader has one of these threads for each worker.
 _FEEDER = "QueueFeederThread"
 _NOT_OF_A_STEP = (Activity.CHECKPOINT, Activity.COMPILE)
+_KEPT_PASSES = 40
+_SHORTEST_STEP_PERIODS = 8.5
+_TOO_SHORT_PERIODS = 7
+# Steps this long are all counted from the stacks.
+_EXACT_SAMPLES = 25
+_AGREEING = 1.5
+_SECOND_BACKWARD = 0.1  # of the backward samples
+_FRAGMENTED = 0.02  # of the time, throttled: it then stands still in the middle of passes
 
 
 class _Rhythm(NamedTuple):
@@ -54,6 +67,8 @@ class StepEstimator:
         self._times_ns = array("q")
         self._credited_ns = -1
         self._series_end_unix_ns = 0
+        self._passes: deque[BackwardPass] = deque(maxlen=_KEPT_PASSES)
+        self._credited_pass_ns = 0
 
     def update(self, window: Window) -> None:
         python = window.python
@@ -64,13 +79,20 @@ class StepEstimator:
         self._series_end_unix_ns = python.series_start_unix_ns + python.series_duration_ns
         older = len(self._series)
         self._append(window)
+        self._passes.extend(window.native.backward_series)
+        paused = len(self._series) - older < len(python.stack_series)
+        if paused or window.host_figures.throttled_ns > _FRAGMENTED * window.duration_ns:
+            self._passes.clear()
         if len(self._series) == older:
             return
         counts = Counter(self._series)
         waiting = self._waiting_for_bursts(window, counts)
         rhythm, least_cycles = self._find_rhythm(counts, bursty=bool(waiting))
-        if len(rhythm.cycles) >= least_cycles:
+        timed = not waiting and self._credit_passes(window, rhythm, counts)
+        if not timed and len(rhythm.cycles) >= least_cycles:
             self._credit(window, rhythm, older, _BURST_STEP_SAMPLES / (1 - waiting + 1e-9) if waiting else 0)
+        if window.steps.estimated_ns and self._passes:
+            self._credited_pass_ns = self._passes[-1].start_ns
         recent = rhythm.cycles[-_KEPT_CYCLES].start if len(rhythm.cycles) > _KEPT_CYCLES else 0
         self._forget(max(recent, len(self._series) - _KEPT_SAMPLES))
 
@@ -122,6 +144,43 @@ class StepEstimator:
                 best = _Rhythm(arc, in_arc, cycles, length)
         return best
 
+    def _credit_passes(self, window: Window, rhythm: _Rhythm, counts: Counter[int]) -> bool:
+        """Says whether the times of the backward passes can be relied on."""
+        counted = rhythm.period if rhythm.period and not is_rough(rhythm.cycles, rhythm.period) else 0
+        if not window.native.backward_series or counted >= _EXACT_SAMPLES:
+            return False
+        running = _running(window)
+        gaps = gaps_in_steps(list(self._passes), running)
+        if not gaps or self._has_second_backward(counts):
+            return False
+        step_ns = sum(gap.duration_ns for gap in gaps) / sum(gap.steps for gap in gaps)
+        length = step_ns * (len(self._series) - 1) / max(self._times_ns[-1] - self._times_ns[0], 1)
+        period_ns = self._passes[-1].period_ns
+        periods = step_ns / period_ns
+        latest = gaps[-len(window.native.backward_series) :]
+        if sum(gap.duration_ns / gap.steps for gap in latest) < _TOO_SHORT_PERIODS * period_ns * len(latest):
+            return True  # too short to time, so a rhythm in the order would be a chance one
+        if counted:
+            agrees = 1 / _AGREEING < length / counted < _AGREEING
+        else:
+            agrees = allows_period(rhythm.in_arc, length, confirm=may_be_alias(gaps, periods * running))
+        if not agrees or periods < _SHORTEST_STEP_PERIODS:
+            return False
+        if pending := [gap for gap in gaps if gap.end_ns > self._credited_pass_ns]:
+            window.steps.estimated_ns = sum(gap.duration_ns for gap in pending)
+            window.steps.estimated_microsteps = round(MICROSTEPS * sum(gap.steps for gap in pending))
+            self._credited_ns = self._times_ns[-1]
+        return True
+
+    def _has_second_backward(self, counts: Counter[int]) -> bool:
+        callers: Counter[Stack] = Counter()
+        for key, samples in counts.items():
+            stack, phase, _ = self._known[key]
+            if phase == "backward" and (site := classify(stack)).in_engine:
+                callers[site.path] += samples
+        others = callers.total() - max(callers.values(), default=0)
+        return others > max(_SECOND_BACKWARD * callers.total(), 1)
+
     def _credit(self, window: Window, rhythm: _Rhythm, older: int, shortest: float) -> None:
         basis, length = rhythm.cycles, rhythm.period
         pending = [cycle for cycle in basis if self._times_ns[cycle.end - 1] > self._credited_ns]
@@ -131,7 +190,7 @@ class StepEstimator:
             own = fresh if _mean_length(basis) < _SELF_EVIDENT_SAMPLES and not length else pending
             if own_length := period(own, rhythm.in_arc):
                 pending, basis, length = own, own, own_length
-        if not length or not pending or length < shortest:
+        if not length or not pending or length < shortest or is_rough(basis, length):
             return
         times_ns = self._times_ns
         window.steps.estimated_ns = sum(times_ns[cycle.end] - times_ns[cycle.start] for cycle in pending)
@@ -143,6 +202,12 @@ class StepEstimator:
         if len(self._known) > _KEPT_STACKS:
             known, self._known, self._keys = self._known, [], {}
             self._series = [self._key(known[key][0]) for key in self._series]
+
+
+def _running(window: Window) -> float:
+    tids = {row.tid for row in window.python.stacks if row.training}
+    host = window.host_figures
+    return sum(thread.cpu_ns for thread in host.threads if thread.tid in tids) / max(host.observed_ns, 1)
 
 
 def _mean_length(cycles: list[Cycle]) -> float:
