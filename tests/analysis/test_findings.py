@@ -11,6 +11,7 @@ from hypothesis import given
 from opprofd.analysis.findings import diagnose
 from opprofd.analysis.history import History
 from opprofd.analysis.merge import is_repeated
+from opprofd.analysis.stacks import Frame
 from opprofd.analysis.step_estimate import StepEstimator
 from opprofd.analysis.units import SECOND
 from opprofd.analysis.windows import add_reading
@@ -239,6 +240,30 @@ def test_evaluations_in_merged_history_are_no_slowdown(step_ms):
 def test_memory_that_keeps_growing_is_told_from_warming_up():
     assert first(sample(healthy(100), 12, rss=lambda s: (500 + 10 * s) * MIB)).kind == "memory_growth"
     assert not diagnose(sample(healthy(100), 12, rss=lambda s: (900 - 400 * math.exp(-s / 3)) * MIB)).findings
+
+
+def test_a_leak_shows_through_the_ups_and_downs_of_a_step():
+    sizes = iter([563, 602, 674, 711, 715, 777, 871])
+    assert first(sample(healthy(100), 14, rss=lambda _: next(sizes) * MIB)).kind == "memory_growth"
+
+
+def test_paging_in_a_mapped_file_is_no_leak():
+    windows = sample(healthy(100), 12, rss=lambda s: (500 + 10 * s) * MIB)
+    for window in windows:
+        window.host_figures.major_faults = 10
+    assert not diagnose(windows).findings
+
+
+def test_a_tight_loop_of_one_operator_is_told_from_one_large_call():
+    flood = [plain(4, "aten::tanh"), plain(3, "(python)")] * 10
+    finding = first(sample([*healthy(100), *flood], 12))
+    assert (finding.kind, finding.function) == ("small_operators", "extra")
+    assert not diagnose(sample([*healthy(100), plain(70, "aten::tanh")], 12)).findings
+
+
+def test_the_work_of_our_own_agent_is_not_blamed_on_the_job():
+    ours = Frame("LineLog.on_call", "<memory>/opprofd/agent/tracing/lines.py", 1)
+    assert not diagnose(sample([*healthy(100), Piece(150, (*plain(0).stack, ours), "(python)")], 12)).findings
 
 
 def test_throttling_is_told_from_a_crowded_host():

@@ -23,6 +23,8 @@ class Activity(Enum):
     """For an event, a condition, a barrier, a thread or a process."""
     LOADING = auto()
     FRAMEWORK = auto()
+    PROFILER = auto()
+    """Our own agent's work, for which no line of the user's is to blame."""
     PLAIN = auto()
     """In the user's code, or a library that is no framework. Calls of C functions look like this too."""
 
@@ -81,6 +83,7 @@ _LOADING = re.compile(
 _FRAMEWORK = re.compile(r"/(torch|paddle|jax|jaxlib|flax|optax|numpy|scipy|triton)/|/torchinductor_")
 # Python's own protocols for handing out items, whatever the class is called.
 _ITEM_PROTOCOL = {"__getitem__", "__getitems__", "__iter__", "__next__"}
+_AGENT = "/opprofd/agent/"
 _COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"}
 
 
@@ -91,6 +94,9 @@ def classify(stack: Stack) -> Site:
     names = [None if frame in users else f"{frame.file}:{_bare(frame.function)}" for frame in stack]
     own = [index for index, name in enumerate(names) if name is None]
     called = own[-1] + 1 if own else 0
+    agent = next((index for index in range(called, len(stack)) if _AGENT in stack[index].file), None)
+    if agent is not None and phase_of(stack[agent:]) == "other":
+        return Site(Activity.PROFILER, phase_of(stack), (), None)
     path = tuple(stack[index] for index in own if _bare(stack[index].function) not in _COMPREHENSIONS)
     phase = phase_of(stack)
     activity = _activity([name for name in names if name], [name for name in names[called:] if name], phase)

@@ -59,7 +59,7 @@ def grown(before: Shares, after: Shares, factor: float) -> Spot | None:
     lines: dict[Frame | None, float] = defaultdict(float)
     for shares, weight in ((before, -1.0), (after, factor)):
         for site, share in shares.items():
-            if not site.in_engine and site.activity is not Activity.COLLECTIVE:
+            if not site.in_engine and site.activity not in (Activity.COLLECTIVE, Activity.PROFILER):
                 gain[function_of(site.line)] += share * weight
                 lines[site.line] += share * weight
     function = max(gain, key=gain.__getitem__, default=None)

@@ -29,6 +29,7 @@ from opprofd.protos.v1.verdict_pb2 import Finding
 from opprofd.protos.v1.window_pb2 import Window
 
 _ALONE = "Find what should end this wait, and give it a timeout. `opprofd dump` shows every thread's stack."
+_MAY_END = " A long sleep looks the same: if this line ends by itself, watch for longer (--duration)."
 _RANKS = "Every rank must make the same collective calls in the same order: see why this one does not."
 _STOPPED = "Resume it with `kill -CONT`, or let go of it in the debugger."
 _LISTED_GROUPS = 6
@@ -182,6 +183,13 @@ def describe(found: Stall, team: Sequence[Stretch], job: Job) -> Finding:
             evidence += [f"{who(h)} has ended" for h in job.helpers(culprit) if _ended_early(h, rest)][-2:]
         if waiting and len(found.still) > 1:
             cause += f"; {who_all(waiting)} cannot finish a collective without it"
+    if (
+        advice == _ALONE
+        and spot
+        and spot.site.activity is Activity.PLAIN
+        and found.duration_ns < thresholds.HANG_BUSY_NS
+    ):
+        advice += _MAY_END
     evidence += _other_threads(rest)
     message = f"no progress for {format_ms(found.duration_ns / 1e6)}: {cause}"
     return finding("hang", culprit, 1.0, message, line_of(spot), evidence, advice)

@@ -16,7 +16,7 @@ from opprofd.protos.v1.window_pb2 import Window
 _ADVICE = (
     "Look for a list or cache that grows in every step, and for tensors kept with their graph "
     "(keep loss.item() or loss.detach()). --trace-memory shows allocations by operator. "
-    "Reading through a memory-mapped data set looks the same, and is harmless."
+    "Reading through a memory-mapped data set that is already cached looks the same, and is harmless."
 )
 _POINTS = 24
 _FEWEST_POINTS = 5
@@ -27,7 +27,7 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
     kinds = [(trainer, "memory", _resident), (trainer, "GPU memory", _on_gpu)]
     kinds += [(helper, "memory", _resident) for helper in job.helpers(trainer)]
     for one, what, size in kinds:
-        if grown := _growth(one, size):
+        if (grown := _growth(one, size)) and not (size is _resident and _pages_files_in(one)):
             return _finding(one, what, *grown) if _keeps_stepping(trainer) else None
     return None
 
@@ -41,6 +41,11 @@ def _keeps_stepping(one: Stretch) -> bool:
     if one.process.framework in ("torch", "paddle"):
         return one.phases["forward"] < thresholds.ONE_PLACE and all(map(_computes, one.thirds))
     return True
+
+
+def _pages_files_in(one: Stretch) -> bool:
+    """A mapped file's pages count as resident once they are read, though the kernel can take them back."""
+    return all(third.rate(lambda window: window.host_figures.major_faults) for third in one.thirds)
 
 
 def _computes(one: Stretch) -> bool:
@@ -73,7 +78,12 @@ def _growth(one: Stretch, size: Callable[[Window], float]) -> tuple[float, float
     rate = (last - first) / (end_ns - start_ns)
     # An allocator's pool rises in fits and starts, and warming up bends over.
     off_line = max(abs(first + rate * (at_ns - start_ns) - held) for at_ns, held in points) / (last - first)
-    straight = off_line <= thresholds.GROWTH_OFF_LINE and sum(rises) >= thresholds.GROWTH_RISING * len(rises)
+    # Each reading also holds whatever the step had allocated at that moment.
+    middle_ns, middle = points[len(points) // 2]
+    earlier, later = (middle - first) / (middle_ns - start_ns), (last - middle) / (end_ns - middle_ns)
+    unbent = later >= thresholds.GROWTH_KEPT_UP * earlier
+    allowed = thresholds.GROWTH_OFF_LINE_UNBENT if unbent else thresholds.GROWTH_OFF_LINE
+    straight = off_line <= allowed and sum(rises) >= thresholds.GROWTH_RISING * len(rises)
     return (first, last, end_ns - start_ns) if straight else None
 
 

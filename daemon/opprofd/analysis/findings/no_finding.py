@@ -6,11 +6,13 @@ from opprofd.analysis.findings.blame import at, hottest, only, who
 from opprofd.analysis.findings.hang import Stall
 from opprofd.analysis.findings.job import Job
 from opprofd.analysis.findings.stretch import Stretch
+from opprofd.analysis.frameworks.labels import BLAS_SPIN, OPENMP_SPIN, UNSAMPLED
 from opprofd.analysis.units import format_ms, format_share
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_CANNOT_TELL, OUTCOME_NO_BOTTLENECK, Verdict
 
 _LONGER = "; watch for longer (--duration)"
 _MOST_ASKED = 8
+_NO_WORK = (UNSAMPLED, OPENMP_SPIN, BLAS_SPIN)
 
 
 def cannot_tell(reason: str) -> Verdict:
@@ -69,7 +71,7 @@ def _doubt(one: Stretch) -> str:
 def _summary(one: Stretch) -> str:
     if (one.gpu_busy or 0) >= thresholds.GPU_KEPT_BUSY:
         return f": the GPU is busy {format_share(one.gpu_busy or 0)} of the time"
-    operators = one.operators or {}
+    operators = {name: cores for name, cores in (one.operators or {}).items() if name not in _NO_WORK}
     in_operators = sum(cores for name, cores in operators.items() if name[:1] != "(")
     if in_operators > sum(operators.values()) / 2:
         return f": {format_share(in_operators / sum(operators.values()))} of the CPU time is in operators"

@@ -10,7 +10,14 @@ from opprofd.analysis.findings.blame import Spot, hottest, only
 from opprofd.analysis.findings.stretch import Shares, Stretch
 from opprofd.analysis.units import SECOND
 
-_EXPLAIN_SLEEP = (*WAITS, Activity.COLLECTIVE, Activity.GPU_SYNC, Activity.CHECKPOINT, Activity.COMPILE)
+_EXPLAIN_SLEEP = (
+    *WAITS,
+    Activity.COLLECTIVE,
+    Activity.GPU_SYNC,
+    Activity.CHECKPOINT,
+    Activity.COMPILE,
+    Activity.PROFILER,
+)
 
 
 def plain(one: Stretch) -> Shares:
@@ -24,7 +31,7 @@ def plain_spot(one: Stretch) -> Spot | None:
 def interpreting(one: Stretch) -> float:
     """The share of time for which the training thread ran Python, in any line."""
     if one.operators is not None:
-        return one.as_wall(one.operators.get("(python)", 0.0))
+        return max(one.as_wall(one.operators.get("(python)", 0.0)) - one.share(Activity.PROFILER), 0.0)
     # Operators release the GIL.
     return sum((one.gil(training=True) or {}).values())
 

@@ -3,12 +3,13 @@
 import re
 
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import Activity
+from opprofd.analysis.findings.activity import MODEL_PHASES, Activity
 from opprofd.analysis.findings.blame import Spot, at, call_path, finding, hottest, line_of, only
 from opprofd.analysis.findings.job import Job
-from opprofd.analysis.findings.plain_code import interpreting, plain_spot
+from opprofd.analysis.findings.plain_code import interpreting, plain, plain_spot
 from opprofd.analysis.findings.stretch import Stretch
 from opprofd.analysis.findings.traced_calls import traced_sites
+from opprofd.analysis.frameworks.labels import BLAS_SPIN, GIL_WAIT, OPENMP_SPIN, POOL_WORK, UNSAMPLED
 from opprofd.analysis.units import format_ms, format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
@@ -19,12 +20,13 @@ _PER_CALL = re.compile(
     r"|(un)?squeeze|permute|detach|alias|resize_|resolve_(conj|neg)|result_type|to|item|_local_scalar_dense)"
     r"|\w+Backward\d|\((autograd|waiting for the GIL)\)|\(in (libtorch_cpu|libc10|libpaddle|libphi\w*)\)"
 )
+_OF_POOLS = (OPENMP_SPIN, BLAS_SPIN, POOL_WORK, UNSAMPLED)
 _UNSEEN = 0.01
 _NUMPY_CORE = "(in _multiarray_umath)"
 
 
 def find(trainer: Stretch, job: Job) -> Finding | None:
-    return _sampled(trainer) or _traced(trainer)
+    return _sampled(trainer) or _tight_loop(trainer) or _traced(trainer)
 
 
 def _sampled(trainer: Stretch) -> Finding | None:
@@ -40,13 +42,55 @@ def _sampled(trainer: Stretch) -> Finding | None:
     # The backward pass only repeats what the forward pass set up.
     sites = only(trainer.training, Activity.PLAIN, Activity.FRAMEWORK)
     spot = hottest({site: part for site, part in sites.items() if site.phase != "backward"})
-    operators = {name: cores for name, cores in (trainer.operators or {}).items() if name[:1] != "("}
+    operators = _named(trainer)
     common = ", ".join(sorted(operators, key=operators.__getitem__, reverse=True)[:3])
     evidence = [
         f"{format_share(around)} of the time is spent around operators, not computing",
         f"mostly {common}",
     ]
     return _finding(trainer, share, spot, evidence)
+
+
+def _tight_loop(trainer: Stretch) -> Finding | None:
+    """One line that calls an operator on a few numbers: most of the call's cost then lies inside the operator."""
+    loop = plain_spot(trainer)
+    if not loop or not loop.line:
+        return None
+
+    def in_line(one: Stretch) -> float:
+        return sum(share for site, share in plain(one).items() if site.line == loop.line)
+
+    share = trainer.steady(in_line, thresholds.TIGHT_LOOP)
+    if share is None:
+        return None
+    # Whatever the rest of the step could account for is not this line's.
+    rest = sum(
+        part
+        for site, part in trainer.training.items()
+        if site.line != loop.line
+        and site.activity is not Activity.FRAMEWORK
+        and site.phase not in MODEL_PHASES
+    )
+    bookkeeping = _per_call(trainer) - trainer.as_wall((trainer.operators or {}).get(GIL_WAIT, 0.0))
+    python = interpreting(trainer) - thresholds.PYTHON_PER_CALL * bookkeeping - rest
+    # A pool's threads are in operators too, so those are what the training thread's other rows leave.
+    outside = (
+        cores
+        for name, cores in (trainer.operators or {}).items()
+        if name[:1] == "(" and name not in _OF_POOLS
+    )
+    computing = share - (trainer.asleep or 0) - trainer.as_wall(sum(outside))
+    if (
+        min(python, computing, trainer.as_wall(sum(_named(trainer).values())))
+        < thresholds.TIGHT_LOOP_PART * share
+    ):
+        return None
+    evidence = [f"{format_share(min(python / share, 1))} of that line's time is Python between operators"]
+    return _finding(trainer, share, loop, evidence)
+
+
+def _named(one: Stretch) -> dict[str, float]:
+    return {name: cores for name, cores in (one.operators or {}).items() if name[:1] != "("}
 
 
 def _per_call(one: Stretch) -> float:

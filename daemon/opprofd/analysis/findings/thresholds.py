@@ -35,6 +35,9 @@ BLOCKED = 0.30
 DISPATCH = ((0.50, 0.22, 0.04), (0.30, 0.30, 0.07), (0.0, 0.55, 0.15))
 UNROLLED = 20  # times the optimizer's time in the backward pass: then the middle row is enough
 PER_CALL = 0.15  # of the time around operators; with less, it is plain Python beside a small model
+TIGHT_LOOP = 0.25  # in one line...
+TIGHT_LOOP_PART = 0.25  # ...of which Python and operators each take this much
+PYTHON_PER_CALL = 2  # a model's own Python time, in times that of the operators that touch no data
 SMALL_OPERATOR_NS = 15_000  # mean self time, where calls were traced
 SMALL_OPERATOR_CALLS = 1000  # in a step
 SMALL_OPERATOR_TRACED = 0.30
@@ -51,6 +54,8 @@ GROWTH_BYTES = 32 * MIB
 GROWTH_OF_SIZE = 0.05
 GROWTH_RISING = 0.85  # of the readings
 GROWTH_OFF_LINE = 0.15  # of the growth: how far a reading may lie from a straight line
+GROWTH_OFF_LINE_UNBENT = 0.25  # the same, if the later half gained GROWTH_KEPT_UP of what the earlier did
+GROWTH_KEPT_UP = 0.6
 GROWTH_OBSERVED_NS = 8 * SECOND
 
 # straggler
