@@ -116,6 +116,7 @@ def test_under_run_a_fork_gets_its_own(hooked):
 def test_a_job_that_closes_our_sockets_keeps_its_own_files(hooked):
     job = hooked()
     agent = connect(Target(job.pid), PATIENCE_S)
+    assert_answers(agent)  # its imports are over, so it has no other file open
     job.tell("close")
     read_until_gone(agent)
     wait_until(lambda: not agent_threads(job.pid), "the agent's thread to end")

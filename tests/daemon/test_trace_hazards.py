@@ -114,7 +114,7 @@ def test_nsight_without_cuda_says_so(job):
 
 @pytest.mark.parametrize(("word", "code"), [("exit", 7), ("raise", 1)])
 def test_a_job_that_ends_in_a_window_still_delivers_it(start_job, word, code):
-    job = start_job(SCRIPT, "hazards")
+    job = start_job(SCRIPT, "ending")
     job.tell(word)
     with Tracing(job.pid) as tracing:
         assert job.process.wait() == code
@@ -124,7 +124,7 @@ def test_a_job_that_ends_in_a_window_still_delivers_it(start_job, word, code):
 
 
 def test_a_job_that_vanishes_in_a_window_is_a_failure_with_its_cause(start_job):
-    job = start_job(SCRIPT, "hazards")
+    job = start_job(SCRIPT, "ending")
     job.tell("vanish")
     with Tracing(job.pid) as tracing:
         job.process.wait()

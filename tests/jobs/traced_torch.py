@@ -252,9 +252,6 @@ def hazards():
                     trainer.loss()
         harness.say("alarmed")
 
-    def fail():
-        next(iter(DataLoader([1], collate_fn=lambda _: 1 / 0)))
-
     in_window = {
         "profile": lambda: own_profiler(trainer),
         "profile_elsewhere": on_other_thread,
@@ -263,9 +260,6 @@ def hazards():
         "slow": lambda: spin(0.05),
         "flood": lambda: spin(0),
         "alarm": alarm,
-        "raise": fail,
-        "exit": lambda: sys.exit(7),
-        "vanish": lambda: os._exit(0),
     }
 
     def step():
@@ -280,6 +274,25 @@ def hazards():
             for word, action in in_window.items():
                 if obey(word):
                     action()
+
+    loop(step)
+
+
+def ending():
+    """Ends in a window, in the way that it is told. An optimizer would double the time that it takes to start."""
+    model = Net()
+    endings = {
+        "raise": lambda: next(iter(DataLoader([1], collate_fn=lambda _: 1 / 0))),
+        "exit": lambda: sys.exit(7),
+        "vanish": lambda: os._exit(0),
+    }
+
+    def step():
+        loss = model(torch.ones(8, 16)).sum()
+        for word, end in endings.items():
+            if traced() and obey(word):
+                end()
+        loss.backward()
 
     loop(step)
 

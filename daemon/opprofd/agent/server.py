@@ -63,6 +63,8 @@ class Server:
             self._channel.close(forked)
 
     def _turn(self) -> bool:
+        if not self._doors.intact():  # their numbers may be the job's by now, and never wake us
+            return False
         doors = (self._doors.bell.fd, self._doors.listener.fd)
         poll = select.poll()
         for fd in doors:

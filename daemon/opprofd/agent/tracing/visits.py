@@ -72,6 +72,8 @@ class Visits:
         in_layers = {thread for thread, top in stacks.items() if _runs_file(top, framework.layer_file)}
         main = threading.main_thread().ident or 0
         even_without_layers &= main in stacks and not _runs_file(stacks[main], _IMPORT_FILE)
+        # A main thread that waits for the others would never come, and has no operators to show.
+        even_without_layers = even_without_layers and stacks[main].f_code.co_filename != threading.__file__
         if main in in_layers or (even_without_layers and not in_layers):
             ask_main_thread(arrive)
         elif in_layers or "torch._dynamo" not in sys.modules:
