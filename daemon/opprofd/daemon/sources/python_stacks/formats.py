@@ -7,6 +7,7 @@ import msgspec
 
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.stacks import Frame, Stack
+from opprofd.daemon.sources.python_stacks.agent_frames import is_agent_thread, without_agent
 
 MOST_FRAMES = 256
 _CUT = Frame("(frames left out)", "", 0)
@@ -75,6 +76,7 @@ def parse_record(data: bytes) -> list[ThreadSamples]:
     document = _decode(data, _Speedscope)
     frames = [Frame(frame.name, frame.file or "", frame.line or 0) for frame in document.shared.frames]
     threads: dict[int, ThreadSamples] = {}
+    agents: set[int] = set()
     seen: dict[bytes, tuple[list[int], int]] = {}
     for profile in document.profiles:
         for sample in map(bytes, profile.samples):
@@ -86,22 +88,28 @@ def parse_record(data: bytes) -> list[ThreadSamples]:
                     threads[indices[0]] = ThreadSamples(_thread_key(frames[indices[0]].function), [], [])
                 thread = threads[indices[0]]
                 seen[sample] = (thread.series, len(thread.stacks))
-                thread.stacks.append(_bounded(tuple(map(frames.__getitem__, indices[1:]))))
+                stack = tuple(map(frames.__getitem__, indices[1:]))
+                if is_agent_thread(stack):
+                    agents.add(indices[0])
+                thread.stacks.append(_bounded(without_agent(stack)))
             series, index = seen[sample]
             series.append(index)
-    return list(threads.values())
+    return [thread for label, thread in threads.items() if label not in agents]
 
 
 def parse_dump(data: bytes) -> list[ThreadSnapshot]:
+    threads = [
+        (thread, tuple(Frame(frame.name, frame.filename, frame.line) for frame in reversed(thread.frames)))
+        for thread in _decode(data, list[_DumpedThread])
+    ]
     return [
         ThreadSnapshot(
             ThreadKey(thread.os_thread_id or 0, thread.thread_id, thread.thread_name or ""),
             thread.owns_gil,
-            _bounded(
-                tuple(Frame(frame.name, frame.filename, frame.line) for frame in reversed(thread.frames))
-            ),
+            _bounded(without_agent(stack)),
         )
-        for thread in _decode(data, list[_DumpedThread])
+        for thread, stack in threads
+        if not is_agent_thread(stack)
     ]
 
 

@@ -1,0 +1,23 @@
+"""Keeping the tracing agent's own code out of the job's stacks."""
+
+from opprofd.analysis.stacks import Frame, Stack
+
+TRACING = Frame("(opprofd tracing)", "", 0)
+_AGENT_FOLDER = "/opprofd/agent/"
+_THREAD_FILE = _AGENT_FOLDER + "lifecycle.py"
+_WRAPPER_FILE = "<frozen opprofd>"  # as in agent/tracing/patches.py
+
+
+def is_agent_thread(stack: Stack) -> bool:
+    return bool(stack) and stack[0].file.endswith(_THREAD_FILE)
+
+
+def without_agent(stack: Stack) -> Stack:
+    """Wrappers go. A hook and all that it calls become one frame, since the job did lose that time."""
+    kept = []
+    for frame in stack:
+        if _AGENT_FOLDER in frame.file:
+            return (*kept, TRACING)
+        if frame.file != _WRAPPER_FILE:
+            kept.append(frame)
+    return tuple(kept)
