@@ -250,7 +250,7 @@ def test_a_leak_shows_through_the_ups_and_downs_of_a_step():
 def test_paging_in_a_mapped_file_is_no_leak():
     windows = sample(healthy(100), 12, rss=lambda s: (500 + 10 * s) * MIB)
     for window in windows:
-        window.host_figures.major_faults = 10
+        window.host_figures.file_rss_bytes.last = window.host_figures.rss_bytes.last - 400 * MIB
     assert not diagnose(windows).findings
 
 

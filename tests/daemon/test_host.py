@@ -34,6 +34,7 @@ def test_figures_agree_with_psutil_and_show_waiting_for_a_core(start_job):
         after_s = sum(process.cpu_times()[:2])
     assert before_s - most_s - 0.03 <= cpu_s(host.windows) <= after_s - least_s + 0.03
     assert figures.rss_bytes.last == pytest.approx(process.memory_info().rss, rel=0.2)
+    assert figures.file_rss_bytes.last == pytest.approx(process.memory_info().shared, rel=0.2)
     assert figures.usable_cores.last <= 1
     assert figures.thread_count.last == 2
     main = [row for one in host.windows for row in one.host_figures.threads if row.tid == job.pid]

@@ -15,8 +15,7 @@ from opprofd.protos.v1.window_pb2 import Window
 
 _ADVICE = (
     "Look for a list or cache that grows in every step, and for tensors kept with their graph "
-    "(keep loss.item() or loss.detach()). --trace-memory shows allocations by operator. "
-    "Reading through a memory-mapped data set that is already cached looks the same, and is harmless."
+    "(keep loss.item() or loss.detach()). --trace-memory shows allocations by operator."
 )
 _POINTS = 24
 _FEWEST_POINTS = 5
@@ -27,7 +26,7 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
     kinds = [(trainer, "memory", _resident), (trainer, "GPU memory", _on_gpu)]
     kinds += [(helper, "memory", _resident) for helper in job.helpers(trainer)]
     for one, what, size in kinds:
-        if (grown := _growth(one, size)) and not (size is _resident and _pages_files_in(one)):
+        if grown := _growth(one, size):
             return _finding(one, what, *grown) if _keeps_stepping(trainer) else None
     return None
 
@@ -43,17 +42,13 @@ def _keeps_stepping(one: Stretch) -> bool:
     return True
 
 
-def _pages_files_in(one: Stretch) -> bool:
-    """A mapped file's pages count as resident once they are read, though the kernel can take them back."""
-    return all(third.rate(lambda window: window.host_figures.major_faults) for third in one.thirds)
-
-
 def _computes(one: Stretch) -> bool:
     return one.phases["forward"] > 0 or any(name[:1] != "(" for name in one.operators or ())
 
 
 def _resident(window: Window) -> float:
-    return window.host_figures.rss_bytes.last
+    """Without mapped files: reading through a memory-mapped data set is no leak."""
+    return window.host_figures.rss_bytes.last - window.host_figures.file_rss_bytes.last
 
 
 def _on_gpu(window: Window) -> float:

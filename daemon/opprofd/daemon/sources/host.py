@@ -94,6 +94,8 @@ class HostSource(Source):
             return
         weight_ns, unix_ns = figures.observed_ns, now_ns()
         add_reading(figures.rss_bytes, now.stat.rss_pages * procfs.PAGE_BYTES, weight_ns, unix_ns)
+        if file_rss := procfs.read_fields(f"/proc/{self._target.pid}/status").get("RssFile"):
+            add_reading(figures.file_rss_bytes, int(file_rss.split()[0]) * 1024, weight_ns, unix_ns)
         add_reading(figures.thread_count, now.stat.thread_count, weight_ns, unix_ns)
         if allowed := self._allowed_cores():
             add_reading(figures.usable_cores, min(allowed, now.limit.cores or allowed), weight_ns, unix_ns)

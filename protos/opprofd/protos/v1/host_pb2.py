@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from opprofd.protos.v1 import common_pb2 as opprofd_dot_protos_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1copprofd/protos/v1/host.proto\x12\x11opprofd.protos.v1\x1a\x1eopprofd/protos/v1/common.proto\"\xf5\x03\n\x0bHostFigures\x12\x18\n\x0buser_cpu_ns\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x1a\n\rsystem_cpu_ns\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12+\n\trss_bytes\x18\x03 \x01(\x0b\x32\x18.opprofd.protos.v1.Gauge\x12\x17\n\nread_bytes\x18\x04 \x01(\x03H\x02\x88\x01\x01\x12\x18\n\x0bwrite_bytes\x18\x05 \x01(\x03H\x03\x88\x01\x01\x12\x19\n\x0cmajor_faults\x18\x06 \x01(\x03H\x04\x88\x01\x01\x12.\n\x0cusable_cores\x18\x07 \x01(\x0b\x32\x18.opprofd.protos.v1.Gauge\x12\x19\n\x0cthrottled_ns\x18\x08 \x01(\x03H\x05\x88\x01\x01\x12.\n\x0cthread_count\x18\t \x01(\x0b\x32\x18.opprofd.protos.v1.Gauge\x12.\n\x07threads\x18\n \x03(\x0b\x32\x1d.opprofd.protos.v1.HostThread\x12\x12\n\nstopped_ns\x18\x0b \x01(\x03\x12\x13\n\x0bobserved_ns\x18\x0c \x01(\x03\x42\x0e\n\x0c_user_cpu_nsB\x10\n\x0e_system_cpu_nsB\r\n\x0b_read_bytesB\x0e\n\x0c_write_bytesB\x0f\n\r_major_faultsB\x0f\n\r_throttled_ns\"\x9b\x01\n\nHostThread\x12\x0b\n\x03tid\x18\x01 \x01(\x05\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06\x63pu_ns\x18\x03 \x01(\x03\x12\x19\n\x0crun_queue_ns\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x1f\n\x12voluntary_switches\x18\x05 \x01(\x03H\x01\x88\x01\x01\x42\x0f\n\r_run_queue_nsB\x15\n\x13_voluntary_switchesb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1copprofd/protos/v1/host.proto\x12\x11opprofd.protos.v1\x1a\x1eopprofd/protos/v1/common.proto\"\xa7\x04\n\x0bHostFigures\x12\x18\n\x0buser_cpu_ns\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x1a\n\rsystem_cpu_ns\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12+\n\trss_bytes\x18\x03 \x01(\x0b\x32\x18.opprofd.protos.v1.Gauge\x12\x17\n\nread_bytes\x18\x04 \x01(\x03H\x02\x88\x01\x01\x12\x18\n\x0bwrite_bytes\x18\x05 \x01(\x03H\x03\x88\x01\x01\x12\x19\n\x0cmajor_faults\x18\x06 \x01(\x03H\x04\x88\x01\x01\x12.\n\x0cusable_cores\x18\x07 \x01(\x0b\x32\x18.opprofd.protos.v1.Gauge\x12\x19\n\x0cthrottled_ns\x18\x08 \x01(\x03H\x05\x88\x01\x01\x12.\n\x0cthread_count\x18\t \x01(\x0b\x32\x18.opprofd.protos.v1.Gauge\x12.\n\x07threads\x18\n \x03(\x0b\x32\x1d.opprofd.protos.v1.HostThread\x12\x12\n\nstopped_ns\x18\x0b \x01(\x03\x12\x13\n\x0bobserved_ns\x18\x0c \x01(\x03\x12\x30\n\x0e\x66ile_rss_bytes\x18\r \x01(\x0b\x32\x18.opprofd.protos.v1.GaugeB\x0e\n\x0c_user_cpu_nsB\x10\n\x0e_system_cpu_nsB\r\n\x0b_read_bytesB\x0e\n\x0c_write_bytesB\x0f\n\r_major_faultsB\x0f\n\r_throttled_ns\"\x9b\x01\n\nHostThread\x12\x0b\n\x03tid\x18\x01 \x01(\x05\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06\x63pu_ns\x18\x03 \x01(\x03\x12\x19\n\x0crun_queue_ns\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x1f\n\x12voluntary_switches\x18\x05 \x01(\x03H\x01\x88\x01\x01\x42\x0f\n\r_run_queue_nsB\x15\n\x13_voluntary_switchesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,7 +23,7 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'opprofd.protos.v1.host_pb2'
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_HOSTFIGURES']._serialized_start=84
-  _globals['_HOSTFIGURES']._serialized_end=585
-  _globals['_HOSTTHREAD']._serialized_start=588
-  _globals['_HOSTTHREAD']._serialized_end=743
+  _globals['_HOSTFIGURES']._serialized_end=635
+  _globals['_HOSTTHREAD']._serialized_start=638
+  _globals['_HOSTTHREAD']._serialized_end=793
 # @@protoc_insertion_point(module_scope)

@@ -31,6 +31,7 @@ class HostFigures(google.protobuf.message.Message):
     THREADS_FIELD_NUMBER: builtins.int
     STOPPED_NS_FIELD_NUMBER: builtins.int
     OBSERVED_NS_FIELD_NUMBER: builtins.int
+    FILE_RSS_BYTES_FIELD_NUMBER: builtins.int
     user_cpu_ns: builtins.int
     system_cpu_ns: builtins.int
     read_bytes: builtins.int
@@ -52,6 +53,10 @@ class HostFigures(google.protobuf.message.Message):
     def thread_count(self) -> opprofd.protos.v1.common_pb2.Gauge: ...
     @property
     def threads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HostThread]: ...
+    @property
+    def file_rss_bytes(self) -> opprofd.protos.v1.common_pb2.Gauge:
+        """The part of rss_bytes that is mapped files, which the kernel can take back."""
+
     def __init__(
         self,
         *,
@@ -67,9 +72,10 @@ class HostFigures(google.protobuf.message.Message):
         threads: collections.abc.Iterable[global___HostThread] | None = ...,
         stopped_ns: builtins.int = ...,
         observed_ns: builtins.int = ...,
+        file_rss_bytes: opprofd.protos.v1.common_pb2.Gauge | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_major_faults", b"_major_faults", "_read_bytes", b"_read_bytes", "_system_cpu_ns", b"_system_cpu_ns", "_throttled_ns", b"_throttled_ns", "_user_cpu_ns", b"_user_cpu_ns", "_write_bytes", b"_write_bytes", "major_faults", b"major_faults", "read_bytes", b"read_bytes", "rss_bytes", b"rss_bytes", "system_cpu_ns", b"system_cpu_ns", "thread_count", b"thread_count", "throttled_ns", b"throttled_ns", "usable_cores", b"usable_cores", "user_cpu_ns", b"user_cpu_ns", "write_bytes", b"write_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_major_faults", b"_major_faults", "_read_bytes", b"_read_bytes", "_system_cpu_ns", b"_system_cpu_ns", "_throttled_ns", b"_throttled_ns", "_user_cpu_ns", b"_user_cpu_ns", "_write_bytes", b"_write_bytes", "major_faults", b"major_faults", "observed_ns", b"observed_ns", "read_bytes", b"read_bytes", "rss_bytes", b"rss_bytes", "stopped_ns", b"stopped_ns", "system_cpu_ns", b"system_cpu_ns", "thread_count", b"thread_count", "threads", b"threads", "throttled_ns", b"throttled_ns", "usable_cores", b"usable_cores", "user_cpu_ns", b"user_cpu_ns", "write_bytes", b"write_bytes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_major_faults", b"_major_faults", "_read_bytes", b"_read_bytes", "_system_cpu_ns", b"_system_cpu_ns", "_throttled_ns", b"_throttled_ns", "_user_cpu_ns", b"_user_cpu_ns", "_write_bytes", b"_write_bytes", "file_rss_bytes", b"file_rss_bytes", "major_faults", b"major_faults", "read_bytes", b"read_bytes", "rss_bytes", b"rss_bytes", "system_cpu_ns", b"system_cpu_ns", "thread_count", b"thread_count", "throttled_ns", b"throttled_ns", "usable_cores", b"usable_cores", "user_cpu_ns", b"user_cpu_ns", "write_bytes", b"write_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_major_faults", b"_major_faults", "_read_bytes", b"_read_bytes", "_system_cpu_ns", b"_system_cpu_ns", "_throttled_ns", b"_throttled_ns", "_user_cpu_ns", b"_user_cpu_ns", "_write_bytes", b"_write_bytes", "file_rss_bytes", b"file_rss_bytes", "major_faults", b"major_faults", "observed_ns", b"observed_ns", "read_bytes", b"read_bytes", "rss_bytes", b"rss_bytes", "stopped_ns", b"stopped_ns", "system_cpu_ns", b"system_cpu_ns", "thread_count", b"thread_count", "threads", b"threads", "throttled_ns", b"throttled_ns", "usable_cores", b"usable_cores", "user_cpu_ns", b"user_cpu_ns", "write_bytes", b"write_bytes"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_major_faults", b"_major_faults"]) -> typing.Literal["major_faults"] | None: ...
     @typing.overload
