@@ -9,7 +9,6 @@ import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import grpc
@@ -79,7 +78,7 @@ async def _serve(options: ServeOptions) -> None:
         from opprofd.daemon.metrics import serve_metrics
 
         print(f"metrics on {serve_metrics(options.metrics, options.metrics_open, security, node, hub)}")
-    node.sinks.append(partial(loop.call_soon_threadsafe, hub.publish))
+    node.sinks.append(lambda message: loop.call_soon_threadsafe(hub.publish, message))
 
     server = await _grpc_server(node, hub, security, options.private)
     if state_dir is not None and not endpoints:

@@ -14,7 +14,7 @@ def is_agent_thread(stack: Stack) -> bool:
 
 def without_agent(stack: Stack) -> Stack:
     """Wrappers go. A hook and all that it calls become one frame, since the job did lose that time."""
-    kept = []
+    kept: list[Frame] = []
     for frame in stack:
         if _AGENT_FOLDER in frame.file:
             return (*kept, TRACING)
