@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.jobs import Job
 from tests.support.native import METHODS, compare_with_profiler, distance, need_method
-from tests.support.needs import need_module
+from tests.support.needs import need_module, need_root
 
 MODELS = ["transformer", "conv", "lstm", pytest.param("paddle", marks=pytest.mark.matrix)]
 
@@ -29,6 +29,8 @@ def model(request):
 def test_shares_agree_with_the_frameworks_profiler(model, method):
     name, job, bursts = model
     need_method(method)
+    if method == "perf":
+        need_root()  # without it, page faults inside operators go to the row "(kernel)"
     sampling, ours, theirs = compare_with_profiler(job, next(bursts), method, samples=5000)
     print(f"{name} by {method}: total variation distance {distance(ours, theirs):.3f}")
     assert distance(ours, theirs) <= 0.08

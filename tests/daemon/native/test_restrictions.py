@@ -87,6 +87,7 @@ def test_kernel_time_that_unprivileged_perf_drops_gets_a_row(start_as_nobody, ob
     seen = observe(job.pid, {"(kernel)": 5e8}, "nobody")
     assert seen["method"] == "perf" and "kernel" in seen["check_detail"]
     assert seen["rows"]["(kernel)"] > 0.6 * sum(seen["rows"].values())
+    assert any("unprivileged perf" in reason for reason in seen["reasons"])
     job.finish()
 
 

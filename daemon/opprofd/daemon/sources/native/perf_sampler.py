@@ -33,12 +33,18 @@ _RING_HOLDS_NS = 300 * MS  # enough to outlast the loading of a large library's 
 _IDLE_NS = 5 * SECOND
 _CHURN_NS = 2 * SECOND
 _TOLERABLY_UNNAMED = 0.01
+_TOLERABLY_HIDDEN = 0.15
+_TELLING_NS = 500 * MS
 _LONGEST_REST_PER_COST = 512
 _PERIODS_PER_TICK = 5
 _SHORTEST_TICK_NS, _LONGEST_TICK_NS = 10 * MS, 250 * MS
 
 NO_MEMORY = Problem("too little lockable memory for perf to sample every busy thread", "raise `ulimit -l`")
 TOO_MANY_THREADS = Problem("too many threads are busy for perf to sample them all")
+KERNEL_HIDDEN = Problem(
+    "much of the time is in the kernel, which unprivileged perf cannot charge to operators",
+    "run opprofd as root, or add --force-ptrace",
+)
 
 
 @dataclass
@@ -66,6 +72,7 @@ class PerfSampler(Served):
         self.with_kernel = may_sample_kernel(threads.pid)
         self._watched: dict[int, _Watched] = {}
         self._stack_bytes = USUAL_STACK_BYTES
+        self._hidden_ns = 0
         self._next_touch_ns, self._touch_rest = 0, 1
         self._hangups = select.poll()
         self._churn_until_ns = time.monotonic_ns() + _CHURN_NS // 10
@@ -116,6 +123,9 @@ class PerfSampler(Served):
                 watched.active_ns = now_ns
             elif now_ns - watched.active_ns > _IDLE_NS:
                 self._release(tid)
+        if self._hidden_ns > _TOLERABLY_HIDDEN * max(self._sink.tally.total_ns, _TELLING_NS):
+            self._sink.quality.problem = self._sink.quality.problem or KERNEL_HIDDEN
+        self._hidden_ns = 0
         self._sink.quality.cost_ns += self.cost_ns
         self.cost_ns = 0
 
@@ -217,6 +227,7 @@ class PerfSampler(Served):
             whole_periods_ns = watched.unseen_ns - watched.unseen_ns % watched.ring.period_ns
             self._sink.tally.add_time(KERNEL, whole_periods_ns)
             watched.unseen_ns -= whole_periods_ns
+            self._hidden_ns += whole_periods_ns
         return used_ns > 0
 
     def _own_period(self) -> int:
