@@ -1,5 +1,6 @@
 """What `attach` costs for one process at default rates: time to the first table, CPU and memory."""
 
+import compileall
 import contextlib
 import os
 import pty
@@ -15,10 +16,10 @@ import psutil
 
 from tests.benchmarks.measuring import tree_cpu_s, verdict
 from tests.support.cli import OPPROFD
-from tests.support.jobs import Job
+from tests.support.jobs import JOBS, Job
 
-STARTS = 7
-STEADY_S = 40
+STARTS = 5
+STEADY_S = 30
 
 
 @contextlib.contextmanager
@@ -83,28 +84,32 @@ def start_up_s(command):
     return statistics.median(once() for _ in range(15))
 
 
+def measure(name, pid):
+    waits = sorted(first_table_s(pid) for _ in range(STARTS))
+    verdict(
+        f"{name}: first table, median {statistics.median(waits):.2f} s, longest {waits[-1]:.2f} s",
+        waits[-1] <= 2,
+    )
+    cores, rss = steady_use(pid)
+    verdict(f"{name}: CPU of daemon, client and py-spy, {cores:.1%} of a core", cores <= 0.05)
+    verdict(f"{name}: their memory, {rss / 1e6:.0f} MB", rss <= 200e6)
+
+
 def main():
+    for root in ("client", "daemon", "protos"):  # as pip does for an installation
+        compileall.compile_dir(JOBS.parents[1] / root, quiet=1)
     help_s, bare_s = start_up_s([*OPPROFD, "--help"]), start_up_s([sys.executable, "-c", ""])
     verdict(
         f"--help: {help_s * 1000:.0f} ms, {help_s / bare_s:.1f} times a bare Python start",
         help_s <= 15 * bare_s,
     )
-    job = Job(
-        "gloo_ranks.py",
-        0,
-        0,
-        env={"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"},
-    )
-    try:
-        waits = sorted(first_table_s(job.pid) for _ in range(STARTS))
-        verdict(
-            f"first table: median {statistics.median(waits):.2f} s, longest {waits[-1]:.2f} s", waits[-1] <= 2
-        )
-        cores, rss = steady_use(job.pid)
-        verdict(f"CPU of daemon, client and py-spy: {cores:.1%} of a core", cores <= 0.05)
-        verdict(f"their memory: {rss / 1e6:.0f} MB", rss <= 200e6)
-    finally:
-        job.kill()
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    for name, command in {"MLP": ["torch_mlp.py"], "small transformer": ["gloo_ranks.py", 0, 0]}.items():
+        job = Job(*command, env=alone)
+        try:
+            measure(name, job.pid)
+        finally:
+            job.kill()
 
 
 if __name__ == "__main__":

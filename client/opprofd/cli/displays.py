@@ -12,7 +12,7 @@ from opprofd.cli.output import note, print_json
 from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
 from opprofd.protos.v1.window_pb2 import Window
 
-_REPORT_CORES = 0.005
+_REPORT_CORES = 0.003
 _LONGEST_GAP_S = 10
 _PLAIN_GAP_S = 30
 _JSONL_GATHER_S = 2

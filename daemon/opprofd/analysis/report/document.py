@@ -93,7 +93,7 @@ def build_report(
     """`totals` has one window for each process, as `merge` gives them; `history` feeds the timeline."""
     totals = sorted(totals, key=_process_order)
     trainers = [window for window in totals if window.process.role == ROLE_TRAINER] or totals
-    job = merge_all(map(_job_wide_part, totals))
+    job = totals[0] if len(totals) == 1 else merge_all(map(_job_wide_part, totals))
     covered = union(span for window in totals for span in spans_of(window))
     covered_ns = sum(end - start for start, end in covered)
     all_stacks = [row for window in totals for row in stack_rows(window)]
