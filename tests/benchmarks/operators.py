@@ -5,9 +5,9 @@ import statistics
 import time
 from unittest import mock
 
-from opprofd.daemon.sources.native import check
+from opprofd.daemon.sources.native import check, perf_sampler, sampler
 from opprofd.daemon.sources.native.ptrace_sampler import PtraceSampler
-from opprofd.daemon.sources.native.sampler import Sink
+from opprofd.daemon.sources.native.unwind import unwind
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
 from tests.support.jobs import Job
 from tests.support.native import Sampling, compare_with_profiler, distance
@@ -24,20 +24,20 @@ def cost(method, seconds):
     """At the default rate, on a job that no other profiler is slowing."""
     unwinding_ns, pauses_ns = [], []
 
-    def timed_add(sink, *sample, add=Sink.add):
+    def timed_unwind(space, snapshot):
         began_ns = time.thread_time_ns()
-        named = add(sink, *sample)
+        stack = unwind(space, snapshot)
         unwinding_ns.append(time.thread_time_ns() - began_ns)
-        return named
+        return stack
 
-    def noted_take(sampler, note, stack, take=PtraceSampler.take):
+    def noted_take(taker, note, stack, take=PtraceSampler.take):
         pauses_ns.extend(filter(None, [note.pause_ns]))
-        take(sampler, note, stack)
+        take(taker, note, stack)
 
     job = Job("profiled_steps.py", "transformer", "unprofiled")
     try:
         with (
-            mock.patch.object(Sink, "add", timed_add),
+            mock.patch.object(perf_sampler if method == "perf" else sampler, "unwind", timed_unwind),
             mock.patch.object(PtraceSampler, "take", noted_take),
             Sampling(job.pid, method, hz=100) as sampling,
         ):
@@ -52,7 +52,7 @@ def cost(method, seconds):
     finally:
         job.kill()
     show(f"{method}: CPU for the first window, symbols included", first.sources[0].cost_cpu_ns / 1e6, "ms")
-    show(f"{method}: unwinding and naming a sample", statistics.mean(unwinding_ns) / 1e3, "us", 100)
+    show(f"{method}: unwinding a sample", statistics.mean(unwinding_ns) / 1e3, "us", 100)
     job_ns = sum(row.self_ns for row in steady.native.operators)
     show(
         f"{method}: our CPU time over the job's, at 100 Hz", 100 * steady.sources[0].cost_cpu_ns / job_ns, "%"
