@@ -33,6 +33,7 @@ class Browser:
         self.driver.get("about:blank")
         self.requests(), self.errors()
         self.driver.get(url)
+        self._await_drawing()
 
     def one(self, selector):
         return self.driver.find_element("css selector", selector)
@@ -46,6 +47,7 @@ class Browser:
 
     def point_at(self, selector, across, y, click=False):
         """`across` is a share of the element's width, and `y` is pixels from its top."""
+        self._await_drawing()
         script = "arguments[0].scrollIntoView(); return arguments[0].getBoundingClientRect().toJSON()"
         box = self.driver.execute_script(script, self.one(selector))
         at = {"x": box["left"] + across * box["width"], "y": box["top"] + y}
@@ -53,6 +55,10 @@ class Browser:
         for kind in ("mousePressed", "mouseReleased") if click else ():
             press = {"type": kind, "button": "left", "clickCount": 1}
             self.driver.execute_cdp_cmd("Input.dispatchMouseEvent", press | at)
+
+    def _await_drawing(self):
+        """Charts are drawn once they know their width, and then move what lies below them."""
+        self.driver.execute_async_script("requestAnimationFrame(() => requestAnimationFrame(arguments[0]))")
 
     def requests(self):
         """The addresses asked for since the last call."""
