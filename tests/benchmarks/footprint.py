@@ -19,7 +19,11 @@ from tests.support.cli import OPPROFD
 from tests.support.jobs import JOBS, Job
 
 STARTS = 5
+SETTLE_S = 5
 STEADY_S = 30
+MOST_CORES = 0.03
+_ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+_JOBS = {"MLP": ["torch_mlp.py"], "small transformer": ["gloo_ranks.py", 0, 0]}
 
 
 @contextlib.contextmanager
@@ -59,20 +63,27 @@ def first_table_s(pid):
         return time.monotonic() - began
 
 
-def steady_use(pid):
-    """Cores, and the peak of summed RSS, which counts shared pages once for each process."""
-    with attached(pid) as (process, read):
-        settled = time.monotonic() + 5
+def cpu_by_part_s(client):
+    (daemon,) = client.children()
+    own = {"client": sum(client.cpu_times()[:2]), "daemon": sum(daemon.cpu_times()[:2])}
+    return {**own, "py-spy": tree_cpu_s(client) - sum(own.values())}
+
+
+def steady_use(pid, seconds):
+    """Cores by part, and the peak of summed RSS, which counts shared pages once for each process."""
+    with attached(pid) as (client, read):
+        settled = time.monotonic() + SETTLE_S
         while time.monotonic() < settled:
             read(0.1)
-        began, cpu_s, peak = time.monotonic(), tree_cpu_s(process), 0
-        while time.monotonic() < began + STEADY_S:
+        began, before, peak = time.monotonic(), cpu_by_part_s(client), 0
+        while time.monotonic() < began + seconds:
             read(0.2)
             with contextlib.suppress(psutil.Error):
                 peak = max(
-                    peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)])
+                    peak, sum(each.memory_info().rss for each in [client, *client.children(recursive=True)])
                 )
-        return (tree_cpu_s(process) - cpu_s) / (time.monotonic() - began), peak
+        after, elapsed_s = cpu_by_part_s(client), time.monotonic() - began
+        return {part: (after[part] - before[part]) / elapsed_s for part in after}, peak
 
 
 def start_up_s(command):
@@ -84,32 +95,56 @@ def start_up_s(command):
     return statistics.median(once() for _ in range(15))
 
 
-def measure(name, pid):
-    waits = sorted(first_table_s(pid) for _ in range(STARTS))
-    verdict(
-        f"{name}: first table, median {statistics.median(waits):.2f} s, longest {waits[-1]:.2f} s",
-        waits[-1] <= 2,
-    )
-    cores, rss = steady_use(pid)
-    verdict(f"{name}: CPU of daemon, client and py-spy, {cores:.1%} of a core", cores <= 0.05)
-    verdict(f"{name}: their memory, {rss / 1e6:.0f} MB", rss <= 200e6)
+def help_figures():
+    help_s, bare_s = start_up_s([*OPPROFD, "--help"]), start_up_s([sys.executable, "-c", ""])
+    environment = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
+    log = subprocess.run([*OPPROFD, "--help"], env=environment, capture_output=True, text=True, check=True)
+    packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in log.stderr.splitlines()}
+    assert "opprofd" in packages, "the log of imports was not understood"
+    return {
+        "seconds": help_s,
+        "ratio": help_s / bare_s,
+        "heavy_imports": sorted(packages & {"grpc", "numpy"}),
+    }
+
+
+def job_figures(command, starts, steady_s):
+    job = Job(*command, env=_ONE_RANK)
+    try:
+        waits = [first_table_s(job.pid) for _ in range(starts)]
+        cores, rss = steady_use(job.pid, steady_s)
+    finally:
+        job.kill()
+    return {
+        "first_table_median_s": statistics.median(waits),
+        "first_table_longest_s": max(waits),
+        "cores": sum(cores.values()),
+        "cores_by_part": cores,
+        "rss_bytes": rss,
+    }
+
+
+def figures(starts=STARTS, steady_s=STEADY_S):
+    """{"help": help_figures(), "jobs": {name: job_figures()}}, as plain data."""
+    for root in ("client", "daemon", "protos"):  # as pip does for an installation
+        compileall.compile_dir(JOBS.parents[1] / root, quiet=1)
+    return {
+        "help": help_figures(),
+        "jobs": {name: job_figures(command, starts, steady_s) for name, command in _JOBS.items()},
+    }
 
 
 def main():
-    for root in ("client", "daemon", "protos"):  # as pip does for an installation
-        compileall.compile_dir(JOBS.parents[1] / root, quiet=1)
-    help_s, bare_s = start_up_s([*OPPROFD, "--help"]), start_up_s([sys.executable, "-c", ""])
-    verdict(
-        f"--help: {help_s * 1000:.0f} ms, {help_s / bare_s:.1f} times a bare Python start",
-        help_s <= 15 * bare_s,
-    )
-    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    for name, command in {"MLP": ["torch_mlp.py"], "small transformer": ["gloo_ranks.py", 0, 0]}.items():
-        job = Job(*command, env=alone)
-        try:
-            measure(name, job.pid)
-        finally:
-            job.kill()
+    found = figures()
+    seconds, ratio, heavy = (found["help"][key] for key in ("seconds", "ratio", "heavy_imports"))
+    verdict(f"--help: {seconds * 1000:.0f} ms, {ratio:.1f} times a bare Python start", ratio <= 15)
+    verdict(f"--help imports {' and '.join(heavy) or 'neither grpc nor numpy'}", not heavy)
+    for name, job in found["jobs"].items():
+        median_s, longest_s = job["first_table_median_s"], job["first_table_longest_s"]
+        verdict(f"{name}: first table, median {median_s:.2f} s, longest {longest_s:.2f} s", longest_s <= 2)
+        parts = ", ".join(f"{part} {cores:.2%}" for part, cores in job["cores_by_part"].items())
+        verdict(f"{name}: CPU, {job['cores']:.2%} of a core ({parts})", job["cores"] <= MOST_CORES)
+        verdict(f"{name}: their memory, {job['rss_bytes'] / 1e6:.0f} MB", job["rss_bytes"] <= 200e6)
 
 
 if __name__ == "__main__":
