@@ -12,15 +12,28 @@ from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
 from tests.support.jobs import Job
 from tests.support.native import Sampling, compare_with_profiler, distance
 
-ERROR_TARGETS = {"transformer": 0.06, "conv": 0.06, "lstm": 0.06, "tiny": 0.12}
+MODELS = ("transformer", "conv", "lstm", "tiny")
+TARGETS = {"unwind_us": 100, "pause_p99_ms": 5} | {
+    f"error_{model}": 0.12 if model == "tiny" else 0.06 for model in MODELS
+}
+_WINDOW_S = 2
 
 
-def show(what, value, unit="", target=None):
-    verdict = "" if target is None else f"  (target {target}: {'met' if value <= target else 'missed'})"
-    print(f"{what:58}{value:9.3f} {unit}{verdict}", flush=True)
+def figures(samples=5000, seconds=6, models=("transformer", "tiny")):
+    """`{method: {name: figure}}`, for "ptrace" and, where it is allowed, "perf".
+
+    The names are `first_window_ms`, `unwind_us`, `cpu_percent` (of one busy thread's) and `error_MODEL`; for
+    ptrace also `pause_median_ms`, `pause_p99_ms` and `pause_longest_ms`. Some have one of the `TARGETS`.
+    """
+    methods = ["perf", "ptrace"] if check(None).state == SOURCE_STATE_OK else ["ptrace"]
+    found = {method: costs(method, seconds) for method in methods}
+    for model in models:
+        for method, error in errors(model, methods, samples).items():
+            found[method][f"error_{model}"] = error
+    return found
 
 
-def cost(method, seconds):
+def costs(method, seconds, model="transformer"):
     """At the default rate, on a job that no other profiler is slowing."""
     unwinding_ns, pauses_ns = [], []
 
@@ -34,7 +47,7 @@ def cost(method, seconds):
         pauses_ns.extend(filter(None, [note.pause_ns]))
         take(taker, note, stack)
 
-    job = Job("profiled_steps.py", "transformer", "unprofiled")
+    job = Job("profiled_steps.py", model, "unprofiled")
     try:
         with (
             mock.patch.object(perf_sampler if method == "perf" else sampler, "unwind", timed_unwind),
@@ -46,45 +59,60 @@ def cost(method, seconds):
             time.sleep(seconds / 2)
             sampling.collect()
             unwinding_ns.clear()
-            time.sleep(seconds)
-            steady = sampling.collect()
+            cost_ns, job_ns = _steady_ns(sampling, seconds)
         job.finish()
     finally:
         job.kill()
-    show(f"{method}: CPU for the first window, symbols included", first.sources[0].cost_cpu_ns / 1e6, "ms")
-    show(f"{method}: unwinding a sample", statistics.mean(unwinding_ns) / 1e3, "us", 100)
-    job_ns = sum(row.self_ns for row in steady.native.operators)
-    show(
-        f"{method}: our CPU time over the job's, at 100 Hz", 100 * steady.sources[0].cost_cpu_ns / job_ns, "%"
-    )
+    found = {
+        "first_window_ms": first.sources[0].cost_cpu_ns / 1e6,
+        "unwind_us": statistics.mean(unwinding_ns) / 1e3,
+        "cpu_percent": 100 * cost_ns / job_ns,
+    }
     if pauses_ns:
-        show(f"{method}: median pause", statistics.median(pauses_ns) / 1e6, "ms")
-        show(f"{method}: 99th percentile pause", statistics.quantiles(pauses_ns, n=100)[-1] / 1e6, "ms", 5)
+        found["pause_median_ms"] = statistics.median(pauses_ns) / 1e6
+        found["pause_p99_ms"] = statistics.quantiles(pauses_ns, n=100, method="inclusive")[-1] / 1e6
+        found["pause_longest_ms"] = max(pauses_ns) / 1e6
+    return found
 
 
-def error(model, methods, samples):
+def _steady_ns(sampling, seconds):
+    """Our CPU time, the cutting of windows included, and the job's."""
+    cost_ns = job_ns = 0
+    for _ in range(max(round(seconds / _WINDOW_S), 1)):
+        time.sleep(_WINDOW_S)
+        began_ns = time.thread_time_ns()
+        window = sampling.collect()
+        cost_ns += time.thread_time_ns() - began_ns + window.sources[0].cost_cpu_ns
+        job_ns += sum(row.self_ns for row in window.native.operators)
+    return cost_ns, job_ns
+
+
+def errors(model, methods, samples):
+    """The total variation distance from torch.profiler, by method."""
     job = Job("profiled_steps.py", model)
     try:
-        for burst, method in enumerate(methods):
-            _, ours, theirs = compare_with_profiler(job, burst, method, samples)
-            what = f"{method}: distance from torch.profiler, {model}"
-            show(what, distance(ours, theirs), target=ERROR_TARGETS[model])
+        found = {
+            method: distance(*compare_with_profiler(job, burst, method, samples)[1:])
+            for burst, method in enumerate(methods)
+        }
         job.finish(silent=False)
     finally:
         job.kill()
+    return found
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=5000, help="for each distance")
     parser.add_argument("--seconds", type=float, default=6, help="for each cost")
-    parser.add_argument("--models", nargs="*", choices=ERROR_TARGETS, default=["transformer", "tiny"])
-    options = parser.parse_args()
-    methods = ["perf", "ptrace"] if check(None).state == SOURCE_STATE_OK else ["ptrace"]
-    for method in methods:
-        cost(method, options.seconds)
-    for model in options.models:
-        error(model, methods, options.samples)
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=["transformer", "tiny"])
+    for method, found in figures(**vars(parser.parse_args())).items():
+        for name, figure in found.items():
+            target = TARGETS.get(name)
+            verdict = (
+                "" if target is None else f"  (target {target}: {'met' if figure <= target else 'missed'})"
+            )
+            print(f"{method:8}{name:20}{figure:9.3f}{verdict}")
 
 
 if __name__ == "__main__":
