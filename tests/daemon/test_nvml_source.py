@@ -8,6 +8,7 @@ import pytest
 
 from opprofd.analysis.merge import merge
 from opprofd.analysis.report.gpus import GpuProcess, XidCount, gpu_rows
+from opprofd.daemon.sources.nvml.device import THROTTLE_REASONS
 from opprofd.daemon.sources.nvml.pids import pid_trust
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK
 from tests.support import nvml
@@ -75,7 +76,7 @@ def test_an_unlisted_trainer_gets_labelled_device_figures_and_a_worker_none(tmp_
     with Probe(stand_in.env, PID) as trainer, Probe(stand_in.env, PID, "ROLE_WORKER") as worker:
         window = trainer.window_where(has_gpus)
         assert not worker.window_where(lambda window: window.sources[0].samples).gpus
-        stand_in.set(Gpu(), Gpu(processes={7: GIB}, mps={PID: None}))
+        stand_in.set(Gpu(), Gpu(mps={PID: None}))
         trainer.window_where(lambda window: any(gpu.used_by_process for gpu in window.gpus))
     assert [(row.device_level_only, row.processes) for row in gpu_rows([window])] == [(True, [])] * 2
     assert not any(gpu.HasField("process_utilization") for gpu in window.gpus)
@@ -140,11 +141,21 @@ def test_an_old_driver_s_functions_are_used(tmp_path):
     )
 
 
-def test_a_lost_gpu_is_reported_and_never_idle(tmp_path):
+def test_every_reason_for_throttling_has_the_header_s_bit(tmp_path):
+    stand_in = StandIn(tmp_path, OURS)
+    with Probe(stand_in.env, PID) as probe:
+        for reason in THROTTLE_REASONS:
+            stand_in.set(replace(OURS, throttling=[reason]))
+            probe.window_where(lambda w, reason=reason: w.gpus and only_row(w).throttling == {reason: 1})
+    assert set(only_row(*probe.windows).throttling) == set(THROTTLE_REASONS)
+
+
+@pytest.mark.parametrize("code", [nvml.GPU_IS_LOST, nvml.RESET_REQUIRED])
+def test_a_lost_gpu_is_reported_and_never_idle(tmp_path, code):
     stand_in = StandIn(tmp_path, OURS)
     with Probe(stand_in.env, PID) as probe:
         probe.window_where(has_gpus)
-        stand_in.set(Gpu(fail={"*": nvml.GPU_IS_LOST}, xids=[79]))
+        stand_in.set(Gpu(fail={"*": code}, xids=[79]))
         probe.window_where(lambda window: any(gpu.xid_errors for gpu in window.gpus))
         window = probe.window_where(has_gpus)
     assert only_row(window).utilization is None
@@ -200,6 +211,7 @@ def test_nvml_is_let_go_during_a_pause(tmp_path):
     ("code", "reason"),
     [
         (0, "no NVIDIA GPU"),
+        (nvml.GPU_NOT_FOUND, "no NVIDIA GPU"),
         (nvml.DRIVER_NOT_LOADED, "the NVIDIA driver is not loaded"),
         (nvml.VERSION_MISMATCH, "the NVIDIA driver and its library are of different versions"),
         (999, "NVML did not start: NVML error 999"),

@@ -169,7 +169,8 @@ static unsigned long long throttle_bits(int at) {
          BIT("sw_power_cap", EventReasonSwPowerCap) | BIT("hw_slowdown", ThrottleReasonHwSlowdown) |
          BIT("sync_boost", EventReasonSyncBoost) | BIT("sw_thermal", EventReasonSwThermalSlowdown) |
          BIT("hw_thermal", ThrottleReasonHwThermalSlowdown) |
-         BIT("hw_power_brake", ThrottleReasonHwPowerBrakeSlowdown);
+         BIT("hw_power_brake", ThrottleReasonHwPowerBrakeSlowdown) |
+         BIT("board_limit", EventReasonBoardLimit) | BIT("reliability", EventReasonReliability);
 }
 nvmlReturn_t nvmlDeviceGetCurrentClocksEventReasons(nvmlDevice_t device, unsigned long long *bits) {
   ENTER_DEVICE;

@@ -14,6 +14,7 @@ from pathlib import Path
 from tests.support.needs import need_tool
 
 NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST, VERSION_MISMATCH = 3, 4, 9, 15, 18
+RESET_REQUIRED, GPU_NOT_FOUND = 16, 28
 HANG = -1
 GIB = 2**30
 _VALUE_NOT_AVAILABLE = 2**64 - 1

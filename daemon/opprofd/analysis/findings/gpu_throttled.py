@@ -20,7 +20,11 @@ _REASONS = {
     "hw_power_brake": ("the power brake", _POWER),
     "hw_slowdown": ("a hardware slowdown", _COOLING),
     "sw_power_cap": ("its power cap", _POWER),
+    "board_limit": ("its board's limit", _POWER),
+    "reliability": ("its reliability policy", _POWER),
 }
+# A healthy, busy GPU meets these at the top of its range.
+_USUAL_LIMITS = ("sw_power_cap", "board_limit", "reliability")
 
 
 def find_fault(trainer: Stretch, job: Job) -> Finding | None:
@@ -52,7 +56,7 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
         for row in gpu.throttling
         if row.name in _REASONS
         and (share := mean(row.value) or 0) >= thresholds.GPU_THROTTLED
-        and (row.name != "sw_power_cap" or _clock_share(gpu) <= thresholds.GPU_POWER_CAPPED_CLOCK)
+        and (row.name not in _USUAL_LIMITS or _clock_share(gpu) <= thresholds.GPU_POWER_CAPPED_CLOCK)
     ]
     if not held:
         return None

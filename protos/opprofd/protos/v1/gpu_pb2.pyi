@@ -68,7 +68,8 @@ class Gpu(google.protobuf.message.Message):
     @property
     def throttling(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamedGauge]:
         """The share of time for which each reason held the clocks down: sw_power_cap, hw_slowdown, sw_thermal,
-        hw_thermal, hw_power_brake, sync_boost and clock_setting. Reasons at 0 are kept, so that means merge.
+        hw_thermal, hw_power_brake, board_limit, reliability, sync_boost and clock_setting.
+        Reasons at 0 are kept, so that means merge.
         """
 
     @property

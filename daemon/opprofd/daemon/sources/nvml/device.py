@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from opprofd.analysis.text import storable
-from opprofd.daemon.sources.nvml.gate import Gate, Return, cause_of
+from opprofd.daemon.sources.nvml.gate import OUT_OF_SERVICE, Gate, Return, cause_of
 from opprofd.daemon.sources.nvml.pids import PidTrust
 
 NVML_CLOCK_SM = 1
@@ -27,6 +27,8 @@ THROTTLE_REASONS = {
     "sw_thermal": 0x20,
     "hw_thermal": 0x40,
     "hw_power_brake": 0x80,
+    "board_limit": 0x200,
+    "reliability": 0x400,
 }
 _PERCENT, _MIB = 0.01, 2**20
 # Our name: the nvmlGpmMetricId_t, and the size of its unit.
@@ -82,8 +84,8 @@ class Device:
         self._name = self._name or storable(self._ask("nvmlDeviceGetName") or "")
         reading.uuid, reading.name = self._uuid or f"(GPU {self.index})", self._name
         listed = self._ask("nvmlDeviceGetComputeRunningProcesses", figure="processes")
-        if listed and self._trust.process_list:
-            # The clients of an MPS server are in a list of their own.
+        if listed is not None and self._trust.process_list:
+            # The clients of an MPS server are in a list of their own, and a container may not see the server.
             for process in listed + (self._ask("nvmlDeviceGetMPSComputeRunningProcesses") or []):
                 reading.processes.setdefault(process.pid, process.usedGpuMemory)
             reading.processes.pop(0, None)
@@ -111,7 +113,7 @@ class Device:
         if self._reading.lost:
             return None
         result = self._gate.call(function, self.handle, *args, device_index=self.index)
-        if self._gate.code == Return.GPU_IS_LOST:
+        if self._gate.code in OUT_OF_SERVICE:
             self._reading.lost = True
         elif self._gate.code != Return.SUCCESS and figure:
             self._reading.missing[figure] = cause_of(self._gate.code)

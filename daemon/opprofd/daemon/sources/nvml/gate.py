@@ -23,13 +23,17 @@ class Return(IntEnum):
     LIBRARY_NOT_FOUND = 12
     FUNCTION_NOT_FOUND = 13
     GPU_IS_LOST = 15
+    RESET_REQUIRED = 16
     LIB_RM_VERSION_MISMATCH = 18
+    GPU_NOT_FOUND = 28
     UNKNOWN = 999
 
 
+OUT_OF_SERVICE = (Return.GPU_IS_LOST, Return.RESET_REQUIRED)
 NO_GPU = OpprofdError("no NVIDIA GPU")
 _CANNOT_START: dict[int, OpprofdError] = {
     Return.LIBRARY_NOT_FOUND: NO_GPU,
+    Return.GPU_NOT_FOUND: NO_GPU,
     Return.DRIVER_NOT_LOADED: OpprofdError("the NVIDIA driver is not loaded", "see what `nvidia-smi` says"),
     Return.LIB_RM_VERSION_MISMATCH: OpprofdError(
         "the NVIDIA driver and its library are of different versions", "reload the driver, or reboot"
@@ -43,6 +47,7 @@ _CAUSES: dict[int, str] = {
     Return.TIMEOUT: "no answer",
     Return.FUNCTION_NOT_FOUND: "not in this driver",
     Return.GPU_IS_LOST: "the GPU is lost",
+    Return.RESET_REQUIRED: "the GPU needs a reset",
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.text import storable
 from opprofd.daemon.sources.nvml.device import Device, Reading
-from opprofd.daemon.sources.nvml.gate import NO_GPU, Gate, Return, cause_of
+from opprofd.daemon.sources.nvml.gate import NO_GPU, OUT_OF_SERVICE, Gate, Return, cause_of
 from opprofd.daemon.sources.nvml.pids import in_host_pid_namespace, pid_trust
 
 NVML_EVENT_TYPE_XID_CRITICAL_ERROR = 0x8
@@ -32,7 +32,7 @@ class Session:
                 self._devices.append(Device(gate, index, handle, self.trust))
                 if cause := (no_events if self._events is None else self._watch_xids(index, handle)):
                     self._no_xids[index] = cause
-            elif gate.code == Return.GPU_IS_LOST:
+            elif gate.code in OUT_OF_SERVICE:
                 self._lost_from_start.append(index)
         if not self._devices and not self._lost_from_start:
             cause = NO_GPU.cause if count == 0 else f"no GPU can be opened: {cause_of(gate.code)}"
