@@ -78,6 +78,8 @@ def test_no_token_a_wrong_one_and_a_read_only_one_are_refused_on_every_rpc(by_to
     assert_read_only(statuses(by_token, keys, job.pid, (keys / "read.token").read_text().strip()))
     assert_untouched(by_token, job)
     assert (keys / "read.token").read_text().strip() not in by_token.log
+    assert '"refused"' in (by_token.state_dir / "refusals.log").read_text()
+    assert '"refused"' not in (by_token.state_dir / "audit.log").read_text()
 
 
 def test_certificates_carry_the_role_and_a_strangers_is_refused(by_certificate, keys, start_job, tmp_path):

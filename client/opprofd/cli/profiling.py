@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opprofd.analysis.errors import OpprofdError
-from opprofd.analysis.recording import RecordingWriter, default_path
+from opprofd.analysis.recording import RecordingWriter, default_path, tidy_recordings
 from opprofd.analysis.settings import make_settings
 from opprofd.analysis.units import SECOND
 from opprofd.cli.displays import Display
@@ -86,8 +86,10 @@ def attach_or_join(
 def _open_recording(reporting: Reporting, name: str) -> RecordingWriter | None:
     if reporting.output is not None:
         return RecordingWriter(reporting.output, reporting.force)
+    if news := tidy_recordings():
+        note(f"opprofd: {news}")
     try:
-        return RecordingWriter(default_path(name))
+        return RecordingWriter(default_path(name), spares_disk=True)
     except OpprofdError as error:  # a read-only home, as in many containers
         note(f"opprofd: this run is not saved: {error}")
         return None

@@ -3,28 +3,33 @@
 from collections.abc import Iterable
 
 from opprofd.analysis.merge import merge_all
+from opprofd.analysis.trimming import trimmed
 from opprofd.analysis.windows import ProcessKey, end_unix_ns, process_key
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.window_pb2 import Window
 
 _GROUP = 8
+MOST_ROWS = 1000
+"""In each table of a merged window."""
 
 
 class History:
     """What findings and charts read.
 
     Each process keeps its last `recent` windows as they came. Older ones are merged eight at a time, and
-    those again, so that a week takes a few hundred windows. Beyond `ended_workers`, the processes that
-    ended first are forgotten, unless they were trainers.
+    those again, so that a week takes a few hundred windows. Beyond `ended_workers` and
+    `ended_trainers`, the processes that ended first are forgotten.
     """
 
-    def __init__(self, recent: int = 150, per_level: int = 32, ended_workers: int = 128) -> None:
+    def __init__(
+        self, recent: int = 150, per_level: int = 32, ended_workers: int = 128, ended_trainers: int = 4096
+    ) -> None:
         self._recent = recent
         self._per_level = per_level
-        self._ended_workers = ended_workers
+        self._most_ended = {False: ended_workers, True: ended_trainers}
         # Serialized, since a parsed window takes several times the memory.
         self._levels: dict[ProcessKey, list[list[bytes]]] = {}
-        self._ended: list[ProcessKey] = []
+        self._ended: dict[bool, list[ProcessKey]] = {False: [], True: []}
 
     def add(self, window: Window) -> None:
         key = process_key(window)
@@ -35,12 +40,15 @@ class History:
                 break
             if depth + 1 == len(levels):
                 levels.append([])
-            levels[depth + 1].append(merge_all(map(Window.FromString, level[:_GROUP])).SerializeToString())
+            merged = merge_all(map(Window.FromString, level[:_GROUP]))
+            levels[depth + 1].append(trimmed(merged, MOST_ROWS).SerializeToString())
             del level[:_GROUP]
-        if window.last and window.process.role != ROLE_TRAINER:
-            self._ended.append(key)
-            if len(self._ended) > self._ended_workers:
-                self._levels.pop(self._ended.pop(0), None)
+        if window.last:
+            is_trainer = window.process.role == ROLE_TRAINER
+            ended = self._ended[is_trainer]
+            ended.append(key)
+            if len(ended) > self._most_ended[is_trainer]:
+                self._levels.pop(ended.pop(0), None)
 
     def latest(self, count: int) -> list[Window]:
         """The last few windows of each process, in the order in which they ended."""

@@ -18,17 +18,28 @@ class _AuditFile(logging.handlers.RotatingFileHandler):
 
 
 class Audit:
-    """Writes to stderr and to `path`. Without one it is silent: a private daemon's only caller is its owner."""
+    """Writes to stderr and to files in `folder`.
 
-    def __init__(self, path: Path | None = None) -> None:
-        self._handlers: list[logging.Handler] = []
-        if path is not None:
-            self._handlers = [
-                logging.StreamHandler(sys.stderr),
-                _AuditFile(path, maxBytes=_FILE_BYTES, backupCount=3),
-            ]
+    Without one it is silent: a private daemon's only caller is its owner.
+    """
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._actions = _handlers(folder / "audit.log") if folder else []
+        # Anyone can cause a refusal, and so must not be able to push an action out of the files that way.
+        self._refusals = _handlers(folder / "refusals.log") if folder else []
 
     def record(self, action: str, who: str, **details: object) -> None:
-        line = json.dumps({"audit": action, "time": iso_time(now_ns()), "who": who, **details})
-        for handler in self._handlers:
-            handler.handle(logging.makeLogRecord({"msg": line}))
+        _write(self._actions, action, who, details)
+
+    def refused(self, who: str, call: str, reason: str) -> None:
+        _write(self._refusals, "refused", who, {"call": call, "reason": reason})
+
+
+def _handlers(path: Path) -> list[logging.Handler]:
+    return [logging.StreamHandler(sys.stderr), _AuditFile(path, maxBytes=_FILE_BYTES, backupCount=3)]
+
+
+def _write(handlers: list[logging.Handler], action: str, who: str, details: dict[str, object]) -> None:
+    line = json.dumps({"audit": action, "time": iso_time(now_ns()), "who": who, **details})
+    for handler in handlers:
+        handler.handle(logging.makeLogRecord({"msg": line}))

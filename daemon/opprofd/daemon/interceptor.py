@@ -47,7 +47,10 @@ class Boundary(grpc.aio.ServerInterceptor):
                     return await behaviour(request, context)  # type: ignore[no-any-return]
                 async with contextlib.aclosing(behaviour(request, context)) as responses:
                     async for response in responses:
-                        await context.write(response)
+                        try:
+                            await context.write(response)
+                        except grpc.aio.InternalError:  # the client left while the write waited for it
+                            return
 
         return handler._replace(**{kind: guarded_stream if handler.response_streaming else guarded})
 
@@ -69,7 +72,7 @@ class Boundary(grpc.aio.ServerInterceptor):
             yield
         except OpprofdError as error:
             if isinstance(error, DeniedError | UnauthenticatedError):
-                self._audit.record("refused", who, call=name, reason=error.cause)
+                self._audit.refused(who, name, error.cause)
             status = next(STATUS_NAMES[kind] for kind in type(error).__mro__ if kind in STATUS_NAMES)
             remedy = ((REMEDY_KEY, error.remedy.encode(errors="backslashreplace")),)
             await context.abort(

@@ -31,7 +31,7 @@ class Publisher:
             self._judge,
             *sinks,
         ]
-        self._history = History(recent=48, per_level=8, ended_workers=32)
+        self._history = History(recent=48, per_level=8, ended_workers=32, ended_trainers=32)
         self._verdict = Verdict()
         self._verdict_due_s = 0.0
         self._intervals = 0

@@ -132,7 +132,7 @@ def _node(options: ServeOptions, policy: Policy, state_dir: Path | None) -> Node
         parse_size(options.history_size, "--history-size"),
         parse_duration(options.history_age, "--history-age"),
     )
-    return Node(host, policy, budget, NodeHistory(state_dir, *limits), Audit(state_dir / "audit.log"))
+    return Node(host, policy, budget, NodeHistory(state_dir, *limits), Audit(state_dir))
 
 
 async def _grpc_server(node: Node, hub: Hub, security: Security, private: bool) -> grpc.aio.Server:

@@ -15,6 +15,7 @@ from opprofd.analysis.recording.schema import MAX_WINDOW_BYTES, Block
 from opprofd.protos.v1.common_pb2 import Stack
 from opprofd.protos.v1.window_pb2 import Window
 
+_SMALL_ROLLUP_BYTES = 128 * 2**10
 _TOO_BIG = f"a window is larger than the limit of {MAX_WINDOW_BYTES >> 20} MiB"
 _COLUMNS = f"substr(stacks, 1, {MAX_WINDOW_BYTES}), substr(data, 1, {MAX_WINDOW_BYTES})"
 
@@ -43,7 +44,7 @@ def pack(stored: Stored) -> tuple[bytes, bytes]:
 
 
 def fetch(database: sqlite3.Connection, block: Block) -> Stored:
-    """A roll-up that was too big to store is made from its parts."""
+    """A roll-up that was not stored is made from its parts."""
     if block.level:
         query = f"SELECT {_COLUMNS} FROM rollups WHERE stream = ? AND level = ? AND position = ?"
         row = database.execute(query, block).fetchone()
@@ -74,6 +75,17 @@ def roll_up(parts: Iterable[Stored]) -> Stored:
     ids = [table.frames[stack.frames[0]].line if stack.frames else 0 for stack in table.stacks]
     total.ClearField("stack_table")
     return Stored(total, ids)
+
+
+def worthwhile_roll_up(database: sqlite3.Connection, block: Block) -> Stored | None:
+    """None where rows keep being new: each level would take eight times the memory, and save readers nothing."""
+    query = "SELECT 1 FROM rollups WHERE stream = ? AND level = ? AND position = ?"
+    if block.level > 1 and not all(database.execute(query, child).fetchone() for child in block.children()):
+        return None
+    parts = [fetch(database, child) for child in block.children()]
+    largest_bytes = max(part.window.ByteSize() for part in parts)
+    total = roll_up(parts)
+    return total if total.window.ByteSize() <= max(_SMALL_ROLLUP_BYTES, 4 * largest_bytes) else None
 
 
 def _with_stand_in_stacks(part: Stored) -> Window:

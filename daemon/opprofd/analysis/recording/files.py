@@ -2,14 +2,18 @@
 
 import contextlib
 import os
+import shutil
 import sqlite3
 import tempfile
 from pathlib import Path
 
-from opprofd.analysis.errors import UsageError
+from opprofd.analysis.errors import LimitError, UsageError
 from opprofd.analysis.recording.schema import CREATE
+from opprofd.analysis.units import format_bytes
 
 PRIVATE = 0o600
+_SPARE_SHARE = 0.05
+_SPARE_BYTES = 5 * 2**30
 
 
 def log_of(path: Path) -> Path:
@@ -34,6 +38,13 @@ def size_of(file: Path) -> int:
 
 def size_on_disk(path: Path) -> int:
     return sum(map(size_of, (path, *side_files(path))))
+
+
+def require_spare_room(path: Path) -> None:
+    """The job's checkpoints may go to the same disk, and matter more."""
+    disk = shutil.disk_usage(path.parent)
+    if disk.free < min(disk.total * _SPARE_SHARE, _SPARE_BYTES):
+        raise LimitError(f"the disk's last {format_bytes(disk.free)} are left to the job")
 
 
 def check_free(path: Path, overwrite: bool) -> None:

@@ -29,6 +29,11 @@ def default_path(name: str) -> Path:
     return folder / f"{stem}{SUFFIX}"
 
 
+def default_recordings() -> list[Path]:
+    """Those that still bear the name which `default_path` gave them, oldest first."""
+    return sorted(recordings_folder().glob(f"{'[0-9]' * 8}-{'[0-9]' * 6}-*{SUFFIX}"))
+
+
 def remember(path: Path) -> None:
     """Makes `path` the latest recording, wherever it lies. Failing to is no reason to stop."""
     folder = recordings_folder()

@@ -28,12 +28,18 @@ _LOG_LIMIT_BYTES = 2**20
 class RecordingWriter:
     """Safe to use from several threads. Once it is made, no method raises because of the disk."""
 
-    def __init__(self, path: str | Path, overwrite: bool = False, *, is_latest: bool = True) -> None:
-        """With `is_latest`, this is the recording that commands read when they are given no file."""
+    def __init__(
+        self, path: str | Path, overwrite: bool = False, *, is_latest: bool = True, spares_disk: bool = False
+    ) -> None:
+        """With `is_latest`, this is the recording that commands read when they are given no file.
+
+        With `spares_disk`, a disk that is nearly full counts as full.
+        """
         self.path = Path(path).absolute()
         self.lost: Counter[str] = Counter()
         self._overwrite = overwrite
         self._is_latest = is_latest
+        self._spares_disk = spares_disk
         self._lock = threading.Lock()
         self._file: _File | None = None
         self._inode: int | None = None
@@ -92,6 +98,8 @@ class RecordingWriter:
             if self._closed:
                 return
             try:
+                if self._spares_disk:
+                    files.require_spare_room(self.path)
                 self._open().commit(change, self.lost)
                 self._failing = False
             except _FAILURES as error:
@@ -210,10 +218,10 @@ class _File:
 
     def _add_rollup(self, block: Block) -> None:
         with contextlib.suppress(LimitError):  # readers then take its parts
-            total = blocks.roll_up(blocks.fetch(self._database, child) for child in block.children())
-            self._database.execute(
-                "INSERT INTO rollups VALUES (?, ?, ?, ?, ?)", (*block, *blocks.pack(total))
-            )
+            if total := blocks.worthwhile_roll_up(self._database, block):
+                self._database.execute(
+                    "INSERT INTO rollups VALUES (?, ?, ?, ?, ?)", (*block, *blocks.pack(total))
+                )
 
     def close(self, tidy: bool) -> None:
         """Leaving WAL mode makes it one file, which opens on read-only media. That needs readers gone."""
