@@ -1,7 +1,5 @@
 """SIGKILLs a tracing daemon, again and again, and checks the PyTorch job that it was tracing.
 
-    python -m tests.soaks.kills [--kills 200] [--seed 0]
-
 Each round has a fresh job. The daemon dies with all its children, the injector first, as when its container
 is killed. Then the agent must go dormant, the next daemon must get a traced window from the same job, and
 the job must end in silence, with the losses of a job that was never touched.
@@ -10,7 +8,6 @@ The stop that loads the agent is too brief to hit by chance, so kills that aim a
 one system call at a time.
 """
 
-import argparse
 import collections
 import contextlib
 import os
@@ -27,9 +24,10 @@ from opprofd.daemon.sources.trace.loading.injector.tracee import Stop, Tracee
 from opprofd.daemon.sources.trace.loading.rendezvous import find_agent
 from opprofd.daemon.targets import procfs
 from opprofd.daemon.targets.target import Target
+from tests.soaks.trainee import Trainee, start_server
 from tests.support.agent import wait_until_dormant
 from tests.support.cli import Served
-from tests.support.jobs import PATIENCE_S, Job, wait_until
+from tests.support.jobs import PATIENCE_S, wait_until
 
 AIMS = ("call", "window", "load", "call", "any")
 IN_CALL = "loading: the main thread was in a remote call"
@@ -39,46 +37,10 @@ _SYS_PTRACE = 101
 _ALL_BLOCKED = "fffffffffffbfeff"  # but SIGKILL and SIGSTOP
 
 
-class Trainee:
-    """One job of tests/jobs/torch_forkserver.py."""
-
-    def __init__(self, server, number):
-        self._server, self._name, self._number = server, f"job {number}", number
-        self._state = server.folder / f"state-{number}"
-        (server.folder / "new").write_bytes(bytes(3))
-        (server.folder / "new").rename(self._state)
-        self.pid = int(self._said(f"{self._name} is"))
-
-    def _said(self, words):
-        return wait_until(lambda: re.search(rf"{words} (\S+)\.\n", self._server.stdout), words)[1]
-
-    def _flag(self, index):
-        assert psutil.pid_exists(self.pid), (
-            f"the job died:\n{self._server.stdout[-300:]}{self._server.stderr}"
-        )
-        return self._state.read_bytes()[index]
-
-    def in_window(self):
-        return bool(self._flag(0))
-
-    def hooked(self):
-        return bool(self._flag(1))
-
-    def wait_for_a_step(self):
-        last = self._flag(2)
-        wait_until(lambda: (self._flag(2) - last) % 256 > 1, "the job to go on")
-
-    def finish(self):
-        self._server.tell(f"end-{self._number}")
-        assert self._said(f"{self._name} left with") == "0", self._server.stderr
-        assert self._said(f"{self._name} saw") == self._said("untouched"), "the losses changed"
-        assert not self._server.stderr, self._server.stderr
-
-
-def soak(kills, seed=0, progress=lambda number, place: None):
+def soak(kills, seed=0):
     """Returns how many kills landed in each place. Any harm to a job is an AssertionError."""
     chance, places = random.Random(seed), collections.Counter()
-    server, survivor = Job("torch_forkserver.py", env={"JOB_LIFETIME_S": "86400"}), None
+    server, survivor = start_server(), None
     try:
         for number in range(kills + 1):
             with Served("--allow-trace") as daemon, Client(daemon.address) as client:
@@ -94,11 +56,13 @@ def soak(kills, seed=0, progress=lambda number, place: None):
             wait_until_dormant(survivor.pid)
             wait_until(lambda job=survivor: not job.in_window() and not job.hooked(), "the hooks to go")
             places[place] += 1
-            progress(number, place)
+            print(f"{number + 1:4} {place}", flush=True)
         unexpected = re.sub(r"(ready|untouched \S+|job \d+ .*)\n", "", server.finish())
         assert not unexpected, unexpected
     finally:
         server.kill()
+    print(f"\nThe job survived {places.total()} of {kills} kills, with identical losses. They landed:")
+    print(*(f"{count:4} {place}" for place, count in places.most_common()), sep="\n")
     return places
 
 
@@ -183,20 +147,3 @@ def _place(job, injector):
     if job.hooked():
         return "between windows"
     return "loading: the agent was starting" if find_agent(Target(job.pid)) else "before the agent appeared"
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--kills", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    places = soak(options.kills, options.seed, lambda n, place: print(f"{n + 1:4} {place}", flush=True))
-    print(
-        f"\nThe job survived {places.total()} of {options.kills} kills, with identical losses. They landed:"
-    )
-    for place, count in places.most_common():
-        print(f"{count:4} {place}")
-
-
-if __name__ == "__main__":
-    main()
