@@ -20,9 +20,8 @@ _MINUTE_NS = 60 * SECOND
 _CHILD_EVERY_NS, _CHILD_LIFE_NS = 5 * _MINUTE_NS, 10 * SECOND
 _TRACE_EVERY_NS = 5 * _MINUTE_NS
 _NEW_SHAPES = 20
-# Estimating step times and judging would take most of the run, so they get only a part of the windows.
+# Estimating step times would take half of the run, so only some windows keep the order of their samples.
 _ORDERED_WINDOWS, _ORDERED_EVERY = 150, 3000
-_VERDICT_GAP_S = 3
 
 
 class Clock:
@@ -177,7 +176,6 @@ def main():
         "node.JobSources": sources,
         "node.Publisher": PatientPublisher,
         "attachment.ExitWatch": SkippingExitWatch,
-        "publisher._LONGEST_VERDICT_GAP_S": _VERDICT_GAP_S,
     }.items():
         mock.patch(f"opprofd.daemon.{name}", stand_in).start()
     del sys.argv[1 : sys.argv.index("serve")]

@@ -34,9 +34,9 @@ class _Sum:
     def add(self, other: Message, stack_indices: list[int]) -> None:
         rules = _rules(other.DESCRIPTOR)
         for field, value in other.ListFields():
-            rule = rules.get(field.name)
-            if rule is not None:
-                rule(self, field.name, value, stack_indices)
+            if found := rules.get(field):
+                rule, name = found
+                rule(self, name, value, stack_indices)
 
     def _add_number(self, name: str, value: int, _: list[int]) -> None:
         setattr(self._message, name, getattr(self._message, name) + value)
@@ -61,16 +61,23 @@ class _Sum:
 
     def _add_table(self, name: str, rows: Any, stack_indices: list[int]) -> None:
         key_names, key_of, has_stack = _row_key(rows[0].DESCRIPTOR)
+        is_plain, add_row = _is_plain(rows[0].DESCRIPTOR), getattr(self._message, name).add
         for row in rows:
             stack = stack_indices[row.stack] if has_stack else 0
             key = (name, key_of(row), stack)
             child = self._children.get(key)
-            if child is None:
-                total = getattr(self._message, name).add(**{part: getattr(row, part) for part in key_names})
-                if has_stack:
-                    total.stack = stack
-                child = self._children[key] = _Sum(total)
-            child.add(row, stack_indices)
+            if child is not None:
+                child.add(row, stack_indices)
+                continue
+            total = add_row() if is_plain else add_row(**{part: getattr(row, part) for part in key_names})
+            child = self._children[key] = _Sum(total)
+            if is_plain:
+                total.CopyFrom(row)
+                total.DiscardUnknownFields()  # we could not add to them
+            else:
+                child.add(row, stack_indices)
+            if has_stack:
+                total.stack = stack
 
 
 def _is_key(field: Any) -> bool:
@@ -89,7 +96,18 @@ def _row_key(descriptor: Any) -> tuple[list[str], Callable[[Message], Any], bool
 
 
 @cache
-def _rules(descriptor: Any) -> dict[str, Callable[[_Sum, str, Any, list[int]], None]]:
+def _is_plain(descriptor: Any) -> bool:
+    """Whether the sum of one such message is a copy of it, which is much quicker to make."""
+    return descriptor is not Gauge.DESCRIPTOR and not any(
+        is_repeated(field)
+        or "series" in field.name
+        or (field.message_type and not _is_plain(field.message_type))
+        for field in descriptor.fields
+    )
+
+
+@cache
+def _rules(descriptor: Any) -> dict[Any, tuple[Callable[[_Sum, str, Any, list[int]], None], str]]:
     rules: dict[str, Callable[[_Sum, str, Any, list[int]], None]] = {}
     for field in descriptor.fields:
         name = field.name
@@ -103,7 +121,7 @@ def _rules(descriptor: Any) -> dict[str, Callable[[_Sum, str, Any, list[int]], N
             rules[name] = _Sum._add_table
         else:
             rules[name] = _Sum._add_gauge if field.message_type is Gauge.DESCRIPTOR else _Sum._add_message
-    return rules
+    return {descriptor.fields_by_name[name]: (rule, name) for name, rule in rules.items()}
 
 
 def add_gauge(total: Gauge, other: Gauge) -> None:
