@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from opprofd.analysis.findings import diagnose
 from opprofd.analysis.history import History
-from opprofd.analysis.merge import Totals
 from opprofd.analysis.report import Report, build_report
+from opprofd.analysis.running_totals import RunningTotals
 from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -14,7 +14,7 @@ class Collector:
     """Adds up the messages of one or many streams."""
 
     def __init__(self, messages: Iterable[StreamWindowsResponse] = ()) -> None:
-        self.totals = Totals()
+        self.totals = RunningTotals()
         self.history = History()
         self.dropped_windows = 0
         for message in messages:

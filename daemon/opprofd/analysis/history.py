@@ -40,8 +40,7 @@ class History:
                 break
             if depth + 1 == len(levels):
                 levels.append([])
-            merged = merge_all(map(Window.FromString, level[:_GROUP]))
-            levels[depth + 1].append(trimmed(merged, MOST_ROWS).SerializeToString())
+            levels[depth + 1].append(_merged(level[:_GROUP]))
             del level[:_GROUP]
         if window.last:
             is_trainer = window.process.role == ROLE_TRAINER
@@ -57,6 +56,14 @@ class History:
     def windows(self) -> list[Window]:
         """In the order in which they ended."""
         return _in_order(data for levels in self._levels.values() for level in levels for data in level)
+
+
+def _merged(stored: list[bytes]) -> bytes:
+    window = merge_all(map(Window.FromString, stored))
+    if len(window.spans) > MOST_ROWS:  # a duty cycle leaves one for each turn
+        window.spans[0].end_unix_ns = window.spans[-1].end_unix_ns
+        del window.spans[1:]
+    return trimmed(window, MOST_ROWS).SerializeToString()
 
 
 def _in_order(stored: Iterable[bytes]) -> list[Window]:

@@ -4,6 +4,7 @@ The rules stand in window.proto and are read off the descriptors, so a new table
 with no change here.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache
 from operator import attrgetter
@@ -168,28 +169,12 @@ class WindowSum:
         return total
 
 
-class Totals:
-    """Running totals: one merged window for each process."""
-
-    def __init__(self) -> None:
-        self._sums: dict[ProcessKey, WindowSum] = {}
-
-    def add(self, window: Window) -> None:
-        key = process_key(window)
-        if key not in self._sums:
-            self._sums[key] = WindowSum()
-        self._sums[key].add(window)
-
-    def windows(self) -> list[Window]:
-        return [self._sums[key].window() for key in sorted(self._sums)]
-
-
 def merge(windows: Iterable[Window]) -> list[Window]:
     """One window for each process. The results can be merged again."""
-    totals = Totals()
+    sums: dict[ProcessKey, WindowSum] = defaultdict(WindowSum)
     for window in windows:
-        totals.add(window)
-    return totals.windows()
+        sums[process_key(window)].add(window)
+    return [sums[key].window() for key in sorted(sums)]
 
 
 def merge_all(windows: Iterable[Window]) -> Window:

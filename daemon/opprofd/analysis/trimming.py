@@ -14,16 +14,12 @@ _SECTIONS = ("python", "native", "host_figures", "traced")
 
 def trimmed(window: Window, most_rows: int) -> Window:
     """Adds up all but the heaviest rows of each table as "(other)". It uses `window` up."""
-    if len(window.spans) > most_rows:  # a duty cycle leaves one for each turn
-        window.spans[0].end_unix_ns = window.spans[-1].end_unix_ns
-        del window.spans[1:]
-    tables = list(_tables(window))
-    if all(len(rows) <= most_rows for rows in tables):
+    if longest_table(window) <= most_rows:
         return window
     stacks = decode_stacks(window.stack_table)
     window.ClearField("stack_table")
     index = Draft(window).stacks.index
-    for rows in tables:
+    for rows in _tables(window):
         for place, row in enumerate(sorted(rows, key=_importance, reverse=True)):
             if place >= most_rows:
                 _make_anonymous(row)
@@ -32,10 +28,14 @@ def trimmed(window: Window, most_rows: int) -> Window:
     return merge_all([window])
 
 
+def longest_table(window: Window) -> int:
+    return max(map(len, _tables(window)), default=0)
+
+
 def _tables(window: Window) -> Iterator[Any]:
     for section in _SECTIONS:
         for field, value in getattr(window, section).ListFields():
-            if field.message_type is not None and is_repeated(field):
+            if field.message_type is not None and is_repeated(field) and not field.name.endswith("_series"):
                 yield value
 
 
