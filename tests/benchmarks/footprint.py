@@ -14,14 +14,16 @@ import time
 
 import psutil
 
+from opprofd.analysis.units import SECOND
+from opprofd.daemon.schedule import BRISK_NS, INTERVAL_NS, SETTLED_INTERVALS
 from tests.benchmarks.measuring import tree_cpu_s, verdict
 from tests.support.cli import OPPROFD
 from tests.support.jobs import JOBS, Job
 
 STARTS = 5
-SETTLE_S = 5
-STEADY_S = 30
-MOST_CORES = 0.03
+LOADED_S = 5
+STEADY_S = 60
+MOST_BRISK_CORES, MOST_CORES = 0.05, 0.03
 _ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 _JOBS = {"MLP": ["torch_mlp.py"], "small transformer": ["gloo_ranks.py", 0, 0]}
 
@@ -69,21 +71,31 @@ def cpu_by_part_s(client):
     return {**own, "py-spy": tree_cpu_s(client) - sum(own.values())}
 
 
-def steady_use(pid, seconds):
+def use_during(client, read, seconds):
     """Cores by part, and the peak of summed RSS, which counts shared pages once for each process."""
+    began, before, peak = time.monotonic(), cpu_by_part_s(client), 0
+    while time.monotonic() < began + seconds:
+        read(0.2)
+        with contextlib.suppress(psutil.Error):
+            members = [client, *client.children(recursive=True)]
+            peak = max(peak, sum(each.memory_info().rss for each in members))
+    after, elapsed_s = cpu_by_part_s(client), time.monotonic() - began
+    return {part: (after[part] - before[part]) / elapsed_s for part in after}, peak
+
+
+def use(pid, steady_s):
+    """At the full pace of an attachment's first seconds, and once it has settled."""
     with attached(pid) as (client, read):
-        settled = time.monotonic() + SETTLE_S
-        while time.monotonic() < settled:
-            read(0.1)
-        began, before, peak = time.monotonic(), cpu_by_part_s(client), 0
-        while time.monotonic() < began + seconds:
-            read(0.2)
-            with contextlib.suppress(psutil.Error):
-                peak = max(
-                    peak, sum(each.memory_info().rss for each in [client, *client.children(recursive=True)])
-                )
-        after, elapsed_s = cpu_by_part_s(client), time.monotonic() - began
-        return {part: (after[part] - before[part]) / elapsed_s for part in after}, peak
+
+        def idle(seconds):
+            until = time.monotonic() + seconds
+            while time.monotonic() < until:
+                read(0.1)
+
+        idle(LOADED_S)
+        brisk = use_during(client, read, BRISK_NS / SECOND - LOADED_S)
+        idle((SETTLED_INTERVALS + 1) * INTERVAL_NS / SECOND)
+        return brisk, use_during(client, read, steady_s)
 
 
 def start_up_s(command):
@@ -112,7 +124,7 @@ def job_figures(command, starts, steady_s):
     job = Job(*command, env=_ONE_RANK)
     try:
         waits = [first_table_s(job.pid) for _ in range(starts)]
-        cores, rss = steady_use(job.pid, steady_s)
+        (brisk_cores, brisk_rss), (cores, rss) = use(job.pid, steady_s)
     finally:
         job.kill()
     return {
@@ -120,7 +132,9 @@ def job_figures(command, starts, steady_s):
         "first_table_longest_s": max(waits),
         "cores": sum(cores.values()),
         "cores_by_part": cores,
-        "rss_bytes": rss,
+        "brisk_cores": sum(brisk_cores.values()),
+        "brisk_cores_by_part": brisk_cores,
+        "rss_bytes": max(brisk_rss, rss),
     }
 
 
@@ -142,8 +156,12 @@ def main():
     for name, job in found["jobs"].items():
         median_s, longest_s = job["first_table_median_s"], job["first_table_longest_s"]
         verdict(f"{name}: first table, median {median_s:.2f} s, longest {longest_s:.2f} s", longest_s <= 2)
-        parts = ", ".join(f"{part} {cores:.2%}" for part, cores in job["cores_by_part"].items())
-        verdict(f"{name}: CPU, {job['cores']:.2%} of a core ({parts})", job["cores"] <= MOST_CORES)
+        for key, when, most in (
+            ("brisk_cores", "at first", MOST_BRISK_CORES),
+            ("cores", "settled", MOST_CORES),
+        ):
+            parts = ", ".join(f"{part} {cores:.2%}" for part, cores in job[f"{key}_by_part"].items())
+            verdict(f"{name}: CPU {when}, {job[key]:.2%} of a core ({parts})", job[key] <= most)
         verdict(f"{name}: their memory, {job['rss_bytes'] / 1e6:.0f} MB", job["rss_bytes"] <= 200e6)
 
 

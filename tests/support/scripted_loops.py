@@ -9,14 +9,16 @@ from opprofd.analysis.frameworks.labels import AUTOGRAD, Kind, Label
 from opprofd.analysis.phases import phase_of
 from opprofd.analysis.stacks import Frame
 from opprofd.analysis.step_estimate import StepEstimator
-from opprofd.analysis.units import MS
+from opprofd.analysis.units import MS, SECOND
 from opprofd.analysis.windows import add_reading
+from opprofd.daemon.schedule import BRISK_NS, SETTLED_INTERVALS
+from opprofd.daemon.sources.base import Plan
 from opprofd.daemon.sources.native.backward_passes import BackwardPasses
 from opprofd.daemon.sources.native.unwind import Stack
+from opprofd.daemon.thrift import thrifty_plan
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
-from tests.support.made_windows import INTERVAL_NS, blank
+from tests.support.made_windows import INTERVAL_NS, START_NS, blank
 
-RATE_HZ = 50
 _IN_BACKWARD = (Label(Kind.OPERATOR, "MmBackward0"), Label(Kind.AREA, AUTOGRAD))
 _LIBRARY = "/env/lib/python3.12/"
 
@@ -90,18 +92,17 @@ class _Perf:
     def __init__(self, chance):
         self.ended, self.cpu_ms = [], 0.0
         self._passes = BackwardPasses(self.ended)
-        self._period_ms = 10 * chance.uniform(0.97, 1.03)
-        self._due_ms = chance.uniform(0, self._period_ms)
+        self._second_ms = 1000 * chance.uniform(0.97, 1.03)
+        self._due_ms = chance.uniform(0, self._second_ms / Plan().native_hz)
 
-    def run(self, piece, start_ms, end_ms):
+    def run(self, piece, start_ms, end_ms, hz):
         if not piece.operator:
             return
+        period_ms = self._second_ms / hz
         labels = _IN_BACKWARD if phase_of(piece.stack) == "backward" else ()
         while self._due_ms < end_ms - start_ms:
-            self._passes.add(
-                Stack(labels, True), int((start_ms + self._due_ms) * MS), int(self._period_ms * MS)
-            )
-            self._due_ms += self._period_ms
+            self._passes.add(Stack(labels, True), int((start_ms + self._due_ms) * MS), int(period_ms * MS))
+            self._due_ms += period_ms
         self._due_ms -= end_ms - start_ms
         self.cpu_ms += end_ms - start_ms
 
@@ -112,26 +113,55 @@ class _Perf:
         self.cpu_ms = 0.0
 
 
-def sample(script, seconds, *, then=None, seed=0, without=(), rss=lambda _: 2**30, perf=False, **identity):
-    """The windows of a process that runs `script`, and after it `then` (by default, the same) again and again."""
+def sample(
+    script,
+    seconds,
+    *,
+    then=None,
+    seed=0,
+    without=(),
+    rss=lambda _: 2**30,
+    perf=False,
+    settles=False,
+    **identity,
+):
+    """The windows of a process that runs `script`, and after it `then` (by default, the same) again and again.
+
+    With `settles`, its samples are so dear that thrift lowers every rate that it may.
+    """
     chance, estimator = random.Random(f"{seed} {identity}"), StepEstimator()
     pieces = chain(script, chain.from_iterable(repeat(then or script)))
     now_ms, piece_end_ms, piece = 0.0, 0.0, None
     windows, sampler = [], _Perf(chance) if perf else None
-    for sequence in range(1, round(seconds * 1000 * MS / INTERVAL_NS) + 1):
-        seen = []
-        while now_ms < sequence * INTERVAL_NS / MS:
+    end_ns, thrifty = 0, Plan()
+    while end_ns + INTERVAL_NS / 2 < seconds * SECOND:
+        settled = settles and end_ns > BRISK_NS
+        plan, duration_ns = (thrifty, SETTLED_INTERVALS * INTERVAL_NS) if settled else (Plan(), INTERVAL_NS)
+        seen, end_ns = [], end_ns + duration_ns
+        while now_ms < end_ns / MS:
             while piece_end_ms <= now_ms:
                 piece, start_ms = next(pieces), piece_end_ms
                 piece_end_ms += piece.ms * chance.uniform(0.97, 1.03)
                 if sampler:
-                    sampler.run(piece, start_ms, piece_end_ms)
+                    sampler.run(piece, start_ms, piece_end_ms, plan.native_hz)
             seen.append(piece)
-            now_ms += chance.expovariate(RATE_HZ / 1000)
-        window = _window(sequence, seen, rss(now_ms / 1000), identity)
+            now_ms += chance.expovariate(plan.python_hz / 1000)
+        draft = blank(len(windows) + 1, **identity)
+        draft.window.start_unix_ns, draft.window.duration_ns = START_NS + end_ns - duration_ns, duration_ns
+        window = _filled(draft, seen, rss(now_ms / 1000))
+        if settles:
+            expected = round(plan.python_hz * duration_ns / SECOND)
+            window.sources.add(
+                name="python",
+                state=SOURCE_STATE_OK,
+                duration_ns=duration_ns,
+                expected=expected,
+                cost_cpu_ns=duration_ns,
+            )
         if sampler:
             sampler.write(window)
         estimator.update(window)
+        thrifty = thrifty_plan(window, plan, estimator.least_rates)
         for part in without:
             (window.python if part == "stacks" else window).ClearField(part)
         if "stacks" in without:
@@ -140,9 +170,9 @@ def sample(script, seconds, *, then=None, seed=0, without=(), rss=lambda _: 2**3
     return windows
 
 
-def _window(sequence, seen, rss_bytes, identity):
-    draft = blank(sequence, **identity)
-    window, each_ns = draft.window, INTERVAL_NS // len(seen)
+def _filled(draft, seen, rss_bytes):
+    window, duration_ns = draft.window, draft.window.duration_ns
+    each_ns = duration_ns // len(seen)
     python, host, tid = window.python, window.host_figures, window.process.pid
     for stack, count in Counter(piece.stack for piece in seen).items():
         index = draft.stacks.index(stack)
@@ -150,16 +180,16 @@ def _window(sequence, seen, rss_bytes, identity):
     for name, count in Counter(phase_of(piece.stack) for piece in seen).items():
         python.phases.add(name=name, wall_ns=count * each_ns)
     python.stack_series.extend(draft.stacks.index(piece.stack) for piece in seen)
-    python.series_start_unix_ns, python.series_duration_ns = window.start_unix_ns, INTERVAL_NS
+    python.series_start_unix_ns, python.series_duration_ns = window.start_unix_ns, duration_ns
     for name, count in Counter(piece.operator for piece in seen if piece.operator).items():
         window.native.operators.add(
             name=name, samples=count, self_ns=count * each_ns, total_ns=count * each_ns
         )
     taken = sum(row.samples for row in window.native.operators)
-    window.sources.add(name="native", state=SOURCE_STATE_OK, duration_ns=INTERVAL_NS, samples=taken)
-    host.observed_ns, host.user_cpu_ns = INTERVAL_NS, sum(row.self_ns for row in window.native.operators)
+    window.sources.add(name="native", state=SOURCE_STATE_OK, duration_ns=duration_ns, samples=taken)
+    host.observed_ns, host.user_cpu_ns = duration_ns, sum(row.self_ns for row in window.native.operators)
     host.threads.add(tid=tid, cpu_ns=host.user_cpu_ns, run_queue_ns=0)
-    add_reading(host.rss_bytes, rss_bytes, INTERVAL_NS, window.start_unix_ns)
+    add_reading(host.rss_bytes, rss_bytes, duration_ns, window.start_unix_ns)
     return window
 
 

@@ -17,7 +17,7 @@ from opprofd.analysis.stacks import Stack, decode_stacks
 from opprofd.analysis.units import SECOND
 from opprofd.protos.v1.common_pb2 import ROLE_LAUNCHER, ROLE_WORKER
 from opprofd.protos.v1.native_pb2 import BackwardPass
-from opprofd.protos.v1.window_pb2 import Window
+from opprofd.protos.v1.window_pb2 import Steps, Window
 
 # Enough cycles to judge how many were missed, and enough samples for steps of a minute.
 _KEPT_CYCLES = 250
@@ -44,6 +44,17 @@ _EXACT_SAMPLES = 25
 _AGREEING = 1.5
 _SECOND_BACKWARD = 0.1  # of the backward samples
 _FRAGMENTED = 0.02  # of the time, throttled: it then stands still in the middle of passes
+# With fewer samples in a step the estimate is absent or rough: from the order alone, and from timed passes.
+_NEEDED_STACKS = 6
+_NEEDED_NATIVE_SAMPLES = 10
+_LASTING_CHANGE = 0.75
+
+
+class LeastRates(NamedTuple):
+    """What the samplers must keep up for steps like the latest to be estimated."""
+
+    python_hz: float = 0
+    native_hz: float = 0
 
 
 class _Rhythm(NamedTuple):
@@ -57,6 +68,7 @@ class StepEstimator:
     """Follows one process. Each window is credited with the steps that were recognised during it."""
 
     def __init__(self) -> None:
+        self.least_rates = LeastRates()
         self._reset()
 
     def _reset(self) -> None:
@@ -91,10 +103,23 @@ class StepEstimator:
         timed = not waiting and self._credit_passes(window, rhythm, counts)
         if not timed and len(rhythm.cycles) >= least_cycles:
             self._credit(window, rhythm, older, _BURST_STEP_SAMPLES / (1 - waiting + 1e-9) if waiting else 0)
+        if window.steps.estimated_ns:
+            self._note_needs(window.steps, timed)
         if window.steps.estimated_ns and self._passes:
             self._credited_pass_ns = self._passes[-1].start_ns
         recent = rhythm.cycles[-_KEPT_CYCLES].start if len(rhythm.cycles) > _KEPT_CYCLES else 0
         self._forget(max(recent, len(self._series) - _KEPT_SAMPLES))
+
+    def _note_needs(self, steps: Steps, timed: bool) -> None:
+        step_hz = steps.estimated_microsteps / MICROSTEPS * SECOND / steps.estimated_ns
+        needed = (0, _NEEDED_NATIVE_SAMPLES * step_hz) if timed else (_NEEDED_STACKS * step_hz, 0)
+        # The estimate's own noise must not make a rate flutter.
+        self.least_rates = LeastRates(
+            *(
+                now if now < _LASTING_CHANGE * earlier else max(now, earlier)
+                for now, earlier in zip(needed, self.least_rates, strict=True)
+            )
+        )
 
     def _append(self, window: Window) -> None:
         python = window.python

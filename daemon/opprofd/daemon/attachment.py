@@ -1,6 +1,7 @@
 """One job being profiled: follows its processes, keeps the schedule, and hands on each interval's windows."""
 
 import logging
+import math
 import queue
 import threading
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from opprofd.analysis.units import MS, SECOND
 from opprofd.daemon.budget import Budget
 from opprofd.daemon.exits import ExitWatch
 from opprofd.daemon.recorder import Recorder
-from opprofd.daemon.schedule import Interval, next_interval
+from opprofd.daemon.schedule import BRISK_NS, SETTLED_INTERVALS, Interval, may_settle, next_interval
 from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.job_sources import JobSources
 from opprofd.daemon.targets.job import JobWatcher
@@ -22,7 +23,7 @@ from opprofd.protos.v1.window_pb2 import Window
 log = logging.getLogger(__name__)
 
 _TICK_NS = 50 * MS  # a worker that lives 0.2 s must be found while it runs
-_PAUSED_TICK_NS = 250 * MS
+_CALM_TICK_NS = 250 * MS
 _CUT_PATIENCE_NS = SECOND
 _START_PATIENCE_S = 5
 _LAST_CUT_PATIENCE_S = 45  # a trace may still be on its way
@@ -58,6 +59,7 @@ class Attachment:
         self._sequence = 0
         self._sampling = False
         self._end_reason = ""
+        self._asked_ns = self._birth_ns = now_ns()
 
     def start(self, first_sequence: int = 1) -> None:
         self._sequence = first_sequence
@@ -66,7 +68,12 @@ class Attachment:
     def stop(self, reason: str) -> None:
         self._end_reason = self._end_reason or reason
 
+    def quicken(self) -> None:
+        """Somebody has begun to watch, and is not to wait for a settled attachment's long window."""
+        self._asked_ns = now_ns()
+
     def request_trace(self, steps: int | None = None, at_unix_ns: int | None = None) -> None:
+        self.quicken()
         self._trace_requests.put((steps, at_unix_ns))
 
     def targets(self) -> list[Target]:
@@ -76,6 +83,10 @@ class Attachment:
         described = service_pb2.Attachment(processes=[target.process for target in self.targets()])
         described.MergeFrom(self.spec)
         return described
+
+    @property
+    def _settled(self) -> bool:
+        return now_ns() - self._asked_ns > BRISK_NS and may_settle(self.spec.settings)
 
     def _run(self) -> None:
         try:
@@ -95,10 +106,13 @@ class Attachment:
             self._follow_job(0)
             futures.wait([recorder.start() for recorder in self._recorders.values()], _START_PATIENCE_S)
             origin_ns = boundary_ns = now_ns()
-        while interval := next_interval(settings, origin_ns, boundary_ns, first):
+        while interval := next_interval(settings, origin_ns, boundary_ns, first, self._settled):
             if not self._sample(interval) or interval.is_last:
                 break
-            self._end_interval(interval)
+            if self._settled and interval.joins_next:
+                self._sequence += 1
+            else:
+                self._end_interval(interval)
             boundary_ns, first = max(interval.end_ns, now_ns() - _CUT_PATIENCE_NS), False
         else:
             self._follow_until(origin_ns + settings.duration_ns)
@@ -118,10 +132,11 @@ class Attachment:
         self._release_uncovered()
         self._sampling = not interval.then_pause
         busy = {recorder for recorder, cut in self._cuts if not cut.done()}
+        joined = SETTLED_INTERVALS if self._settled else 1
         for turn, recorder in enumerate(self._recorders.values()):
             # Long windows end in turn, so that their py-spy starts do not all fall together.
-            due = (self._sequence + turn) % recorder.pace.intervals == 0 and recorder not in busy
-            if due or interval.then_pause:
+            due = (self._sequence // joined + turn) % math.ceil(recorder.pace.intervals / joined) == 0
+            if (due and recorder not in busy) or interval.then_pause:
                 self._cut(recorder, last=False)
         sequence, self._sequence = self._sequence, self._sequence + 1
         deadline_ns = now_ns() + _CUT_PATIENCE_NS
@@ -134,7 +149,8 @@ class Attachment:
     def _follow_until(self, deadline_ns: int) -> bool:
         """False if the attachment must end first."""
         while not self._end_reason and (left_ns := deadline_ns - now_ns()) > 0:
-            self._follow_job(min(left_ns, _TICK_NS if self._sampling else _PAUSED_TICK_NS))
+            calm = not self._sampling or (self._settled and now_ns() - self._birth_ns > BRISK_NS)
+            self._follow_job(min(left_ns, _CALM_TICK_NS if calm else _TICK_NS))
         return not self._end_reason
 
     def _follow_job(self, wait_ns: int) -> None:
@@ -145,6 +161,7 @@ class Attachment:
             rate_hz = settings.rate_hz if settings.HasField("rate_hz") else None
             self._recorders[target] = Recorder(target, self._sources.of(target), self._daemon.budget, rate_hz)
             self._exits.add(target)
+            self._birth_ns = now_ns()
             if self._sampling:
                 self._recorders[target].start()
         while not self._trace_requests.empty():
@@ -167,7 +184,8 @@ class Attachment:
 
     def _cut(self, recorder: Recorder, last: bool) -> None:
         header = Window(host=self.spec.host, attachment_id=self.spec.id, sequence=self._sequence, last=last)
-        self._cuts.append((recorder, recorder.cut(header, go_on=self._sampling and not last)))
+        cut = recorder.cut(header, go_on=self._sampling and not last, settled=self._settled)
+        self._cuts.append((recorder, cut))
 
     def _publish(self, sequence: int, end_reason: str = "") -> None:
         """A window that is not ready goes out with a later interval."""

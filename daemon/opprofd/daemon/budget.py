@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from opprofd.daemon.sources.base import Plan
 
-_FULL = Plan()
 _ONE_TRAINER_CORES = 0.10
 _EXTRA_TRAINER_CORES = 0.04
 _MOST_CORES = 0.35
@@ -19,14 +18,17 @@ _RESERVE_SHARE = 0.3
 
 class Pace(NamedTuple):
     plan: Plan
-    intervals: int
+    intervals: int = 1
     """How many of the attachment's intervals one window lasts."""
-    scale: float
-    """Of the default rate of Python stacks."""
+
+    @property
+    def scale(self) -> float:
+        """Of the default rate of Python stacks."""
+        return self.plan.python_hz / Plan().python_hz
 
 
 def _pace(python_hz: float, native_hz: float, intervals: int = 1) -> Pace:
-    return Pace(Plan(python_hz, native_hz), intervals, python_hz / _FULL.python_hz)
+    return Pace(Plan(python_hz, native_hz), intervals)
 
 
 # A few fixed steps, so that the rate does not flutter and the report can name it.

@@ -134,6 +134,12 @@ class Node:
             entry.attachment.request_trace(steps, at_unix_ns)
         return [entry.attachment.spec.id for entry in entries]
 
+    def quicken(self, attachment_id: str) -> None:
+        """Every attachment, if the id is empty."""
+        for entry in self.entries():
+            if attachment_id in ("", entry.attachment.spec.id):
+                entry.attachment.quicken()
+
     def dump(self, attachment_ids: Sequence[str] | None) -> JobDump:
         dump = dump_processes(
             [target for entry in self._find(attachment_ids) for target in entry.attachment.targets()]

@@ -8,6 +8,10 @@ from opprofd.protos.v1.service_pb2 import Settings
 INTERVAL_NS = 2 * SECOND
 FIRST_INTERVAL_NS = 600 * MS
 """Short, so that the screen fills at once."""
+BRISK_NS = 15 * SECOND
+"""For this long after somebody has asked for something. It covers `diagnose`; then the attachment settles."""
+SETTLED_INTERVALS = 3
+"""A settled attachment joins this many into one, since most of a window's cost is the same at any length."""
 
 _SHORTEST_REST_NS = 300 * MS
 _NEVER = 2**63
@@ -19,8 +23,20 @@ class Interval(NamedTuple):
     then_pause: bool
     is_last: bool
 
+    @property
+    def joins_next(self) -> bool:
+        """If the attachment is still settled at its end."""
+        return not self.then_pause and self.end_ns % (SETTLED_INTERVALS * INTERVAL_NS) != 0
 
-def next_interval(settings: Settings, origin_ns: int, now_ns: int, first: bool) -> Interval | None:
+
+def may_settle(settings: Settings) -> bool:
+    """Not where the user has set the rate, or waits for a traced window or a trigger."""
+    return not (settings.HasField("rate_hz") or settings.HasField("trace") or settings.on_hang_ns)
+
+
+def next_interval(
+    settings: Settings, origin_ns: int, now_ns: int, first: bool, settled: bool = False
+) -> Interval | None:
     """The interval that begins at `now_ns`, or after the duty cycle's pause. None once the duration is over."""
     deadline_ns = origin_ns + settings.duration_ns if settings.HasField("duration_ns") else _NEVER
     start_ns, pause_ns = now_ns, _NEVER
@@ -33,8 +49,9 @@ def next_interval(settings: Settings, origin_ns: int, now_ns: int, first: bool) 
         return None
     limit_ns = min(pause_ns, deadline_ns)
     end_ns = start_ns + (FIRST_INTERVAL_NS if first else INTERVAL_NS)
-    if (
-        end_ns + _SHORTEST_REST_NS > limit_ns
-    ):  # a sliver of a window would cost a py-spy start and show nothing
+    if settled and not first:  # by the clock, so that the long windows of all nodes end together
+        end_ns = (end_ns + INTERVAL_NS // 2) // INTERVAL_NS * INTERVAL_NS
+    # A sliver of a window would cost a py-spy start and show nothing.
+    if end_ns + _SHORTEST_REST_NS > limit_ns:
         end_ns = limit_ns
     return Interval(start_ns, end_ns, then_pause=end_ns == limit_ns, is_last=end_ns == deadline_ns)

@@ -1,0 +1,68 @@
+"""A source whose failures stay its own, and whose CPU time is counted."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+
+from opprofd.analysis.errors import OpprofdError
+from opprofd.analysis.windows import Draft
+from opprofd.daemon.sources.base import Plan, Source, now_ns
+from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
+
+log = logging.getLogger(__name__)
+
+
+class Guarded:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._running = False
+        self._failure: OpprofdError | None = None
+        self._cpu_ns = 0
+        self._held_until_ns = 0
+        self._hold: OpprofdError | None = None
+
+    def hold(self, until_ns: int, why: OpprofdError) -> None:
+        """It stays off until then."""
+        self._held_until_ns, self._hold = until_ns, why
+
+    def start(self, plan: Plan) -> None:
+        if now_ns() < self._held_until_ns:
+            self._failure = self._hold
+        elif not self._running:
+            self._running = self._attempt(partial(self.source.start, plan))
+
+    def collect(self, draft: Draft, following: Plan | None) -> None:
+        statuses = draft.window.sources
+        earlier = len(statuses)
+        if self._running:
+            self._running = (
+                self._attempt(partial(self.source.collect, draft, following)) and following is not None
+            )
+        if self._failure is not None:
+            del statuses[earlier:]
+            self.source.add_status(draft, SOURCE_STATE_OFF, self._failure.cause, self._failure.remedy)
+        if len(statuses) > earlier:
+            statuses[-1].cost_cpu_ns += self._cpu_ns
+        self._cpu_ns, self._failure = 0, None
+        if following is not None:
+            self.start(following)
+
+    def close(self) -> None:
+        self._attempt(self.source.close)
+
+    def _attempt(self, action: Callable[[], None]) -> bool:
+        began_ns = time.thread_time_ns()
+        try:
+            action()
+            return True
+        except OpprofdError as error:
+            self._failure = error
+        except Exception as error:
+            log.exception("the %s source failed", self.source.name)
+            self._failure = OpprofdError(
+                f"internal error: {type(error).__name__}", "please report it with the log"
+            )
+        finally:
+            self._cpu_ns += time.thread_time_ns() - began_ns
+        return False
