@@ -1,6 +1,5 @@
 """Reading and writing durations, shares and sizes."""
 
-import math
 import re
 
 from opprofd.analysis.errors import UsageError
@@ -17,7 +16,7 @@ _NS_IN = {
     "h": 3600 * SECOND,
     "d": 86400 * SECOND,
 }
-_NUMBER = r"(\d+\.?\d*|\.\d+)"
+_NUMBER = r"(\d{1,40}(?:\.\d{0,40})?|\.\d{1,40})"  # bounded, so that it is finite and quick to refuse
 _DURATION_TERM = re.compile(rf"{_NUMBER}\s*(ns|us|ms|s|m|h|d)\s*")
 _LONGEST_NS = 3650 * _NS_IN["d"]
 _BYTES_IN = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -40,7 +39,7 @@ def parse_duration(text: str, what: str) -> int:
 def parse_share(text: str, what: str) -> float:
     """A share from `2%` or `0.02`. A bare number of 1 or more is refused: it could mean either."""
     match = re.fullmatch(rf"{_NUMBER}\s*(%?)", text.strip())
-    if not match or not math.isfinite(float(match[1])) or (not match[2] and float(match[1]) >= 1):
+    if not match or (not match[2] and float(match[1]) >= 1):
         raise UsageError(f"{what}: {text!r} is not a share", "write it like 2% or 0.02")
     return float(match[1]) / (100 if match[2] else 1)
 
@@ -48,7 +47,7 @@ def parse_share(text: str, what: str) -> float:
 def parse_size(text: str, what: str) -> int:
     """Bytes from `500MB` or `2GiB`."""
     match = re.fullmatch(rf"{_NUMBER}\s*([kmgt]i?)?b?", text.strip().lower())
-    if not match or not math.isfinite(float(match[1])):
+    if not match:
         raise UsageError(f"{what}: {text!r} is not a size", "write it like 500MB or 2GiB")
     return round(float(match[1]) * _BYTES_IN[match[2] or ""])
 

@@ -2,6 +2,7 @@
 
 from typing import BinaryIO
 
+from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.text import storable
 from opprofd.analysis.traces.capture_lines import add_lines
 from opprofd.analysis.traces.capture_notes import Notes, read_notes
@@ -33,6 +34,8 @@ def read_capture(trace: BinaryIO, notes_file: BinaryIO) -> EventList:
         Event(Kind.STEP, f"ProfilerStep#{number}", thread, max(0, end_ns - duration_ns), duration_ns)
         for number, (end_ns, duration_ns) in enumerate(notes.steps)
     )
+    if not events.is_summable():
+        raise OpprofdError("a traced window holds impossibly large times or sizes")
     return events
 
 

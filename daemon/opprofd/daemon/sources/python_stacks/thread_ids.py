@@ -38,7 +38,7 @@ class ThreadIds:
             tid = outer_ids.get(key.native_id, 0) if key.native_id else self._read_tid(key.pthread, outer_ids)
             if not tid and key.name == MAIN_THREAD:
                 tid = self._pid
-            elif not tid and not self._nested and key.native_id < 2**31:
+            elif not tid and not self._nested and 0 < key.native_id < 2**31:
                 tid = key.native_id  # it has ended
             threads[key] = Thread(tid, key.name or self._name(tid))
         return threads
