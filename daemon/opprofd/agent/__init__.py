@@ -9,3 +9,10 @@ def start(method: str, follow_forks: bool = False) -> None:
     from . import lifecycle
 
     lifecycle.start(method, follow_forks)
+
+
+def stop() -> None:
+    """For the job's exit."""
+    from . import lifecycle
+
+    lifecycle.stop()

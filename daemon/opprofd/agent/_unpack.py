@@ -1,23 +1,34 @@
 # Never imported: the bootstrap runs this text on a new thread. It imports the agent from the sources that
 # the daemon put in place of @SOURCES@, so the job needs no file of ours.
 try:
+    import atexit
     import os
+    import sys
     import threading
+
+    PACKAGE = "_opprofd_agent"
+    SCRIPT = "@SCRIPT@"
 
     # A module that this thread is importing would stay locked for ever in a child, so a fork waits for us.
     loader, done = os.getpid(), threading.Event()
     os.register_at_fork(before=lambda: os.getpid() != loader or done.wait(5))
 
+    # So does the job's exit: Python would end this thread where it stands, perhaps with the import lock.
+    def at_exit() -> None:
+        if os.getpid() == loader and done.wait(5) and PACKAGE in sys.modules:
+            sys.modules[PACKAGE].stop()
+
+    atexit.register(at_exit)
+    awaited = [threading.main_thread(), *(thread for thread in threading.enumerate() if not thread.daemon)]
+    if not any(thread.is_alive() for thread in awaited):
+        raise SystemExit  # the exit has begun, and calls nothing that is registered from now on
+
     import binascii
     import json
-    import sys
     import zlib
     from importlib import import_module
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-
-    PACKAGE = "_opprofd_agent"
-    SCRIPT = "@SCRIPT@"
 
     class Importer:
         sources = json.loads(zlib.decompress(binascii.a2b_base64("@SOURCES@")))

@@ -39,7 +39,7 @@ def start(method: str, follow_forks: bool) -> None:
             return
         if not _hooked:
             _hooked = True
-            atexit.register(_at_exit)
+            atexit.register(stop)
             os.register_at_fork(
                 before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork
             )
@@ -64,10 +64,12 @@ def _run(server: Server) -> None:
         server.run()
 
 
-def _at_exit() -> None:
+def stop() -> None:
+    """Python is about to end our thread where it stands. In an import, that would leave the import lock held."""
     with contextlib.suppress(Exception):
-        if _server is not None:
+        if _server is not None and not _server.stopping:
             _server.stop(_EXIT_WAIT_S)
+            _server.importing.acquire(timeout=_IMPORT_WAIT_S)
 
 
 def _before_fork() -> None:

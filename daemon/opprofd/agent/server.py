@@ -35,7 +35,7 @@ class Server:
         self._session: Any = None
         self._lease_s = 0.0
         self._ticked_at = 0.0
-        self._stopping = self._hurried = False
+        self.stopping = self._hurried = False
         self._running = _thread.allocate_lock()
         self._running.acquire()
 
@@ -46,14 +46,14 @@ class Server:
         try:
             while self._turn():
                 pass
-            self._end_session("the job is exiting" if self._stopping else "the job closed the agent's socket")
+            self._end_session("the job is exiting" if self.stopping else "the job closed the agent's socket")
         finally:
             self.release()
             self._running.release()
 
     def stop(self, timeout_s: float) -> None:
         """From another thread: ends the session, and waits for its last messages to go out."""
-        self._stopping = True
+        self.stopping = True
         self._doors.wake()
         self._running.acquire(timeout=timeout_s)
 
@@ -73,7 +73,7 @@ class Server:
             poll.register(self._channel.end.fd, select.POLLIN | (select.POLLOUT * self._channel.backlog))
         tick_s = _HURRIED_TICK_S if self._hurried else _TICK_S
         ready = [fd for fd, _ in poll.poll(tick_s * 1000 if self._channel else None)]
-        if self._stopping or not self._doors.intact():
+        if self.stopping or not self._doors.intact():
             return False
         if self._channel:  # first, so that a daemon that has gone makes room for the one at the door
             self._serve(self._channel)

@@ -35,6 +35,14 @@ def _allow_daemon():
         pass
 
 
+def _is_main_interpreter():
+    """`site` runs in subinterpreters too, and the end of one that held our thread would abort the job."""
+    try:
+        __import__("_signal").signal(1, None)  # sets nothing, and is a ValueError in a subinterpreter
+    except Exception as error:
+        return isinstance(error, TypeError)
+
+
 def _import_agent():
     try:
         from importlib import util
@@ -51,7 +59,7 @@ def _import_agent():
 _here = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
 
-if hasattr(os, "register_at_fork"):
+if hasattr(os, "register_at_fork") and _is_main_interpreter():
     _allow_daemon()
     os.register_at_fork(after_in_child=_allow_daemon)
     if os.environ.get("OPPROFD_JOB_AGENT"):

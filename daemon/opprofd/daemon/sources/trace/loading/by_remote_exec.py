@@ -21,9 +21,11 @@ from opprofd.daemon.sources.trace.loading.status import Status
 from opprofd.daemon.targets.target import Target
 
 _COOKIE = b"xdebugpy"
-# _Py_DebugOffsets is fixed within a minor version. Each layout picks out: the cookie; the runtime's finalizing
-# and interpreters_head; an interpreter's id, next and threads_main; the six fields of debugger_support.
-_DEBUG_OFFSETS = {(3, 14): struct.Struct("<8s24xQQ8xQQ8xQ624x6Q")}
+# _Py_DebugOffsets is fixed from a minor version's first final release on. Each layout picks out: the cookie and
+# the version; the runtime's finalizing and interpreters_head; an interpreter's id, next and threads_main; the six
+# fields of debugger_support.
+_DEBUG_OFFSETS = {(3, 14): struct.Struct("<8sQ16xQQ8xQQ8xQ624x6Q")}
+_PY_RELEASE_LEVEL_FINAL = 0xF0  # as it stands in PY_VERSION_HEX
 _PY_EVAL_PLEASE_STOP_BIT = 1 << 5
 _MAX_INTERPRETERS = 1024
 _FOLDERS = ("/dev/shm", "/tmp", "/var/tmp", "/run")
@@ -50,9 +52,10 @@ def find_mailbox(memory: Memory, interpreter: Interpreter) -> Mailbox | None:
     runtime = interpreter.image.address_of("_PyRuntime")
     if layout is None or runtime is None:
         return None
-    cookie, finalizing, head, id_, next_, main, *support = layout.unpack(memory.read(runtime, layout.size))
+    offsets = layout.unpack(memory.read(runtime, layout.size))
+    cookie, version, finalizing, head, id_, next_, main, *support = offsets
     eval_breaker, mailbox, enabled, pending, path, path_size = support
-    if cookie != _COOKIE:
+    if cookie != _COOKIE or version & _PY_RELEASE_LEVEL_FINAL != _PY_RELEASE_LEVEL_FINAL:
         return None
     state = memory.integer(runtime + head)
     for _ in range(_MAX_INTERPRETERS):

@@ -15,6 +15,7 @@ from .tracee import Stop, Tracee
 _RETRY_S = 0.004
 _MAPS_MAX_AGE_S = 0.5
 _START_TICKS = 19  # of the fields that follow the name in /proc/PID/stat
+_FINISHING_IN_3_8 = 600  # offsetof(_PyRuntimeState, ceval.pending.finishing)
 
 
 class _NotNow(Refusal):
@@ -88,8 +89,14 @@ class Injection:
         finally:
             tracee.detach()
 
+    def _is_finishing(self) -> bool:
+        """From its exit handlers on, Python 3.8 refuses a pending call, and without the GIL crashes in saying so."""
+        if self._interpreter.version != (3, 8):
+            return False
+        return bool(self._memory.integer(self._interpreter.address_of("_PyRuntime") + _FINISHING_IN_3_8, 4))
+
     def _make_calls(self, caller: Caller) -> int:
-        if not caller.call(self._is_initialized):
+        if self._is_finishing() or not caller.call(self._is_initialized):
             raise _NotNow("its Python is starting or exiting", "try again once it runs")
         if self._text_address is None:
             self._text_address = caller.allocate(len(self._text))

@@ -18,6 +18,9 @@ _UNSAFE_LIBRARY = re.compile(r"(libpython|libc[.-]|libpthread|librt[.-]|librseq|
 # futex, sched_yield, gettimeofday and clock_gettime: what a lock's holder may call without blocking.
 _LOCKING_SYSCALLS = frozenset({202, 24, 96, 228})
 _SYS_FUTEX = 202
+# rt_sigsuspend, pselect6, ppoll and epoll_pwait, by the argument that gives a signal mask for the wait alone.
+# Before Linux 5.1 ptrace shows that mask as the thread's own, and we would leave it in place for good.
+_MASK_ARGUMENTS = {130: "rdi", 270: "r9", 271: "r10", 281: "r8"}
 _FIRST_WITH_PARKING = (3, 13)
 _PARKED_WITHIN_BYTES = 4096
 # From the semaphore to its neighbours in parking_lot.c's wait_entry: what is waited for, and the list's node.
@@ -38,6 +41,8 @@ class SafePoints:
         if registers.cs != _USER_CS_64 or not self._has_stack(registers.rsp):
             return False
         if self._parked(registers) and not self._waits_outside_runtime(registers.rdi):
+            return False
+        if registers.orig_rax in _MASK_ARGUMENTS and getattr(registers, _MASK_ARGUMENTS[registers.orig_rax]):
             return False
         if registers.orig_rax >= 0:
             blocked = registers.rax in RESTART_CODES or registers.rax == -errno.EINTR
