@@ -124,6 +124,12 @@ def test_a_job_that_closes_our_sockets_keeps_its_own_files(hooked):
     job.finish()
 
 
+def test_the_job_may_close_them_between_any_two_of_the_agents_lines():
+    said = subprocess.check_output([sys.executable, JOBS / "closing_anywhere.py"], text=True)
+    tries, harmful = said.split(maxsplit=1)
+    assert int(tries) > 50 and harmful == "[]\n"
+
+
 def without_pidfd_getfd(*_):
     raise OSError(errno.ENOSYS, "as before Linux 5.6")
 
