@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from opprofd.analysis.errors import OpprofdError
 from opprofd.daemon.sources.trace import loading, messages
-from opprofd.daemon.sources.trace.parsing import close_all
+from opprofd.daemon.sources.trace.loading.link import close_all
 from opprofd.daemon.targets.target import Target
 
 log = logging.getLogger(__name__)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import msgspec
 
 from opprofd.analysis.errors import LimitError, OpprofdError
+from opprofd.daemon.sources.trace.loading.link import close_all
 
 MAX_FILE_BYTES = 2 * 2**30
 MAX_WAITING = 64
@@ -116,8 +117,3 @@ def _checked_size(descriptors: Sequence[int]) -> int:
     if size_bytes > MAX_FILE_BYTES:
         raise LimitError(f"a trace was larger than {MAX_FILE_BYTES // 2**30} GiB", "trace fewer steps")
     return size_bytes
-
-
-def close_all(descriptors: Sequence[int]) -> None:
-    for descriptor in descriptors:
-        os.close(descriptor)

@@ -9,18 +9,18 @@ from functools import partial
 
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.text import printable
-from opprofd.analysis.units import SECOND
 from opprofd.analysis.windows import Draft
 from opprofd.daemon.sources.base import Plan, Source, now_ns
 from opprofd.daemon.sources.trace import messages
 from opprofd.daemon.sources.trace.connection import Connection
 from opprofd.daemon.sources.trace.costs import Costs
-from opprofd.daemon.sources.trace.ledger import NORMAL_ENDS, Ledger, is_blind, no_kernels
+from opprofd.daemon.sources.trace.health import Health
+from opprofd.daemon.sources.trace.ledger import NORMAL_ENDS, Ledger, is_blind
+from opprofd.daemon.sources.trace.loading.link import close_all
 from opprofd.daemon.sources.trace.pacing import Pacing
-from opprofd.daemon.sources.trace.parsing import Parsed, Parser, close_all
+from opprofd.daemon.sources.trace.parsing import Parsed, Parser
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
-from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK
 from opprofd.protos.v1.window_pb2 import Window
 
 log = logging.getLogger(__name__)
@@ -28,16 +28,6 @@ log = logging.getLogger(__name__)
 _ANSWER_PATIENCE_S = 3
 _EXPORT_PATIENCE_S = 10
 _PARSE_PATIENCE_S = 28
-_QUIET_WAIT_NS = 60 * SECOND
-"""A job may take this long to start before we call it a problem that no window has come."""
-_MOST_BLIND_WINDOWS = 3
-
-_DROPPED = ("the agent dropped messages that were not read in time", "leave opprofd more CPU")
-_WAITING = {
-    "framework": ("the process has not imported PyTorch, Paddle or JAX", "sampling needs none of them"),
-    "step": ("no step has ended since the agent was loaded", "profile for longer, or see `opprofd dump`"),
-    "": ("no step ended between the request and now", "profile for longer, or see `opprofd dump`"),
-}
 
 
 @dataclass(frozen=True)
@@ -69,16 +59,13 @@ class TraceSource(Source):
         self._shared = shared
         self._connection: Connection | None = None
         self._ledger = Ledger()
+        self._health = Health()
         self._costs = Costs()
         self._watching = False
-        self._waiting_for = "step"
         self._opened_ns: int | None = None
         self._parsing = 0
-        self._answers = 0
-        self._blind_windows = 0
         self._counted_cpu_ns = self._counted_drops = 0
         self._started_ns = 0
-        self._idle_since_ns: int | None = None
 
     @property
     def loading(self) -> bool:
@@ -86,9 +73,7 @@ class TraceSource(Source):
 
     @property
     def ready(self) -> bool:
-        return (
-            self.running and self._watching and self._is_trainer and self._blind_windows < _MOST_BLIND_WINDOWS
-        )
+        return self.running and self._watching and self._is_trainer and not self._health.gave_up
 
     @property
     def in_flight(self) -> bool:
@@ -146,45 +131,15 @@ class TraceSource(Source):
 
     def _write_status(self, draft: Draft, ledger: Ledger, connection: Connection, pausing: bool) -> None:
         drops, self._counted_drops = connection.dropped - self._counted_drops, connection.dropped
-        if drops:
-            ledger.problem = ledger.problem or _DROPPED
-        state, (reason, remedy) = (
-            SOURCE_STATE_DEGRADED,
-            ledger.problem or self._unanswered(pausing) or ("", ""),
-        )
-        if connection.failure is not None and not ledger.captures:
-            state, reason, remedy = SOURCE_STATE_OFF, connection.failure.cause, connection.failure.remedy
-        elif self._blind_windows >= _MOST_BLIND_WINDOWS and not ledger.captures:
-            state, (reason, remedy) = (
-                SOURCE_STATE_OFF,
-                no_kernels("in several windows, so tracing has stopped"),
-            )
-        elif not reason:
-            state, reason = SOURCE_STATE_OK, ledger.remark
-        status = self.add_status(draft, state, reason, remedy)
-        status.method, status.expected, status.samples = (
-            connection.method,
-            ledger.opened,
-            len(ledger.captures),
-        )
+        due_ns = [] if self.in_flight else list(self.requests.values())
+        if self._shared.counts_only and self._health.waiting_for:
+            due_ns.append(self._started_ns)
+        status = self.add_status(draft, *self._health.judge(ledger, connection, drops, due_ns, pausing))
+        status.method = connection.method
+        status.expected, status.samples = ledger.opened, len(ledger.captures)
         status.failed, status.dropped = ledger.failed, ledger.dropped + drops
         spent_ns, self._counted_cpu_ns = connection.cpu_ns - self._counted_cpu_ns, connection.cpu_ns
         status.cost_cpu_ns = ledger.cpu_ns + spent_ns
-
-    def _unanswered(self, pausing: bool) -> tuple[str, str] | None:
-        """A request that yields nothing must not pass in silence."""
-        assert self._connection is not None
-        if self._connection.loading:
-            return ("the agent had not been loaded yet", "profile for longer") if pausing else None
-        if self._idle_since_ns is not None and (pausing or now_ns() - self._idle_since_ns > _QUIET_WAIT_NS):
-            return "the latest windows held no operators", "profile while the job is at work"
-        expecting = list(self.requests.values()) if not self.in_flight else []
-        if self._shared.counts_only and self._waiting_for:
-            expecting.append(self._started_ns)
-        waited_ns = now_ns() - min(expecting, default=now_ns() + 1)
-        if waited_ns >= (0 if pausing and not self._answers else _QUIET_WAIT_NS):
-            return _WAITING[self._waiting_for]
-        return None
 
     def _link_changed(self) -> None:
         with self._shared.changed:
@@ -209,7 +164,7 @@ class TraceSource(Source):
                 self._add_steps(report)
                 return
             if isinstance(report, messages.Waiting):
-                self._waiting_for, self.heard = report.what, True
+                self._health.waiting_for, self.heard = report.what, True
             elif isinstance(report, messages.Opened):
                 self._opened_ns = now_ns()
                 self._ledger.opened += 1
@@ -224,10 +179,9 @@ class TraceSource(Source):
 
     def _add_steps(self, report: messages.Steps) -> None:
         self._ledger.add_steps(report)
-        if (
-            self._idle_since_ns is not None and not self.requests
-        ):  # work has begun, so do not wait for a retry
-            self._idle_since_ns, self.asked_before = None, self._shared.scheduled
+        if self._health.idle_since_ns is not None and not self.requests:
+            # Work has begun, so do not wait for a retry.
+            self._health.idle_since_ns, self.asked_before = None, self._shared.scheduled
         for _, duration_ns, _, traced in report.rows:
             self._costs.add_step(duration_ns, traced)
             if slowdown := self._costs.lasting_slowdown():
@@ -247,13 +201,13 @@ class TraceSource(Source):
             self._came_to_nothing("a window gave no trace", report.reason)
 
     def _came_to_nothing(self, cause: str, cut_by: str) -> None:
-        if cut_by in NORMAL_ENDS and self._answers:  # it had barely begun, and there were others
+        if cut_by in NORMAL_ENDS and self._health.answers:  # it had barely begun, and there were others
             self._shared.pacing.failed(now_ns())
         else:
             self._fail(f"{cause}: {printable(cut_by)}" if cut_by else cause)
 
     def _fail(self, cause: str, remedy: str = "") -> None:
-        self._answers += 1
+        self._health.answers += 1
         self._ledger.failed += 1
         self._ledger.problem = (cause, remedy)
         self._shared.pacing.failed(now_ns())
@@ -295,7 +249,7 @@ class TraceSource(Source):
             elif parsed.cause:
                 self._fail(parsed.cause, parsed.remedy)
             elif capture.timed:  # the job is starting, or waits for work
-                self._idle_since_ns = self._idle_since_ns or now_ns()
+                self._health.idle_since_ns = self._health.idle_since_ns or now_ns()
                 self._shared.pacing.failed(now_ns())
             else:
                 self._came_to_nothing("a window held no operators", capture.partial_reason)
@@ -305,10 +259,10 @@ class TraceSource(Source):
         ledger, traced = self._ledger, window.traced
         traced.steps = len(capture.step_durations_ns)
         traced.stall_ns, traced.cost_ns = capture.stall_ns, self._costs.of(capture)
-        self._answers += 1
-        self._idle_since_ns = None
+        self._health.answers += 1
+        self._health.idle_since_ns = None
         ledger.add_capture(window, capture)
-        self._blind_windows = self._blind_windows + 1 if is_blind(traced) else 0
+        self._health.blind_windows = self._health.blind_windows + 1 if is_blind(traced) else 0
         if capture.partial_reason and not traced.steps:
             self._shared.pacing.failed(now_ns())
         else:  # reading the trace takes a core from the job's machine, so it counts too

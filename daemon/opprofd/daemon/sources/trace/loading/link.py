@@ -10,6 +10,7 @@ import select
 import socket
 import threading
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from opprofd.analysis.errors import LimitError, OpprofdError
@@ -55,7 +56,7 @@ class AgentLink:
                 "the job is stopped or never lets go of the GIL: see `opprofd dump`",
             )
         kind, hello, fds = packet
-        _close_all(fds)
+        close_all(fds)
         if kind != HELLO or hello.get("protocol") != PROTOCOL or hello.get("method") not in METHODS:
             raise OpprofdError(
                 "the job holds the agent of another version of opprofd",
@@ -83,7 +84,7 @@ class AgentLink:
             return None
         kind, message, fds = packet
         if kind != MESSAGE:
-            _close_all(fds)
+            close_all(fds)
             raise self._give_up("the agent sent a packet of an unknown kind")
         return message, fds
 
@@ -132,11 +133,11 @@ class AgentLink:
             try:
                 whole = self._assemble(packet)
             except OpprofdError:
-                _close_all(fds)
+                close_all(fds)
                 raise
             if whole is not None:
                 return packet[:1], whole, fds
-            _close_all(fds)
+            close_all(fds)
             if packet[:1] == DROPPED and time.monotonic() > deadline:
                 break
         return None
@@ -184,6 +185,6 @@ class AgentLink:
         return self._gone
 
 
-def _close_all(fds: list[int]) -> None:
+def close_all(fds: Iterable[int]) -> None:
     for fd in fds:
         os.close(fd)
