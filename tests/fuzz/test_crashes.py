@@ -6,8 +6,12 @@ import pytest
 
 from opprofd.analysis.errors import OpprofdError, UsageError
 from opprofd.analysis.units import parse_duration, parse_share, parse_size
+from opprofd.protos.v1.window_pb2 import Window
 from tests.analysis import test_captures as captures
+from tests.fuzz.mutating import SEPARATOR
 from tests.fuzz.targets import TARGETS
+from tests.fuzz.targets.recordings import window_seeds, with_windows
+from tests.fuzz.targets.showing import show
 from tests.fuzz.trial import accepts, capped
 
 
@@ -23,6 +27,25 @@ def test_a_rule_whose_pattern_overwhelms_the_compiler(command, tmp_path):
     rules = json.dumps({"rules": [{"name": "r", "command": command}]}).encode()
     with pytest.raises(UsageError, match="not a regular expression"):
         TARGETS["rules"].read(rules, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "impossible",
+    [
+        {"host_figures": {"rss_bytes": {"max": float("inf"), "weight_ns": 1}}},
+        {"host_figures": {"rss_bytes": {"weighted_sum": float("nan"), "weight_ns": 1}}},
+        {"duration_ns": 2**63 - 1},
+    ],
+)
+def test_a_recording_with_an_impossible_number(impossible, tmp_path):
+    with pytest.raises(OpprofdError, match="is damaged"):
+        show(recording_with(impossible, tmp_path), tmp_path)
+
+
+def recording_with(fields, folder):
+    """Protobuf merges messages that are joined."""
+    parts = window_seeds(folder)[0].split(SEPARATOR)
+    return with_windows([part + Window(**fields).SerializeToString() for part in parts], folder)
 
 
 def test_a_thread_id_below_zero(tmp_path):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from opprofd.analysis.errors import LimitError
 from opprofd.analysis.merge import merge_all
 from opprofd.analysis.recording.schema import MAX_WINDOW_BYTES, Block
+from opprofd.analysis.recording.validation import check_times
 from opprofd.protos.v1.common_pb2 import Stack
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -55,7 +56,9 @@ def fetch(database: sqlite3.Connection, block: Block) -> Stored:
         row = database.execute(query, (block.stream, block.position)).fetchone()
         if row is None:
             raise sqlite3.DatabaseError("a window is missing")
-    return Stored(Window.FromString(_inflate(row[1])), unpack_ids(row[0]))
+    window = Window.FromString(_inflate(row[1]))
+    check_times(window)
+    return Stored(window, unpack_ids(row[0]))
 
 
 def _inflate(data: bytes) -> bytes:

@@ -12,7 +12,7 @@ from opprofd.analysis.recording import blocks
 from opprofd.analysis.recording.opening import open_read_only, reading
 from opprofd.analysis.recording.schema import MAX_EVENTS_BYTES, Block
 from opprofd.analysis.recording.stack_store import StackReader
-from opprofd.analysis.recording.validation import check_stack_indices
+from opprofd.analysis.recording.validation import check_numbers, check_stack_indices
 from opprofd.analysis.units import SECOND
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -119,6 +119,7 @@ class Recording:
     def _complete(self, stored: blocks.Stored) -> Window:
         window = stored.window
         window.ClearField("stack_table")
+        check_numbers(window)
         check_stack_indices(window, len(stored.stack_ids))
         self._stacks.fill(window.stack_table, stored.stack_ids)
         return window

@@ -1,13 +1,48 @@
-"""Checking a window from a file, so that the code which reads it can trust its stack indices."""
+"""Checking a window from a file, so that the code which reads it can trust its stack indices and its numbers."""
 
 from functools import cache
 from operator import attrgetter
 from typing import Any
 
+from google.protobuf.descriptor import FieldDescriptor
+
 from opprofd.analysis.merge import is_repeated
 from opprofd.analysis.stacks import decode_stacks
+from opprofd.analysis.windows import spans_of
+from opprofd.protos.v1.window_pb2 import Window
 
 _STACK = attrgetter("stack")
+_LATEST_NS = 2**62
+_LIMITS = {FieldDescriptor.TYPE_INT64: _LATEST_NS, FieldDescriptor.TYPE_DOUBLE: 1e36}
+"""Far beyond any real figure, and low enough that what is derived from them stays finite."""
+
+
+def check_times(window: Window) -> None:
+    if not all(0 <= start <= end < _LATEST_NS for start, end in spans_of(window)):
+        raise ValueError("a window's time is impossible")
+
+
+def check_numbers(message: Any) -> None:
+    for field, value in message.ListFields():
+        if field.message_type is None:
+            if limit := _LIMITS.get(field.type):
+                numbers = value if is_repeated(field) else (value,)
+                if not all(-limit < number < limit for number in numbers):
+                    raise ValueError(f"{field.name} is out of range")
+        elif _holds_fractions(field.message_type):
+            for row in value if is_repeated(field) else (value,):
+                check_numbers(row)
+
+
+@cache
+def _holds_fractions(descriptor: Any) -> bool:
+    """The large tables hold only whole numbers, whose overflow the merge reports."""
+    return any(
+        _holds_fractions(field.message_type)
+        if field.message_type
+        else field.type == FieldDescriptor.TYPE_DOUBLE
+        for field in descriptor.fields
+    )
 
 
 def check_stack_indices(message: Any, stack_count: int) -> None:
