@@ -20,8 +20,9 @@ def diagnose_job(
 ) -> str:
     from opprofd.analysis.recording import RecordingWriter
     from opprofd.cli.displays import Display
+    from opprofd.cli.interruptions import Interruptions
     from opprofd.cli.profiling import attach_or_join, read_flags
-    from opprofd.cli.session import Interruptions, Session
+    from opprofd.cli.session import Session
     from opprofd.client import Fleet
 
     settings = read_flags(sampling, tracing, reporting).settings

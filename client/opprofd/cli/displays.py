@@ -8,7 +8,11 @@ from collections.abc import Callable, Iterator
 
 from opprofd.analysis.merge import merge
 from opprofd.analysis.report import Report, build_report
+from opprofd.analysis.report.document import iso_time
+from opprofd.analysis.units import MS
+from opprofd.analysis.windows import spans_of, union
 from opprofd.cli.output import note, print_json
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -141,7 +145,17 @@ class _JsonLines(Display):
             )
             report = build_report(merge(windows), windows, verdict)
             report.cost.dropped_windows = sum(message.dropped_windows for message in messages)
-            print_json(report.top(self._top))
+            print_json(_as_one_interval(report, windows).top(self._top))
+
+
+def _as_one_interval(report: Report, windows: list[Window]) -> Report:
+    """A worker's long window reaches back over earlier lines, which must still add up to the whole time."""
+    trainers = [window for window in windows if window.process.role == ROLE_TRAINER]
+    covered = union(span for window in trainers for span in spans_of(window))
+    if duration_ms := sum(end - start for start, end in covered) / MS:
+        report.cost.cpu *= report.duration_ms / duration_ms
+        report.start, report.duration_ms = iso_time(covered[0][0]), duration_ms
+    return report
 
 
 @contextlib.contextmanager

@@ -1,19 +1,22 @@
 """What `attach`, `run` and `demo` share: from flags to settings, and from a PID to the summary."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from opprofd.analysis.errors import OpprofdError
+from opprofd.analysis.errors import OpprofdError, UsageError
 from opprofd.analysis.recording import RecordingWriter, default_path, tidy_recordings
+from opprofd.analysis.recording.files import check_free
 from opprofd.analysis.settings import make_settings
 from opprofd.analysis.units import SECOND
 from opprofd.cli.displays import Display
+from opprofd.cli.interruptions import Interruptions
 from opprofd.cli.options import Reporting, Sampling, Tracing
 from opprofd.cli.output import note
-from opprofd.cli.session import Interruptions, Session, TraceHandler, check_output
+from opprofd.cli.session import Session, TraceHandler
 from opprofd.client import Client, Fleet
 from opprofd.protos.v1.service_pb2 import Settings
 
@@ -39,6 +42,16 @@ def read_flags(
     settings = make_settings(base, **dataclasses.asdict(sampling), **dataclasses.asdict(tracing))
     check_output(reporting.output, reporting.force)
     return Request(settings, reporting, on_trace_ready)
+
+
+def check_output(path: Path | None, overwrite: bool) -> None:
+    """Before the job is touched or started."""
+    if path is not None:
+        check_free(path, overwrite)
+        if not os.access(path.absolute().parent, os.W_OK | os.X_OK):
+            raise UsageError(
+                f"cannot write in {path.absolute().parent}", "check that the folder exists and is yours"
+            )
 
 
 def profile_job(

@@ -1,21 +1,19 @@
 """Following daemons until the end: each window goes to the totals, the recording and the display."""
 
 import contextlib
-import os
-import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from opprofd.analysis.errors import OpprofdError, UnreachableError, UsageError
+from opprofd.analysis.errors import OpprofdError, UnreachableError
 from opprofd.analysis.findings import diagnose
 from opprofd.analysis.recording import RecordingWriter
-from opprofd.analysis.recording.files import check_free
 from opprofd.analysis.report import Report, build_report
 from opprofd.analysis.report.processes import NodeRow
 from opprofd.cli.displays import Display
+from opprofd.cli.interruptions import Interruptions
 from opprofd.cli.options import Reporting
 from opprofd.cli.output import note, print_json
 from opprofd.client import Collector, Fleet
@@ -25,44 +23,12 @@ from opprofd.protos.v1.traced_pb2 import Capture
 from opprofd.protos.v1.verdict_pb2 import Verdict
 from opprofd.protos.v1.window_pb2 import Window
 
-_POLL_S = 0.1
+_POLL_S = 0.2
 _LIVE_WINDOWS = 2000
 
 
 class TraceHandler(Protocol):
     def write(self, window: Window, capture: Capture, events: bytes, /) -> Path: ...
-
-
-class Interruptions:
-    """Counts requests to stop. The first ends profiling in order; the second stops waiting for that."""
-
-    def __init__(self) -> None:
-        self.count = 0
-
-    def add(self, *_: object) -> None:
-        self.count += 1
-
-    @contextlib.contextmanager
-    def from_signals(self) -> Iterator["Interruptions"]:
-        numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-        # nohup asked for hang-ups to be ignored.
-        numbers = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
-        earlier = [signal.signal(number, self.add) for number in numbers]
-        try:
-            yield self
-        finally:
-            for number, handler in zip(numbers, earlier, strict=True):
-                signal.signal(number, handler)
-
-
-def check_output(path: Path | None, overwrite: bool) -> None:
-    """Before the job is touched or started."""
-    if path is not None:
-        check_free(path, overwrite)
-        if not os.access(path.absolute().parent, os.W_OK | os.X_OK):
-            raise UsageError(
-                f"cannot write in {path.absolute().parent}", "check that the folder exists and is yours"
-            )
 
 
 class Session:

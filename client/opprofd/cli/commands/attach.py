@@ -31,9 +31,9 @@ def attach(
         )
     with connection.client() as client:  # first, so that a private daemon starts while the rest is imported
         from opprofd.cli.displays import open_display
+        from opprofd.cli.interruptions import Interruptions
         from opprofd.cli.output import print_json
         from opprofd.cli.profiling import profile_job, read_flags
-        from opprofd.cli.session import Interruptions
 
         request = read_flags(sampling, tracing, reporting, config)
         if background:

@@ -13,9 +13,9 @@ def demo(
     """Profile a small built-in training job: PyTorch if it is installed, else NumPy."""
     from opprofd.cli.displays import open_display
     from opprofd.cli.environment import environment_for_job
+    from opprofd.cli.interruptions import Interruptions
     from opprofd.cli.output import note
     from opprofd.cli.profiling import profile_job, read_flags
-    from opprofd.cli.session import Interruptions
     from opprofd.client import Client
     from opprofd.demo import training_job
 

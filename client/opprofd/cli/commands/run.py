@@ -22,9 +22,9 @@ def run(
 
     from opprofd.cli.displays import Display
     from opprofd.cli.environment import environment_for_job
+    from opprofd.cli.interruptions import Interruptions
     from opprofd.cli.output import note
     from opprofd.cli.profiling import profile_job, read_flags
-    from opprofd.cli.session import Interruptions
     from opprofd.client import Client
 
     request = read_flags(sampling, tracing, reporting, config)

@@ -19,7 +19,9 @@ def top(
     from opprofd.analysis.recording import RecordingWriter
     from opprofd.analysis.units import SECOND, parse_duration
     from opprofd.cli.displays import open_display
-    from opprofd.cli.session import Interruptions, Session, check_output
+    from opprofd.cli.interruptions import Interruptions
+    from opprofd.cli.profiling import check_output
+    from opprofd.cli.session import Session
     from opprofd.client import Fleet
 
     duration_s = None if duration is None else parse_duration(duration, "--duration") / SECOND

@@ -1,4 +1,4 @@
-"""The live screen: pages that fit the terminal, and the keys that turn them."""
+"""The live screen: it holds the terminal, draws a page, and reads the keys that turn it."""
 
 import contextlib
 import os
@@ -8,74 +8,11 @@ import sys
 from collections.abc import Iterator
 
 from rich.console import Console, Group
+from rich.segment import Segment
 from rich.text import Text
 
 from opprofd.analysis.report import Report
-from opprofd.cli.views import rankings, sections
-from opprofd.cli.views.layout import line, wrapped
-
-_KEYS = "q quit  o operators  s stacks  r ranks  f findings  ? help"
-_PAGES = "osrf?"
-_HELP = """\
-KEYS   o operators   s stacks   r processes   f findings   q or Ctrl-C quit
-       The same key again, or Esc, comes back. Quitting leaves the job running.
-
-cost      the share of the job's time lost to tracing and to ptrace stops
-lost      samples and windows that were dropped
-sampled   CPU time, from native stack snapshots; on a GPU job it is host time
-self      without the operators called inside; total is with them
-traced    exact, from the framework's profiler, in the traced windows only
-(name)    time outside operators
-wall      the training threads' time, waiting included, by your innermost line
-
-All figures are since the start."""
-
-
-def page(report: Report, key: str, width: int, height: int) -> list[Text]:
-    """Everything but the footer, in at most `height` lines where it can be done."""
-    top: list[Text] = [sections.header(report, width), *sections.verdict(report), Text()]
-    room = height - len(top) - 1
-    if key == "?":
-        return [*top, Text(_HELP)]
-    if key == "o":
-        return [*top, *rankings.operators(report, width, room)]
-    if key == "s":
-        return [*top, *rankings.stacks(report, room)]
-    if key == "r":
-        return [*top, *rankings.ranks(report, width, room, with_workers=True)]
-    if key == "f":
-        gaps = map(wrapped, sections.gaps(report, with_remedies=True))
-        return [
-            top[0],
-            *map(wrapped, sections.verdict(report)),
-            *sections.findings(report, width),
-            Text(),
-            *gaps,
-        ]
-    return top + _overview(report, width, room + 1)
-
-
-def _overview(report: Report, width: int, room: int) -> list[Text]:
-    if not report.processes:
-        return [line("waiting for the first samples...")]
-    figures = [
-        *sections.phases(report, width),
-        *sections.gauges(report, max(room // 8, 2)),
-        *sections.timer(report),
-    ]
-    parts: list[Text] = [*figures, Text()] if figures else []
-    room -= len(parts)
-    trainers = sum(process.role == "trainer" for process in report.processes)
-    if trainers > 1:
-        rows = min(trainers, max(room // 4, 2))
-        parts += [*rankings.ranks(report, width, rows, with_workers=False), Text()]
-        room -= rows + 2
-    line_rows = min(len(report.lines), max(room // 3 - 1, 2))
-    if report.operators:
-        rows = min(len(report.operators), room - 1 - (line_rows + 2) * bool(line_rows))
-        parts += [*rankings.operators(report, width, rows), Text()]
-        room -= rows + 2
-    return parts + rankings.user_lines(report, width, room - 1) * bool(report.lines)
+from opprofd.cli.views.pages import PAGE_KEYS, footer, page
 
 
 class LiveScreen:
@@ -113,7 +50,7 @@ class LiveScreen:
             with contextlib.suppress(OSError):  # it has hung up
                 keys = os.read(0, 64).decode(errors="ignore")
         for key in keys if not keys.startswith("\x1b[") else "":
-            self._page = key if key in _PAGES and key != self._page else ""
+            self._page = key if key in PAGE_KEYS and key != self._page else ""
         if keys or self._console.size != self._size:
             self._draw()
         return "q" not in keys
@@ -122,20 +59,15 @@ class LiveScreen:
         self._size = width, height = self._console.size
         if self._report is None or not self._shown:
             return
-        notes = [line((self._warning, "bold red"))] * bool(self._warning)
-        notes += sections.gaps(self._report, with_remedies=False)[: max(height // 12, 1)]
-        traced = any(source.name == "trace" for source in self._report.sources)
-        footer = [*notes, line((_KEYS + "  --trace adds shapes" * (not traced), "dim"))]
-        room = max(height - len(footer), 1)
-        body = Group(*page(self._report, self._page, width, room - 1))
-        lines = self._console.render_lines(body, self._console.options.update(height=None))[:room]
-        screen = Group(
-            *(Text.assemble(*((s.text, s.style or "") for s in segments)) for segments in lines),
-            *[Text()] * (room - len(lines)),
-            *footer,
-        )
+        bottom = self._rendered(footer(self._report, self._warning, height))
+        room = max(height - len(bottom), 1)
+        top = self._rendered(page(self._report, self._page, width, room - 1))[:room]
+        gap = [[Segment(" " * width)]] * (room - len(top))
         with contextlib.suppress(OSError):  # a terminal that has hung up must not cost the recording its end
-            self._console.update_screen(screen)
+            self._console.update_screen_lines([*top, *gap, *bottom][:height])
+
+    def _rendered(self, texts: list[Text]) -> list[list[Segment]]:
+        return self._console.render_lines(Group(*texts), self._console.options.update(height=None))
 
     def _take_terminal(self) -> None:
         self._shown = True
