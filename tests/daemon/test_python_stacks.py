@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -129,6 +130,26 @@ def test_the_gil_is_watched_closely_while_a_thread_hogs_it(start_job):
     job.finish()
 
 
+def test_the_gil_is_watched_again_once_a_thread_becomes_busy(start_job):
+    job = start_job(CASES, "late_loop")
+    with Sampling(job.pid) as sampling:
+        first = sampling.until(lambda window: window.python.gil_observed_ns, "a look at the idle job")
+        job.tell("go")
+        later = sampling.until(lambda window: rows_in("work", window, table="gil_stacks"), "the next look")
+    assert later.start_unix_ns - first.start_unix_ns < 20 * SECOND
+    job.finish()
+
+
+def test_the_gil_of_a_free_threaded_python_is_not_looked_for(start_job):
+    job = start_job(CASES, "gil_hog")
+    (target,) = Following(job.pid).targets
+    target.process.python_version = "3.14t"
+    with Sampling(target) as sampling:
+        sampling.until(sees("work"), "stacks")
+        assert not any("--gil" in spy.cmdline() for spy in py_spies_under(os.getpid()))
+    job.finish()
+
+
 def test_brief_threads_are_neither_lost_nor_stretched(start_job):
     def said(what):
         return sum(map(float, re.findall(rf"{what} (\S+)", job.stdout)))
@@ -211,6 +232,21 @@ def test_a_suspended_py_spy_is_woken_and_its_samples_are_not_stretched(start_job
         assert "suspended" in window.sources[0].reason
         assert all(row.wall_ns <= row.samples * SECOND / 100 for row in window.python.stacks)
         sampling.until(sees("work"), "sampling to resume")
+    job.finish()
+
+
+def test_samples_that_a_starved_py_spy_took_in_a_bunch_are_not_passed_off_as_even(start_job):
+    job = start_job(CASES, "plain")
+    with Sampling(job.pid) as sampling:
+        (spy,) = py_spies_under(os.getpid())
+        wait_until(lambda: len(spy.threads()) >= 3, "py-spy's last thread")
+        spy.suspend()
+        time.sleep(1.5)
+        spy.resume()
+        os.waitid(os.P_PID, spy.pid, os.WCONTINUED)  # so that it looks like a wait for a core, not a stop
+        window = sampling.cut(1)
+    assert "could not keep up" in window.sources[0].reason
+    assert window.python.stacks and not window.python.stack_series
     job.finish()
 
 

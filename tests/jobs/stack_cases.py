@@ -51,6 +51,12 @@ def off_main():
     thread.join()
 
 
+def late_loop():
+    harness.ready()
+    harness.wait_for("go")
+    start(work, "loop").join()
+
+
 def gil_hog():
     start(work, "hog")
     harness.ready()

@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 
 Sink = Callable[[StreamWindowsResponse], object]
 
-_VERDICT_CORES = 0.002
+_VERDICT_CORES = 0.001
+_YOUNG_VERDICT_CORES = 0.02
 _YOUNG_INTERVALS = 8  # a new attachment is being watched, and has little to go through
 _LONGEST_VERDICT_GAP_S = 20
 MAX_BACKLOG = 64
@@ -65,7 +66,7 @@ class Publisher:
         if time.monotonic() >= self._verdict_due_s:
             began_s = time.thread_time()
             self._verdict = diagnose(self._history.windows())
-            cores = _VERDICT_CORES * (10 if self._intervals < _YOUNG_INTERVALS else 1)
+            cores = _YOUNG_VERDICT_CORES if self._intervals < _YOUNG_INTERVALS else _VERDICT_CORES
             gap_s = min((time.thread_time() - began_s) / cores, _LONGEST_VERDICT_GAP_S)
             self._verdict_due_s = time.monotonic() + gap_s
         message.verdict.CopyFrom(self._verdict)

@@ -22,11 +22,8 @@ class Interval(NamedTuple):
     end_ns: int
     then_pause: bool
     is_last: bool
-
-    @property
-    def joins_next(self) -> bool:
-        """If the attachment is still settled at its end."""
-        return not self.then_pause and self.end_ns % (SETTLED_INTERVALS * INTERVAL_NS) != 0
+    joins_next: bool
+    """If the attachment is still settled at its end."""
 
 
 def may_settle(settings: Settings) -> bool:
@@ -54,4 +51,6 @@ def next_interval(
     # A sliver of a window would cost a py-spy start and show nothing.
     if end_ns + _SHORTEST_REST_NS > limit_ns:
         end_ns = limit_ns
-    return Interval(start_ns, end_ns, then_pause=end_ns == limit_ns, is_last=end_ns == deadline_ns)
+    then_pause = end_ns == limit_ns
+    joins_next = settled and not then_pause and end_ns % (SETTLED_INTERVALS * INTERVAL_NS) != 0
+    return Interval(start_ns, end_ns, then_pause, end_ns == deadline_ns, joins_next)

@@ -43,8 +43,8 @@ def explain(target: Target, printed: bytes, command: str = "attach") -> OpprofdE
         )
     if "Failed to find a python interpreter" in message or "recursion depth" in message:
         return OpprofdError(
-            "a stack is deeper than the 4,096 frames that py-spy reads, or Python is starting or ending",
-            "sampling resumes by itself once the stack is shallower",
+            "the job has more than the 4,096 frames or threads that py-spy reads, or Python is starting or ending",
+            "sampling resumes by itself once it has fewer",
         )
     first_line = message.strip().partition("\n")[0].removeprefix("Error: ")[:_MOST_QUOTED_CHARS]
     # A reason keys a row, so it must not vary with an address.

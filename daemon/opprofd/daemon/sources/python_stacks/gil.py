@@ -1,13 +1,13 @@
 """Who holds the GIL. It takes a py-spy of its own, so it is watched closely only while threads compete."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.units import SECOND
 from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.python_stacks.formats import ThreadSamples
-from opprofd.daemon.sources.python_stacks.recorder import Recorder
+from opprofd.daemon.sources.python_stacks.run import Run
 from opprofd.daemon.targets.target import Target
 
 _HZ = 25
@@ -22,38 +22,42 @@ class GilWatch:
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._recorder: Recorder | None = None
+        self._run: Run | None = None
         self._next_ns = 0
+        self._busy: set[int] = set()
         self.cpu_ns = 0
 
-    def begin_if_due(self, loads: Collection[float], training_is_busiest: bool, python_hz: float) -> None:
+    def begin_if_due(self, loads: Mapping[int, float], training_tid: int, python_hz: float) -> None:
         """`loads` are the cores that each Python thread has just used."""
-        busy = sum(load >= _COMPETING_LOAD for load in loads)
-        contested = busy >= 2 or (busy == 1 and not training_is_busiest)
-        if self._recorder is None and (contested or now_ns() >= self._next_ns):
-            self._next_ns = now_ns() + _QUIET_PERIOD_NS
+        # py-spy refuses a free-threaded Python, and only after twenty dear attempts.
+        if self._run is not None or self._target.process.python_version.endswith("t"):
+            return
+        busy = {tid for tid, load in loads.items() if load >= _COMPETING_LOAD}
+        # A thread that has only now become busy would seem never to hold the GIL.
+        if busy - {training_tid} or busy - self._busy or now_ns() >= self._next_ns:
+            self._next_ns, self._busy = now_ns() + _QUIET_PERIOD_NS, busy
             with contextlib.suppress(OpprofdError):
-                self._recorder = Recorder(self._target, max(2, min(_HZ, python_hz)), 1, gil_only=True)
+                self._run = Run(self._target, max(2, min(_HZ, python_hz)), 1, gil_only=True)
 
     def take(self) -> tuple[list[ThreadSamples], int, int] | None:
         """Once a look has ended: the holders, the number of moments read, and the time each stands for."""
-        recorder = self._recorder
-        if recorder is None or (not recorder.spy.wait(0) and now_ns() < recorder.start_ns + _PATIENCE_NS):
+        run = self._run
+        if run is None or (not run.spy.wait(0) and now_ns() < run.start_ns + _PATIENCE_NS):
             return None
         try:
-            recording = recorder.read()
+            recording = run.read()
         except OpprofdError:
             return None
         finally:
             self.close()
-        moments = recorder.hz - 1 - recording.failed  # py-spy leaves out the last
+        moments = run.hz - 1 - recording.failed  # py-spy leaves out the last
         if moments <= 0 or not self._target.alive():
             return None
         held = sum(len(thread.series) for thread in recording.threads)
-        return recording.threads, max(moments, held), SECOND // recorder.hz
+        return recording.threads, max(moments, held), SECOND // run.hz
 
     def close(self) -> None:
-        if self._recorder is not None:
-            self._recorder.spy.close()
-            self.cpu_ns += self._recorder.spy.cpu_ns
-            self._recorder = None
+        if self._run is not None:
+            self._run.spy.close()
+            self.cpu_ns += self._run.spy.cpu_ns
+            self._run = None

@@ -1,6 +1,5 @@
 """The source that fills a window's Python stacks, phases and GIL holders."""
 
-import math
 from collections.abc import Mapping
 
 from opprofd.analysis.errors import OpprofdError
@@ -10,8 +9,9 @@ from opprofd.analysis.wording import counted
 from opprofd.daemon.sources.base import Plan, Source, now_ns
 from opprofd.daemon.sources.python_stacks.formats import ThreadKey
 from opprofd.daemon.sources.python_stacks.gil import GilWatch
+from opprofd.daemon.sources.python_stacks.leg import UNREAD, Leg
 from opprofd.daemon.sources.python_stacks.pyspy import find_program
-from opprofd.daemon.sources.python_stacks.relay import Leg, Relay
+from opprofd.daemon.sources.python_stacks.relay import Relay
 from opprofd.daemon.sources.python_stacks.snapshot import take_snapshot
 from opprofd.daemon.sources.python_stacks.tally import OTHER_STACK, Tally
 from opprofd.daemon.sources.python_stacks.thread_ids import Thread, ThreadIds
@@ -21,15 +21,6 @@ from opprofd.daemon.targets.target import Target
 from opprofd.daemon.targets.threads import ThreadClocks
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK, CheckItem
-
-_UNREAD = OpprofdError(
-    "many samples could not be read: the job called exec, or its stacks are very deep or change very fast",
-    "sampling resumes by itself",
-)
-_SUSPENDED = OpprofdError("py-spy was suspended for a part of the time")
-_BEHIND = OpprofdError("py-spy could not keep up with the rate", "lower --rate, or leave opprofd more CPU")
-# The count of samples is Poisson: this many standard deviations below half of it is no accident.
-_SHORTFALL_SIGMAS = 3
 
 
 class PythonSource(Source):
@@ -62,9 +53,9 @@ class PythonSource(Source):
         if following is None:
             self._gil.close()
         elif training is not None and self._relay.running:
-            used = {thread.tid: cpu_ns.get(thread.tid, 0) for thread in threads.values()}
-            loads = [thread_ns / max(1, draft.window.duration_ns) for thread_ns in used.values()]
-            self._gil.begin_if_due(loads, used[training.tid] == max(used.values()), following.python_hz)
+            duration_ns = max(1, draft.window.duration_ns)
+            loads = {thread.tid: cpu_ns.get(thread.tid, 0) / duration_ns for thread in threads.values()}
+            self._gil.begin_if_due(loads, training.tid, following.python_hz)
         self._write_status(draft, legs, losses, problem)
         self._hz = following.python_hz if following else 0.0
 
@@ -124,13 +115,8 @@ class PythonSource(Source):
         self._relay.cpu_ns = self._gil.cpu_ns = 0
 
     def _fault(self, leg: Leg) -> OpprofdError | None:
-        if leg.suspended:
-            return _SUSPENDED
-        if not leg.mostly_read and leg.recording.failed > _SHORTFALL_SIGMAS and self._target.alive():
-            return self._relay.problem or _UNREAD
-        half = leg.duration_ns * leg.hz / SECOND / 2
-        behind = leg.recording.taken + leg.recording.failed < half - _SHORTFALL_SIGMAS * math.sqrt(half)
-        return _BEHIND if behind else None
+        fault = leg.fault(self._target.alive())
+        return (self._relay.problem or fault) if fault is UNREAD else fault
 
 
 def _write_series(draft: Draft, legs: list[Leg], keys: set[ThreadKey]) -> None:
@@ -138,12 +124,7 @@ def _write_series(draft: Draft, legs: list[Leg], keys: set[ThreadKey]) -> None:
     python = draft.window.python
     for leg in legs:
         found = [thread for thread in leg.recording.threads if thread.key in keys]
-        if (
-            len(found) != 1
-            or len(found[0].series) < leg.recording.taken
-            or leg.suspended
-            or not leg.mostly_read
-        ):
+        if len(found) != 1 or len(found[0].series) < leg.recording.taken or not leg.evenly_spread:
             continue
         if python.series_start_unix_ns + python.series_duration_ns != leg.start_ns:
             del python.stack_series[:]

@@ -17,6 +17,7 @@ LONGEST_S = 120
 _START_PATIENCE_S = 20.0
 _START_POLL_S = 0.1
 _STARTED = b"Sampling process"
+_LATE = b"behind in sampling"  # by over a second
 _SUMMARY = re.compile(rb"Samples: \d+ Errors: (\d+)")
 _OPTIONS = ("--nonblocking", "--idle", "--threads", "--full-filenames", "--format", "speedscope")
 
@@ -25,6 +26,8 @@ class Recording(NamedTuple):
     threads: list[ThreadSamples]
     failed: int
     """Moments at which no stack could be read."""
+    bunched: bool
+    """It fell behind and then caught up, so some samples show one moment in the place of many."""
 
     @property
     def taken(self) -> int:
@@ -35,7 +38,7 @@ class Recording(NamedTuple):
         return max(counts.values(), default=0)
 
 
-class Recorder:
+class Run:
     def __init__(self, target: Target, hz: float, seconds: int = LONGEST_S, gil_only: bool = False) -> None:
         self.hz = max(1, round(hz))
         limits = ("--rate", str(self.hz), "--duration", str(seconds), *(["--gil"] if gil_only else []))
@@ -71,4 +74,4 @@ class Recorder:
         summary = _SUMMARY.search(self.spy.output)
         if summary is None:
             raise OpprofdError("py-spy was killed or hung, and a window of its samples was lost")
-        return Recording(parse_record(self.spy.result()), int(summary[1]))
+        return Recording(parse_record(self.spy.result()), int(summary[1]), _LATE in self.spy.output)
