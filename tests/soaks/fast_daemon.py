@@ -42,7 +42,7 @@ CLOCK.install()
 from opprofd.__main__ import main as opprofd_main  # noqa: E402
 from opprofd.analysis.loading import load  # noqa: E402
 from opprofd.analysis.sequences import shift_clock  # noqa: E402
-from opprofd.daemon.publisher import Publisher  # noqa: E402
+from opprofd.daemon.publisher import MAX_BACKLOG, Publisher  # noqa: E402
 from opprofd.daemon.sources.base import Source, now_ns  # noqa: E402
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER, Process  # noqa: E402
 from opprofd.protos.v1.window_pb2 import Window  # noqa: E402
@@ -150,10 +150,10 @@ def _add_new_calls(window, number):
 
 
 class PatientPublisher(Publisher):
-    """Time stands still until an interval is out, or the fast clock would outrun the disk and drop it."""
+    """Time stands still while the backlog is long, or the fast clock would outrun the disk and drop intervals."""
 
     def __init__(self, triggers, sinks):
-        self._out = threading.Semaphore(0)
+        self._out = threading.Semaphore(MAX_BACKLOG // 2)
         super().__init__(triggers, [*sinks, lambda _: self._out.release()])
 
     def publish(self, message):
@@ -176,6 +176,7 @@ def main():
         "node.JobSources": sources,
         "node.Publisher": PatientPublisher,
         "attachment.ExitWatch": SkippingExitWatch,
+        "attachment._TICK_NS": 2 * SECOND,
     }.items():
         mock.patch(f"opprofd.daemon.{name}", stand_in).start()
     del sys.argv[1 : sys.argv.index("serve")]

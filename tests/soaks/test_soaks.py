@@ -26,4 +26,4 @@ def test_attaching_again_and_again_leaves_nothing_behind():
 
 
 def test_a_daemon_on_a_fast_clock_keeps_its_history_in_bounds():
-    assert week.soak(week.FEWEST_DAYS)["processes"] >= 3
+    assert week.soak(week.FEWEST_DAYS)["readings"] >= 8

@@ -5,6 +5,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -22,6 +23,10 @@ from tests.support.cli import Served
 FEWEST_DAYS = 0.01
 _DAY_S = 86400
 _READINGS = 280
+_CLOCK_SPEED = 2000
+"""More than it reaches, so that no reading is missed."""
+_NEVER_NS = 2**62
+_COUNTERS = {"captures": "opprofd_traced_windows_total", "steps": "opprofd_steps_total"}
 _HISTORY_SHARE = 0.2
 """Of the run, so that the history is full before the second quarter."""
 _MEMORY_SLACK_MB = 8
@@ -30,7 +35,7 @@ _DISK_SLACK = 0.1
 
 
 def soak(days):
-    """Returns what was streamed. Any loss or growth is an AssertionError."""
+    """Returns what was seen. Any loss or growth is an AssertionError."""
     duration_s = days * _DAY_S
     history_s = _HISTORY_SHARE * duration_s
     flags = ["--metrics", "127.0.0.1:0", "--metrics-open", "--history-age", f"{history_s:f}"]
@@ -46,7 +51,7 @@ def soak(days):
     print(f"\n{days:g} days took {time.monotonic() - began_s:.0f} s, and {cpu_s:.0f} s of the daemon's CPU:")
     print(*(f"{count:8} {what}" for what, count in seen.items()), sep="\n")
     assert last.sequence >= 0.9 * duration_s * SECOND / INTERVAL_NS, "intervals are missing"
-    assert seen["captures"] and seen["intervals with a verdict"] and seen["windows with a step time"]
+    assert seen["captures"] and seen["steps"] and seen["readings with a verdict"]
     allowed = {
         "daemon: descriptors": 4,  # a history file may be between two readings
         "daemon: threads": 2,
@@ -81,30 +86,29 @@ def _record_real_windows(path):
 
 
 def _follow(daemon, client, duration_s):
+    """Looks in from time to time, as a subscriber and as Prometheus. Returns the readings and the last message."""
     readings, seen = Readings(), Counter()
     attachment = client.attach(
         os.getpid(), make_settings(duration=duration_s)
     )  # the stand-in ignores the PID
-    stalled = client.stream()
-    next(stalled)  # a subscriber that reads no more must not cost more and more
-    for message in client.stream(attachment.id):
-        seen["windows"] += len(message.windows)
-        seen["windows that this subscriber missed"] += message.dropped_windows
-        seen["processes"] += sum(window.last for window in message.windows)
-        seen["captures"] += sum(window.traced.captures for window in message.windows)
-        seen["windows with a step time"] += sum(window.HasField("steps") for window in message.windows)
-        seen["intervals with a verdict"] += bool(message.verdict.outcome)
-        passed_s = (message.end_unix_ns - attachment.start_unix_ns) / SECOND
-        if passed_s >= duration_s * seen["scrapes"] / _READINGS and not message.end_reason:
-            daemon.metric("opprofd_attachments")
-            disk_mb = sum(map(files.size_of, daemon.state_dir.rglob("*.*"))) / MB
-            readings.add("daemon", holdings(daemon.pid) | {"disk, MB": disk_mb})
-            seen["MB on disk at most"] = max(seen["MB on disk at most"], round(disk_mb, 1))
-            if seen["scrapes"] % 10 == 0:
-                print(f"day {passed_s / _DAY_S:5.2f} {readings.latest()}", flush=True)
-            seen["scrapes"] += 1
-    stalled.close()
+    with closing(client.stream()) as stalled:
+        next(stalled)  # a subscriber that reads no more must not cost more and more
+        while not (message := next(client.stream(attachment.id, since_unix_ns=_NEVER_NS))).end_reason:
+            passed_s = (message.end_unix_ns - attachment.start_unix_ns) / SECOND
+            if passed_s >= duration_s * seen["readings"] / _READINGS:
+                for what, name in _COUNTERS.items():
+                    with suppress(StopIteration):  # it has no series yet, or no longer
+                        seen[what] = max(seen[what], round(daemon.metric(name)))
+                seen["readings with a verdict"] += bool(message.verdict.outcome)
+                disk_mb = sum(map(files.size_of, daemon.state_dir.rglob("*.*"))) / MB
+                seen["MB on disk at most"] = max(seen["MB on disk at most"], round(disk_mb, 1))
+                readings.add("daemon", holdings(daemon.pid) | {"disk, MB": disk_mb})
+                if seen["readings"] % 10 == 0:
+                    print(f"day {passed_s / _DAY_S:4.2f}  {readings.latest()}", flush=True)
+                seen["readings"] += 1
+            time.sleep(duration_s / _READINGS / _CLOCK_SPEED)
     assert message.end_reason == "the duration is over", message.end_reason
+    seen["intervals"] = message.sequence
     return readings, seen, message
 
 
