@@ -5,7 +5,7 @@ import statistics
 import time
 from unittest import mock
 
-from opprofd.daemon.sources.native import check, perf_sampler, sampler
+from opprofd.daemon.sources.native import check, perf_thread, ptrace_sampler
 from opprofd.daemon.sources.native.ptrace_sampler import PtraceSampler
 from opprofd.daemon.sources.native.unwind import unwind
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
@@ -50,7 +50,7 @@ def costs(method, seconds, model="transformer"):
     job = Job("profiled_steps.py", model, "unprofiled")
     try:
         with (
-            mock.patch.object(perf_sampler if method == "perf" else sampler, "unwind", timed_unwind),
+            mock.patch.object(perf_thread if method == "perf" else ptrace_sampler, "unwind", timed_unwind),
             mock.patch.object(PtraceSampler, "take", noted_take),
             Sampling(job.pid, method, hz=100) as sampling,
         ):

@@ -4,8 +4,7 @@ import os
 from pathlib import Path
 
 from opprofd.daemon.sources.native import barriers
-from opprofd.daemon.sources.native.perf_event import USUAL_STACK_BYTES, NoRingError, Ring, may_sample_kernel
-from opprofd.daemon.sources.native.perf_sampler import SMALLEST_RING
+from opprofd.daemon.sources.native.perf_event import SMALLEST_RING, NoRingError, Ring, Setup, may_sample_kernel
 from opprofd.daemon.sources.native.sampler import Problem
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.inspect_pb2 import (
@@ -15,8 +14,6 @@ from opprofd.protos.v1.inspect_pb2 import (
     CheckItem,
     SourceState,
 )
-
-_NEVER_NS = 1 << 40
 
 
 def check(target: Target | None) -> CheckItem:
@@ -29,12 +26,11 @@ def _outlook(pid: int) -> tuple[SourceState.ValueType, Problem]:
     if problem := barriers.unsupported_machine():
         return SOURCE_STATE_OFF, problem
     if not _may_open(proc / "maps"):
-        return SOURCE_STATE_OFF, barriers.unreadable_process() if proc.exists() else Problem(
-            "the process has ended"
-        )
+        problem = barriers.unreadable_process() if proc.exists() else Problem("the process has ended")
+        return SOURCE_STATE_OFF, problem
     try:
         with_kernel = may_sample_kernel(pid)
-        Ring(pid, _NEVER_NS, SMALLEST_RING, with_kernel, USUAL_STACK_BYTES).close()
+        Ring(pid, Setup(with_kernel=with_kernel), SMALLEST_RING).close()
     except (OSError, NoRingError) as error:
         barrier = barriers.perf_barrier(error)
     else:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 _EXECUTABLE = re.compile(rb"^(\w+)-(\w+) ..x. (\w+) (\w+):(\w+) (\d+) *(.*)$", re.MULTILINE)
-_PRIVATE_MEMORY = re.compile(rb"^(\w+)-(\w+) rw-p 0+ 00:00 0 ", re.MULTILINE)
 
 
 class Mapping(NamedTuple):
@@ -67,18 +66,6 @@ def open_mapped(proc: Path, mapping: Mapping) -> int | None:
             finally:
                 os.close(handle)
     return None
-
-
-def touch_stack(proc: Path, sp: int, size: int) -> None:
-    """Reads the stack above `sp`, since perf's copy ends at the first page that nobody has touched.
-
-    The kernel then maps its shared page of zeros there, which changes nothing for the job.
-    """
-    with contextlib.suppress(OSError):
-        for start, end in _PRIVATE_MEMORY.findall((proc / "maps").read_bytes()):
-            if int(start, 16) <= sp < int(end, 16):
-                with open(proc / "mem", "rb", buffering=0) as memory:
-                    os.pread(memory.fileno(), min(size, int(end, 16) - sp), sp)
 
 
 def _find_under(root: Path, path: str) -> int:

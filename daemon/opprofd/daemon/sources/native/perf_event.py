@@ -10,12 +10,14 @@ import mmap
 import os
 import struct
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from opprofd.daemon.sources.native.unwind import Snapshot
 
 # Each stops short of a power of two, so that whole records fill a ring.
 USUAL_STACK_BYTES = (32 << 10) - 128  # half as much is too little for an LSTM
 DEEP_STACK_BYTES = (64 << 10) - 128  # the most that perf copies; OpenBLAS's dgemm has a 32 KiB frame
+SMALLEST_RING = 64 << 10
 
 _SYS_PERF_EVENT_OPEN = 298
 _PERF_TYPE_SOFTWARE = 1
@@ -33,10 +35,8 @@ _ANY_CPU = _NO_GROUP = -1
 
 _U64 = struct.Struct("<Q")
 _DATA_HEAD, _DATA_TAIL = 1024 // 8, 1032 // 8  # words of perf_event_mmap_page
-_RECORD = struct.Struct("<IHH")  # type, misc, size
-_SAMPLE = struct.Struct(
-    "<8xQ8xQQQ8x"
-)  # header, time, abi, bp, sp, ip, size; then the stack and its valid size
+# The header's type, misc and size; time, abi, bp, sp, ip, the stack's size. The stack and its valid size follow.
+_SAMPLE = struct.Struct("<IHHQ8xQQQ8x")
 _LOST = struct.Struct("<16xQ")  # header, id, count
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -66,16 +66,32 @@ class NoRingError(Exception):
     """There is not enough lockable memory for a ring of that size."""
 
 
-def open_event(tid: int, period_ns: int, with_kernel: bool, stack_bytes: int = USUAL_STACK_BYTES) -> int:
+class Setup(NamedTuple):
+    period_ns: int = 1 << 40  # as good as never
+    with_kernel: bool = False
+    stack_bytes: int = USUAL_STACK_BYTES
+
+
+def may_sample_kernel(tid: int) -> bool:
+    """Raises OSError if perf cannot sample the thread at all."""
+    try:
+        os.close(_open_event(tid, Setup(with_kernel=True)))
+    except PermissionError:
+        os.close(_open_event(tid, Setup(with_kernel=False)))
+        return False
+    return True
+
+
+def _open_event(tid: int, setup: Setup) -> int:
     attr = _PerfEventAttr(
         type=_PERF_TYPE_SOFTWARE,
         size=ctypes.sizeof(_PerfEventAttr),
         config=_PERF_COUNT_SW_TASK_CLOCK,
-        sample_period=period_ns,
+        sample_period=setup.period_ns,
         sample_type=_PERF_SAMPLE_TIME | _PERF_SAMPLE_REGS_USER | _PERF_SAMPLE_STACK_USER,
-        flags=0 if with_kernel else _EXCLUDE_KERNEL | _EXCLUDE_HV,
+        flags=0 if setup.with_kernel else _EXCLUDE_KERNEL | _EXCLUDE_HV,
         sample_regs_user=_PERF_REGS_BP_SP_IP,
-        sample_stack_user=stack_bytes,
+        sample_stack_user=setup.stack_bytes,
     )
     numbers = map(ctypes.c_long, (tid, _ANY_CPU, _NO_GROUP, _PERF_FLAG_FD_CLOEXEC))
     fd: int = _libc.syscall(ctypes.c_long(_SYS_PERF_EVENT_OPEN), ctypes.byref(attr), *numbers)
@@ -84,33 +100,20 @@ def open_event(tid: int, period_ns: int, with_kernel: bool, stack_bytes: int = U
     return fd
 
 
-def may_sample_kernel(tid: int) -> bool:
-    """Raises OSError if perf cannot sample the thread at all."""
-    never_ns = 1 << 40
-    try:
-        os.close(open_event(tid, never_ns, with_kernel=True))
-    except PermissionError:
-        os.close(open_event(tid, never_ns, with_kernel=False))
-        return False
-    return True
-
-
 class Ring:
-    def __init__(self, tid: int, period_ns: int, size: int, with_kernel: bool, stack_bytes: int) -> None:
+    def __init__(self, tid: int, setup: Setup, size: int) -> None:
         """`size` is a power of two."""
-        self.period_ns = period_ns
+        self.setup = setup
         self.size = size
-        self.stack_bytes = stack_bytes
-        self.lost = 0
-        self._sample_bytes = _SAMPLE.size + stack_bytes + _U64.size
-        self.fd = open_event(tid, period_ns, with_kernel, stack_bytes)
+        self._lost = 0
+        self.fd = _open_event(tid, setup)
         try:
             self._map = mmap.mmap(self.fd, mmap.PAGESIZE + size)
         except OSError as error:
             os.close(self.fd)
             raise NoRingError from error
         # The kernel reads the tail at any moment, so it has to be written in one store.
-        self._control = memoryview(self._map).cast("Q")
+        self._words = memoryview(self._map).cast("Q")
 
     def cpu_ns(self) -> int:
         """The thread's CPU time since the event was opened, in the kernel too."""
@@ -118,30 +121,36 @@ class Ring:
 
     def set_period(self, period_ns: int) -> None:
         fcntl.ioctl(self.fd, _PERF_EVENT_IOC_PERIOD, _U64.pack(period_ns))
-        self.period_ns = period_ns
+        self.setup = self.setup._replace(period_ns=period_ns)
 
     def is_full(self) -> bool:
-        return self._control[_DATA_HEAD] - self._control[_DATA_TAIL] + self._sample_bytes > self.size
+        needed = _LOST.size + _SAMPLE.size + self.setup.stack_bytes + _U64.size
+        return self._words[_DATA_HEAD] - self._words[_DATA_TAIL] + needed >= self.size
+
+    def take_lost(self) -> int:
+        lost, self._lost = self._lost, 0
+        return lost
 
     def drain(self) -> Iterator[tuple[Snapshot, bool, int]]:
         """Each snapshot, whether the thread was in the kernel, and the time on perf's own clock."""
-        head, tail = self._control[_DATA_HEAD], self._control[_DATA_TAIL]
+        words, read = self._words, self._read
+        head, tail = words[_DATA_HEAD], words[_DATA_TAIL]
         while tail < head:
-            kind, misc, size = _RECORD.unpack(self._read(tail, _RECORD.size))
+            kind, misc, size, time_ns, bp, sp, ip = _SAMPLE.unpack(read(tail, _SAMPLE.size))
             snapshot = None
-            if kind == _PERF_RECORD_SAMPLE and size == self._sample_bytes:  # else it was exiting
-                time_ns, bp, sp, ip = _SAMPLE.unpack(self._read(tail, _SAMPLE.size))
-                (valid,) = _U64.unpack(self._read(tail + size - _U64.size, _U64.size))
-                stack = self._read(tail + _SAMPLE.size, min(valid, self.stack_bytes))
-                snapshot = Snapshot(ip, sp, bp, stack, cut=valid >= self.stack_bytes)
+            # A thread that is exiting has no stack. One at the very top of the address space has a short one.
+            if kind == _PERF_RECORD_SAMPLE and size > _SAMPLE.size + _U64.size:
+                valid = words[(mmap.PAGESIZE + (tail + size - _U64.size) % self.size) // _U64.size]
+                stack = read(tail + _SAMPLE.size, min(valid, size))
+                snapshot = Snapshot(ip, sp, bp, stack, valid >= self.setup.stack_bytes)
             elif kind == _PERF_RECORD_LOST:
-                self.lost += _LOST.unpack(self._read(tail, _LOST.size))[0]
-            tail = self._control[_DATA_TAIL] = tail + size if size else head
+                self._lost += _LOST.unpack(read(tail, _LOST.size))[0]
+            tail = words[_DATA_TAIL] = tail + size if size else head
             if snapshot is not None:
                 yield snapshot, misc & _PERF_RECORD_MISC_CPUMODE_MASK == _PERF_RECORD_MISC_KERNEL, time_ns
 
     def close(self) -> None:
-        self._control.release()
+        self._words.release()
         self._map.close()
         os.close(self.fd)
 

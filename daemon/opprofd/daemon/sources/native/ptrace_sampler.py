@@ -16,7 +16,7 @@ from opprofd.daemon.sources.native.barriers import ptrace_refusal
 from opprofd.daemon.sources.native.pump import PUMP, Served
 from opprofd.daemon.sources.native.sampler import Problem, Sink
 from opprofd.daemon.sources.native.standalone.protocol import NOTE_HEADER, ORDER, STACK_BYTES, Note
-from opprofd.daemon.sources.native.unwind import Snapshot
+from opprofd.daemon.sources.native.unwind import Snapshot, unwind
 from opprofd.daemon.targets.target import Target
 
 _COMMAND = ("-E", "-S", "-m", "standalone.helper")
@@ -65,7 +65,7 @@ class PtraceSampler:
             add_duration(quality.pauses, note.pause_ns)
         if note.weight_ns:
             snapshot = Snapshot(note.ip, note.sp, note.bp, stack, cut=len(stack) == STACK_BYTES)
-            self.sink.add(snapshot, note.in_kernel, note.weight_ns)
+            self.sink.tally.add(unwind(self.sink.space, snapshot), note.in_kernel, note.weight_ns)
 
 
 class _Link(Served):

@@ -5,7 +5,6 @@ from typing import ClassVar, NamedTuple, Protocol
 
 from opprofd.daemon.sources.native.address_space import AddressSpace
 from opprofd.daemon.sources.native.tally import Tally
-from opprofd.daemon.sources.native.unwind import Snapshot, unwind
 from opprofd.protos.v1.common_pb2 import Timing
 
 
@@ -30,10 +29,8 @@ class Sink:
         self.space = space
         self.tally = Tally()
         self.quality = Quality()
-
-    def add(self, snapshot: Snapshot, in_kernel: bool, weight_ns: int) -> bool:
-        """Says whether the snapshot could be named."""
-        return self.tally.add(unwind(self.space, snapshot), in_kernel, weight_ns)
+        self.missed_at_ns = -(1 << 62)
+        """The end of the last window in which a telling share of the time had no samples."""
 
 
 class Sampler(Protocol):

@@ -1,5 +1,7 @@
 """The operator source of one process: choosing a sampler, and accounting for all of its CPU time."""
 
+import time
+
 from opprofd.analysis.frameworks.labels import UNSAMPLED
 from opprofd.analysis.units import MS, SECOND
 from opprofd.analysis.windows import Draft
@@ -19,6 +21,7 @@ _SHORTEST_PERIOD_NS = MS // 5
 _LONGEST_PERIOD_NS = 60 * SECOND
 _CLOCK_LAG_NS = 10 * MS  # a running thread's CPU clock moves only with the scheduler's tick
 _TOLERABLE_SHARE = 0.25
+_TOLERABLY_UNSAMPLED = 0.02
 _TELLING_SAMPLES = 20
 
 _NO_RATE = Problem("the sampling rate is zero")
@@ -115,7 +118,10 @@ class NativeSource(Source):
 
     def _write(self, draft: Draft, sink: Sink, method: str) -> None:
         tally, quality = sink.tally, sink.quality
-        tally.add_time(UNSAMPLED, self._take_unsampled_ns(tally.total_ns))
+        unsampled_ns = self._take_unsampled_ns(tally.total_ns)
+        tally.add_time(UNSAMPLED, unsampled_ns)
+        if unsampled_ns > max(_TOLERABLY_UNSAMPLED * tally.total_ns, self._period_ns):
+            sink.missed_at_ns = time.monotonic_ns()
         problem = quality.problem or _problem_in(sink, self._target.alive())
         if problem is None:
             status = self.add_status(draft, SOURCE_STATE_OK, *self._remark)
