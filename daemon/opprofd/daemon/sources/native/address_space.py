@@ -27,7 +27,7 @@ class AddressSpace:
         """The return addresses seen so far."""
         self.unreadable: set[str] = set()
         """The files that samples ran through and that could not be opened."""
-        self._calls: dict[int, bool] = {}
+        self._calls: dict[int, Site | None] = {}
         self._mappings: list[Mapping] = []
         self._generated: Label | None = None
         self._loaded: dict[Mapping, tuple[Library, int] | None] = {}
@@ -55,14 +55,18 @@ class AddressSpace:
             self.returns[address] = site
         return site
 
-    def follows_call(self, address: int) -> bool:
-        if address not in self._calls:
+    def site_after_call(self, address: int) -> Site | None:
+        """As `return_site`, for a word that may be anything: None unless a call comes just before it."""
+        try:
+            return self._calls[address]
+        except KeyError:
             if len(self._calls) >= _MOST_RETURNS:
                 self._calls.clear()
             mapping = self._mapping(address)
             loaded = self._load(mapping) if mapping else None
-            self._calls[address] = loaded is not None and loaded[0].follows_call(address - loaded[1])
-        return self._calls[address]
+            follows_call = loaded is not None and loaded[0].follows_call(address - loaded[1])
+            site = self._calls[address] = self.return_site(address) if follows_call else None
+            return site
 
     def code_pointers(self, words: "memoryview[int]") -> list[int]:
         """The indices of the words that point into code."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from opprofd.analysis.frameworks.labels import Kind, Label
 from opprofd.daemon.sources.native.address_space import AddressSpace
-from opprofd.daemon.sources.native.dwarf import BEHIND_BP, BP_AT_CFA, FROM_BP, FROM_SP, ROOT
+from opprofd.daemon.sources.native.dwarf import BEHIND_BP, BP_AT_BP, BP_AT_CFA, FROM_BP, FROM_SP, ROOT
 from opprofd.daemon.sources.native.library import NO_RULE, Site
 
 _WORD = 8
@@ -41,14 +41,14 @@ class Stack(NamedTuple):
 
 
 def unwind(space: AddressSpace, snapshot: Snapshot) -> Stack:
-    ip, base, _, stack, _ = snapshot
+    ip, base, first_bp, stack, _ = snapshot
     words = memoryview(stack)[: len(stack) - len(stack) % _WORD].cast("Q")
     site = space.site(ip)
     if site is None and space.refresh():
         site = space.site(ip)
     site = site or NO_RULE
     labels: list[Label] = []
-    end, sp, bp, frames = _walk(space, words, base, site, base, snapshot.bp, labels)
+    end, sp, bp, frames = _walk(space, words, base, site, 0, first_bp - base, labels)
     if end in (_AT_ROOT, _OFF_THE_END):
         return Stack(tuple(labels), end == _AT_ROOT)
     if end == _NOT_CODE:
@@ -57,7 +57,7 @@ def unwind(space: AddressSpace, snapshot: Snapshot) -> Stack:
         if _is_convincing(labels, frames):  # as at the bottom of a greenlet's stack
             return Stack(tuple(labels), False)
         # Some assembly has rules that are wrong, so only the innermost frame is sure.
-        labels, sp, bp = [site[-1]] if site[-1] else [], base, snapshot.bp
+        labels, sp, bp = [site[-1]] if site[-1] else [], 0, first_bp - base
     end, outer = _recover(space, words, snapshot, sp, bp) or (end, [])
     if end != _AT_ROOT and not labels and not outer and (generated := space.generated_label(ip)):
         labels = [generated]
@@ -73,34 +73,45 @@ def _walk(
     bp: int,
     labels: list[Label],
 ) -> tuple[int, int, int, int]:
-    """Adds to `labels`. Returns how it ended, the last good SP and BP, and the number of frames."""
-    known, top = space.returns.get, base + len(words) * _WORD
-    last, frames = None, 0
+    """Adds to `labels`. Returns how it ended, SP and BP where there was no way on, and the number of frames.
+
+    Both registers count from `base`, since Python is much quicker with small numbers. Most frames save BP and few
+    use it, so it is fetched only then.
+    """
+    known, top = space.returns.get, len(words) * _WORD
+    last, frames, bp_saved_at = None, 0, -1
     while True:
         how, offset, bp_how, bp_offset, label = site
-        if label is not None and label != last:
+        if label is not last and label is not None and label != last:
             labels.append(last := label)
-        if how == FROM_SP:
-            cfa = sp + offset
-        elif how == FROM_BP:
-            cfa = bp + offset
-        elif how == BEHIND_BP and sp <= bp + offset < top:
-            cfa = words[(bp + offset - base) >> 3]
+        if how == FROM_SP and offset >= _WORD and bp_how != BP_AT_BP:
+            sp += offset
+            if sp > top:
+                return _OFF_THE_END, sp, bp, frames
         else:
-            return _AT_ROOT if how == ROOT else _NO_WAY_ON, sp, bp, frames
-        if not sp + _WORD <= cfa <= top:
-            # BP may hold anything after code without rules, so it has to point near the stack.
-            beyond = cfa > top and (how == FROM_SP or cfa < top + _LARGEST_FRAME)
-            return _OFF_THE_END if beyond else _NO_WAY_ON, sp, bp, frames
-        address = words[((cfa - base) >> 3) - 1]
+            if bp_saved_at >= 0:
+                bp, bp_saved_at = words[bp_saved_at >> 3] - base, -1
+            if how == FROM_BP:
+                cfa = bp + offset
+            elif how == BEHIND_BP and sp <= bp + offset < top:
+                cfa = words[(bp + offset) >> 3] - base
+            elif how == FROM_SP:
+                cfa = sp + offset
+            else:
+                return _AT_ROOT if how == ROOT else _NO_WAY_ON, sp, bp, frames
+            if not sp + _WORD <= cfa <= top:
+                # BP may hold anything after code without rules, so it has to point near the stack.
+                return _OFF_THE_END if top < cfa < top + _LARGEST_FRAME else _NO_WAY_ON, sp, bp, frames
+            sp = cfa
+        address = words[(sp >> 3) - 1]
         caller = known(address) or space.return_site(address)
         if caller is None:
             return _NOT_CODE, sp, bp, frames
         if bp_how:
-            saved = (cfa if bp_how == BP_AT_CFA else bp) + bp_offset
-            if base <= saved < top:  # in an epilogue it has been popped, and is in the register again
-                bp = words[(saved - base) >> 3]
-        site, sp = caller, cfa
+            saved_at = (sp if bp_how == BP_AT_CFA else bp) + bp_offset
+            if 0 <= saved_at < top:  # in an epilogue it has been popped, and is in the register again
+                bp_saved_at = saved_at
+        site = caller
         frames += 1
 
 
@@ -108,15 +119,10 @@ def _recover(
     space: AddressSpace, words: "memoryview[int]", snapshot: Snapshot, sp: int, bp: int
 ) -> tuple[int, list[Label]] | None:
     """How the walk from the first believable return address above `sp` ended, and its labels."""
-    frames_left = _MOST_TRIAL_FRAMES
-    for index, caller_bp in _candidates(space, words, snapshot.sp, sp, bp):
-        address = words[index]
-        site = space.follows_call(address) and (space.returns.get(address) or space.return_site(address))
-        if not site:
-            continue
+    frames_left, base = _MOST_TRIAL_FRAMES, snapshot.sp
+    for index, site, caller_bp in _candidates(space, words, base, sp, bp):
         labels: list[Label] = []
-        caller_sp = snapshot.sp + (index + 1) * _WORD
-        end, _, _, frames = _walk(space, words, snapshot.sp, site, caller_sp, caller_bp, labels)
+        end, _, _, frames = _walk(space, words, base, site, (index + 1) * _WORD, caller_bp, labels)
         if end == _AT_ROOT or (end == _OFF_THE_END and snapshot.cut and _is_convincing(labels, frames)):
             return end, labels
         frames_left -= frames + 1
@@ -127,14 +133,18 @@ def _recover(
 
 def _candidates(
     space: AddressSpace, words: "memoryview[int]", base: int, sp: int, bp: int
-) -> Iterator[tuple[int, int]]:
-    """Where a return address may be, and what BP would be there."""
-    lowest, frame = (sp - base) // _WORD, (bp - base) // _WORD
-    if lowest <= frame < min(lowest + _SEARCH_WORDS, len(words) - 1):  # XLA's code keeps a frame pointer
-        yield frame + 1, words[frame]
-    for first in range(lowest, len(words), _SEARCH_WORDS):
-        for index in space.code_pointers(words[first : first + _SEARCH_WORDS]):
-            yield first + index, bp
+) -> Iterator[tuple[int, Site, int]]:
+    """Where a return address may be, where it leads, and what BP would be there."""
+    first, frame = sp // _WORD, bp // _WORD
+    is_near = first <= frame < min(first + _SEARCH_WORDS, len(words) - 1)
+    if is_near and (site := space.site_after_call(words[frame + 1])):  # XLA's code keeps a frame pointer
+        yield frame + 1, site, words[frame] - base
+    size = _SEARCH_WORDS
+    while first < len(words):
+        for index in space.code_pointers(words[first : first + size]):
+            if site := space.site_after_call(words[first + index]):
+                yield first + index, site, bp
+        first, size = first + size, 2 * size
 
 
 def _is_convincing(labels: list[Label], frames: int) -> bool:
