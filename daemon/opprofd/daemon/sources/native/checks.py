@@ -4,7 +4,13 @@ import os
 from pathlib import Path
 
 from opprofd.daemon.sources.native import barriers
-from opprofd.daemon.sources.native.perf_event import SMALLEST_RING, NoRingError, Ring, Setup, may_sample_kernel
+from opprofd.daemon.sources.native.perf_event import (
+    SMALLEST_RING,
+    NoRingError,
+    Ring,
+    Setup,
+    may_sample_kernel,
+)
 from opprofd.daemon.sources.native.sampler import Problem
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.inspect_pb2 import (

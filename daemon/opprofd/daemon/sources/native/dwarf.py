@@ -4,8 +4,6 @@ The canonical frame address (CFA) is the stack pointer before the call, so the r
 under it. It is given from RSP or RBP, and so RBP is the only register that has to be restored.
 """
 
-from typing import NamedTuple
-
 from opprofd.daemon.sources.native.elf import DamagedError
 
 # Where the CFA is. Plain numbers, since the unwinder compares them for every frame.
@@ -47,11 +45,10 @@ _DW_CFA_VAL_EXPRESSION = 0x16
 _DW_CFA_GNU_ARGS_SIZE = 0x2E
 
 
-class Rule(NamedTuple):
-    cfa: int = UNKNOWN
-    cfa_offset: int = 0
-    bp: int = BP_KEPT
-    bp_offset: int = 0
+Rule = tuple[int, int, int, int]
+"""Where the CFA is and its offset, then where the caller's RBP is and its offset."""
+
+UNKNOWN_RULE: Rule = (UNKNOWN, 0, BP_KEPT, 0)
 
 
 class Cursor:
@@ -69,8 +66,12 @@ class Cursor:
         return int.from_bytes(self.take(size), "little", signed=signed)
 
     def leb128(self, signed: bool = False) -> int:
+        data, at = self.data, self.position
+        if at < len(data) and data[at] < 0x40:  # nearly all are this small
+            self.position += 1
+            return data[at]
         value = shift = 0
-        for byte in self.data[self.position : self.position + 10]:
+        for byte in data[at : at + 10]:
             self.position += 1
             value |= (byte & 0x7F) << shift
             shift += 7
@@ -90,12 +91,12 @@ def interpret(program: bytes, code_factor: int, data_factor: int) -> tuple[list[
     cursor = Cursor(program)
     offsets: list[int] = []
     rules: list[Rule] = []
-    remembered: list[tuple[int, int, int, int]] = []
+    remembered: list[Rule] = []
     location, is_root = 0, False
-    cfa, cfa_offset, bp, bp_offset = Rule()
+    cfa, cfa_offset, bp, bp_offset = UNKNOWN_RULE
 
     def end_row() -> None:
-        rule = Rule(ROOT if is_root else cfa, cfa_offset, bp, bp_offset)
+        rule = (ROOT if is_root else cfa, cfa_offset, bp, bp_offset)
         if not rules or rule != rules[-1]:
             offsets.append(location)
             rules.append(rule)

@@ -10,7 +10,7 @@ import numpy as np
 
 from opprofd.analysis.frameworks import runtimes
 from opprofd.analysis.frameworks.labels import Label
-from opprofd.daemon.sources.native.dwarf import FROM_SP, Rule
+from opprofd.daemon.sources.native.dwarf import BP_KEPT, FROM_SP
 from opprofd.daemon.sources.native.eh_frame import EhFrame, Function
 from opprofd.daemon.sources.native.elf import PF_X, ElfFile
 
@@ -24,7 +24,7 @@ _LEA_RDI = ((0xFF, 0x48), (0xFF, 0x8D), (0xFF, 0x3D))
 _MOV_EDI = ((0xFF, 0xBF),)
 _JUMP_IF = ((0xFF, 0x0F), (0xF0, 0x80))
 _OPERAND_BYTES = 4
-_AT_ENTRY = Rule(FROM_SP, 8)
+_AT_ENTRY = (FROM_SP, 8, BP_KEPT, 0)
 _MOST_SEGMENTS = 8
 _MOST_USES = 64
 

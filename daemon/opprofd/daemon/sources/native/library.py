@@ -12,7 +12,7 @@ from opprofd.analysis import frameworks
 from opprofd.analysis.frameworks import runtimes
 from opprofd.analysis.frameworks.labels import Label
 from opprofd.daemon.sources.native import interpreter
-from opprofd.daemon.sources.native.dwarf import Rule
+from opprofd.daemon.sources.native.dwarf import UNKNOWN_RULE
 from opprofd.daemon.sources.native.eh_frame import EhFrame, Function
 from opprofd.daemon.sources.native.elf import SHT_DYNSYM, SHT_SYMTAB, ElfFile
 from opprofd.daemon.sources.native.symbols import SymbolTable
@@ -20,7 +20,7 @@ from opprofd.daemon.sources.native.symbols import SymbolTable
 Site = tuple[int, int, int, int, Label | None]
 """The fields of a Rule, then the label: flat, since the unwinder unpacks one for every frame."""
 
-NO_RULE: Site = (*Rule(), None)
+NO_RULE: Site = (*UNKNOWN_RULE, None)
 
 _MOST_SITES = 30_000
 _MOST_FUNCTIONS = 4_000
@@ -83,7 +83,7 @@ class Library:
             function, label = self._functions[start]
             if function is not None and address < function.end:
                 return (*function.rule_at(address), label)
-        return (*Rule(), self._label(address))
+        return (*UNKNOWN_RULE, self._label(address))
 
     def _label(self, address: int) -> Label | None:
         if self._file_label is None:

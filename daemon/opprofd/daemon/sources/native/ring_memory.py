@@ -21,7 +21,9 @@ class RingMemory:
         self.largest = _LARGEST_RING
 
     def size_for(self, setup: Setup, busy_threads: int) -> int:
-        wanted = min(setup.stack_bytes * _RING_HOLDS_NS // setup.period_ns, _BYTES_PER_PROCESS // busy_threads)
+        wanted = min(
+            setup.stack_bytes * _RING_HOLDS_NS // setup.period_ns, _BYTES_PER_PROCESS // busy_threads
+        )
         return min(max(1 << (wanted - 1).bit_length(), _USUAL_SMALLEST_RING), self.largest)
 
     def has_spare_descriptors(self) -> bool:

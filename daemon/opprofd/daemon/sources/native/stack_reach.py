@@ -30,7 +30,9 @@ class StackReach:
             began_ns = time.thread_time_ns()
             _touch_stack(self._sink.space.proc, snapshot.sp)
             self._rest_per_cost = min(2 * self._rest_per_cost, _LONGEST_REST_PER_COST)
-            self._next_touch_ns = time.monotonic_ns() + (time.thread_time_ns() - began_ns) * self._rest_per_cost
+            self._next_touch_ns = (
+                time.monotonic_ns() + (time.thread_time_ns() - began_ns) * self._rest_per_cost
+            )
 
 
 def _touch_stack(proc: Path, sp: int) -> None:

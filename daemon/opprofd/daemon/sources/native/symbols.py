@@ -1,5 +1,6 @@
 """Function names by address. Only three numbers a function are held: names stay in the file."""
 
+from bisect import bisect_right
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,19 +36,17 @@ class SymbolTable:
                 parts.append(_functions(elf.read(table.offset + done, min(_CHUNK_BYTES, table.size - done))))
         columns = np.concatenate(parts, axis=1)
         order = np.argsort(columns[0])
-        self._starts, self._sizes, self._names = (column[order] for column in columns)
+        # As plain views: for one lookup, NumPy takes longer to set out than `bisect` to finish.
+        self._starts, self._sizes, self._names = (column[order].data for column in columns)
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def name_at(self, address: int) -> str | None:
-        if not 0 <= address < _ADDRESS_LIMIT:
+        index = bisect_right(self._starts, address) - 1
+        if index < 0 or address >= self._starts[index] + self._sizes[index]:
             return None
-        # With a plain int, NumPy would widen the whole column for each search.
-        index = int(self._starts.searchsorted(np.uint32(address), "right")) - 1
-        if index < 0 or address >= int(self._starts[index]) + int(self._sizes[index]):
-            return None
-        text = self._elf.read(self._strings.offset + int(self._names[index]), _LONGEST_NAME)
+        text = self._elf.read(self._strings.offset + self._names[index], _LONGEST_NAME)
         return text.partition(b"\0")[0].decode("ascii", "replace")
 
     def defines(self, name: bytes) -> bool:
@@ -55,7 +54,7 @@ class SymbolTable:
         if self._strings.size > _LARGEST_SEARCH:
             return False
         offset = self._elf.read(self._strings.offset, self._strings.size).find(name + b"\0")
-        return offset >= 0 and bool((self._names == offset).any())
+        return offset >= 0 and offset in self._names
 
 
 def _functions(data: bytes) -> "NDArray[np.uint32]":
