@@ -1,8 +1,13 @@
 /* C code that does not forgive a careless profiler. SPIN names the busy function, to tell builds apart. */
 #define _GNU_SOURCE
 #include <errno.h>
+#include <fcntl.h>
+#include <linux/io_uring.h>
+#include <stdio.h>
 #include <sys/epoll.h>
+#include <sys/sendfile.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -33,6 +38,33 @@ int count_interruptions(int times, long rounds) {
     }
     close(poller), close(pair[0]), close(pair[1]);
     return failures;
+}
+
+/* Each of these waits for minutes, unless a stop makes it fail. */
+void wait_in_epoll_wait(void) {
+    struct epoll_event event;
+    dprintf(1, "waiting\n");
+    epoll_wait(epoll_create1(0), &event, 1, 600000);
+}
+
+void wait_in_sendfile(void) {
+    int pair[2];
+    struct timeval timeout = {600, 0};
+    char filling[4096] = {0};
+    socketpair(AF_UNIX, SOCK_STREAM, 0, pair);
+    setsockopt(pair[0], SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
+    while (send(pair[0], filling, sizeof filling, MSG_DONTWAIT) > 0) {
+    }
+    int file = open("/proc/self/exe", O_RDONLY);
+    dprintf(1, "waiting\n");
+    sendfile(pair[0], file, NULL, 1);
+}
+
+void wait_in_io_uring_enter(void) {
+    struct io_uring_params parameters = {0};
+    int ring = syscall(SYS_io_uring_setup, 1, &parameters);
+    dprintf(1, ring < 0 ? "waiting is unavailable\n" : "waiting\n");
+    syscall(SYS_io_uring_enter, ring, 0, 1, IORING_ENTER_GETEVENTS, NULL, 0);
 }
 
 /* Leaves the calling thread in uninterruptible sleep until `fd` can be read. */

@@ -102,6 +102,27 @@ def replaced(library):
     time.sleep(600)
 
 
+def replaced_again_and_again(library):
+    """Each time the first thread is busy, and so likely to be seized, when another one's exec removes it."""
+
+    def work():
+        harness.wait_for("exec")
+        time.sleep(0.03)
+        os.execv(sys.executable, [sys.executable, "-S", *sys.argv[:3], str(int(sys.argv[3]) - 1)])
+
+    if int(sys.argv[3]):
+        threading.Thread(target=work).start()
+    else:
+        harness.say("settled")
+    spin(library)
+
+
+def long_wait(library):
+    library[f"wait_in_{sys.argv[3]}"]()
+    harness.say("returned")
+    harness.wait_for("stop")
+
+
 def named_function(library):
     while harness.running():
         library[sys.argv[3]](ROUNDS)

@@ -5,12 +5,15 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+from opprofd.daemon.sources import native
 from opprofd.daemon.sources.base import Plan
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK
 from tests.support.jobs import wait_until
@@ -28,6 +31,21 @@ def test_waits_that_do_not_retry_are_never_interrupted(start_job, hazards, metho
     with Sampling(job.pid, method, hz=5000) as sampling:
         sampling.take(600)
     assert "interrupted 0 times" in job.finish()
+
+
+@pytest.mark.parametrize("call", ["epoll_wait", "sendfile", "io_uring_enter"])
+def test_a_thread_that_is_stopped_inside_a_wait_goes_back_into_it(start_job, hazards, call):
+    job = start_job("native_hazards.py", "long_wait", hazards, call)
+    process = psutil.Process(job.pid)
+    job.wait_for("waiting")
+    if "unavailable" in job.stdout:
+        pytest.skip(f"needs {call}")
+    wait_until(lambda: process.status() == psutil.STATUS_SLEEPING, "the wait")
+    stop_once = "from standalone import ptrace; ptrace.interrupt({})\nwhile not ptrace.release_one(): pass"
+    folder = Path(native.__file__).parent
+    subprocess.run([sys.executable, "-c", stop_once.format(job.pid)], cwd=folder, check=True)
+    wait_until(lambda: process.status() == psutil.STATUS_SLEEPING or "returned" in job.stdout, "the outcome")
+    assert "returned" not in job.stdout
 
 
 def test_a_sleeping_thread_is_never_stopped(start_job, hazards):
@@ -147,6 +165,31 @@ def test_sampling_goes_on_after_exec_and_counts_nothing_twice(start_job, hazards
     job.finish()
 
 
+def test_a_seized_thread_that_exec_removes_is_not_waited_for(start_job, hazards):
+    job = start_job("native_hazards.py", "replaced_again_and_again", hazards, 12)
+    with Sampling(job.pid, "ptrace", hz=5000) as sampling:
+        sampling.take(20)
+        job.tell("exec")
+        job.wait_for("settled")
+        sampling.collect()
+        sampling.windows.clear()
+        sampling.find(SPIN)
+        sampling.take(200)
+    job.finish()
+
+
+@by_method
+def test_a_stack_at_the_very_top_of_the_address_space_is_sampled(start_job, hazards, method):
+    without_aslr = [need_tool("setarch"), "--addr-no-randomize"]
+    if subprocess.run([*without_aslr, "true"], capture_output=True).returncode:
+        pytest.skip("needs to be allowed to turn off address randomisation")
+    job = start_job("native_hazards.py", "spin", hazards, launcher=without_aslr)
+    with Sampling(job.pid, method) as sampling:
+        sampling.until(lambda: sampling.self_ns.total() > 3e8, "some work")
+    assert sampling.self_ns[SPIN] > 0.5 * sampling.self_ns.total()
+    job.finish()
+
+
 @by_method
 def test_the_last_samples_outlive_the_job(start_job, hazards, method):
     job = start_job("native_hazards.py", "spin", hazards)
@@ -166,8 +209,9 @@ def test_pausing_and_changing_the_rate_leave_nothing_behind(start_job, hazards, 
     job = start_job("native_hazards.py", "spin", hazards)
 
     def footprint():
-        descriptors = {os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")}
-        held = [name for name in descriptors if "perf_event" in name or name.startswith(f"/proc/{job.pid}/")]
+        held = [
+            name for name in open_files() if re.search(f"perf_event|opprofd-notes|^/proc/{job.pid}/", name)
+        ]
         return held + [t for t in threading.enumerate() if "native" in t.name] + helpers_of(os.getpid())
 
     with Sampling(job.pid, method, hz=20) as sampling:
@@ -225,6 +269,12 @@ def test_the_job_runs_on_when_the_daemon_is_stopped_and_then_killed(start_job, h
     daemon.process.kill()
     wait_until(lambda: not is_alive(helper), "the helper to leave")
     job.finish()
+
+
+def open_files():
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            yield os.readlink(f"/proc/self/fd/{fd}")
 
 
 def is_alive(process):

@@ -1,8 +1,4 @@
-"""Sampling one process by perf: a ring for each thread that uses the CPU, for as long as it does.
-
-Waking up costs as much as several samples, since it finds the caches cold. So the rings are read in batches,
-and new threads are looked for the more rarely, the longer it has been since the last one.
-"""
+"""Sampling one process by perf: a ring for each thread that uses the CPU, for as long as it does."""
 
 import contextlib
 import random
@@ -13,7 +9,7 @@ from typing import ClassVar
 from opprofd.analysis.units import MS, SECOND
 from opprofd.daemon.sources.native.perf_event import SMALLEST_RING, NoRingError, Setup, may_sample_kernel
 from opprofd.daemon.sources.native.perf_thread import PerfThread
-from opprofd.daemon.sources.native.pump import PUMP, Served
+from opprofd.daemon.sources.native.pump import LONGEST_REST_NS, PUMP, SHORTEST_REST_NS, Served, rest_ns
 from opprofd.daemon.sources.native.ring_memory import RING_MEMORY
 from opprofd.daemon.sources.native.sampler import Problem, Sink
 from opprofd.daemon.sources.native.stack_reach import StackReach
@@ -23,8 +19,6 @@ _MOST_RINGS = 128
 _IDLE_NS = 5 * SECOND
 _TOLERABLY_HIDDEN = 0.15
 _TELLING_NS = 500 * MS
-_SHORTEST_REST_NS, _LONGEST_REST_NS = 10 * MS, 400 * MS
-_LOOKS_PER_AGE = 3
 _LOOKS_PER_CALM = 64  # a thread that comes at any interval is found within this fraction of the interval
 _CALM_AFTER_A_MISS_NS = 3 * SECOND
 
@@ -51,7 +45,7 @@ class PerfSampler(Served):
         self._hidden_ns = 0
         self._hangups = select.poll()
         self._began_ns = time.monotonic_ns()
-        self._calm_since_ns = self._began_ns - _LOOKS_PER_CALM * _LONGEST_REST_NS
+        self._calm_since_ns = self._began_ns - _LOOKS_PER_CALM * LONGEST_REST_NS
         self._may_look_ns = 0
         PUMP.add(self)
         try:
@@ -88,9 +82,9 @@ class PerfSampler(Served):
         if ended or now_ns >= self._may_look_ns:
             if self._follow_threads() or ended:
                 self._calm_since_ns = now_ns
-            rest_ns = self._rest_ns(now_ns)
+            wait_ns = self._until_next_look_ns(now_ns)
             # Where a ring wakes us a little early, that is used for the look too.
-            self._may_look_ns, self.due_ns = now_ns + rest_ns // 2, now_ns + rest_ns
+            self._may_look_ns, self.due_ns = now_ns + wait_ns // 2, now_ns + wait_ns
 
     def flush(self) -> None:
         if self.error is not None:
@@ -110,10 +104,11 @@ class PerfSampler(Served):
         for tid in list(self._watched):
             self._close_ring(tid)
 
-    def _rest_ns(self, now_ns: int) -> int:
+    def _until_next_look_ns(self, now_ns: int) -> int:
+        """New threads are looked for the more rarely, the longer it has been since the last one."""
         calm_ns = min(now_ns - self._calm_since_ns, now_ns - self._sink.missed_at_ns + _CALM_AFTER_A_MISS_NS)
-        rest_ns = min(calm_ns // _LOOKS_PER_CALM, (now_ns - self._began_ns) // _LOOKS_PER_AGE)
-        return min(max(rest_ns, self._period_ns, _SHORTEST_REST_NS), _LONGEST_REST_NS)
+        for_threads_ns = max(calm_ns // _LOOKS_PER_CALM, self._period_ns, SHORTEST_REST_NS)
+        return min(for_threads_ns, rest_ns(now_ns - self._began_ns))
 
     def _follow_threads(self) -> bool:
         """Says whether a thread has been born, or is still waiting for a ring."""

@@ -10,7 +10,19 @@ import threading
 import time
 from abc import ABC, abstractmethod
 
-from opprofd.analysis.units import SECOND
+from opprofd.analysis.units import MS, SECOND
+
+SHORTEST_REST_NS, LONGEST_REST_NS = 10 * MS, 400 * MS
+_RESTS_PER_AGE = 3
+
+
+def rest_ns(age_ns: int) -> int:
+    """How long samples may wait to be read.
+
+    Waking up costs as much as several samples, since it finds the caches cold. But a young process may not
+    last, and its libraries can only be found while it does.
+    """
+    return min(max(age_ns // _RESTS_PER_AGE, SHORTEST_REST_NS), LONGEST_REST_NS)
 
 
 class Served(ABC):

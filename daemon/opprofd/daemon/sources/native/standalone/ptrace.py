@@ -9,6 +9,7 @@ import ctypes
 import errno
 import os
 import signal
+import time
 from typing import NamedTuple
 
 from .protocol import STACK_BYTES
@@ -24,6 +25,7 @@ _ERESTARTNOHAND = 514
 _SYS_TIMER_CREATE, _SYS_TIMER_SETTIME = 222, 223
 _CLOCK_MONOTONIC = 1
 _SIGEV_SIGNAL = 0
+_MEALS_PER_PATIENCE = 10
 
 _WAITS = {
     "epoll_wait": 232,
@@ -33,14 +35,18 @@ _WAITS = {
     "semop": 65,
     "semtimedop": 220,
     "io_getevents": 208,
+    "io_uring_enter": 426,  # it returns a count instead if it has submitted anything
 }
 _TRANSFERS = {"read": 0, "write": 1, "readv": 19, "writev": 20, "accept": 43, "accept4": 288}
 _TRANSFERS |= {"sendto": 44, "recvfrom": 45, "sendmsg": 46, "recvmsg": 47, "recvmmsg": 299, "sendmmsg": 307}
+_TRANSFERS |= {"sendfile": 40, "splice": 275, "preadv2": 327, "pwritev2": 328}
 _SLEEPS = {"poll": 7, "select": 23, "nanosleep": 35, "wait4": 61, "futex": 202, "clock_nanosleep": 230}
 _SLEEPS |= {"pselect6": 270, "ppoll": 271}
 # Any stop makes these fail with EINTR, having done nothing. See signal(7).
 _SAFE_TO_RESTART = frozenset((_WAITS | _TRANSFERS).values())
 _IDLING = frozenset((_WAITS | _SLEEPS).values())
+_USER_REGS = """r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax rip cs eflags rsp ss
+    fs_base gs_base ds es fs gs"""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.ptrace.argtypes = (ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
@@ -50,24 +56,7 @@ _libc.ptrace.restype = _libc.process_vm_readv.restype = ctypes.c_long
 class _UserRegs(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64 if name in ("rax", "orig_rax") else ctypes.c_uint64)
-        for name in (
-            *("r15", "r14", "r13", "r12", "rbp", "rbx", "r11", "r10", "r9", "r8", "rax", "rcx", "rdx", "rsi"),
-            *(
-                "rdi",
-                "orig_rax",
-                "rip",
-                "cs",
-                "eflags",
-                "rsp",
-                "ss",
-                "fs_base",
-                "gs_base",
-                "ds",
-                "es",
-                "fs",
-                "gs",
-            ),
-        )
+        for name in _USER_REGS.split()
     )
 
 
@@ -112,12 +101,9 @@ def interrupt(tid: int) -> None:
 
 
 def release_one() -> tuple[int, Copy | None] | None:
-    """Copies and lets go a thread that has stopped or ended, if there is one."""
-    try:
-        # WNOWAIT leaves a signal with the thread, where it survives our death.
-        event = os.waitid(os.P_ALL, 0, os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT | _WALL)
-    except ChildProcessError:
-        return None
+    """Copies and lets go a thread that has stopped or ended. Raises ChildProcessError if none is seized."""
+    # WNOWAIT leaves a signal with the thread, where it survives our death.
+    event = os.waitid(os.P_ALL, 0, os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT | _WALL)
     if event is None:
         return None
     tid = event.si_pid
@@ -134,8 +120,8 @@ def release_one() -> tuple[int, Copy | None] | None:
         one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
         size = _libc.process_vm_readv(tid, ctypes.byref(_local), one, ctypes.byref(_remote), one, no_flags)
         _ptrace(_PTRACE_DETACH, tid, 0, event.si_status if is_signal else 0)
-    except ProcessLookupError:  # it has been killed, and its exit is reported next
-        return tid, None
+    except ProcessLookupError:  # it has been killed, and its exit is still to be waited for
+        return None
     stack, syscall = ctypes.string_at(_stack, max(size, 0)), _registers.orig_rax
     return tid, Copy(_registers.rip, _registers.rsp, _registers.rbp, stack, syscall >= 0, syscall in _IDLING)
 
@@ -145,6 +131,7 @@ class Watchdog:
 
     def __init__(self, patience_ns: int) -> None:
         self._timer = ctypes.c_int()
+        self._meal_ns, self._hungry_at_ns = patience_ns // _MEALS_PER_PATIENCE, 0
         self._setting = _TimerSpec(0, 0, *divmod(patience_ns, 1_000_000_000))
         event = _SigEvent(signo=signal.SIGKILL, notify=_SIGEV_SIGNAL)
         _check(
@@ -152,7 +139,9 @@ class Watchdog:
         )
 
     def feed(self) -> None:
-        _check(_libc.syscall(_SYS_TIMER_SETTIME, self._timer, 0, ctypes.byref(self._setting), None))
+        if (now_ns := time.monotonic_ns()) >= self._hungry_at_ns:
+            self._hungry_at_ns = now_ns + self._meal_ns
+            _check(_libc.syscall(_SYS_TIMER_SETTIME, self._timer, 0, ctypes.byref(self._setting), None))
 
 
 def _ptrace(request: int, tid: int, address: int = 0, data: int = 0) -> None:

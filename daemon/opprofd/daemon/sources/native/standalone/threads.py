@@ -1,16 +1,29 @@
 """Which threads of a process use the CPU, found at a bounded cost however many there are."""
 
+import contextlib
 import os
 import time
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from functools import cache
+from typing import ClassVar, NamedTuple
 
 _CPUCLOCK_SCHED = 2
 _STATE, _UTIME, _STIME = 0, 11, 12  # fields of stat, counted from the one after the name
 _NS_PER_CLOCK_TICK = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
-_HAS_SCHEDSTAT = os.path.exists("/proc/self/schedstat")
+_MOST_KEPT_FILES = 256
 _ALLOWANCE_PER_PERIOD_NS = 30_000
 _LARGEST_ALLOWANCE_NS = 10_000_000
+
+
+@cache
+def has_schedstat() -> bool:
+    """Where the kernel's accounting of delays is switched off, the file is there and says `0 0 0`."""
+    time.thread_time_ns()  # brings our own figure up to date
+    try:
+        with open("/proc/thread-self/schedstat", "rb") as file:
+            return any(map(int, file.read().split()))
+    except OSError:
+        return False
 
 
 class Change(NamedTuple):
@@ -39,11 +52,14 @@ class _Allowance:
 class Threads:
     """Holds the process's /proc folder open, so a later process with the same PID is never seen."""
 
+    _kept_files: ClassVar[int] = 0
+
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._folder = os.open(f"/proc/{pid}/task", os.O_RDONLY | os.O_DIRECTORY)
         self._last_cpu_ns: dict[int, int | None] = {}
         self._process_cpu_ns: int | None = None
+        self._kept: dict[str, int] = {}
         self._listing, self._reading = _Allowance(), _Allowance()
 
     def look(self, watched: Collection[int], period_ns: int) -> Change:
@@ -76,7 +92,7 @@ class Threads:
             return None
 
     def cpu_ns(self, tid: int) -> int | None:
-        if _HAS_SCHEDSTAT:
+        if has_schedstat():
             fields = self._read(f"{tid}/schedstat").split()
             return int(fields[0]) if fields else None
         fields = self._stat(tid)
@@ -86,8 +102,25 @@ class Threads:
         fields = self._stat(tid)
         return bool(fields) and fields[_STATE] == b"R"
 
+    def keep_open(self, tid: int) -> None:
+        """Makes a thread cheaper to ask about, until `let_go`."""
+        for name in (f"{tid}/schedstat", f"{tid}/stat"):
+            if Threads._kept_files < _MOST_KEPT_FILES and name not in self._kept:
+                with contextlib.suppress(OSError):
+                    self._kept[name] = os.open(name, os.O_RDONLY, dir_fd=self._folder)
+                    Threads._kept_files += 1
+
+    def let_go(self, tid: int) -> None:
+        self._close_kept(f"{tid}/schedstat", f"{tid}/stat")
+
     def close(self) -> None:
+        self._close_kept(*self._kept)
         os.close(self._folder)
+
+    def _close_kept(self, *names: str) -> None:
+        for name in self._kept.keys() & names:
+            os.close(self._kept.pop(name))
+            Threads._kept_files -= 1
 
     def _has_run(self, tid: int) -> bool:
         before, self._last_cpu_ns[tid] = self._last_cpu_ns[tid], self.cpu_ns(tid)
@@ -98,6 +131,8 @@ class Threads:
 
     def _read(self, name: str) -> bytes:
         try:
+            if name in self._kept:
+                return os.pread(self._kept[name], 1024, 0)
             fd = os.open(name, os.O_RDONLY, dir_fd=self._folder)
             try:
                 return os.read(fd, 1024)
