@@ -103,7 +103,7 @@ def replaced(library):
 
 
 def replaced_again_and_again(library):
-    """Each time the first thread is busy, and so likely to be seized, when another one's exec removes it."""
+    """Both threads are likely to be seized meanwhile: the one that exec removes, and the one that it renames."""
 
     def work():
         harness.wait_for("exec")

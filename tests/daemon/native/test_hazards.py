@@ -41,7 +41,9 @@ def test_a_thread_that_is_stopped_inside_a_wait_goes_back_into_it(start_job, haz
     if "unavailable" in job.stdout:
         pytest.skip(f"needs {call}")
     wait_until(lambda: process.status() == psutil.STATUS_SLEEPING, "the wait")
-    stop_once = "from standalone import ptrace; ptrace.interrupt({})\nwhile not ptrace.release_one(): pass"
+    stop_once = (
+        "from standalone import ptrace; ptrace.interrupt({0}, {0})\nwhile not ptrace.release_one(): pass"
+    )
     folder = Path(native.__file__).parent
     subprocess.run([sys.executable, "-c", stop_once.format(job.pid)], cwd=folder, check=True)
     wait_until(lambda: process.status() == psutil.STATUS_SLEEPING or "returned" in job.stdout, "the outcome")
@@ -165,7 +167,7 @@ def test_sampling_goes_on_after_exec_and_counts_nothing_twice(start_job, hazards
     job.finish()
 
 
-def test_a_seized_thread_that_exec_removes_is_not_waited_for(start_job, hazards):
+def test_threads_that_are_seized_during_exec_are_let_go(start_job, hazards):
     job = start_job("native_hazards.py", "replaced_again_and_again", hazards, 12)
     with Sampling(job.pid, "ptrace", hz=5000) as sampling:
         sampling.take(20)

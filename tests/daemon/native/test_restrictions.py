@@ -8,6 +8,7 @@ import shlex
 import pytest
 
 from opprofd.daemon.sources.native import check
+from opprofd.daemon.sources.native.standalone.threads import has_schedstat
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK
 from tests.support.jobs import PATIENCE_S
 from tests.support.native import METHODS, Sampling, need_method
@@ -60,6 +61,12 @@ def test_where_perf_is_barred_ptrace_takes_over_and_says_so(start_job, observe):
     seen = observe(job.pid, {"numpy.matmul": 1}, "bar-perf", "bar-ptrace")
     assert seen["state"] == SOURCE_STATE_OFF and "ptrace" in seen["reason"] and seen["remedy"]
     job.finish()
+
+
+def test_a_schedstat_of_zeros_is_not_taken_for_a_clock(tmp_path):
+    (tmp_path / "off").write_text("0 0 0\n")
+    (tmp_path / "on").write_text("1200 0 1\n")
+    assert [name for name in ("off", "on", "missing") if has_schedstat(str(tmp_path / name))] == ["on"]
 
 
 def test_other_processors_turn_the_source_off(start_job, monkeypatch):

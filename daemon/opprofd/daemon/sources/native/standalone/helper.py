@@ -104,7 +104,7 @@ class Helper:
             return
         deadline_ns, began_ns = time.monotonic_ns() + _STOP_WAIT_NS, _awake_ns()
         try:
-            ptrace.interrupt(tid)
+            ptrace.interrupt(tid, thread.process.threads.pid)
         except OSError as error:
             if thread.process.threads.is_running(tid):  # otherwise it was only ending
                 thread.pay()

@@ -16,11 +16,11 @@ _LARGEST_ALLOWANCE_NS = 10_000_000
 
 
 @cache
-def has_schedstat() -> bool:
+def has_schedstat(path: str = "/proc/thread-self/schedstat") -> bool:
     """Where the kernel's accounting of delays is switched off, the file is there and says `0 0 0`."""
     time.thread_time_ns()  # brings our own figure up to date
     try:
-        with open("/proc/thread-self/schedstat", "rb") as file:
+        with open(path, "rb") as file:
             return any(map(int, file.read().split()))
     except OSError:
         return False
