@@ -54,7 +54,7 @@ def off_main():
 def late_loop():
     harness.ready()
     harness.wait_for("go")
-    start(work, "loop").join()
+    work()
 
 
 def gil_hog():

@@ -15,6 +15,7 @@ _QUIET_PERIOD_NS = 30 * SECOND
 _PATIENCE_NS = 30 * SECOND
 # A thread that is starved of the GIL uses little CPU, so little is enough to count as competing.
 _COMPETING_LOAD = 0.01
+_SURGE = 4
 
 
 class GilWatch:
@@ -24,7 +25,7 @@ class GilWatch:
         self._target = target
         self._run: Run | None = None
         self._next_ns = 0
-        self._busy: set[int] = set()
+        self._watched_loads: Mapping[int, float] = {}
         self.cpu_ns = 0
 
     def begin_if_due(self, loads: Mapping[int, float], training_tid: int, python_hz: float) -> None:
@@ -34,8 +35,9 @@ class GilWatch:
             return
         busy = {tid for tid, load in loads.items() if load >= _COMPETING_LOAD}
         # A thread that has only now become busy would seem never to hold the GIL.
-        if busy - {training_tid} or busy - self._busy or now_ns() >= self._next_ns:
-            self._next_ns, self._busy = now_ns() + _QUIET_PERIOD_NS, busy
+        surged = any(loads[tid] > _SURGE * self._watched_loads.get(tid, 0) for tid in busy)
+        if busy - {training_tid} or surged or now_ns() >= self._next_ns:
+            self._next_ns, self._watched_loads = now_ns() + _QUIET_PERIOD_NS, loads
             with contextlib.suppress(OpprofdError):
                 self._run = Run(self._target, max(2, min(_HZ, python_hz)), 1, gil_only=True)
 
