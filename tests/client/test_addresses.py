@@ -14,7 +14,7 @@ from opprofd.client.addresses import expand_addresses
         ("r[1-2]n[1-2]", "r1n1:7878 r1n2:7878 r2n1:7878 r2n2:7878"),
         ("[::1]:5", "[::1]:5"),
         ("a:1,a:1", "a:1"),
-        ("unix:///run/a[1,2]", "unix:/run/a[1,2]"),
+        ("unix:///run/a[1-2]", "unix:/run/a[1-2]"),
     ],
 )
 def test_node_lists_expand_as_slurm_writes_them(spec, addresses):

@@ -1,12 +1,17 @@
 import asyncio
+import os
 import subprocess
 import sys
+import tempfile
 
 import psutil
 import pytest
 
-from opprofd.analysis.errors import NotFoundError, UnreachableError
-from opprofd.client import AsyncClient, Client, Collector, make_settings
+from opprofd.analysis.errors import NotFoundError, UnreachableError, UsageError
+from opprofd.client import AsyncClient, Client, Collector, aio, make_settings
+from tests.support.cli import Served
+from tests.support.jobs import wait_until
+from tests.support.running import Running
 
 
 def test_the_blocking_client_profiles_through_a_private_daemon(start_job):
@@ -46,6 +51,52 @@ def test_a_missing_daemon_is_named(tmp_path):
         pytest.raises(UnreachableError, match="no daemon answers"),
     ):
         client.attachments()
+
+
+def test_a_sockets_path_is_not_read_as_a_uri(monkeypatch):
+    with tempfile.TemporaryDirectory(suffix="%41?#") as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        with Client() as client:
+            assert client.info().version
+            assert client.address.startswith(f"unix:{folder}/")
+            assert os.path.exists(client.address.removeprefix("unix:"))
+    with pytest.raises(UsageError, match="comma"):
+        Client(f"unix:{folder}/a,b")
+
+
+def test_the_async_client_gives_up_on_the_events_of_a_daemon_that_is_frozen(monkeypatch):
+    async def ask():
+        async with AsyncClient() as client:
+            await client.info()
+            monkeypatch.setattr(aio, "CALL_TIMEOUT_S", 0.2)
+            daemon = psutil.Process(client.daemon.pid)
+            daemon.suspend()
+            try:
+                wait_until(lambda: daemon.status() == psutil.STATUS_STOPPED, "the daemon to stop")
+                await asyncio.wait_for(client.events("any"), 30)
+            finally:
+                daemon.resume()
+
+    with pytest.raises(UnreachableError):
+        asyncio.run(ask())
+
+
+def test_a_frozen_subscriber_keeps_its_place_for_the_daemons_own_patience():
+    impatient = (
+        "import sys, opprofd.__main__, opprofd.daemon.server as server;"
+        "server._PING_PERIOD_MS = server._PING_PATIENCE_MS = 1000;"
+        "del sys.argv[1 : sys.argv.index('serve')]; opprofd.__main__.main()"
+    )
+    flags = ("--metrics", "127.0.0.1:0", "--metrics-open")
+    with (
+        Served(*flags, launcher=[sys.executable, "-c", impatient]) as daemon,
+        Running("top", "--jsonl", "--address", daemon.address) as top,
+    ):
+        top.wait_until(lambda: daemon.metric("opprofd_subscribers"), "it to subscribe")
+        psutil.Process(top.pid).suspend()
+        wait_until(
+            lambda: not daemon.metric("opprofd_subscribers"), "its place", timeout=40
+        )  # gRPC's is 60 s
 
 
 def test_the_client_needs_nothing_that_only_a_node_has():

@@ -80,7 +80,8 @@ class AsyncClient:
 
     async def events(self, capture_id: str) -> bytes:
         request = service_pb2.GetEventsRequest(capture_id=capture_id)
-        return b"".join([piece.data async for piece in self._responses(self._stub.GetEvents, request)])
+        pieces = self._responses(self._stub.GetEvents, request, CALL_TIMEOUT_S)
+        return b"".join([piece.data async for piece in pieces])
 
     async def trace(
         self, *attachment_ids: str, steps: int | None = None, at_unix_ns: int | None = None
@@ -133,9 +134,11 @@ class AsyncClient:
         with translated_errors(self.address):
             return await method(request, timeout=CALL_TIMEOUT_S, metadata=self._metadata)
 
-    async def _responses(self, method: Any, request: Any) -> AsyncIterator[Any]:
+    async def _responses(
+        self, method: Any, request: Any, timeout_s: float | None = None
+    ) -> AsyncIterator[Any]:
         await self._wait_for_daemon()
-        call = method(request, metadata=self._metadata)
+        call = method(request, timeout=timeout_s, metadata=self._metadata)
         try:
             with translated_errors(self.address):
                 async for response in call:

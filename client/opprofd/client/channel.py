@@ -77,12 +77,12 @@ class Credentials:
 def open_channel(api: Any, endpoint: Endpoint, credentials: Credentials) -> Any:
     """`api` is grpc or grpc.aio. Beyond this machine it is always TLS, so a token never travels in the clear."""
     if endpoint.is_unix:
-        return api.insecure_channel(str(endpoint), CHANNEL_OPTIONS)
+        return api.insecure_channel(endpoint.grpc_target, CHANNEL_OPTIONS)
     options = CHANNEL_OPTIONS + TCP_OPTIONS
     if endpoint.is_loopback and not (credentials.ca or credentials.certificate):
-        return api.insecure_channel(str(endpoint), options)
+        return api.insecure_channel(endpoint.grpc_target, options)
     tls = grpc.ssl_channel_credentials(credentials.ca, credentials.key, credentials.certificate)
-    return api.secure_channel(str(endpoint), tls, options)
+    return api.secure_channel(endpoint.grpc_target, tls, options)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ _SHUTDOWN_S = 20
 def _make_folder() -> str:
     """In the first place that has room: a full disk is among the reasons to look at a job."""
     for parent in filter(None, (os.getenv("TMPDIR"), "/tmp", "/dev/shm", "/var/tmp")):
-        if len(parent := os.path.abspath(parent)) < _LONGEST_FOLDER:
+        if len(parent := os.path.abspath(parent)) < _LONGEST_FOLDER and "," not in parent:
             with contextlib.suppress(OSError):
                 with tempfile.TemporaryFile(dir=parent, buffering=0) as probe:
                     probe.write(b"room?")

@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 from opprofd.analysis.errors import UsageError
 from opprofd.analysis.text import read_text
@@ -33,6 +34,11 @@ class Endpoint(NamedTuple):
         except ValueError:
             return self.host == "localhost"
 
+    @property
+    def grpc_target(self) -> str:
+        """gRPC reads a URI, in which a path's # or ? would end it and its % would be decoded."""
+        return f"unix:{quote(os.fsencode(self.path))}" if self.path else str(self)
+
     def __str__(self) -> str:
         if self.path:
             return f"unix:{self.path}"
@@ -46,6 +52,8 @@ def parse_endpoint(text: str) -> Endpoint:
             path = os.path.abspath(os.path.expanduser(path))
             if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
                 raise UsageError(f"{path} is too long for a socket", f"use at most {_MAX_SOCKET_PATH} bytes")
+            if "," in path:  # gRPC's clients take it for a list, even when it is quoted
+                raise UsageError(f"{path} has a comma, which a socket's path must not", "choose another path")
             return Endpoint(path=path)
     elif text and not text.isdigit() and (match := _HOST_AND_PORT.fullmatch(text)):
         port = int(match["port"] or DEFAULT_PORT)

@@ -100,9 +100,9 @@ def listen(server: grpc.aio.Server, endpoint: Endpoint, security: Security) -> E
         _require_free(endpoint.path)
     try:
         if endpoint.is_unix or security.grpc_tls is None:
-            port = server.add_insecure_port(str(endpoint))
+            port = server.add_insecure_port(endpoint.grpc_target)
         else:
-            port = server.add_secure_port(str(endpoint), security.grpc_tls)
+            port = server.add_secure_port(endpoint.grpc_target, security.grpc_tls)
     except RuntimeError:
         raise OpprofdError(
             f"cannot listen on {endpoint}", "check that nothing else uses it, and that this user and host may"

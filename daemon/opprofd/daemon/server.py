@@ -35,6 +35,8 @@ from opprofd.protos.v1 import service_pb2, service_pb2_grpc
 
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["ProfilerService"].full_name
 _DRAIN_S = 3
+_PING_PERIOD_MS, _PING_PATIENCE_MS = 60_000, 600_000
+_NEVER_MS = 2**31 - 1
 _SERVER_OPTIONS = [
     ("grpc.max_receive_message_length", 64 * 1024),
     ("grpc.max_send_message_length", 64 * 2**20),
@@ -137,7 +139,11 @@ def _node(options: ServeOptions, policy: Policy, state_dir: Path | None) -> Node
 
 async def _grpc_server(node: Node, hub: Hub, security: Security, private: bool) -> grpc.aio.Server:
     # Pings free the place of a subscriber that has vanished; a private daemon's client may be suspended for hours.
-    pings = [] if private else [("grpc.keepalive_time_ms", 60_000), ("grpc.keepalive_timeout_ms", 600_000)]
+    pings = [
+        ("grpc.keepalive_time_ms", _NEVER_MS if private else _PING_PERIOD_MS),  # unset, it is two hours
+        ("grpc.keepalive_timeout_ms", _PING_PATIENCE_MS),
+        ("grpc.http2.ping_timeout_ms", _NEVER_MS if private else _PING_PATIENCE_MS),  # unset, a minute wins
+    ]
     server = grpc.aio.server(
         interceptors=[Boundary(security.gate, node.audit)], options=_SERVER_OPTIONS + pings
     )
