@@ -61,7 +61,9 @@ def main(name, folder, seconds, seed, engine):
         return
 
     def mutate(data, most_bytes, seed):
-        changed = target.mutate(data or seeds[0], random.Random(seed))
+        rng = random.Random(seed)
+        # Most of the corpus is damaged already, and more damage seldom gets it past the first check.
+        changed = target.mutate(data if data and rng.random() < 0.6 else rng.choice(seeds), rng)
         return changed if len(changed) <= most_bytes else data
 
     for number, data in enumerate(seeds):

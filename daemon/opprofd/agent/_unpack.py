@@ -15,8 +15,11 @@ try:
 
     # So does the job's exit: Python would end this thread where it stands, perhaps with the import lock.
     def at_exit() -> None:
-        if os.getpid() == loader and done.wait(5) and PACKAGE in sys.modules:
-            sys.modules[PACKAGE].stop()
+        try:
+            if os.getpid() == loader and done.wait(5):
+                sys.modules[PACKAGE].stop()
+        except Exception:  # the import failed
+            pass
 
     atexit.register(at_exit)
     awaited = [threading.main_thread(), *(thread for thread in threading.enumerate() if not thread.daemon)]

@@ -1,4 +1,4 @@
-"""Getting the agent into a job, and a link to it. docs/agent.md tells the whole story."""
+"""Getting the agent into a job, and a link to it. See docs/agent.md and docs/safety.md."""
 
 from opprofd.daemon.sources.trace.loading.checking import check
 from opprofd.daemon.sources.trace.loading.connecting import connect
