@@ -32,6 +32,8 @@ _HISTORY_SHARE = 0.2
 _MEMORY_SLACK_MB = 8
 _DISK_SLACK = 0.1
 """The history loses an eighth at a time."""
+_LOG_MB = 4
+"""What SQLite's log holds at most between two checkpoints."""
 
 
 def soak(days):
@@ -57,7 +59,7 @@ def soak(days):
         "daemon: threads": 2,
         "daemon: mappings": 16,
         "daemon: memory, MB": _MEMORY_SLACK_MB,
-        "daemon: disk, MB": _DISK_SLACK * seen["MB on disk at most"],
+        "daemon: disk, MB": _DISK_SLACK * seen["MB on disk at most"] + _LOG_MB,
     }
     require_flat(readings.trends(allowed))
     return seen
