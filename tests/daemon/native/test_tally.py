@@ -1,6 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from opprofd.analysis.frameworks import label_symbol
 from opprofd.analysis.frameworks.labels import Kind, Label
 from opprofd.analysis.frameworks.runtimes import BINDING, BYTECODE, COLLECTOR
 from opprofd.daemon.sources.native.tally import MOST_ROWS, Tally
@@ -22,6 +23,12 @@ def rows_of(*samples, tally=None):
 
 def test_self_time_goes_to_the_innermost_operator_and_total_time_to_each_once():
     assert rows_of(([GEMM, MM, LINEAR, MM, BYTECODE], 10)) == {"mm": (1, 10, 10), "linear": (0, 0, 10)}
+
+
+def test_opening_a_profilers_record_is_the_callers_time_as_the_profiler_has_it():
+    opening = label_symbol("_ZN3c1010Dispatcher17runRecordFunctionERN2at14RecordFunctionE", "libtorch_cpu.so")
+    rows = rows_of(([MKL, opening, MM, LINEAR, BYTECODE], 3), ([opening, LINEAR, BYTECODE], 4))
+    assert rows == {"linear": (1, 3, 3), "(python)": (1, 4, 4)}
 
 
 def test_python_and_collection_inside_an_operator_are_their_own_rows():

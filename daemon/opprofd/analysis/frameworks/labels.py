@@ -23,6 +23,8 @@ class Kind(IntEnum):
     """The innermost takes the self time, and each one on the stack the total time."""
     INTERRUPTION = auto()
     """Garbage collection or the wait for the GIL, which take the self time even inside an operator."""
+    PRELUDE = auto()
+    """A profiler opening its record of the operator just outside. That has not begun, by the profiler's count."""
     ROUTINE = auto()
     """A compute routine. Where there is no operator, the outermost stands in for one."""
     AREA = auto()

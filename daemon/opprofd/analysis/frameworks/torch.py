@@ -31,6 +31,8 @@ def label_symbol(symbol: str, file_name: str) -> Label | None:
         return Label(Kind.OPERATOR, "torch::autograd::AccumulateGrad")
     elif symbol.startswith("_ZN5torch8autograd6Engine"):
         return Label(Kind.AREA, AUTOGRAD)
+    elif symbol.startswith("_ZN3c1010Dispatcher17runRecordFunctionE"):
+        return Label(Kind.PRELUDE, "")
     return None
 
 

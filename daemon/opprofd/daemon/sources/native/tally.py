@@ -27,6 +27,10 @@ class Charge(NamedTuple):
 @lru_cache(maxsize=4096)
 def charge_of(stack: Stack, in_kernel: bool) -> Charge:
     kinds = [label.kind for label in stack.labels]
+    if Kind.PRELUDE in kinds and Kind.OPERATOR in kinds[(prelude := kinds.index(Kind.PRELUDE)) :]:
+        opened = kinds.index(Kind.OPERATOR, prelude)
+        labels = stack.labels[:prelude] + stack.labels[opened + 1 :]
+        return charge_of(Stack(labels, stack.whole), in_kernel)
     under_python = Kind.BYTECODE in kinds
     inner = stack.labels[: kinds.index(Kind.BYTECODE)] if under_python else stack.labels
     operators = frozenset(label.name for label in stack.labels if label.kind == Kind.OPERATOR)
