@@ -1,8 +1,11 @@
+from unittest import mock
+
 from hypothesis import given
 from hypothesis import strategies as st
 
 from opprofd.daemon.budget import TRAINER_PACES, WORKER_PACES, Budget
 from opprofd.daemon.recorder import Recorder
+from opprofd.daemon.sources.native import NativeSource
 from opprofd.daemon.sources.python_stacks import PythonSource
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER
@@ -34,6 +37,25 @@ def test_a_cheap_job_keeps_its_rates_and_a_dear_one_gets_them_back_when_it_ends(
     assert budget.pace(True).plan.python_hz < 10
     budget.forget("crowd")
     assert budget.pace(True) == TRAINER_PACES[0]
+
+
+def test_the_native_sampling_of_brief_workers_draws_on_the_reserve_too(start_job):
+    job = start_job("numpy_loop.py")
+    budget = Budget()
+
+    def native_status():
+        target = Target(job.pid)
+        target.process.role = ROLE_WORKER
+        recorder = Recorder(target, [NativeSource(target)], budget, None)
+        recorder.start()
+        return recorder.cut(Window(last=True), go_on=False).result().sources[0]
+
+    with mock.patch.object(budget, "spent_on_brief_worker") as spent:
+        sampled = native_status()
+    assert sampled.method and spent.call_args.args[0] == sampled.cost_cpu_ns / 1e9 > 0
+    budget.spent_on_brief_worker(60)
+    assert "CPU budget" in native_status().reason
+    job.finish()
 
 
 def test_once_brief_workers_have_used_the_reserve_a_new_one_goes_without_stacks(start_job):

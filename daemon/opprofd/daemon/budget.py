@@ -11,7 +11,7 @@ from opprofd.daemon.sources.base import Plan
 _ONE_TRAINER_CORES = 0.10
 _EXTRA_TRAINER_CORES = 0.04
 _MOST_CORES = 0.35
-# Starting py-spy costs the same at any rate, so workers that come and go draw on a reserve instead.
+# Starting to sample costs the same at any rate, so workers that come and go draw on a reserve instead.
 _RESERVE_CPU_S = 5.0
 _RESERVE_SHARE = 0.3
 

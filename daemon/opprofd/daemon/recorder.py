@@ -18,6 +18,7 @@ from opprofd.protos.v1.window_pb2 import Window
 
 _BRIEF_LIFE_NS = 10 * SECOND
 _PROBATION_NS = 2 * SECOND
+_SAMPLERS = ("python", "native")
 _RATE_REMEDY = "set --rate, or raise the daemon's --cpu-budget"
 _THRIFT = "half the rate on a long run, to save CPU"
 _TOO_MANY_WORKERS = OpprofdError(
@@ -47,7 +48,7 @@ class Recorder:
         self._stacks_cost_ns = 0
         if not (self._fixed or self._is_trainer or budget.affords_new_worker()):
             for guarded in self._sources:
-                if guarded.source.name == "python":
+                if guarded.source.name in _SAMPLERS:
                     guarded.hold(self._found_ns + _PROBATION_NS, _TOO_MANY_WORKERS)
 
     def start(self) -> Future[None]:
@@ -117,7 +118,7 @@ class Recorder:
     def _report_cost(self, window: Window, used: Plan) -> None:
         self._windows += 1
         self._stacks_cost_ns += sum(
-            status.cost_cpu_ns for status in window.sources if status.name == "python"
+            status.cost_cpu_ns for status in window.sources if status.name in _SAMPLERS
         )
         # Loading symbols is paid once, and tracing has a budget of its own.
         skipped = {"trace", "native"} if self._windows == 1 else {"trace"}
