@@ -17,7 +17,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from tests.fuzz.targets import TARGETS
+from tests.fuzz.catalogue import TARGETS
 from tests.fuzz.trial import accepts
 
 _ROOT = Path(__file__).parents[2]
@@ -32,7 +32,7 @@ def fuzz(name, folder, options):
         (folder / part).mkdir(parents=True, exist_ok=True)
     for part in ("counts", "current"):
         (folder / part).write_bytes(b"")
-    arguments = name, folder, options.seconds, options.seed, options.engine
+    arguments = TARGETS[name].read.__module__, name, folder, options.seconds, options.seed, options.engine
     with open(folder / "log", "wb") as log:
         try:
             subprocess.run(

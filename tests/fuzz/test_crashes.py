@@ -8,8 +8,8 @@ from opprofd.analysis.errors import OpprofdError, UsageError
 from opprofd.analysis.units import parse_duration, parse_share, parse_size
 from opprofd.protos.v1.window_pb2 import Window
 from tests.analysis import test_captures as captures
+from tests.fuzz.catalogue import TARGETS
 from tests.fuzz.mutating import SEPARATOR
-from tests.fuzz.targets import TARGETS
 from tests.fuzz.targets.recordings import window_seeds, with_windows
 from tests.fuzz.targets.showing import show
 from tests.fuzz.trial import accepts, capped

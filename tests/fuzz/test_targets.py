@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from tests.fuzz import trial
+from tests.fuzz.catalogue import TARGETS
 from tests.fuzz.mutating import mutants
-from tests.fuzz.targets import TARGETS
 from tests.fuzz.targets.base import Target
 from tests.fuzz.worker import Worker
 

@@ -1,9 +1,10 @@
-"""The process that fuzzes one target: `worker.py TARGET FOLDER SECONDS SEED ENGINE`.
+"""The process that fuzzes one target: `worker.py MODULE TARGET FOLDER SECONDS SEED ENGINE`.
 
 It goes on after a crash. It may also be killed by one, so it keeps its counts and its current input in files.
 """
 
 import contextlib
+import importlib
 import itertools
 import json
 import os
@@ -43,17 +44,18 @@ class Worker:
         os.pwrite(self._counts_file, json.dumps(self._counts).encode(), 0)
 
 
-def main(name, folder, seconds, seed, engine):
+def main(module, name, folder, seconds, seed, engine):
     folder, guided = Path(folder), engine == "atheris"
     if guided:
         import atheris
     with atheris.instrument_imports(include=["opprofd"]) if guided else contextlib.nullcontext():
-        import opprofd.analysis.loading_traces  # noqa: F401  (the product imports it late)
         from tests.fuzz.mutating import mutants
-        from tests.fuzz.targets import TARGETS
 
-    target = TARGETS[name]
-    seeds, worker = target.seeds(folder / "scratch"), Worker(target, folder)
+        # Instrumenting takes long, so only what this target needs is imported, some of it by its first input.
+        target = importlib.import_module(module).TARGETS[name]
+        seeds, worker = target.seeds(folder / "scratch"), Worker(target, folder)
+        target.read(seeds[0], folder / "scratch")
+
     if not guided:
         deadline = time.monotonic() + int(seconds)
         for data in itertools.takewhile(lambda _: time.monotonic() < deadline, mutants(target, seeds, seed)):
