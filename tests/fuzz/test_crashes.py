@@ -22,7 +22,9 @@ def test_a_long_number_is_refused_at_once(parse, text):
         parse(text, "--flag")
 
 
-@pytest.mark.parametrize("command", ["a{99999999999999999999}", "(" * 3000], ids=["repeats", "nesting"])
+@pytest.mark.parametrize(
+    "command", ["a{99999999999999999999}", "(" * 3000, "(?a)(?u)x"], ids=["repeats", "nesting", "flags"]
+)
 def test_a_rule_whose_pattern_overwhelms_the_compiler(command, tmp_path):
     rules = json.dumps({"rules": [{"name": "r", "command": command}]}).encode()
     with pytest.raises(UsageError, match="not a regular expression"):
@@ -46,6 +48,12 @@ def recording_with(fields, folder):
     """Protobuf merges messages that are joined."""
     parts = window_seeds(folder)[0].split(SEPARATOR)
     return with_windows([part + Window(**fields).SerializeToString() for part in parts], folder)
+
+
+def test_a_long_config_is_judged_in_time(tmp_path):
+    unknown_keys, same_ranks = {f"k{n}": 1 for n in range(70_000)}, {"rank": ",".join(["0-4095"] * 140_000)}
+    assert not accepts(TARGETS["config"], json.dumps(unknown_keys).encode(), tmp_path)
+    assert accepts(TARGETS["config"], json.dumps(same_ranks).encode(), tmp_path)
 
 
 def test_a_thread_id_below_zero(tmp_path):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from opprofd.analysis.errors import UsageError
 from opprofd.analysis.units import SECOND, parse_duration, parse_share
+from opprofd.analysis.windows import union
 from opprofd.protos.v1.service_pb2 import Settings
 from opprofd.protos.v1.tracing_pb2 import TraceSettings
 
@@ -88,13 +89,13 @@ def _add_tracing(settings: Settings, tracing: TraceSettings, asked: bool) -> Non
 
 def parse_ranks(text: str) -> list[int]:
     """From `0,3` or `0-7`."""
-    ranks: set[int] = set()
+    spans = []
     for item in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,6})(?:-(\d{1,6}))?\s*", item)
         if match is None or not 0 <= int(match[2] or match[1]) - int(match[1]) < 4096:
             raise UsageError(f"--rank: {text!r} is not a list of ranks", "write it like 0,3 or 0-7")
-        ranks.update(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return sorted(ranks)
+        spans.append((int(match[1]), int(match[2] or match[1]) + 1))
+    return [rank for start, end in union(spans) for rank in range(start, end)]
 
 
 def check_trace_steps(steps: int | None) -> None:

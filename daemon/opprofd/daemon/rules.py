@@ -110,7 +110,7 @@ def _rule(spec: _RuleSpec, policy: Policy) -> Rule:
             raise UsageError("it traces, which this daemon may not", "add --allow-trace")
     try:
         command = re.compile(spec.command) if spec.command else None
-    except (re.error, OverflowError, RecursionError) as error:
+    except (re.error, ValueError, OverflowError, RecursionError) as error:
         raise UsageError(
             f"its command is not a regular expression: {error}", "escape special characters"
         ) from None

@@ -55,9 +55,11 @@ def _read_keys(document: Value) -> dict[str, Any]:
                 given[key] = _READERS[key](value)
         except UsageError as fault:
             faults.append(fault)
+            if len(faults) == _MOST_FAULTS:
+                break
     if faults:
-        remedies = dict.fromkeys(fault.remedy for fault in faults[:_MOST_FAULTS] if fault.remedy)
-        raise UsageError("; ".join(fault.cause for fault in faults[:_MOST_FAULTS]), "; ".join(remedies))
+        remedies = dict.fromkeys(fault.remedy for fault in faults if fault.remedy)
+        raise UsageError("; ".join(fault.cause for fault in faults), "; ".join(remedies))
     return given
 
 
