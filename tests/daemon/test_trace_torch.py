@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from opprofd.analysis.report import build_report
 from opprofd.analysis.traces import Kind
 from opprofd.analysis.units import MS, SECOND
 from opprofd.daemon.sources.base import now_ns
@@ -73,6 +74,8 @@ def test_windows_by_request_and_by_time(start_job):
     steps = tracing.total.steps
     assert not tracing.total.HasField("traced") and not steps.traced.count
     assert steps.reader.min_ns >= 20 * MS and steps.reader.total_ns < steps.counted.total_ns
+    assert 0 < steps.cost_ns < steps.counted.total_ns
+    assert build_report([tracing.total]).cost.trace_share == steps.cost_ns / tracing.total.duration_ns
 
     with Tracing(job.pid, on_request=True) as tracing:
         tracing.until_steps()
@@ -95,6 +98,20 @@ def test_windows_by_request_and_by_time(start_job):
     (capture,) = tracing.captures
     assert capture.partial_reason == "profiling ended" and capture.steps >= 2
     job.finish()
+
+
+def test_steps_between_windows_are_counted_exactly_and_compile_nothing_of_ours(start_job):
+    job = start_job("counted_steps.py")
+    job.finish(silent=False)
+    steps_and_reads = {style: said(job, style)[0] for style in ("nested", "plain", "alternating", "compiled")}
+    assert steps_and_reads == {
+        "nested": [10, 0],
+        "plain": [10, 10],
+        "alternating": [10, 0],
+        "compiled": [10, 10],
+    }
+    (converted,) = said(job, "converted")
+    assert converted and not [file for file in converted if "/agent/" in file or "frozen opprofd" in file]
 
 
 def test_a_job_is_traced_in_the_steps_that_a_schedule_names(start_job):

@@ -25,7 +25,7 @@ class Block:
         """What was asked for and is left out."""
         self._options = options
         self._name = framework
-        self._steps = StepCounter()
+        self.steps = StepCounter()
         self._window: Window | None = None
         self._descriptors: Sequence[int] = ()
         self._error = TracingError("the block was not traced")
@@ -38,7 +38,7 @@ class Block:
             window.open(need_lines=False)
             self._window, self.caveat = window, window.recording.profiler.caveat
             window.start()
-            self._steps.begin()
+            self.steps.begin()
         except Exception as error:
             framework.unwatch()
             raise explain(error) from error
@@ -61,15 +61,15 @@ class Block:
 
     def ran(self, _framework: Framework, source: Hashable) -> None:
         window = self._window
-        if window and window.on_own_thread and not window.closed.is_set() and self._steps.ends_step(source):
-            window.recording.steps.append(self._steps.end(traced=True))
-            self._steps.begin()
+        if window and window.on_own_thread and not window.closed.is_set() and self.steps.ends_step(source):
+            window.recording.steps.append(self.steps.end(traced=True))
+            self.steps.begin()
 
     def reading(self) -> None:
         if self._window and self._window.own_lines:
             self._window.own_lines.enter_loader()
 
-    def read(self, duration_ns: int) -> None:
+    def read(self) -> None:
         if self._window and self._window.own_lines:
             self._window.own_lines.leave_loader()
 

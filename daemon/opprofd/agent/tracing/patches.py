@@ -53,7 +53,8 @@ class Patches:
     def wrap(self, owner: Any, name: str, before: Before | None = None, after: After | None = None) -> None:
         """Calls `before(args, kwargs)` and `after(what before gave, result)` around an attribute of `owner`.
 
-        Both must be guarded. An attribute that `owner` does not itself define is left alone.
+        Neither may raise or be compiled: see `guarded`.
+        An attribute that `owner` does not itself define is left alone.
         """
         stored = vars(owner).get(name)
         if stored is None or (id(owner), name) in self._replaced:

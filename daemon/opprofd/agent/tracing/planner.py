@@ -77,11 +77,19 @@ class Planner:
         window = self._window
         return None if window is None or window.closed.is_set() else window
 
+    @property
+    def quiet(self) -> bool:
+        return not self.plans and self.window is None
+
     def ran(self, framework: Framework, source: Hashable) -> None:
         if os.getpid() == self._pid and self._deciding.acquire(blocking=False):
             try:
+                began_ns, was_quiet, self.steps.shortcut = monotonic_ns(), self.quiet, None
                 if self.steps.ends_step(source):
                     self._boundary(framework)
+                    if was_quiet and self.quiet:
+                        self.steps.shortcut = source
+                        self.steps.spent_ns += monotonic_ns() - began_ns
             finally:
                 self._deciding.release()
 
@@ -90,11 +98,10 @@ class Planner:
         if window and window.own_lines:
             window.own_lines.enter_loader()
 
-    def read(self, duration_ns: int) -> None:
+    def read(self) -> None:
         window = self.window
         if window and window.own_lines:
             window.own_lines.leave_loader()
-        self.steps.add_reading(duration_ns)
 
     def give_way(self, reason: str) -> None:
         window = self.window
@@ -109,6 +116,7 @@ class Planner:
         """A user's schedule outlasts a pause, so it is not begun again when it is sent again."""
         if plan.warms_up or all(other.warms_up for other in self.plans):
             self.plans.append(plan)
+            self.steps.shortcut = None
 
     def wind_down(self, reason: str, patience_ns: int = _FINISH_STEP_NS) -> None:
         """Opens no more windows, and lets an open one finish its step if that is soon."""
@@ -130,6 +138,8 @@ class Planner:
 
     def tick(self, frameworks: list[Framework], imported_late: bool) -> None:
         now_ns, window = monotonic_ns(), self.window
+        if not self.quiet:  # a step that ended just as a plan came may have opened it again
+            self.steps.shortcut = None
         if window is not None:
             self._bound(window, now_ns)
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 import weakref
 from typing import Any
 
@@ -14,6 +15,7 @@ from .schedule import Schedule
 from .windows import Emit, failure
 
 _ROWS_IN_MESSAGE = 400
+_QUIET_MESSAGE_GAP_S = 0.3
 _CLOSE_WAIT_S = 1.0
 _DETACHED = "profiling ended"
 
@@ -30,6 +32,8 @@ class Session:
         self._watched: list[Framework] = []
         self._watching = self._pausing = self._imported_late = False
         self._waiting: str | None = None
+        self._sent_at = 0.0
+        self._reported_ns = 0
         _sessions.add(self)
 
     def handle(self, message: dict[str, Any]) -> None:
@@ -39,6 +43,7 @@ class Session:
                 options = Options(bool(message["memory"]), message["gpu"], bool(message["nsight"]))
                 self._planner = Planner(options, int(message["longest_step_ns"]), self._emit)
             self._planner.resume()
+            self._reported_ns = self._spent_ns(self._planner)
             self._watching, self._pausing = True, False
             self._watch_new_frameworks(self._planner)
         elif kind == "trace" and self._planner is not None:
@@ -67,7 +72,8 @@ class Session:
         for framework in self._watched:
             framework.refresh()
         planner.tick(self._watched, self._imported_late)
-        self._send_steps(planner)
+        if not planner.quiet or self._pausing or time.monotonic() > self._sent_at + _QUIET_MESSAGE_GAP_S:
+            self._send_steps(planner)
         self._say_why_waiting(planner)
         if self._pausing and planner.settled():
             self._unwatch()
@@ -114,7 +120,15 @@ class Session:
         unsent = planner.steps.rows
         while unsent:
             rows = [unsent.popleft() for _ in range(min(len(unsent), _ROWS_IN_MESSAGE))]
-            self._emit({"type": "steps", "rows": rows}, ())
+            reported_ns, self._reported_ns = self._reported_ns, self._spent_ns(planner)
+            cost_ns = max(self._reported_ns - reported_ns, 0)  # two threads may lose each other's additions
+            self._emit({"type": "steps", "rows": rows, "cost_ns": cost_ns}, ())
+            self._sent_at = time.monotonic()
+
+    @staticmethod
+    def _spent_ns(planner: Planner) -> int:
+        """This thread's CPU time counts too, since it holds the GIL for nearly all of it."""
+        return planner.steps.spent_ns + time.thread_time_ns()
 
     def _say_why_waiting(self, planner: Planner) -> None:
         waiting = "framework" if not self._watched else "step" if planner.steps.began_ns is None else ""

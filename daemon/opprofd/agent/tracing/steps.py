@@ -20,6 +20,10 @@ class StepCounter:
         self.latest_ns = 0
         self.thread: int | None = None
         self.began_ns: int | None = None
+        self.shortcut: Hashable = None
+        """The source whose runs need only be counted, for as long as no window is open or wanted."""
+        self.spent_ns = 0
+        """The job's time that went into counting, as far as a clock inside our hooks can tell."""
         self._lead: Hashable = None
         self._runs_without_lead: dict[Hashable, int] = {}
         self._runs_to_take_lead = 2
@@ -38,6 +42,19 @@ class StepCounter:
         self._runs_without_lead.clear()
         return True
 
+    def took_shortcut(self, source: Hashable, end_ns: int) -> bool:
+        """`end` and `begin` in one, if that is all there is to do. In a short step each further call shows."""
+        began_ns = self.began_ns
+        if source != self.shortcut or began_ns is None or get_ident() != self.thread:
+            return False
+        self.count += 1
+        self.latest_ns = end_ns - began_ns
+        self.rows.append((time_ns(), self.latest_ns, self._reader_ns, False))
+        self._reader_ns = self._reader_ns and 0
+        self.began_ns = began_ns = monotonic_ns()
+        self.spent_ns += began_ns - end_ns
+        return True
+
     def end(self, traced: bool) -> tuple[int, int]:
         """Gives the step's end and duration. The first to end began before we came, and does not count."""
         end_unix_ns = time_ns()
@@ -50,7 +67,7 @@ class StepCounter:
     def begin(self) -> None:
         """Called after the profiler has been switched, so that no step's time includes the stall."""
         self.thread = get_ident()
-        self._reader_ns = None if self._reader_ns is None else 0
+        self._reader_ns = self._reader_ns and 0
         self.began_ns = monotonic_ns()
 
     def add_reading(self, duration_ns: int) -> None:

@@ -134,13 +134,12 @@ def cost(windows: Sequence[Window], covered_ns: int) -> Cost:
     statuses = [status for window in windows for status in window.sources]
     pauses = [status.pauses for status in statuses if status.pauses.count]
     traced = [window for window in windows if window.traced.cost_ns]
+    lost_ns = [(window.traced.cost_ns + window.steps.cost_ns, window.duration_ns) for window in windows]
     return Cost(
         cpu=ratio(sum(status.cost_cpu_ns for status in statuses), covered_ns),
         pauses=sum(timing.count for timing in pauses),
         paused_ms=ms(sum(timing.total_ns for timing in pauses)),
         max_pause_ms=max((ms(timing.max_ns) for timing in pauses), default=None),
-        trace_share=max(
-            (ratio(window.traced.cost_ns, window.duration_ns) for window in traced), default=None
-        ),
+        trace_share=max((ratio(cost_ns, of_ns) for cost_ns, of_ns in lost_ns if cost_ns), default=None),
         trace_stall_ms=max((ms(window.traced.stall_ns) for window in traced), default=None),
     )

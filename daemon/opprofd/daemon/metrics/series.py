@@ -114,7 +114,7 @@ class Group:
                 self._count("step_seconds_total", total_ns / SECOND, method=method)
         if any(status.name == "trace" for status in window.sources):
             self._count("traced_windows_total", window.traced.captures)
-            self._count("trace_cost_seconds_total", window.traced.cost_ns / SECOND)
+            self._count("trace_cost_seconds_total", (window.traced.cost_ns + steps.cost_ns) / SECOND)
             self._count("trace_lost_records_total", sum(loss.count for loss in window.traced.losses))
         if window.host_figures.HasField("throttled_ns"):
             self._count("job_throttled_seconds_total", window.host_figures.throttled_ns / SECOND)

@@ -199,9 +199,12 @@ class Steps(google.protobuf.message.Message):
     ESTIMATED_MICROSTEPS_FIELD_NUMBER: builtins.int
     ESTIMATED_NS_FIELD_NUMBER: builtins.int
     STEP_SERIES_FIELD_NUMBER: builtins.int
+    COST_NS_FIELD_NUMBER: builtins.int
     estimated_microsteps: builtins.int
     """From the rhythm of the samples: this many steps would fit in estimated_ns."""
     estimated_ns: builtins.int
+    cost_ns: builtins.int
+    """The time that the job lost to the agent's counting. That of traced windows is in Traced."""
     @property
     def counted(self) -> opprofd.protos.v1.common_pb2.Timing:
         """Counted by the agent or read from a trace."""
@@ -225,9 +228,10 @@ class Steps(google.protobuf.message.Message):
         estimated_microsteps: builtins.int = ...,
         estimated_ns: builtins.int = ...,
         step_series: collections.abc.Iterable[global___Step] | None = ...,
+        cost_ns: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["counted", b"counted", "reader", b"reader", "traced", b"traced"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["counted", b"counted", "estimated_microsteps", b"estimated_microsteps", "estimated_ns", b"estimated_ns", "reader", b"reader", "step_series", b"step_series", "traced", b"traced"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cost_ns", b"cost_ns", "counted", b"counted", "estimated_microsteps", b"estimated_microsteps", "estimated_ns", b"estimated_ns", "reader", b"reader", "step_series", b"step_series", "traced", b"traced"]) -> None: ...
 
 global___Steps = Steps
 

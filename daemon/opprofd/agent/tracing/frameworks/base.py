@@ -7,9 +7,10 @@ from abc import ABC, abstractmethod
 from time import monotonic_ns
 from typing import Any, Callable, ClassVar, Hashable, NamedTuple, Protocol
 
-from ..guard import guarded
+from ..guard import guarded, uncompiled
 from ..patches import FAILED, Patches
 from ..profiler import Profiler
+from ..steps import StepCounter
 
 BACKWARD = "backward"
 """The source of steps in a job that has no optimizer."""
@@ -28,13 +29,15 @@ class Options(NamedTuple):
 class Listener(Protocol):
     """Called on the job's threads."""
 
+    steps: StepCounter
+
     def ran(self, framework: Framework, source: Hashable) -> None:
         """An optimizer, a program or a backward pass has returned, and the profiler may be switched."""
 
     def reading(self) -> None:
         """A data loader has been asked for a batch."""
 
-    def read(self, duration_ns: int) -> None:
+    def read(self) -> None:
         """A data loader has given a batch."""
 
     def give_way(self, reason: str) -> None:
@@ -96,19 +99,33 @@ class Framework(ABC):
         return guarded(function, self.listener.failed)
 
     def time_loader(self, iterator_class: type) -> None:
-        def before(*_: Any) -> int | None:
-            nested, self._thread.reading = getattr(self._thread, "reading", False), True
+        """Between windows these run unguarded, so they call nothing that could fail or be compiled."""
+        steps, thread = self.listener.steps, self._thread
+        reading, read = self.guarded(self.listener.reading), self.guarded(self.listener.read)
+
+        def before(_args: Any, _kwargs: Any) -> int | None:
+            called_ns = monotonic_ns()
+            nested, thread.reading = getattr(thread, "reading", False), True
             if nested:
                 return None
-            self.listener.reading()
-            return monotonic_ns()
+            if steps.shortcut is None:
+                reading()
+                return monotonic_ns()
+            began_ns = monotonic_ns()
+            steps.spent_ns += began_ns - called_ns
+            return began_ns
 
         def after(began_ns: int | None, _batch: Any) -> None:
             if began_ns is not None:
-                self._thread.reading = False
-                self.listener.read(monotonic_ns() - began_ns)
+                ended_ns, thread.reading = monotonic_ns(), False
+                steps.add_reading(ended_ns - began_ns)
+                if steps.shortcut is None:
+                    read()
+                else:
+                    steps.spent_ns += monotonic_ns() - ended_ns
 
-        self.patches.wrap(iterator_class, "__next__", self.guarded(before), self.guarded(after))
+        uncompiled(StepCounter.add_reading)
+        self.patches.wrap(iterator_class, "__next__", uncompiled(before), uncompiled(after))
 
     def watch_backward(self, owner: Any, marks_steps: Callable[[], bool]) -> None:
         def after(_token: None, result: Any) -> None:

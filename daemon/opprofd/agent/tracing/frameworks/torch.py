@@ -13,6 +13,7 @@ import sys
 import time
 import traceback
 import weakref
+from time import monotonic_ns
 from types import CodeType, FrameType
 from typing import Any, Callable, Iterator
 
@@ -46,6 +47,7 @@ class Torch(Framework):
         self._optimizers = sys.modules[self.needs]
         self._hook: Any = None
         self._has_optimizer = False
+        self._steps_from: CodeType | None = None
         self._steps_in_backward = False
 
     def watch(self) -> None:
@@ -53,12 +55,16 @@ class Torch(Framework):
             raise TracingError(f"PyTorch {self.module.__version__} is too old to trace", "use 2.0 or later")
         self._watch_users_profiler()
         self.time_loader(sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter)
-        stepped = self.guarded(self._stepped)
+        stepped, steps = self.guarded(self._stepped), self.listener.steps
 
         def hook(optimizer: Any, _args: Any, _kwargs: Any) -> None:
-            if self._hook is not None:
-                stepped(id(optimizer), sys._getframe(1))
+            now_ns, step = monotonic_ns(), sys._getframe(1)
+            # Called from the same code as before, it is neither inside another step nor in a backward pass.
+            as_before = getattr(step.f_back, "f_code", None) is self._steps_from
+            if self._hook is not None and not (as_before and steps.took_shortcut(id(optimizer), now_ns)):
+                stepped(id(optimizer), step)
 
+        uncompiled(type(steps).took_shortcut)
         uncompiled(hook)
         self._hook = self._change_hooks(lambda: self._optimizers.register_optimizer_step_post_hook(hook), 0)
         self.refresh()
@@ -107,6 +113,7 @@ class Torch(Framework):
                 return
             frame = frame.f_back
         if self.switchable():
+            self._steps_from = getattr(caller.f_back, "f_code", None)
             self.listener.ran(self, optimizer_id)
         elif self.module._C._current_graph_task_id() != _NO_GRAPH_TASK:
             self._steps_in_backward = True
@@ -176,6 +183,9 @@ class Kineto(Profiler):
         if self.gpu:  # `use_cuda` warns wherever it has been superseded, which was in 2.4
             modern = self._torch.__version__ >= "2.4"
             settings.update({"use_device": "cuda"} if modern else {"use_cuda": True})
+        config = getattr(getattr(self._torch._C, "_profiler", None), "_ExperimentalConfig", None)
+        if config is not None and hasattr(config, "trace_only"):  # spares a fifth of the stall
+            settings["experimental_config"] = config(trace_only=True)
         self._profile = type("profile", (base, self.Ours), {})(use_kineto=True, **settings)
         # When it first starts, it complains to no effect unless this is the thread that imported PyTorch.
         first, Kineto._has_run = not Kineto._has_run, True

@@ -1,13 +1,15 @@
-"""What a traced window cost the job, measured against its untraced steps."""
+"""What tracing costs the job: a window, measured against its untraced steps, and the counting in between."""
 
 from collections import deque
 from statistics import median
 
-from opprofd.daemon.sources.trace.messages import Capture
+from opprofd.analysis.units import SECOND
+from opprofd.daemon.sources.trace.messages import Capture, Steps
 
 _RECENT_STEPS = 32
 _FEWEST_BEFORE = 5
 _LASTING_SLOWDOWN = 1.05
+_TELLING_NS = SECOND
 
 
 class Costs:
@@ -16,6 +18,16 @@ class Costs:
         self._before_cupti: list[int] | None = None
         self._since_cupti = 0
         self._before_window: list[int] = []
+        self._counting_ns = self._counted_ns = 0
+
+    def add_counting(self, steps: Steps) -> None:
+        self._counting_ns += steps.cost_ns
+        self._counted_ns += sum(duration_ns for _, duration_ns, _, _ in steps.rows)
+
+    @property
+    def counting_share(self) -> float:
+        """Over the first moments it would be mostly the agent's start."""
+        return self._counting_ns / max(self._counted_ns, _TELLING_NS)
 
     def add_step(self, duration_ns: int, traced: bool) -> None:
         if not traced:

@@ -43,6 +43,7 @@ class Ledger:
 
     def add_steps(self, message: StepRows) -> None:
         steps, offset_ns = self.steps, now_ns() - time.time_ns()
+        steps.cost_ns = min(steps.cost_ns + message.cost_ns, _MAX_STEP_TOTAL_NS)
         for end_unix_ns, duration_ns, reader_ns, traced in message.rows:
             if max(steps.counted.total_ns, steps.reader.total_ns) > _MAX_STEP_TOTAL_NS:
                 return

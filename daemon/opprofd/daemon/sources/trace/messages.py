@@ -43,6 +43,8 @@ class Pause(_Message, frozen=True):
 class Steps(_Message, frozen=True):
     rows: Annotated[list[tuple[_UnixNs, _Ns, _Ns | None, bool]], msgspec.Meta(max_length=1000)]
     """Each step's end, its duration, its time in the loader, and whether it was traced."""
+    cost_ns: _Ns = 0
+    """What the agent has taken from the job since the last such message, windows aside."""
 
 
 class Waiting(_Message, frozen=True):

@@ -4,6 +4,7 @@ from opprofd.analysis.units import SECOND
 from opprofd.protos.v1.tracing_pb2 import TraceSettings
 
 DEFAULT_MAX_OVERHEAD = 0.02
+_LEAST_FOR_WINDOWS = 0.25
 _SHORTEST_GAP_NS = SECOND
 _FIRST_RETRY_NS = 2 * SECOND
 _LONGEST_RETRY_NS = 300 * SECOND
@@ -35,10 +36,11 @@ class Pacing:
             self._postpone(opened_ns + self._every_ns)
         self.charge(closed_ns, cost_ns)
 
-    def charge(self, closed_ns: int, cost_ns: int) -> None:
-        """For every window, also one that came to nothing."""
+    def charge(self, closed_ns: int, cost_ns: int, counting_share: float = 0) -> None:
+        """For every window, also one that came to nothing. Windows get the share that counting steps leaves."""
         if self._max_overhead is not None:
-            gap_ns = round(cost_ns / max(self._max_overhead, 1e-9))
+            share = max(self._max_overhead - counting_share, self._max_overhead * _LEAST_FOR_WINDOWS, 1e-9)
+            gap_ns = round(cost_ns / share)
             self._postpone(closed_ns + max(gap_ns, _SHORTEST_GAP_NS))
 
     def failed(self, now_ns: int) -> None:

@@ -179,6 +179,7 @@ class TraceSource(Source):
 
     def _add_steps(self, report: messages.Steps) -> None:
         self._ledger.add_steps(report)
+        self._costs.add_counting(report)
         if self._health.idle_since_ns is not None and not self.requests:
             # Work has begun, so do not wait for a retry.
             self._health.idle_since_ns, self.asked_before = None, self._shared.scheduled
@@ -243,7 +244,8 @@ class TraceSource(Source):
         with self._shared.changed:
             self._parsing -= 1
             self._ledger.cpu_ns += parsed.cpu_ns
-            self._shared.pacing.charge(times[1], self._costs.of(capture) + parsed.cpu_ns * has_work)
+            cost_ns = self._costs.of(capture) + parsed.cpu_ns * has_work
+            self._shared.pacing.charge(times[1], cost_ns, self._costs.counting_share)
             if has_work:
                 self._keep(window, capture, times, parsed.cpu_ns)
             elif parsed.cause:
