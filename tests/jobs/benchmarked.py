@@ -87,12 +87,14 @@ class Trainer:
         return perf_counter_ns() - began_ns
 
     def stop_profiler(self, export):
+        """The time to stop and export, and then to free the events, which it leaves to a later collection."""
         began_ns = perf_counter_ns()
         self._profiler.stop()
         if export:
             self._profiler.export_chrome_trace(os.path.join(os.environ["JOB_FOLDER"], "trace.json"))
-        self._profiler = None
-        return perf_counter_ns() - began_ns
+        exported_ns = perf_counter_ns()
+        self._profiler.profiler.kineto_results = None
+        return exported_ns - began_ns, perf_counter_ns() - exported_ns
 
     def pauses(self, duration_ns):
         """How long each turn of a loop that never waits took, of those in which the thread was put to sleep."""

@@ -71,6 +71,20 @@ class JobCosts:
         return ratio(pairs) if pairs else None
 
     @property
+    def shown_over_time(self):
+        if not (self._groups and self.spacing_ns):
+            return None
+        window_ns = statistics.fmean(group["shown_ns"] / len(group["ours"]) for group in self._groups)
+        between = statistics.fmean(record["shown_between"] for record in self._of("spacing"))
+        return between + window_ns / self.spacing_ns
+
+    @property
+    def tracing_alone(self):
+        """What the displayed cost stands for: it leaves out sampling by perf."""
+        sampling = self.slowdown("opprofd")
+        return self.with_trace.minus(sampling) if self.with_trace and sampling else None
+
+    @property
     def stall_over_torch(self):
         windows = [pair for group in self._groups for pair in zip(group["ours"], group["torch"], strict=True)]
         return ratio([(ours["stall_ns"], torch["stall_ns"]) for ours, torch in windows]) if windows else None

@@ -11,6 +11,7 @@ import threading
 from functools import partial
 from pathlib import Path
 
+from opprofd.analysis.merge import Totals
 from opprofd.client import make_settings
 from opprofd.protos.v1.service_pb2 import Settings
 from opprofd.protos.v1.tracing_pb2 import TraceSettings
@@ -36,6 +37,14 @@ class Attached:
 
     def statuses(self, name):
         return [status for window in self.windows for status in window.sources if status.name == name]
+
+    @property
+    def totals(self):
+        """A window for each process."""
+        totals = Totals()
+        for window in self.windows:
+            totals.add(window)
+        return totals.windows()
 
     @property
     def methods(self):

@@ -93,6 +93,7 @@ def _pauses(measurements):
 
 
 def _tracing(costs):
+    near = partial(within_factor, factor=1.5)
     for job, cost in costs.items():
         beside = [
             cost.spacing_ns and f"a window every {cost.spacing_ns / SECOND:.0f} s",
@@ -101,8 +102,14 @@ def _tracing(costs):
         ]
         yield _row(f"slowdown with --trace: {job}", cost.with_trace, _PERCENT, "≤ 2%", _limit(0.02), beside)
     for job, cost in costs.items():
-        measure, judge = f"a window's cost, displayed over true: {job}", partial(within_factor, factor=1.5)
-        yield _row(measure, cost.shown_over_true, _TIMES, "0.67× to 1.5×", judge)
+        measure = f"a window's cost, displayed over true: {job}"
+        yield _row(measure, cost.shown_over_true, _TIMES, "0.67× to 1.5×", near)
+    for job, cost in costs.items():
+        if cost.tracing_alone:
+            factor = cost.tracing_alone.times(1 / cost.shown_over_time)
+            beside = [f"displayed {cost.shown_over_time:.2%}", _beside("true", cost.tracing_alone)]
+            measure = f"tracing's cost over time, true over displayed: {job}"
+            yield _row(measure, factor, _TIMES, "0.67× to 1.5×", near, beside)
     for job, cost in costs.items():
         if cost.stall_over_torch:
             ours, torch = (cost.window(whose, "stall_ns").value / MS for whose in ("ours", "torch"))

@@ -3,7 +3,6 @@
 import statistics
 import time
 
-from opprofd.analysis.merge import Totals
 from opprofd.client import make_settings
 from opprofd.daemon.sources.trace.tracer import DEFAULT_STEPS
 from tests.benchmarks.overhead.profilers import ON_REQUEST, attached, opprofd
@@ -24,10 +23,7 @@ def pairs(client, twins, random):
         for _ in range(_PAIRS_IN_ATTACHMENT):
             for name in random.sample(list(take), 2):
                 found[name].append(take[name]())
-    totals = Totals()
-    for window in attachment.windows:
-        totals.add(window)
-    traced = [window.traced for window in totals.windows()]
+    traced = [window.traced for window in attachment.totals]
     reasons = {status.reason for status in attachment.statuses("trace")}
     assert all(each.captures == _PAIRS_IN_ATTACHMENT for each in traced), f"windows were lost: {reasons}"
     return {**found, "shown_ns": max(each.cost_ns for each in traced)}
@@ -70,18 +66,20 @@ def torch_window(twin):
         before = twin.train(_TURNS_BEFORE * twin.steps_in_turn)
         start_ns = max(twin.call("start_profiler"))
         rows = twin.train(DEFAULT_STEPS)
-        stall_ns = max(twin.call("stop_profiler", True))
+        stall_ns, freeing_ns = max(twin.call("stop_profiler", True))
         rows += twin.train(_TURNS_AFTER * twin.steps_in_turn)
-    return {"stall_ns": stall_ns, "cost_ns": start_ns + stall_ns + _excess_ns(rows, before)}
+    return {"stall_ns": stall_ns, "cost_ns": start_ns + stall_ns + freeing_ns + _excess_ns(rows, before)}
 
 
 def spacing(client, twin):
-    """The time from one window's end to the next one's, under a plain --trace."""
-    with attached(client, twin, make_settings(trace=True)):
+    """The time from one window's end to the next one's, under a plain --trace, and the cost shown between."""
+    with attached(client, twin, make_settings(trace=True)) as attachment:
         _through_window(twin)
         began_ns = time.monotonic_ns()
         _through_window(twin)
-        return {"spacing_ns": time.monotonic_ns() - began_ns}
+        spacing_ns = time.monotonic_ns() - began_ns
+    counting = max(window.steps.cost_ns / window.duration_ns for window in attachment.totals)
+    return {"spacing_ns": spacing_ns, "shown_between": counting}
 
 
 def first_and_detach(client, twins, seconds, random):
