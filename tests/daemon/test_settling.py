@@ -22,9 +22,9 @@ from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
 from opprofd.protos.v1.service_pb2 import AttachRequest
 from opprofd.protos.v1.window_pb2 import Window
 from tests.support.jobs import PATIENCE_S, wait_until
-from tests.support.scripted_loops import healthy, plain, sample, steps
+from tests.support.scripted_loops import healthy, loading, plain, sample, steps
 
-FULL, HALF = Plan(50, 100), Plan(25, 50)
+FULL, HALF, FLOOR = Plan(50, 100), Plan(25, 50), Plan(20, 50)
 
 
 def costing(**percents):
@@ -37,17 +37,23 @@ def costing(**percents):
 @pytest.mark.parametrize(
     ("window", "used", "least", "plan"),
     [
-        (costing(python=1.2, native=0.8), FULL, LeastRates(), FULL),
-        (costing(python=1.2, native=0.8, host=0.5), FULL, LeastRates(), Plan(25, 100)),
-        (costing(python=30, native=0.8), FULL, LeastRates(), HALF),
+        (costing(python=1.1, native=0.8), FULL, LeastRates(), FULL),
+        (costing(python=1.1, native=0.8, host=0.5), FULL, LeastRates(), Plan(25, 100)),
+        (costing(python=30, native=0.8), FULL, LeastRates(), FLOOR),
+        (costing(python=30, native=0.8), FULL, LeastRates(python_hz=22), HALF),
         (costing(python=30, native=0.8), FULL, LeastRates(python_hz=30), Plan(50, 50)),
-        (costing(python=30, native=0.8), FULL, LeastRates(native_hz=60), Plan(25, 100)),
+        (costing(python=30, native=0.8), FULL, LeastRates(native_hz=60), Plan(20, 100)),
         (costing(python=1.3, native=0.4), HALF, LeastRates(), HALF),
         (costing(python=0.5, native=0.1), HALF, LeastRates(), FULL),
     ],
 )
-def test_a_rate_is_halved_only_if_it_is_too_dear_and_not_needed(window, used, least, plan):
+def test_a_rate_is_lowered_only_if_it_is_too_dear_and_not_needed(window, used, least, plan):
     assert thrifty_plan(window, used, least) == plan
+
+
+def test_ranks_share_the_cost_that_is_not_their_own():
+    window = costing(python=2.2, native=0.4)
+    assert [thrifty_plan(window, HALF, LeastRates(), trainers) for trainers in (1, 8)] == [FLOOR, HALF]
 
 
 @pytest.mark.parametrize("step_ms", [100, 170, 300, 1000])
@@ -56,6 +62,12 @@ def test_steps_are_still_timed_once_settled_and_settling_is_no_slowdown(step_ms,
     windows = sample(healthy(step_ms), 70, perf=perf, settles=True)
     assert step_summary(merge(windows[-6:])).mean_ms == pytest.approx(step_ms, rel=0.1)
     assert not diagnose(windows).findings
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_step_with_one_brief_part_keeps_the_rate_that_it_needs(seed):
+    windows = sample([loading(320), *healthy(80)], 70, seed=seed, settles=True)
+    assert step_summary(merge(windows[-9:])).mean_ms == pytest.approx(400, rel=0.1)
 
 
 @pytest.mark.parametrize("step_ms", [10, 100, 400])
@@ -74,7 +86,7 @@ def test_what_the_user_waits_for_or_has_set_is_left_alone(flags):
 def test_a_real_attachment_settles_without_a_gap_and_quickens_for_a_watcher(start_job, monkeypatch):
     monkeypatch.setattr(schedule, "INTERVAL_NS", 400 * MS)
     monkeypatch.setattr(attachment, "BRISK_NS", SECOND)
-    monkeypatch.setattr(thrift, "SOURCES_CORES", 0)
+    monkeypatch.setattr(thrift, "PROCESS_CORES", 0)
     job, messages, windows = start_job("numpy_loop.py"), queue.SimpleQueue(), []
     node = Node("n1", ANYONE, Budget(1), LatestEvents(), Audit())
     node.sinks.append(messages.put)
@@ -89,7 +101,7 @@ def test_a_real_attachment_settles_without_a_gap_and_quickens_for_a_watcher(star
 
     node.attach(AttachRequest(pids=[job.pid]), "test")
     try:
-        assert "half the rate" in wait_until(lambda: next_has(25, 3), "a settled window").reason
+        assert "a lower rate" in wait_until(lambda: next_has(20, 3), "a settled window").reason
         wait_until(lambda: node.quicken("") or next_has(50, 1), "the full pace")
     finally:
         node.stop()

@@ -83,10 +83,15 @@ def longest_period(in_arc: bytes) -> float | None:
     return _solve(fewest, share) if fewest > 0 else None
 
 
+def brief_share(cycles: Sequence[Cycle]) -> float:
+    """Of the arc, or of the rest if that is shorter."""
+    share = sum(cycle.inside for cycle in cycles) / sum(cycle.length for cycle in cycles)
+    return min(share, 1 - share)
+
+
 def is_rough(cycles: Sequence[Cycle], length: float) -> bool:
     """Whether one part is so brief that the count of cycles rests on a guess at how many were missed."""
-    share = sum(cycle.inside for cycle in cycles) / sum(cycle.length for cycle in cycles)
-    brief = min(share, 1 - share)
+    brief = brief_share(cycles)
     return brief < _LEAST_SHARE and math.exp(-length * brief) > _LARGEST_ERROR**2 * len(cycles)
 
 

@@ -12,7 +12,7 @@ from opprofd.analysis.findings.activity import Activity, classify
 from opprofd.analysis.loop_arc import Arc, Seen, candidate_arcs
 from opprofd.analysis.pass_rhythm import gaps_in_steps, may_be_alias
 from opprofd.analysis.report.steps import MICROSTEPS
-from opprofd.analysis.rhythm import Cycle, allows_period, cycles_of, is_rough, period
+from opprofd.analysis.rhythm import Cycle, allows_period, brief_share, cycles_of, is_rough, period
 from opprofd.analysis.stacks import Stack, decode_stacks
 from opprofd.analysis.units import SECOND
 from opprofd.protos.v1.common_pb2 import ROLE_LAUNCHER, ROLE_WORKER
@@ -44,10 +44,12 @@ _EXACT_SAMPLES = 25
 _AGREEING = 1.5
 _SECOND_BACKWARD = 0.1  # of the backward samples
 _FRAGMENTED = 0.02  # of the time, throttled: it then stands still in the middle of passes
-# With fewer samples in a step the estimate is absent or rough: from the order alone, and from timed passes.
-_NEEDED_STACKS = 6
-_NEEDED_NATIVE_SAMPLES = 10
+# With fewer samples the estimate is absent or rough: stacks in the briefer part of a step, where the order
+# alone counts, and else stacks and native samples in a whole step.
+_NEEDED_IN_BRIEF_PART = 3.3
+_NEEDED_TIMED = (2.4, 10)
 _LASTING_CHANGE = 0.75
+_SAME_RATE = 0.9
 
 
 class LeastRates(NamedTuple):
@@ -69,6 +71,7 @@ class StepEstimator:
 
     def __init__(self) -> None:
         self.least_rates = LeastRates()
+        self._rate = self._untimed_step_hz = 0.0
         self._reset()
 
     def _reset(self) -> None:
@@ -89,6 +92,7 @@ class StepEstimator:
         if abs(python.series_start_unix_ns - self._series_end_unix_ns) > _LARGEST_GAP_NS:
             self._reset()
         self._series_end_unix_ns = python.series_start_unix_ns + python.series_duration_ns
+        self._follow_rate(window)
         older = len(self._series)
         self._append(window)
         self._passes.extend(window.native.backward_series)
@@ -103,16 +107,28 @@ class StepEstimator:
         timed = not waiting and self._credit_passes(window, rhythm, counts)
         if not timed and len(rhythm.cycles) >= least_cycles:
             self._credit(window, rhythm, older, _BURST_STEP_SAMPLES / (1 - waiting + 1e-9) if waiting else 0)
-        if window.steps.estimated_ns:
-            self._note_needs(window.steps, timed)
+        if window.steps.estimated_ns and (timed or rhythm.cycles):
+            self._note_needs(window.steps, rhythm, timed)
         if window.steps.estimated_ns and self._passes:
             self._credited_pass_ns = self._passes[-1].start_ns
         recent = rhythm.cycles[-_KEPT_CYCLES].start if len(rhythm.cycles) > _KEPT_CYCLES else 0
         self._forget(max(recent, len(self._series) - _KEPT_SAMPLES))
 
-    def _note_needs(self, steps: Steps, timed: bool) -> None:
+    def _follow_rate(self, window: Window) -> None:
+        """Cycles that were sampled at another rate would give a wrong count of those that go unseen."""
+        expected = sum(status.expected for status in window.sources if status.name == "python")
+        earlier, self._rate = self._rate, expected * SECOND / max(window.duration_ns, 1)
+        lower, higher = sorted((earlier, self._rate))
+        if lower < _SAME_RATE * higher and lower < _EXACT_SAMPLES * self._untimed_step_hz:
+            self._forget(len(self._series) - 1)
+
+    def _note_needs(self, steps: Steps, rhythm: _Rhythm, timed: bool) -> None:
         step_hz = steps.estimated_microsteps / MICROSTEPS * SECOND / steps.estimated_ns
-        needed = (0, _NEEDED_NATIVE_SAMPLES * step_hz) if timed else (_NEEDED_STACKS * step_hz, 0)
+        self._untimed_step_hz = 0 if timed else step_hz
+        if timed:
+            needed = [samples * step_hz for samples in _NEEDED_TIMED]
+        else:
+            needed = [_NEEDED_IN_BRIEF_PART / brief_share(rhythm.cycles) * step_hz, 0]
         # The estimate's own noise must not make a rate flutter.
         self.least_rates = LeastRates(
             *(

@@ -68,12 +68,15 @@ class Budget:
         self._reserve_full_at_s = 0.0
 
     @property
+    def trainers(self) -> int:
+        return sum(spender.is_trainer for spender in list(self._spenders.values()))
+
+    @property
     def cores(self) -> float:
         """Unless it was set, the budget grows with the number of trainers."""
         if self._cores is not None:
             return self._cores
-        trainers = sum(spender.is_trainer for spender in list(self._spenders.values()))
-        return min(_ONE_TRAINER_CORES + _EXTRA_TRAINER_CORES * max(trainers - 1, 0), _MOST_CORES)
+        return min(_ONE_TRAINER_CORES + _EXTRA_TRAINER_CORES * max(self.trainers - 1, 0), _MOST_CORES)
 
     def spent(
         self, who: Hashable, cores: float, *, is_trainer: bool = False, pace: Pace | None = None

@@ -20,7 +20,7 @@ _BRIEF_LIFE_NS = 10 * SECOND
 _PROBATION_NS = 2 * SECOND
 _SAMPLERS = ("python", "native")
 _RATE_REMEDY = "set --rate, or raise the daemon's --cpu-budget"
-_THRIFT = "half the rate on a long run, to save CPU"
+_THRIFT = "a lower rate on a long run, to save CPU"
 _TOO_MANY_WORKERS = OpprofdError(
     "workers start so often that some of the brief ones are left out, to fit the CPU budget", _RATE_REMEDY
 )
@@ -113,7 +113,7 @@ class Recorder:
             self._steps.update(window)
         if not self._fixed:
             _note_lower_rates(window, allowed, used)
-            self._thrifty = thrifty_plan(window, used, self._steps.least_rates)
+            self._thrifty = thrifty_plan(window, used, self._steps.least_rates, self._budget.trainers)
 
     def _report_cost(self, window: Window, used: Plan) -> None:
         self._windows += 1
