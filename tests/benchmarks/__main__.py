@@ -19,7 +19,7 @@ def parse():
     parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
     add = parser.add_argument
     add("--minutes", type=float, default=21, help="what the rounds do not need goes to more pairs")
-    add("--rounds", type=int, default=3, help="each starts every job anew; an interval takes at least 2")
+    add("--rounds", type=int, default=3, help="each starts every job anew")
     add("--rows", nargs="+", choices=ROWS, default=ROWS)
     add("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     add("--seed", type=int, default=0)

@@ -2,6 +2,8 @@
 
 import math
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -10,6 +12,7 @@ from tests.benchmarks.overhead.costs import JobCosts
 from tests.benchmarks.overhead.estimates import HOLDS, INCONCLUSIVE, MISSED, Interval
 from tests.benchmarks.overhead.measurements import Measurements
 from tests.benchmarks.overhead.table import markdown
+from tests.support.jobs import JOBS
 
 TRIALS = 600
 
@@ -103,5 +106,6 @@ def test_runs_combine_even_if_one_was_killed_as_it_wrote(tmp_path):
     killed.write_text(killed.read_text()[:-10])
     Measurements([killed]).add("failure", measuring="windows", job="tiny", cause="the job ended")
     add_crossovers(Measurements([other]), 0)
-    table = markdown(Measurements([killed, other]))
+    command = [sys.executable, "-m", "tests.benchmarks", "--show", killed, other]
+    table = subprocess.run(command, cwd=JOBS.parents[1], capture_output=True, text=True, check=True).stdout
     assert "(1100 pairs)" in table and "- windows, tiny: the job ended" in table

@@ -30,7 +30,7 @@ _CLOSELY = {
     "windows": {"trace"},
 }
 _OF_OTHER_COMMANDS = {
-    "footprint": partial(footprint.figures, starts=1, steady_s=10),
+    "footprint": partial(footprint.figures, starts=1, steady_s=24),
     "operators": partial(operators.figures, seconds=2),
 }
 
@@ -40,15 +40,17 @@ class Run:
         self._rows, self._measurements, self._random = set(rows), measurements, random
         self._jobs = jobs if self._rows - _OF_OTHER_COMMANDS.keys() else []
         self._close = [name for name, needed_by in _CLOSELY.items() if needed_by & self._rows]
+        self._close += ["opprofd"] * ("sampling" in self._rows)  # twice as often: its target is the tightest
         self._queues = {job: self._shuffled_again_and_again() for job in jobs}
 
     def carry_out(self, seconds, rounds):
         deadline = time.monotonic() + seconds
-        for number in range(rounds):
-            round_ends = deadline - (deadline - time.monotonic()) * (1 - 1 / (rounds - number))
+        for _ in range(1 if self._jobs else rounds):  # they take minutes, which the pairs need more
             for name, figures in _OF_OTHER_COMMANDS.items():
                 if name in self._rows:
                     self._record(name, None, figures)
+        for number in range(rounds):
+            round_ends = deadline - (deadline - time.monotonic()) * (1 - 1 / (rounds - number))
             for done, job in enumerate(self._jobs):
                 visit_ends = time.monotonic() + (round_ends - time.monotonic()) / (len(self._jobs) - done)
                 with cores.on(cores.PROFILER), Client() as client, twins.started(job) as copies:

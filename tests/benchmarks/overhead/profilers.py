@@ -11,8 +11,7 @@ import threading
 from functools import partial
 from pathlib import Path
 
-from opprofd.analysis.merge import Totals
-from opprofd.client import make_settings
+from opprofd.client import Collector, make_settings
 from opprofd.protos.v1.service_pb2 import Settings
 from opprofd.protos.v1.tracing_pb2 import TraceSettings
 from tests.benchmarks.overhead.twins import train_until
@@ -41,10 +40,10 @@ class Attached:
     @property
     def totals(self):
         """A window for each process."""
-        totals = Totals()
+        collector = Collector()
         for window in self.windows:
-            totals.add(window)
-        return totals.windows()
+            collector.add_window(window)
+        return collector.totals.windows()
 
     @property
     def methods(self):

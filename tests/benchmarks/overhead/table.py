@@ -1,16 +1,19 @@
 """The Markdown table. A row whose figure was not measured is left out."""
 
 import math
+import statistics
 from functools import partial
 
 from opprofd.analysis.units import MS, SECOND
+from tests.benchmarks import operators
 from tests.benchmarks.overhead import estimates
 from tests.benchmarks.overhead.costs import JobCosts, detach_slowdown
 from tests.benchmarks.overhead.estimates import HOLDS, MISSED, at_most, no_slower, within_factor
 from tests.benchmarks.overhead.twins import JOBS
 
 _PEERS = ("py-spy --nonblocking", "Austin", "py-spy", "py-spy --native", "torch.profiler always on")
-_PERCENT, _TIMES, _MS, _PLAIN = "{:+.2%}", "{:.2f}×", "{:.2f} ms", "{:.3f}"
+_PERCENT, _TIMES, _MS = "{:+.2%}", "{:.2f}×", "{:.2f} ms"
+_RUNS_FOR_AN_INTERVAL = 3
 
 
 def markdown(measurements):
@@ -135,29 +138,38 @@ def _detaching(costs, measurements):
         yield _row("slowdown after detach, less the control's", excess, _PERCENT, target, judge, beside)
 
 
+def _steady_row(measure, values, form, limit, beside=()):
+    """For figures that hardly depend on the machine's speed of the moment, one run is worth a verdict."""
+    target, figure = f"≤ {form.format(limit)}", estimates.mean(values)
+    if len(values) >= _RUNS_FOR_AN_INTERVAL:
+        return _row(measure, figure, form, target, _limit(limit), beside)
+    verdict = f"{HOLDS if max(values) <= limit else MISSED}, with no interval"
+    return measure, ", ".join(map(form.format, values)), target, verdict, "; ".join(beside)
+
+
 def _footprint(records):
-    for job in records[0]["jobs"] if records else ():
-        cores = estimates.mean([record["jobs"][job]["cores"] for record in records])
-        yield _row(f"our CPU for one process, of a core: {job}", cores, "{:.2%}", "≤ 3%", _limit(0.03))
-    if records:
-        start = estimates.mean([record["help"]["ratio"] for record in records])
-        yield _row("opprofd --help over a bare Python start", start, "{:.1f}×", "≤ 15×", _limit(15))
-        heavy = sorted({name for record in records for name in record["help"]["heavy_imports"]})
-        yield (
-            "grpc or numpy in --help",
-            ", ".join(heavy) or "neither",
-            "neither",
-            MISSED if heavy else HOLDS,
-            "",
+    if not records:
+        return
+    for job in records[0]["jobs"]:
+        settled, brisk = (
+            [record["jobs"][job][key] for record in records] for key in ("cores", "brisk_cores")
         )
+        beside = [f"in its first seconds {statistics.fmean(brisk):.1%}"]
+        yield _steady_row(
+            f"our CPU for one process once settled, of a core: {job}", settled, "{:.1%}", 0.03, beside
+        )
+    ratios = [record["help"]["ratio"] for record in records]
+    yield _steady_row("opprofd --help over a bare Python start", ratios, "{:.1f}×", 15)
+    heavy = sorted({name for record in records for name in record["help"]["heavy_imports"]})
+    yield "grpc or numpy in --help", ", ".join(heavy) or "neither", "neither", MISSED if heavy else HOLDS, ""
 
 
 def _operators(records):
-    for name, title, form, limit, target in (
-        ("unwind_us", "unwinding a sample", "{:.0f} µs", 100, "≤ 100 µs"),
-        ("error_transformer", "operator error, heavy operators", _PLAIN, 0.06, "≤ 0.06"),
-        ("error_tiny", "operator error, tiny operators", _PLAIN, 0.12, "≤ 0.12"),
+    for name, title, form in (
+        ("unwind_us", "unwinding a sample", "{:.0f} µs"),
+        ("error_transformer", "operator error, heavy operators", "{:.3f}"),
+        ("error_tiny", "operator error, tiny operators", "{:.3f}"),
     ):
         for method in ("perf", "ptrace"):
             if values := [record[method][name] for record in records if method in record]:
-                yield _row(f"{title}, by {method}", estimates.mean(values), form, target, _limit(limit))
+                yield _steady_row(f"{title}, by {method}", values, form, operators.TARGETS[name])
