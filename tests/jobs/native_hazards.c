@@ -5,6 +5,7 @@
 #include <linux/io_uring.h>
 #include <stdio.h>
 #include <sys/epoll.h>
+#include <sys/mman.h>
 #include <sys/sendfile.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -38,6 +39,15 @@ int count_interruptions(int times, long rounds) {
     }
     close(poller), close(pair[0]), close(pair[1]);
     return failures;
+}
+
+/* Spends nearly all of its time in page faults. It is named so as to get a row. */
+void cblas_sscal(long pages) {
+    volatile char *memory = mmap(NULL, pages * 4096, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    for (long page = 0; page < pages; page++) {
+        memory[page * 4096] = 1;
+    }
+    munmap((void *)memory, pages * 4096);
 }
 
 /* Each of these waits for minutes, unless a stop makes it fail. */

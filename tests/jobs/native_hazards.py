@@ -117,6 +117,11 @@ def replaced_again_and_again(library):
     spin(library)
 
 
+def faults(library):
+    while harness.running():
+        library.cblas_sscal(256)
+
+
 def long_wait(library):
     library[f"wait_in_{sys.argv[3]}"]()
     harness.say("returned")

@@ -42,7 +42,7 @@ def test_a_thread_that_is_stopped_inside_a_wait_goes_back_into_it(start_job, haz
         pytest.skip(f"needs {call}")
     wait_until(lambda: process.status() == psutil.STATUS_SLEEPING, "the wait")
     stop_once = (
-        "from standalone import ptrace; ptrace.interrupt({0}, {0})\nwhile not ptrace.release_one(): pass"
+        "from standalone.ptrace import *; seize({0}); interrupt({0}, {0})\nwhile not release_one(): pass"
     )
     folder = Path(native.__file__).parent
     subprocess.run([sys.executable, "-c", stop_once.format(job.pid)], cwd=folder, check=True)

@@ -99,6 +99,16 @@ def test_kernel_time_that_unprivileged_perf_drops_gets_a_row(start_as_nobody, ob
 
 
 @pytest.mark.privileged
+def test_page_faults_that_unprivileged_perf_drops_go_to_the_code_that_caused_them(
+    start_as_nobody, observe, hazards
+):
+    job = start_as_nobody("native_hazards.py", "faults", hazards)
+    rows = observe(job.pid, {"cblas_sscal": 1e9}, "nobody")["rows"]
+    assert rows["cblas_sscal"] > 0.6 * sum(rows.values())
+    job.finish()
+
+
+@pytest.mark.privileged
 def test_rings_shrink_to_fit_a_low_memlock_limit(start_as_nobody, observe, hazards):
     job = start_as_nobody("native_hazards.py", "three_threads", hazards)
     seen = observe(job.pid, {"(in libhazards)": 1e9}, "nobody", "no-memlock")

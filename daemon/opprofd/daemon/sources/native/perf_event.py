@@ -21,7 +21,7 @@ SMALLEST_RING = 64 << 10
 
 _SYS_PERF_EVENT_OPEN = 298
 _PERF_TYPE_SOFTWARE = 1
-_PERF_COUNT_SW_TASK_CLOCK = 1
+PERF_COUNT_SW_TASK_CLOCK, PERF_COUNT_SW_PAGE_FAULTS = 1, 2
 _PERF_SAMPLE_TIME = 1 << 2
 _PERF_SAMPLE_REGS_USER = 1 << 12
 _PERF_SAMPLE_STACK_USER = 1 << 13
@@ -67,9 +67,11 @@ class NoRingError(Exception):
 
 
 class Setup(NamedTuple):
-    period_ns: int = 1 << 40  # as good as never
+    period: int = 1 << 40  # as good as never
+    """Nanoseconds, or faults."""
     with_kernel: bool = False
     stack_bytes: int = USUAL_STACK_BYTES
+    event: int = PERF_COUNT_SW_TASK_CLOCK
 
 
 def may_sample_kernel(tid: int) -> bool:
@@ -86,8 +88,8 @@ def _open_event(tid: int, setup: Setup) -> int:
     attr = _PerfEventAttr(
         type=_PERF_TYPE_SOFTWARE,
         size=ctypes.sizeof(_PerfEventAttr),
-        config=_PERF_COUNT_SW_TASK_CLOCK,
-        sample_period=setup.period_ns,
+        config=setup.event,
+        sample_period=setup.period,
         sample_type=_PERF_SAMPLE_TIME | _PERF_SAMPLE_REGS_USER | _PERF_SAMPLE_STACK_USER,
         flags=0 if setup.with_kernel else _EXCLUDE_KERNEL | _EXCLUDE_HV,
         sample_regs_user=_PERF_REGS_BP_SP_IP,
@@ -115,13 +117,13 @@ class Ring:
         # The kernel reads the tail at any moment, so it has to be written in one store.
         self._words = memoryview(self._map).cast("Q")
 
-    def cpu_ns(self) -> int:
-        """The thread's CPU time since the event was opened, in the kernel too."""
+    def count(self) -> int:
+        """Since the event was opened. CPU time counts in the kernel too, whether or not that is sampled."""
         return int.from_bytes(os.read(self.fd, _U64.size), "little")
 
     def set_period(self, period_ns: int) -> None:
         fcntl.ioctl(self.fd, _PERF_EVENT_IOC_PERIOD, _U64.pack(period_ns))
-        self.setup = self.setup._replace(period_ns=period_ns)
+        self.setup = self.setup._replace(period=period_ns)
 
     def is_full(self) -> bool:
         needed = _LOST.size + _SAMPLE.size + self.setup.stack_bytes + _U64.size

@@ -66,7 +66,7 @@ class PerfSampler(Served):
                 self._reopen(tid)
             else:
                 thread.drain()
-                thread.ring.set_period(setup.period_ns)
+                thread.ring.set_period(setup.period)
 
     def serve(self) -> None:
         ended = {fd for fd, _ in self._hangups.poll(0)}
@@ -94,6 +94,8 @@ class PerfSampler(Served):
             self._hidden_ns += thread.settle()
             if now_ns - thread.active_ns > _IDLE_NS:
                 self._release(tid)
+            else:
+                thread.follow_faults_if_needed()
         if self._hidden_ns > _TOLERABLY_HIDDEN * max(self._sink.tally.total_ns, _TELLING_NS):
             self._sink.quality.problem = self._sink.quality.problem or KERNEL_HIDDEN
         self._sink.quality.cost_ns += self.cost_ns
@@ -138,8 +140,9 @@ class PerfSampler(Served):
         return Setup(period_ns, self._with_kernel, self._reach.stack_bytes)
 
     def _watch(self, tid: int, busy_threads: int) -> None:
-        ring = RING_MEMORY.open(tid, self._setup(), busy_threads)
-        self._watched[tid] = PerfThread(ring, self._sink, self._reach)
+        setup = self._setup()
+        ring = RING_MEMORY.open(tid, setup, RING_MEMORY.size_for(setup, busy_threads))
+        self._watched[tid] = PerfThread(tid, ring, self._sink, self._reach)
         self._hangups.register(ring.fd, 0)
         PUMP.watch(ring.fd, self)
 
@@ -153,7 +156,7 @@ class PerfSampler(Served):
         self._close_ring(tid)
 
     def _close_ring(self, tid: int) -> None:
-        ring = self._watched.pop(tid).ring
-        PUMP.unwatch(ring.fd)
-        self._hangups.unregister(ring.fd)
-        RING_MEMORY.close(ring)
+        thread = self._watched.pop(tid)
+        PUMP.unwatch(thread.ring.fd)
+        self._hangups.unregister(thread.ring.fd)
+        thread.close()

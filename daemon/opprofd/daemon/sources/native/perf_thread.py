@@ -1,28 +1,35 @@
 """One thread that perf samples: from the records in its ring to the tally."""
 
+import contextlib
 import time
 
 from opprofd.analysis.frameworks.labels import KERNEL
 from opprofd.daemon.sources.native.backward_passes import BackwardPasses
-from opprofd.daemon.sources.native.perf_event import Ring
+from opprofd.daemon.sources.native.page_faults import PageFaults
+from opprofd.daemon.sources.native.perf_event import NoRingError, Ring
+from opprofd.daemon.sources.native.ring_memory import RING_MEMORY
 from opprofd.daemon.sources.native.sampler import Sink
 from opprofd.daemon.sources.native.stack_reach import StackReach
 from opprofd.daemon.sources.native.unwind import unwind
 
+_TOLERABLY_HIDDEN = 0.05
+
 
 class PerfThread:
-    def __init__(self, ring: Ring, sink: Sink, reach: StackReach) -> None:
+    def __init__(self, tid: int, ring: Ring, sink: Sink, reach: StackReach) -> None:
         self.ring = ring
         self.active_ns = time.monotonic_ns()
+        self._tid = tid
         self._sink = sink
         self._reach = reach
         self._passes = BackwardPasses(sink.tally.passes)
-        self._cpu_ns = 0
+        self._faults: PageFaults | None = None
+        self._cpu_ns = self._hidden_ns = 0
         self._unseen_ns = 0
         """CPU time that no sample has come for."""
 
     def drain(self) -> None:
-        space, tally, period_ns = self._sink.space, self._sink.tally, self.ring.setup.period_ns
+        space, tally, period_ns = self._sink.space, self._sink.tally, self.ring.setup.period
         for snapshot, in_kernel, time_ns in self.ring.drain():
             stack = unwind(space, snapshot)
             self._passes.add(stack, time_ns, period_ns)
@@ -32,10 +39,12 @@ class PerfThread:
         lost = self.ring.take_lost()
         self._sink.quality.dropped += lost
         self._unseen_ns -= lost * period_ns
+        if self._faults is not None:
+            self._faults.drain()
 
     def settle(self) -> int:
-        """Accounts for the thread's time so far. Returns how much of it perf kept from us, in the kernel."""
-        used_ns = self.ring.cpu_ns() - self._cpu_ns
+        """Accounts for the thread's time so far. Returns how much was in the kernel, for no known reason."""
+        used_ns = self.ring.count() - self._cpu_ns
         self._cpu_ns += used_ns
         self._unseen_ns += used_ns
         if used_ns:
@@ -45,7 +54,22 @@ class PerfThread:
         self.drain()
         if self.ring.setup.with_kernel or was_full or self._unseen_ns < 0:
             return 0
-        hidden_ns = self._unseen_ns - self._unseen_ns % self.ring.setup.period_ns
+        hidden_ns = self._unseen_ns - self._unseen_ns % self.ring.setup.period
         self._unseen_ns -= hidden_ns
+        self._hidden_ns += hidden_ns
+        if self._faults is not None:
+            hidden_ns -= self._faults.explain(hidden_ns)
         self._sink.tally.add_time(KERNEL, hidden_ns)
         return hidden_ns
+
+    def follow_faults_if_needed(self) -> None:
+        """Only then, since counting them makes each fault a little slower."""
+        is_needed = self._hidden_ns > _TOLERABLY_HIDDEN * self._cpu_ns + self.ring.setup.period
+        if is_needed and self._faults is None and RING_MEMORY.has_plenty():
+            with contextlib.suppress(NoRingError, OSError):
+                self._faults = PageFaults(self._tid, self.ring, self._sink)
+
+    def close(self) -> None:
+        RING_MEMORY.close(self.ring)
+        if self._faults is not None:
+            self._faults.close()

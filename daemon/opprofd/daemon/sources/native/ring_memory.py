@@ -21,20 +21,18 @@ class RingMemory:
         self.largest = _LARGEST_RING
 
     def size_for(self, setup: Setup, busy_threads: int) -> int:
-        wanted = min(
-            setup.stack_bytes * _RING_HOLDS_NS // setup.period_ns, _BYTES_PER_PROCESS // busy_threads
-        )
+        wanted = min(setup.stack_bytes * _RING_HOLDS_NS // setup.period, _BYTES_PER_PROCESS // busy_threads)
         return min(max(1 << (wanted - 1).bit_length(), _USUAL_SMALLEST_RING), self.largest)
 
     def has_spare_descriptors(self) -> bool:
         """A ring takes two, and half of all are left to the rest of the daemon."""
         return 4 * self.rings < resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
-    def open(self, tid: int, setup: Setup, busy_threads: int) -> Ring:
+    def has_plenty(self) -> bool:
+        return self.largest == _LARGEST_RING and self.has_spare_descriptors()
+
+    def open(self, tid: int, setup: Setup, size: int) -> Ring:
         """Raises NoRingError if there is no room until the other rings have shrunk to `largest`."""
-        if not self.rings:
-            self.largest = _LARGEST_RING
-        size = self.size_for(setup, busy_threads)
         while True:
             try:
                 ring = Ring(tid, setup, size)
@@ -50,6 +48,8 @@ class RingMemory:
     def close(self, ring: Ring) -> None:
         ring.close()
         self.rings -= 1
+        if not self.rings:
+            self.largest = _LARGEST_RING
 
 
 RING_MEMORY = RingMemory()

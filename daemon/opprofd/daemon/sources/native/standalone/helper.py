@@ -91,6 +91,9 @@ class Helper:
 
     def _visit(self, process: Process, now_ns: int) -> None:
         self._release_stopped()
+        for tid, (thread, _) in self._stopping.items():  # an exec can swallow the request
+            if thread.process is process:
+                ptrace.interrupt(tid, process.threads.pid)
         if now_ns > process.noted_ns + _COST_NOTE_NS:
             self._send(process, Note(process.key))
         for tid, thread in process.due_threads(now_ns):
@@ -104,12 +107,13 @@ class Helper:
             return
         deadline_ns, began_ns = time.monotonic_ns() + _STOP_WAIT_NS, _awake_ns()
         try:
-            ptrace.interrupt(tid, thread.process.threads.pid)
+            ptrace.seize(tid)
         except OSError as error:
             if thread.process.threads.is_running(tid):  # otherwise it was only ending
                 thread.pay()
                 self._send(thread.process, Note(thread.process.key, errno=error.errno or 0))
             return
+        ptrace.interrupt(tid, thread.process.threads.pid)
         self._stopping[tid] = thread, began_ns
         while tid in self._stopping and (left_ns := deadline_ns - time.monotonic_ns()) > 0:
             self._wait(left_ns)

@@ -93,14 +93,17 @@ _local = _IoVec(ctypes.addressof(_stack), STACK_BYTES)
 _remote = _IoVec(0, STACK_BYTES)
 
 
-def interrupt(tid: int, pid: int) -> None:
-    """Asks the thread to stop. Raises OSError if it may not be traced, or is being traced already."""
+def seize(tid: int) -> None:
+    """Raises OSError if the thread may not be traced, or is being traced already."""
     _ptrace(_PTRACE_SEIZE, tid)
-    # Seizing waits for an exec to finish, and by then the thread that called it has the process's id.
+
+
+def interrupt(tid: int, pid: int) -> None:
+    """Asks a seized thread to stop. One that has called exec meanwhile has the process's id."""
     for its_id in (tid, pid):
-        with contextlib.suppress(ProcessLookupError):  # if it has ended, that is reported instead
-            return _ptrace(_PTRACE_INTERRUPT, its_id)
-    return None
+        with contextlib.suppress(OSError):  # if it has ended, that is reported instead
+            _ptrace(_PTRACE_INTERRUPT, its_id)
+            return
 
 
 def release_one() -> tuple[int, Copy | None] | None:
