@@ -91,7 +91,7 @@ def test_another_users_job_is_refused_with_the_remedy(start_job, observe):
 @pytest.mark.privileged
 def test_kernel_time_that_unprivileged_perf_drops_gets_a_row(start_as_nobody, observe):
     job = start_as_nobody("named_operators.py", "system_call")
-    seen = observe(job.pid, {"(kernel)": 5e8}, "nobody")
+    seen = observe(job.pid, {"(kernel)": 6e8}, "nobody")
     assert seen["method"] == "perf" and "kernel" in seen["check_detail"]
     assert seen["rows"]["(kernel)"] > 0.6 * sum(seen["rows"].values())
     assert any("unprivileged perf" in reason for reason in seen["reasons"])

@@ -40,7 +40,7 @@ def _outlook(pid: int) -> tuple[SourceState.ValueType, Problem]:
     except (OSError, NoRingError) as error:
         barrier = barriers.perf_barrier(error)
     else:
-        kernel_note = "" if with_kernel else "; time in the kernel is one row, not split by operator"
+        kernel_note = "" if with_kernel else "; time in the kernel, but for page faults, is one row"
         return SOURCE_STATE_OK, Problem(f"operators by perf, without stopping the job{kernel_note}")
     if barriers.is_traced(proc) or not _may_open(proc / "mem"):  # it takes the same permission as ptrace
         refusal = barriers.ptrace_refusal(proc)

@@ -42,11 +42,13 @@ class PerfSampler(Served):
         self._with_kernel = may_sample_kernel(threads.pid)
         self._watched: dict[int, PerfThread] = {}
         self._reach = StackReach(sink)
-        self._hidden_ns = 0
+        self._hidden_ns = self._total_ns = 0
+        self._hides_much = False
         self._hangups = select.poll()
         self._began_ns = time.monotonic_ns()
         self._calm_since_ns = self._began_ns - _LOOKS_PER_CALM * LONGEST_REST_NS
         self._may_look_ns = 0
+        RING_MEMORY.forget_old_shortage()
         PUMP.add(self)
         try:
             self._watch(threads.pid, 1)
@@ -96,10 +98,14 @@ class PerfSampler(Served):
                 self._release(tid)
             else:
                 thread.follow_faults_if_needed()
-        if self._hidden_ns > _TOLERABLY_HIDDEN * max(self._sink.tally.total_ns, _TELLING_NS):
+        self._total_ns += self._sink.tally.total_ns
+        if self._total_ns >= _TELLING_NS:
+            self._hides_much = self._hidden_ns > _TOLERABLY_HIDDEN * self._total_ns
+            self._hidden_ns = self._total_ns = 0
+        if self._hides_much:
             self._sink.quality.problem = self._sink.quality.problem or KERNEL_HIDDEN
         self._sink.quality.cost_ns += self.cost_ns
-        self._hidden_ns = self.cost_ns = 0
+        self.cost_ns = 0
 
     def close(self) -> None:
         PUMP.remove(self)

@@ -20,6 +20,10 @@ class RingMemory:
         self.rings = 0
         self.largest = _LARGEST_RING
 
+    def forget_old_shortage(self) -> None:
+        if not self.rings:
+            self.largest = _LARGEST_RING
+
     def size_for(self, setup: Setup, busy_threads: int) -> int:
         wanted = min(setup.stack_bytes * _RING_HOLDS_NS // setup.period, _BYTES_PER_PROCESS // busy_threads)
         return min(max(1 << (wanted - 1).bit_length(), _USUAL_SMALLEST_RING), self.largest)
@@ -48,8 +52,6 @@ class RingMemory:
     def close(self, ring: Ring) -> None:
         ring.close()
         self.rings -= 1
-        if not self.rings:
-            self.largest = _LARGEST_RING
 
 
 RING_MEMORY = RingMemory()

@@ -91,7 +91,7 @@ class Helper:
 
     def _visit(self, process: Process, now_ns: int) -> None:
         self._release_stopped()
-        for tid, (thread, _) in self._stopping.items():  # an exec can swallow the request
+        for tid, (thread, _) in self._stopping.items():  # exec cancels the request, in zap_other_threads
             if thread.process is process:
                 ptrace.interrupt(tid, process.threads.pid)
         if now_ns > process.noted_ns + _COST_NOTE_NS:
