@@ -5,7 +5,7 @@ import statistics
 import time
 from unittest import mock
 
-from opprofd.daemon.sources.native import check, perf_thread, ptrace_sampler
+from opprofd.daemon.sources.native import check, perf_sampler, perf_thread, ptrace_sampler
 from opprofd.daemon.sources.native.ptrace_sampler import PtraceSampler
 from opprofd.daemon.sources.native.unwind import unwind
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
@@ -106,7 +106,11 @@ def main():
     parser.add_argument("--samples", type=int, default=5000, help="for each distance")
     parser.add_argument("--seconds", type=float, default=6, help="for each cost")
     parser.add_argument("--models", nargs="*", choices=MODELS, default=["transformer", "tiny"])
-    for method, found in figures(**vars(parser.parse_args())).items():
+    parser.add_argument("--hide-kernel", action="store_true", help="use perf as it is without privilege")
+    options = vars(parser.parse_args())
+    if options.pop("hide_kernel"):
+        mock.patch.object(perf_sampler, "may_sample_kernel", return_value=False).start()
+    for method, found in figures(**options).items():
         for name, figure in found.items():
             target = TARGETS.get(name)
             verdict = (

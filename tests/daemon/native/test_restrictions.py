@@ -8,10 +8,11 @@ import shlex
 import pytest
 
 from opprofd.daemon.sources.native import check
+from opprofd.daemon.sources.native.barriers import is_traced
 from opprofd.daemon.sources.native.standalone.threads import has_schedstat
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK
 from tests.support.jobs import PATIENCE_S
-from tests.support.native import METHODS, Sampling, need_method
+from tests.support.native import METHODS, Sampling, helpers_of, need_method
 from tests.support.needs import need_python, need_root, need_tool
 
 NOBODY = 65534
@@ -60,6 +61,16 @@ def test_where_perf_is_barred_ptrace_takes_over_and_says_so(start_job, observe):
 
     seen = observe(job.pid, {"numpy.matmul": 1}, "bar-perf", "bar-ptrace")
     assert seen["state"] == SOURCE_STATE_OFF and "ptrace" in seen["reason"] and seen["remedy"]
+    job.finish()
+
+
+def test_our_own_helper_is_not_taken_for_a_debugger(start_job, tmp_path):
+    job = start_job("numpy_loop.py")
+    with Sampling(job.pid, "ptrace") as sampling:
+        sampling.take(1)
+        for tracer, is_debugger in (helpers_of(os.getpid())[-1].pid, False), (job.pid, True), (0, False):
+            (tmp_path / "status").write_text(f"Name:\tpython\nTracerPid:\t{tracer}\n")
+            assert is_traced(tmp_path) == is_debugger
     job.finish()
 
 

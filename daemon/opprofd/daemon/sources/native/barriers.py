@@ -7,6 +7,7 @@ import re
 import sys
 from pathlib import Path
 
+from opprofd.daemon.sources.native.ptrace_helper import is_helper
 from opprofd.daemon.sources.native.sampler import Problem
 
 _STRICTEST_USABLE_PARANOIA = 2
@@ -53,10 +54,12 @@ def ptrace_refusal(proc: Path) -> Problem:
 
 
 def is_traced(proc: Path) -> bool:
+    """By anything but a helper of opprofd's, which lets go at once."""
     try:
-        return re.search(rb"^TracerPid:\s*[1-9]", (proc / "status").read_bytes(), re.MULTILINE) is not None
+        tracer = re.search(rb"^TracerPid:\s*([1-9]\d*)", (proc / "status").read_bytes(), re.MULTILINE)
     except OSError:
         return False
+    return tracer is not None and not is_helper(int(tracer[1]))
 
 
 def pausing(barrier: Problem) -> Problem:

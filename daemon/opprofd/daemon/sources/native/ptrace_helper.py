@@ -13,6 +13,13 @@ from opprofd.daemon.sources.native.standalone.protocol import ORDER, NoteRing, n
 _COMMAND = ("-E", "-S", "-m", "standalone.helper")
 
 
+def is_helper(pid: int) -> bool:
+    try:
+        return "\0".join(_COMMAND).encode() in Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return False
+
+
 class PtraceHelper:
     def __init__(self) -> None:
         with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
