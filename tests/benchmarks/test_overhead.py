@@ -108,4 +108,4 @@ def test_runs_combine_even_if_one_was_killed_as_it_wrote(tmp_path):
     add_crossovers(Measurements([other]), 0)
     command = [sys.executable, "-m", "tests.benchmarks", "--show", killed, other]
     table = subprocess.run(command, cwd=JOBS.parents[1], capture_output=True, text=True, check=True).stdout
-    assert "(1100 pairs)" in table and "- windows, tiny: the job ended" in table
+    assert "(1100 pairs)" in table and "Not measured: windows, tiny: the job ended" in table

@@ -99,6 +99,7 @@ class Trainer:
     def pauses(self, duration_ns):
         """How long each turn of a loop that never waits took, of those in which the thread was put to sleep."""
         square, product = torch.randn(64, 64), torch.empty(64, 64)
+        torch.mm(square, square, out=product)  # the first may wait for its code to be read from disk
         found, before_ns, slept = [], perf_counter_ns(), _times_slept()
         deadline_ns = before_ns + duration_ns
         earlier_ns = before_ns  # a pause between the count and the clock is counted one turn late

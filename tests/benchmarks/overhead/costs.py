@@ -11,6 +11,11 @@ def _factor(turns):
     return sum(turns["on_ns"]) / sum(turns["off_ns"])
 
 
+def median_factor(turns):
+    """Blind to rare stalls, be they the machine's or the profiler's."""
+    return statistics.median(on / off for on, off in zip(turns["on_ns"], turns["off_ns"], strict=True))
+
+
 def _mean(values):
     return mean(values) if values else None
 
@@ -24,15 +29,16 @@ class JobCosts:
         self._of = lambda kind, **wanted: measurements.of(kind, job=job, **wanted)
         self._groups = self._of("windows")
 
-    def slowdown(self, profiler):
+    def slowdown(self, profiler, factor=_factor):
         """Against the twin, plus what both twins lost to the profiler's use of the other core."""
-        busy = max(0, self.neighbour.value) if self.neighbour else 0
+        neighbour = _mean([factor(record) - 1 for record in self._of("neighbour")])
+        busy = max(0, neighbour.value) if neighbour else 0
         slowdowns = []
         for record in self._of("slowdown", profiler=profiler):
             sides = record["sides"]
             seconds = sum(sum(side["on_ns"]) + sum(side["off_ns"]) for side in sides) / SECOND
             cores = min(1, sum(side["cpu_s"] for side in sides) / seconds)
-            slowdowns.append(math.sqrt(math.prod(map(_factor, sides))) - 1 + busy * cores)
+            slowdowns.append(math.sqrt(math.prod(map(factor, sides))) - 1 + busy * cores)
         return _mean(slowdowns)
 
     def pairs(self, profiler):

@@ -1,19 +1,21 @@
 """The Markdown table. A row whose figure was not measured is left out."""
 
 import math
+import os
 import statistics
 from functools import partial
 
 from opprofd.analysis.units import MS, SECOND
 from tests.benchmarks import operators
 from tests.benchmarks.overhead import estimates
-from tests.benchmarks.overhead.costs import JobCosts, detach_slowdown
+from tests.benchmarks.overhead.costs import JobCosts, detach_slowdown, median_factor
 from tests.benchmarks.overhead.estimates import HOLDS, MISSED, at_most, no_slower, within_factor
 from tests.benchmarks.overhead.twins import JOBS
 
 _PEERS = ("py-spy --nonblocking", "Austin", "py-spy", "py-spy --native", "torch.profiler always on")
 _PERCENT, _TIMES, _MS = "{:+.2%}", "{:.2f}×", "{:.2f} ms"
 _RUNS_FOR_AN_INTERVAL = 3
+_BUSY_LOAD = 2  # for each core
 
 
 def markdown(measurements):
@@ -29,10 +31,15 @@ def markdown(measurements):
         *_operators(measurements.of("operators")),
     ]
     lines = [f"| {' | '.join(row)} |" for row in rows if row]
-    failures = [
-        f"- {each['measuring']}, {each['job']}: {each['cause']}" for each in measurements.of("failure")
-    ]
-    return "\n".join(lines + (["", "Measurements that failed:", "", *failures] if failures else []))
+    return "\n\n".join(["\n".join(lines), *_warnings(measurements)])
+
+
+def _warnings(measurements):
+    loads = [record["load"] for record in measurements.of("neighbour") if "load" in record]
+    if max(loads, default=0) > _BUSY_LOAD * os.cpu_count():
+        yield f"The machine was busy, with a load of up to {max(loads):.0f}: do not trust these figures."
+    for failure in measurements.of("failure"):
+        yield f"Not measured: {failure['measuring']}, {failure['job'] or 'any job'}: {failure['cause']}"
 
 
 def _show(figure, form):
@@ -64,7 +71,8 @@ def _limit(limit):
 
 def _sampling(costs):
     for job, cost in costs.items():
-        others = [_beside(name, cost.slowdown(name)) for name in ("opprofd by ptrace", *_PEERS)]
+        others = [_beside("in the median turn", cost.slowdown("opprofd", median_factor))]
+        others += [_beside(name, cost.slowdown(name)) for name in ("opprofd by ptrace", *_PEERS)]
         measure = f"slowdown, default sampling: {job} ({cost.pairs('opprofd')} pairs)"
         yield _row(measure, cost.slowdown("opprofd"), _PERCENT, "≤ 1%", _limit(0.01), others)
     for job, cost in costs.items():
@@ -72,8 +80,9 @@ def _sampling(costs):
         yield _row(f"the same, less py-spy --nonblocking's: {job}", excess, _PERCENT, "≤ 0", _limit(0))
     for job, cost in costs.items():
         busy = _beside("a busy process on the other core", cost.neighbour)
+        median = _beside("in the median turn", cost.slowdown("control", median_factor))
         measure = f"control, off against off: {job} ({cost.pairs('control')} pairs)"
-        yield _row(measure, cost.slowdown("control"), _PERCENT, beside=[busy])
+        yield _row(measure, cost.slowdown("control"), _PERCENT, beside=[median, busy])
 
 
 def _pauses(measurements):
