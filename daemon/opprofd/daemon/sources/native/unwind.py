@@ -139,10 +139,11 @@ def _candidates(
     is_near = first <= frame < min(first + _SEARCH_WORDS, len(words) - 1)
     if is_near and (site := space.site_after_call(words[frame + 1])):  # XLA's code keeps a frame pointer
         yield frame + 1, site, words[frame] - base
-    size = _SEARCH_WORDS
+    size, bp_is_usable = _SEARCH_WORDS, -_LARGEST_FRAME < bp < len(words) * _WORD + _LARGEST_FRAME
     while first < len(words):
         for index in space.code_pointers(words[first : first + size]):
-            if site := space.site_after_call(words[first + index]):
+            site = space.site_after_call(words[first + index])
+            if site and (bp_is_usable or site[0] != FROM_BP):
                 yield first + index, site, bp
         first, size = first + size, 2 * size
 
