@@ -25,7 +25,7 @@ from tests.support.cli import Served, opprofd_json
 from tests.support.jobs import Job
 
 RANKS, WORKERS_EACH, SUBSCRIBERS, NODES = 8, 4, 100, 128
-SETTLE_S, MEASURE_S = 30, 40
+SETTLE_S, MEASURE_S = 36, 60
 
 
 class CountingRelay:
@@ -68,7 +68,8 @@ async def measure_node(daemon, credentials, recording):
     elapsed = time.monotonic() - began
     cores, wire = (tree_cpu_s(process) - cpu_s) / elapsed, (relay.received - wire) / elapsed / RANKS
     for task in tasks:
-        task.cancel()
+        if not task.cancel():
+            print(f"a subscriber ended early: {task.exception()!r}")
     await asyncio.gather(*tasks, return_exceptions=True)
 
     recording.add(windows)
