@@ -48,7 +48,7 @@ _FRAGMENTED = 0.02  # of the time, throttled: it then stands still in the middle
 # alone counts, and else stacks and native samples in a whole step.
 _NEEDED_IN_BRIEF_PART = 3.3
 _NEEDED_TIMED = (2.4, 10)
-_LASTING_CHANGE = 0.75
+_REMEMBERED_NEEDS = 8  # windows, so that a noisy estimate does not make a rate flutter
 _SAME_RATE = 0.9
 
 
@@ -71,6 +71,7 @@ class StepEstimator:
 
     def __init__(self) -> None:
         self.least_rates = LeastRates()
+        self._needs: deque[list[float]] = deque(maxlen=_REMEMBERED_NEEDS)
         self._rate = self._untimed_step_hz = 0.0
         self._reset()
 
@@ -129,13 +130,8 @@ class StepEstimator:
             needed = [samples * step_hz for samples in _NEEDED_TIMED]
         else:
             needed = [_NEEDED_IN_BRIEF_PART / brief_share(rhythm.cycles) * step_hz, 0]
-        # The estimate's own noise must not make a rate flutter.
-        self.least_rates = LeastRates(
-            *(
-                now if now < _LASTING_CHANGE * earlier else max(now, earlier)
-                for now, earlier in zip(needed, self.least_rates, strict=True)
-            )
-        )
+        self._needs.append(needed)
+        self.least_rates = LeastRates(*map(max, zip(*self._needs, strict=True)))
 
     def _append(self, window: Window) -> None:
         python = window.python
