@@ -93,7 +93,7 @@ class Trainer:
         if export:
             self._profiler.export_chrome_trace(os.path.join(os.environ["JOB_FOLDER"], "trace.json"))
         exported_ns = perf_counter_ns()
-        self._profiler.profiler.kineto_results = None
+        self._profiler.profiler = None
         return exported_ns - began_ns, perf_counter_ns() - exported_ns
 
     def pauses(self, duration_ns):
