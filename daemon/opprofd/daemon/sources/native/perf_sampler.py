@@ -96,8 +96,6 @@ class PerfSampler(Served):
             self._hidden_ns += thread.settle()
             if now_ns - thread.active_ns > _IDLE_NS:
                 self._release(tid)
-            else:
-                thread.follow_faults_if_needed()
         self._total_ns += self._sink.tally.total_ns
         if self._total_ns >= _TELLING_NS:
             self._hides_much = self._hidden_ns > _TOLERABLY_HIDDEN * self._total_ns

@@ -1,15 +1,15 @@
 """One thread that perf samples: from the records in its ring to the tally."""
 
-import contextlib
 import time
 
 from opprofd.analysis.frameworks.labels import KERNEL
 from opprofd.daemon.sources.native.backward_passes import BackwardPasses
 from opprofd.daemon.sources.native.page_faults import PageFaults
-from opprofd.daemon.sources.native.perf_event import NoRingError, Ring
+from opprofd.daemon.sources.native.perf_event import Ring
 from opprofd.daemon.sources.native.ring_memory import RING_MEMORY
 from opprofd.daemon.sources.native.sampler import Sink
 from opprofd.daemon.sources.native.stack_reach import StackReach
+from opprofd.daemon.sources.native.tally import Charge
 from opprofd.daemon.sources.native.unwind import unwind
 
 _TOLERABLY_HIDDEN = 0.05
@@ -58,16 +58,11 @@ class PerfThread:
         self._unseen_ns -= hidden_ns
         self._hidden_ns += hidden_ns
         if self._faults is not None:
-            hidden_ns -= self._faults.explain(hidden_ns)
-        self._sink.tally.add_time(KERNEL, hidden_ns)
+            hidden_ns -= self._faults.explain(hidden_ns, used_ns)
+        elif self._hidden_ns > _TOLERABLY_HIDDEN * self._cpu_ns + self.ring.setup.period:
+            self._faults = PageFaults(self._tid, self.ring, self._sink)
+        self._sink.tally.add_time(Charge(KERNEL), hidden_ns)
         return hidden_ns
-
-    def follow_faults_if_needed(self) -> None:
-        """Only then, since counting them makes each fault a little slower."""
-        is_needed = self._hidden_ns > _TOLERABLY_HIDDEN * self._cpu_ns + self.ring.setup.period
-        if is_needed and self._faults is None and RING_MEMORY.has_plenty():
-            with contextlib.suppress(NoRingError, OSError):
-                self._faults = PageFaults(self._tid, self.ring, self._sink)
 
     def close(self) -> None:
         RING_MEMORY.close(self.ring)

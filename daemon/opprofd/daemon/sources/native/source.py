@@ -14,6 +14,7 @@ from opprofd.daemon.sources.native.ptrace_sampler import PtraceSampler
 from opprofd.daemon.sources.native.pump import PUMP
 from opprofd.daemon.sources.native.sampler import Problem, Quality, Sampler, Sink
 from opprofd.daemon.sources.native.standalone.threads import Threads
+from opprofd.daemon.sources.native.tally import Charge
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK
 
@@ -119,7 +120,7 @@ class NativeSource(Source):
     def _write(self, draft: Draft, sink: Sink, method: str) -> None:
         tally, quality = sink.tally, sink.quality
         unsampled_ns = self._take_unsampled_ns(tally.total_ns)
-        tally.add_time(UNSAMPLED, unsampled_ns)
+        tally.add_time(Charge(UNSAMPLED), unsampled_ns)
         if unsampled_ns > max(_TOLERABLY_UNSAMPLED * tally.total_ns, self._period_ns):
             sink.missed_at_ns = time.monotonic_ns()
         problem = quality.problem or _problem_in(sink, self._target.alive())

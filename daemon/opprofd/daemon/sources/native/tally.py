@@ -79,10 +79,10 @@ class Tally:
         self.unnamed += not charge.named
         return charge.named
 
-    def add_time(self, row: str, ns: int) -> None:
+    def add_time(self, charge: Charge, ns: int) -> None:
         """Time that no sample stands for."""
         if ns > 0:
-            self._ns[Charge(row)] += ns
+            self._ns[charge] += ns
 
     def move_to(self, table: NativeSamples) -> None:
         self._share_out_pool_work()
