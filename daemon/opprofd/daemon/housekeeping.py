@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 
+from opprofd.daemon.heap import release_free_memory
 from opprofd.daemon.hub import Hub
 from opprofd.daemon.node import Node
 
@@ -29,6 +30,7 @@ class Housekeeping:
             # The event loop's thread serves the subscribers, and the samplers get what that leaves.
             self._node.budget.spent(self, (time.thread_time() - cpu_s) / (time.monotonic() - began_s))
             self._end_abandoned()
+            release_free_memory()
             if time.monotonic() >= self._sweep_due_s:  # an idle daemon's history must age too
                 self._sweep_due_s = time.monotonic() + _SWEEP_PERIOD_S
                 await asyncio.to_thread(self._node.storage.sweep)

@@ -20,6 +20,7 @@ from opprofd.analysis.errors import OpprofdError, UsageError
 from opprofd.analysis.units import parse_duration, parse_share, parse_size
 from opprofd.daemon.audit import Audit
 from opprofd.daemon.budget import Budget
+from opprofd.daemon.heap import use_one_arena
 from opprofd.daemon.housekeeping import Housekeeping
 from opprofd.daemon.hub import Hub
 from opprofd.daemon.interceptor import Boundary
@@ -51,6 +52,7 @@ def run_server(options: ServeOptions) -> None:
         raise OpprofdError("the daemon runs only on Linux", "run it there, and reach it with --address")
     logging.basicConfig(level=logging.INFO, format="opprofd: %(message)s")
     os.umask(0o077)
+    use_one_arena()
     signal.pthread_sigmask(
         signal.SIG_SETMASK, ()
     )  # py-spy would inherit a blocked SIGINT and never end a window
