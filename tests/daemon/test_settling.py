@@ -22,7 +22,7 @@ from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
 from opprofd.protos.v1.service_pb2 import AttachRequest
 from opprofd.protos.v1.window_pb2 import Window
 from tests.support.jobs import PATIENCE_S, wait_until
-from tests.support.scripted_loops import healthy, loading, plain, sample, steps
+from tests.support.scripted_loops import collective, forward, healthy, loading, plain, sample, steps, together
 
 FULL, HALF, FLOOR = Plan(50, 100), Plan(25, 50), Plan(20, 50)
 
@@ -68,6 +68,22 @@ def test_steps_are_still_timed_once_settled_and_settling_is_no_slowdown(step_ms,
 def test_a_step_with_one_brief_part_keeps_the_rate_that_it_needs(seed):
     windows = sample([loading(320), *healthy(80)], 70, seed=seed, settles=True)
     assert step_summary(merge(windows[-9:])).mean_ms == pytest.approx(400, rel=0.1)
+
+
+@pytest.mark.parametrize("seed", [2, 5, 7])
+def test_evaluations_that_short_windows_fell_between_are_no_slowdown(seed):
+    windows = sample([*steps(healthy(120), 3), forward(2000, 30)], 76, seed=seed, settles=True)
+    assert "slowdown" not in {finding.kind for finding in diagnose(windows).findings}
+
+
+def test_a_rank_whose_long_window_is_still_on_its_way_has_not_left_the_job():
+    def rank(number, seconds, stuck_in):
+        script = steps(healthy(100), 10)
+        return sample(script, seconds, then=[stuck_in], settles=True, pid=100 + number, rank=number)
+
+    windows = together(rank(0, 46, collective(1e9)), rank(1, 40, plain(1e9)))
+    (finding,) = diagnose(windows).findings
+    assert (finding.kind, finding.rank, finding.function) == ("hang", 1, "extra")
 
 
 @pytest.mark.parametrize("step_ms", [10, 100, 400])

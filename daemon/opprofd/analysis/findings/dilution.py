@@ -57,7 +57,7 @@ def dilution(before: Stretch, after: Stretch) -> float | None:
             counts = (rest_was, _samples(before)), (rest_now, _samples(after))
             error = math.sqrt(sum(abs(1 - share) / (share * samples) for share, samples in counts))
             if math.log(rest_was / rest_now) >= thresholds.SLOWDOWN_SIGNIFICANCE * error:
-                return rest_was / rest_now if _in_every_step(grown, after) else None
+                return rest_was / rest_now if _in_every_step(grown, before, after) else None
     return None
 
 
@@ -68,7 +68,7 @@ def lines_of(one: Stretch) -> dict[Line, float]:
     return lines
 
 
-def _in_every_step(grown: set[Line], after: Stretch) -> bool:
+def _in_every_step(grown: set[Line], before: Stretch, after: Stretch) -> bool:
     """An evaluation or a checkpoint is one long visit, where a slower step is many short ones."""
     ordered = [window for window in after.windows if window.python.stack_series][-after.reader.most_windows :]
     if len(ordered) < min(len(after.windows), _FEWEST_MERGED):
@@ -77,6 +77,9 @@ def _in_every_step(grown: set[Line], after: Stretch) -> bool:
         return trained and len(after.windows) >= _FEWEST_MERGED
     sites = [after.reader.sites(window)[index] for window in ordered for index in window.python.stack_series]
     visits = [len(list(run)) for new, run in groupby((s.path, s.phase) in grown for s in sites) if new]
+    # A brief `before` may just have fallen between two visits.
+    if before.duration_ns * len(visits) < 2 * sum(window.python.series_duration_ns for window in ordered):
+        return False
     return len(visits) >= 2 * thresholds.SLOWDOWN_STEPS and max(visits) <= sum(visits) * _LONGEST_VISIT
 
 
