@@ -36,8 +36,10 @@ def main(steps=20):
     def hooked_us():
         session = Session(lambda *_: None)
         session.handle(_WATCH)
+        step_us()  # setting the hooks empties the interpreter's caches
         spent_us = step_us()
         session.close()
+        step_us()
         return spent_us
 
     def traced_us():
