@@ -79,6 +79,16 @@ def test_a_job_in_its_exit_handlers_gets_no_agent(start_case, version):
     job.finish()
 
 
+@pythons("3.8", "3.13")
+@pytest.mark.parametrize("case", ["forbid_exec", "at_recursion_limit"])
+def test_a_job_that_cannot_begin_our_lines_goes_on(start_case, version, case):
+    job = start_case(version, case)
+    with pytest.raises(OpprofdError, match="cannot be loaded"):
+        connect(Target(job.pid), 0.5)
+    wait_until(lambda: job.stderr, "Python's own word on it")
+    job.finish(silent=False)
+
+
 def test_a_wait_under_a_passing_signal_mask_is_no_safe_point(start_case):
     job = start_case(None, "wait_with_other_mask")
     wait_until(lambda: procfs.read_text(f"/proc/{job.pid}/syscall").startswith("130 "), "rt_sigsuspend")

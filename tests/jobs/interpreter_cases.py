@@ -99,6 +99,30 @@ def wait_with_other_mask():
     assert signal.pthread_sigmask(signal.SIG_BLOCK, []) == {signal.SIGUSR1}
 
 
+def forbid_exec():
+    def audit(event, _):
+        if event == "exec":
+            raise PermissionError("exec is forbidden")
+
+    sys.addaudithook(audit)
+    harness.ready()
+    idle()
+
+
+def at_recursion_limit():
+    stop = os.path.join(os.environ["JOB_FOLDER"], "stop")
+
+    def descend():
+        try:
+            descend()
+        except RecursionError:
+            os.write(1, b"ready\n")
+            while not os.access(stop, os.F_OK):
+                time.sleep(0.01)
+
+    descend()
+
+
 def prerelease():
     """Says of itself what 3.14.0a7 does, whose structures are laid out otherwise."""
     runtime = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))

@@ -70,10 +70,10 @@ class Caller:
             self._tracee.interrupt()
         return ctypes.c_int32(getattr(registers, self._libc.result_register)).value
 
-    def allocate(self, size: int) -> int | None:
+    def allocate(self, size: int, protection: int = mmap.PROT_READ | mmap.PROT_WRITE) -> int | None:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         self._mapped = -1
-        self.call(self._libc.mmap, 0, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
+        self.call(self._libc.mmap, 0, size, protection, flags, -1, 0)
         return self._mapped if self._mapped > 0 else None
 
     def restore(self) -> None:

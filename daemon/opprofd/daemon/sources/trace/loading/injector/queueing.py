@@ -10,6 +10,7 @@ from .interpreter import find_interpreter
 from .libc import find_libc
 from .memory import Memory, read_mappings
 from .safe_point import SafePoints
+from .shield import shielded
 from .tracee import Stop, Tracee
 
 _RETRY_S = 0.004
@@ -103,6 +104,7 @@ class Injection:
             if self._text_address is None:
                 raise Refusal("it cannot map any more memory", USE_RUN)
             self._memory.write(self._text_address, self._text)
+            self._run_string = shielded(self._run_string, caller, self._memory)
         if caller.call(self._add_pending_call, self._run_string, self._text_address) != 0:
             raise _NotNow("its queue of pending calls stays full", USE_RUN)
         return self._text_address
