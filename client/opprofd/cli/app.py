@@ -1,7 +1,6 @@
 """The commands put together, and the one place where an expected failure is printed."""
 
 import importlib
-import importlib.util
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -32,8 +31,6 @@ def run_app(extra_commands: Sequence[Callable[..., None]] = ()) -> None:
     )
     app.callback()(_global_options)
     for name in _COMMANDS:
-        if importlib.util.find_spec(f"opprofd.cli.commands.{name}") is None:
-            continue
         command = getattr(importlib.import_module(f"opprofd.cli.commands.{name}"), name)
         app.command(context_settings={"allow_interspersed_args": name != "run"})(expand_groups(command))
     for command in extra_commands:
