@@ -75,7 +75,7 @@ def print_blocks(console: Console, width: int, blocks: Iterable[Sequence[Text]])
 
 
 def place(frame: Frame) -> str:
-    return f"{os.path.basename(frame.file)}:{frame.line}"
+    return f"{os.path.basename(frame.file)}:{frame.line}" if frame.file else ""
 
 
 def main_processes(report: Report) -> list[ProcessRow]:

@@ -8,7 +8,7 @@ from rich.text import Text
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.operators import OperatorRow
 from opprofd.analysis.report.traced import CallRow
-from opprofd.analysis.stacks import Stack
+from opprofd.analysis.stacks import Frame, Stack
 from opprofd.analysis.units import format_bytes, format_ms, format_share
 from opprofd.analysis.user_code import user_frames
 from opprofd.cli.views.layout import ShowMs, grid, line, main_processes, place
@@ -119,10 +119,14 @@ def stacks(report: Report, most: int, show_ms: ShowMs = format_ms) -> list[Text]
     lines = [line(("STACKS", "bold"), ("  wall time; your frames, then the library's innermost", "dim"))]
     for (own, innermost), wall_ms in sorted(wall.items(), key=lambda item: -item[1])[:most]:
         figures = f"{format_share(wall_ms / total_ms):>5} {show_ms(wall_ms):>{time_width}}"
-        shown = [(f"{frame.function}  {place(frame)}", "") for frame in own[-_DEEPEST:]]
-        shown += [(f"[{frame.function}  {place(frame)}]", "dim") for frame in innermost]
+        shown = [(_titled(frame), "") for frame in own[-_DEEPEST:]]
+        shown += [(f"[{_titled(frame)}]", "dim") for frame in innermost]
         for depth, (text, style) in enumerate(shown):
             lines.append(
                 line((f"{' ' * len(figures) if depth else figures}  ", "bold"), (" " * depth + text, style))
             )
     return lines
+
+
+def _titled(frame: Frame) -> str:
+    return f"{frame.function}  {place(frame)}".rstrip()

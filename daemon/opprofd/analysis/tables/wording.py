@@ -8,7 +8,9 @@ from opprofd.analysis.stacks import Frame
 
 
 def place(frame: Frame | None) -> str | None:
-    return None if frame is None else f"{frame.function} {frame.file.rpartition('/')[2]}:{frame.line}"
+    if frame is None or not frame.file:
+        return frame and frame.function
+    return f"{frame.function} {frame.file.rpartition('/')[2]}:{frame.line}"
 
 
 def shapes_text(shapes: list[Any]) -> str | None:
