@@ -1,6 +1,7 @@
 """What the daemon looks after every few seconds."""
 
 import asyncio
+import gc
 import logging
 import time
 
@@ -34,6 +35,7 @@ class Housekeeping:
             if time.monotonic() >= self._sweep_due_s:  # an idle daemon's history must age too
                 self._sweep_due_s = time.monotonic() + _SWEEP_PERIOD_S
                 await asyncio.to_thread(self._node.storage.sweep)
+                gc.collect()  # an ended attachment leaves a few large cycles, too few to set it off
             if self._node.storage.problem != self._storage_problem:
                 self._storage_problem = self._node.storage.problem
                 log.warning("history: %s", self._storage_problem or "it is being written again")

@@ -8,8 +8,10 @@ from opprofd.analysis.stacks import Frame
 
 
 def place(frame: Frame | None) -> str | None:
-    if frame is None or not frame.file:
-        return frame and frame.function
+    if frame is None:
+        return None
+    if not frame.file:
+        return frame.function
     return f"{frame.function} {frame.file.rpartition('/')[2]}:{frame.line}"
 
 
