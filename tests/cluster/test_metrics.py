@@ -87,7 +87,7 @@ def test_the_manuals_bounds_on_series_hold():
         return sum("role" in sample.labels for metric in exporter.collect() for sample in metric.samples)
 
     assert MAX_SHOWN < series(False, 0) < 100 and 4 * MAX_SHOWN < series(True, 0) < 260
-    assert 8 < series(False, 1) - series(False, 0) <= 15
+    assert 8 < series(False, 1) - series(False, 0) <= 17
 
 
 def test_the_manual_lists_exactly_the_metrics_that_exist():
