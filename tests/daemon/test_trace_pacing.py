@@ -59,12 +59,19 @@ def test_a_costly_window_that_came_to_nothing_is_not_retried_soon():
     assert due_at(pacing, 50 * SECOND)
 
 
-@pytest.mark.parametrize(("counting_ms", "due_s"), [(0, 50), (20, 100), (500, 200)])
+@pytest.mark.parametrize(("counting_ms", "due_s"), [(0, 50), (200, 100), (5000, 200)])
 def test_windows_get_what_counting_leaves_but_never_stop(counting_ms, due_s):
     costs, pacing = Costs(), Pacing(TraceSettings())
-    costs.add_counting(messages.Steps([(0, SECOND, None, False)] * 2, counting_ms * MS))
+    costs.add_counting(messages.Steps([(0, SECOND, None, False)] * 20, counting_ms * MS))
     pacing.charge(0, SECOND, costs.counting_share)
     assert due_at(pacing, due_s * SECOND)
+
+
+def test_the_agents_start_does_not_put_off_the_second_window():
+    costs, pacing = Costs(), Pacing(TraceSettings())
+    costs.add_counting(messages.Steps([(0, 30 * MS, None, False)] * 4, 20 * MS))
+    pacing.charge(0, SECOND, costs.counting_share)
+    assert pacing.due(60 * SECOND)
 
 
 def test_the_cost_is_the_stall_and_the_longer_steps():

@@ -110,9 +110,9 @@ def take_turns(on, off, seconds, random):
     return {"on_ns": turns[on], "off_ns": turns[off]}
 
 
-def train_until(twin, condition, what):
+def train_until(twin, condition, what, patience_s=PATIENCE_S):
     """The rows of the steps that it took."""
-    rows, deadline = [], time.monotonic() + PATIENCE_S
+    rows, deadline = [], time.monotonic() + patience_s
     with twin.running():
         while not condition(rows):
             assert time.monotonic() < deadline, f"timed out waiting for {what}"

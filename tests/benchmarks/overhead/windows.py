@@ -12,6 +12,7 @@ _TURNS_BEFORE = 6
 _TURNS_AFTER = 2
 """These count as the window's, since it leaves cold caches and freed memory behind."""
 _PAIRS_IN_ATTACHMENT = 4
+_LONGEST_SPACING_S = 300
 
 
 def pairs(client, twins, random):
@@ -44,7 +45,7 @@ def _through_window(twin):
         opened = [traced for _, _, traced in rows[-after - 1 - 2 * twin.steps_in_turn :]]
         return any(opened) and not any(opened[-after - 1 :])
 
-    return train_until(twin, over, "a traced window")
+    return train_until(twin, over, "a traced window", _LONGEST_SPACING_S)
 
 
 def _cost_of_window(rows, twin):

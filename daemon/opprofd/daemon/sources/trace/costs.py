@@ -9,7 +9,7 @@ from opprofd.daemon.sources.trace.messages import Capture, Steps
 _RECENT_STEPS = 32
 _FEWEST_BEFORE = 5
 _LASTING_SLOWDOWN = 1.05
-_TELLING_NS = SECOND
+_TELLING_NS = 10 * SECOND
 
 
 class Costs:
