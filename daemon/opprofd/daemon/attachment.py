@@ -4,7 +4,7 @@ import logging
 import math
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent import futures
 from dataclasses import dataclass
 
@@ -124,8 +124,7 @@ class Attachment:
                 return False
             self._release_uncovered()
             self._sampling = True
-            for recorder in self._recorders.values():
-                recorder.start()
+            _start_together(self._recorders.values())
         return self._follow_until(interval.end_ns)
 
     def _end_interval(self, interval: Interval) -> None:
@@ -156,14 +155,16 @@ class Attachment:
     def _follow_job(self, wait_ns: int) -> None:
         for target in self._exits.wait(wait_ns):
             self._release(target)
+        found = []
         for target in filter(self._daemon.admit, filter(self._daemon.covers, self._watcher.poll())):
             settings = self.spec.settings
             rate_hz = settings.rate_hz if settings.HasField("rate_hz") else None
             self._recorders[target] = Recorder(target, self._sources.of(target), self._daemon.budget, rate_hz)
             self._exits.add(target)
             self._birth_ns = now_ns()
-            if self._sampling:
-                self._recorders[target].start()
+            found.append(self._recorders[target])
+        if self._sampling:
+            _start_together(found)
         while not self._trace_requests.empty():
             self._release_uncovered()
             if self._sources.begin_tracing():
@@ -218,3 +219,10 @@ class Attachment:
             self._watcher.poll()  # for the roles
         finally:
             self._publish(self._sequence, self._end_reason)
+
+
+def _start_together(recorders: Collection[Recorder]) -> None:
+    for recorder in recorders:
+        recorder.announce()
+    for recorder in recorders:
+        recorder.start()

@@ -14,6 +14,8 @@ _MOST_CORES = 0.35
 # Starting to sample costs the same at any rate, so workers that come and go draw on a reserve instead.
 _RESERVE_CPU_S = 5.0
 _RESERVE_SHARE = 0.3
+# At the full pace. Dozens of processes that all began at it would starve the job, and the daemon that slows them.
+_LIKELY_TRAINER_CORES, _LIKELY_WORKER_CORES = 0.05, 0.03
 
 
 class Pace(NamedTuple):
@@ -49,6 +51,7 @@ class _Spender:
     cores: float
     scale: float | None
     """At which `cores` was measured; None if the user fixed the rate."""
+    is_guess: bool = False
 
     def cores_at(self, pace: Pace) -> float:
         return self.cores if self.scale is None else self.cores * pace.scale / self.scale
@@ -58,6 +61,7 @@ class Budget:
     """Each process reports what its last window cost, and is told the fastest pace at which all of them fit.
 
     Cost is taken to be proportional to the rate. It is not quite, so a step down can take a few windows.
+    Until a process has reported, a guess stands in, which counts only against the largest default budget.
     """
 
     def __init__(self, cores: float | None = None) -> None:
@@ -78,6 +82,13 @@ class Budget:
             return self._cores
         return min(_ONE_TRAINER_CORES + _EXTRA_TRAINER_CORES * max(self.trainers - 1, 0), _MOST_CORES)
 
+    def expect(self, who: Hashable, *, is_trainer: bool) -> None:
+        """It is about to be sampled."""
+        with self._lock:
+            cores = _LIKELY_TRAINER_CORES if is_trainer else _LIKELY_WORKER_CORES
+            self._spenders.setdefault(who, _Spender(is_trainer, cores, scale=1, is_guess=True))
+            self._paces = None
+
     def spent(
         self, who: Hashable, cores: float, *, is_trainer: bool = False, pace: Pace | None = None
     ) -> None:
@@ -85,7 +96,7 @@ class Budget:
         with self._lock:
             spender = _Spender(is_trainer, cores, pace.scale if pace else None)
             earlier = self._spenders.get(who)
-            if earlier and earlier.scale == spender.scale:
+            if earlier and not earlier.is_guess and earlier.scale == spender.scale:
                 spender.cores = (cores + earlier.cores) / 2
             self._spenders[who] = spender
             self._paces = None
@@ -119,9 +130,8 @@ class Budget:
         ]
         choices += [(pace, WORKER_PACES[-1]) for pace in TRAINER_PACES[4:]]
         for trainer, worker in choices:
-            if (
-                sum(spender.cores_at(trainer if spender.is_trainer else worker) for spender in spenders)
-                <= allowed
-            ):
+            costs = [(each.cores_at(trainer if each.is_trainer else worker), each) for each in spenders]
+            measured = sum(cores for cores, each in costs if not each.is_guess)
+            if measured <= allowed and sum(cores for cores, _ in costs) <= max(allowed, _MOST_CORES):
                 return trainer, worker
         return choices[-1]

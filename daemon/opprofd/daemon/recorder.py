@@ -51,6 +51,11 @@ class Recorder:
                 if guarded.source.name in _SAMPLERS:
                     guarded.hold(self._found_ns + _PROBATION_NS, _TOO_MANY_WORKERS)
 
+    def announce(self) -> None:
+        """Before any of the recorders that start together, so that the first knows of the last."""
+        if not self._fixed:
+            self._budget.expect(self, is_trainer=self._is_trainer)
+
     def start(self) -> Future[None]:
         return self._thread.submit(self._start)
 
@@ -104,18 +109,18 @@ class Recorder:
         self._plan = self.pace.plan.at_most(self._thrifty) if self._settled else self.pace.plan
 
     def _collect(self, window: Window, go_on: bool) -> None:
-        draft, allowed, used = Draft(window), self.pace.plan, self._plan
+        draft, allowed, used = Draft(window), self.pace, self._plan
         self._choose_plan()
         for source in self._sources:
             source.collect(draft, self._plan if go_on else None)
-        self._report_cost(window, used)
+        self._report_cost(window, Pace(used, allowed.intervals))
         if self._is_trainer:
             self._steps.update(window)
         if not self._fixed:
-            _note_lower_rates(window, allowed, used)
+            _note_lower_rates(window, allowed.plan, used)
             self._thrifty = thrifty_plan(window, used, self._steps.least_rates, self._budget.trainers)
 
-    def _report_cost(self, window: Window, used: Plan) -> None:
+    def _report_cost(self, window: Window, used: Pace) -> None:
         self._windows += 1
         self._stacks_cost_ns += sum(
             status.cost_cpu_ns for status in window.sources if status.name in _SAMPLERS
@@ -123,8 +128,9 @@ class Recorder:
         # Loading symbols is paid once, and tracing has a budget of its own.
         skipped = {"trace", "native"} if self._windows == 1 else {"trace"}
         cost_ns = sum(status.cost_cpu_ns for status in window.sources if status.name not in skipped)
-        cores = cost_ns / max(window.duration_ns, SECOND)  # a short window is mostly py-spy's start
-        self._budget.spent(self, cores, is_trainer=self._is_trainer, pace=None if self._fixed else Pace(used))
+        # A window that is much shorter than its pace would have it is mostly py-spy's start.
+        cores = cost_ns / max(window.duration_ns, used.intervals * SECOND)
+        self._budget.spent(self, cores, is_trainer=self._is_trainer, pace=None if self._fixed else used)
 
 
 def _note_lower_rates(window: Window, allowed: Plan, used: Plan) -> None:

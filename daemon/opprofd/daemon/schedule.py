@@ -6,7 +6,7 @@ from opprofd.analysis.units import MS, SECOND
 from opprofd.protos.v1.service_pb2 import Settings
 
 INTERVAL_NS = 2 * SECOND
-FIRST_INTERVAL_NS = 600 * MS
+FIRST_INTERVAL_NS = 400 * MS
 """Short, so that the screen fills at once."""
 BRISK_NS = 15 * SECOND
 """For this long after somebody has asked for something. It covers `diagnose`; then the attachment settles."""
