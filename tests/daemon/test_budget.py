@@ -39,6 +39,27 @@ def test_a_cheap_job_keeps_its_rates_and_a_dear_one_gets_them_back_when_it_ends(
     assert budget.pace(True) == TRAINER_PACES[0]
 
 
+def expecting(trainers, workers):
+    budget = Budget()
+    for name in range(trainers + workers):
+        budget.expect(name, is_trainer=name < trainers)
+    return budget
+
+
+def test_a_usual_job_starts_at_the_full_pace():
+    budget = expecting(trainers=1, workers=8)
+    assert (budget.pace(True), budget.pace(False)) == (TRAINER_PACES[0], WORKER_PACES[0])
+
+
+def test_a_crowd_starts_slowly_and_speeds_up_if_it_proves_cheap():
+    budget = expecting(trainers=8, workers=32)
+    assert budget.pace(False).scale <= 0.1 and budget.pace(True).plan.python_hz >= 20
+    for name in range(40):
+        pace = budget.pace(name < 8)
+        budget.spent(name, 0.005 * pace.scale, is_trainer=name < 8, pace=pace)
+    assert (budget.pace(True), budget.pace(False)) == (TRAINER_PACES[0], WORKER_PACES[0])
+
+
 def test_the_native_sampling_of_brief_workers_draws_on_the_reserve_too(start_job):
     job = start_job("numpy_loop.py")
     budget = Budget()

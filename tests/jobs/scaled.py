@@ -24,7 +24,8 @@ def threads(count):
 
 
 def depth(count):
-    return lambda: descend(count, work)
+    """Stays at the bottom for a while, as a model does in its operators: py-spy cannot read a stack in flux."""
+    return lambda: descend(count, lambda: [work() for _ in range(200)])
 
 
 def stacks(count):

@@ -8,6 +8,7 @@ from opprofd.daemon.targets.runtime import read_runtime
 from opprofd.daemon.targets.target import Target
 
 _DELETED_INTERPRETER = re.compile(rb"/(?:libpython|bin/python)[^/\n]* \(deleted\)$", re.MULTILINE)
+_UNREADABLE_STACKS = ("Failed to find a python interpreter", "recursion depth", "Failed to get stack traces")
 _MOST_QUOTED_CHARS = 200
 
 
@@ -41,10 +42,11 @@ def explain(target: Target, printed: bytes, command: str = "attach") -> OpprofdE
         return OpprofdError(
             f"py-spy does not know Python {runtime.python_version}", "pip install --upgrade py-spy"
         )
-    if "Failed to find a python interpreter" in message or "recursion depth" in message:
+    if any(text in message for text in _UNREADABLE_STACKS):
         return OpprofdError(
-            "the job has more than the 4,096 frames or threads that py-spy reads, or Python is starting or ending",
-            "sampling resumes by itself once it has fewer",
+            "py-spy got no whole stack: the job has a deep one that changes faster than it can be read, "
+            "or over 4,096 frames or threads, or Python is starting or ending",
+            "sampling resumes by itself once that is over",
         )
     first_line = message.strip().partition("\n")[0].removeprefix("Error: ")[:_MOST_QUOTED_CHARS]
     # A reason keys a row, so it must not vary with an address.

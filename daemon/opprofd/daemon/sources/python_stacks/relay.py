@@ -89,7 +89,7 @@ class Relay:
             raise permissions.denial(self._target.pid)
         for most_cpu_ns in (math.inf,) if self.problem else (_PROMPT_START_CPU_NS, math.inf):
             if most_cpu_ns == math.inf:
-                take_snapshot(self._target, attempts=1, on_cost=self._add_cost)
+                take_snapshot(self._target, on_cost=self._add_cost)
             run = Run(self._target, hz)
             if run.await_start(most_cpu_ns):
                 return run
