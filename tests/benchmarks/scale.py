@@ -52,7 +52,10 @@ DIMENSIONS = {
         32, 50, lambda report: len({row.thread for row in report.stacks}), f"{MOST_ROWS} rows a window"
     ),
     "depth": Dimension(
-        40, 50, lambda report: max((len(row.frames) for row in report.stacks), default=0), f"{MOST_FRAMES} frames"
+        40,
+        50,
+        lambda report: max((len(row.frames) for row in report.stacks), default=0),
+        f"{MOST_FRAMES} frames",
     ),
     "stacks": Dimension(100, 500, lambda report: len(report.stacks), f"{MOST_ROWS} rows a window"),
     "shapes": Dimension(
