@@ -139,6 +139,17 @@ def test_a_busy_worker_is_slow_and_an_idle_one_is_stuck():
     assert (stuck.kind, stuck.pid, stuck.function) == ("hang", 200, "decode")
 
 
+def test_a_workers_longer_window_counts_though_it_was_cut_a_moment_after_its_trainers():
+    trainer = sample([waiting_for_workers(FOR_EVER)], 8)
+    whole, *_ = worker([Piece(FOR_EVER, (own("decode", 70),))])
+    whole.start_unix_ns = trainer[-2].start_unix_ns
+    whole.duration_ns = 2 * INTERVAL_NS + 1000
+    for row in whole.python.stacks:
+        row.wall_ns *= 2
+    stuck = first([*trainer, whole])
+    assert (stuck.kind, stuck.pid, stuck.function) == ("hang", 200, "decode")
+
+
 # Under DDP the others wait inside their backward pass.
 EARLY = [*healthy(100), backward(150, operator=None)]
 LATE = [loading(150), *healthy(100)]

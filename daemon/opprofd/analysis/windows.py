@@ -42,6 +42,11 @@ def end_unix_ns(window: Window) -> int:
     return window.spans[-1].end_unix_ns if window.spans else window.start_unix_ns + window.duration_ns
 
 
+def middle_unix_ns(window: Window) -> int:
+    """Places it among the windows of other processes, which are not cut at the same instant."""
+    return (window.start_unix_ns + end_unix_ns(window)) // 2
+
+
 def spans_of(window: Window) -> list[tuple[int, int]]:
     if window.spans:
         return [(span.start_unix_ns, span.end_unix_ns) for span in window.spans]

@@ -24,7 +24,7 @@ from opprofd.analysis.findings.standstill import standstill
 from opprofd.analysis.findings.step_times import usual_step_ns
 from opprofd.analysis.findings.stretch import Stretch
 from opprofd.analysis.units import SECOND, format_ms
-from opprofd.analysis.windows import end_unix_ns
+from opprofd.analysis.windows import end_unix_ns, middle_unix_ns
 from opprofd.protos.v1.verdict_pb2 import Finding
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -115,7 +115,10 @@ def _helpers_during(one: Stretch, rest: Stretch, job: Job) -> list[Stretch]:
     # Workers fill their queues for a while after the trainer stops, so only the later half counts.
     end_ns = end_unix_ns(rest.windows[-1])
     since_ns = (rest.windows[0].start_unix_ns + end_ns) // 2
-    later = ((h, [w for w in h.windows if since_ns < end_unix_ns(w) <= end_ns]) for h in job.helpers(one))
+    later = (
+        (helper, [w for w in helper.windows if since_ns < end_unix_ns(w) and middle_unix_ns(w) <= end_ns])
+        for helper in job.helpers(one)
+    )
     return [helper.during(windows) for helper, windows in later if windows]
 
 

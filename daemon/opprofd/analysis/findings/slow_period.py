@@ -11,7 +11,7 @@ from opprofd.analysis.findings.dilution import dilution, lines_of, signs_of_dilu
 from opprofd.analysis.findings.step_times import Reading, level, segments, step_readings, usual_step_ns
 from opprofd.analysis.findings.stretch import Stretch
 from opprofd.analysis.rhythm import longest_period
-from opprofd.analysis.windows import end_unix_ns
+from opprofd.analysis.windows import end_unix_ns, middle_unix_ns
 from opprofd.protos.v1.window_pb2 import Window
 
 _RISES_TRIED = 2
@@ -24,7 +24,7 @@ class Period(NamedTuple):
     end_unix_ns: int
 
     def of(self, one: Stretch) -> Stretch | None:
-        inside = [w for w in one.windows if self.start_unix_ns <= _middle_ns(w) < self.end_unix_ns]
+        inside = [w for w in one.windows if self.start_unix_ns <= middle_unix_ns(w) < self.end_unix_ns]
         return one.during(inside) if inside else None
 
 
@@ -149,7 +149,3 @@ def _trains(readings: Sequence[Reading]) -> bool:
 
 def _time_lost(found: SlowPeriod) -> float:
     return (found.after.end_unix_ns - found.after.start_unix_ns) * (1 - 1 / found.factor)
-
-
-def _middle_ns(window: Window) -> int:
-    return (window.start_unix_ns + end_unix_ns(window)) // 2
