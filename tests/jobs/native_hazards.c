@@ -50,6 +50,26 @@ void cblas_sscal(long pages) {
     munmap((void *)memory, pages * 4096);
 }
 
+/* As generated kernels do, it has no unwind rules, and a frame of its own. Data, if any, goes into BP. */
+void ruleless(long rounds, long frame_bytes, long data);
+__asm__(".text\n.globl ruleless\n.hidden ruleless\nruleless:\n"
+        "push %rbx; push %rbp; push %r12; mov %rdi, %rbx; sub %rsi, %rsp\n"
+        "mov %rsp, %rdi; mov %rsi, %rcx; xor %eax, %eax; rep stosb; test %rdx, %rdx; cmovnz %rdx, %rbp\n"
+        "1: dec %rbx; jnz 1b\n"
+        "add %rsi, %rsp; pop %r12; pop %rbp; pop %rbx; ret\n");
+
+/* These two are named so as to get a row. The array's variable size makes the first need the frame pointer. */
+void cblas_saxpy(long rounds) {
+    volatile char scratch[rounds % 8 + 1];
+    ruleless(rounds, 64, 1);
+    scratch[0] = 0;
+}
+
+void cblas_sdot(long rounds) {
+    ruleless(rounds, 80 << 10, 0);
+    __asm__ volatile(""); /* no tail call */
+}
+
 /* Each of these waits for minutes, unless a stop makes it fail. */
 void wait_in_epoll_wait(void) {
     struct epoll_event event;

@@ -14,7 +14,9 @@ MODELS = ["transformer", "conv", "lstm", pytest.param("paddle", marks=pytest.mar
 @pytest.fixture(scope="module", params=MODELS)
 def model(request):
     need_module("paddle" if request.param == "paddle" else "torch")
-    job = Job("profiled_steps.py", request.param)
+    # On Intel's AVX-512, Paddle's MKL takes more stack than perf can copy: see test_ruleless_code.py.
+    limits = {"MKL_ENABLE_INSTRUCTIONS": "AVX2"} if request.param == "paddle" else {}
+    job = Job("profiled_steps.py", request.param, env=limits)
     try:
         yield request.param, job, itertools.count()
         job.finish(silent=False)

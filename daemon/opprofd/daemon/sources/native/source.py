@@ -22,12 +22,14 @@ _SHORTEST_PERIOD_NS = MS // 5
 _LONGEST_PERIOD_NS = 60 * SECOND
 _CLOCK_LAG_NS = 10 * MS  # a running thread's CPU clock moves only with the scheduler's tick
 _TOLERABLE_SHARE = 0.25
+_TOLERABLY_UNNAMED, _STRAY_UNNAMED = 0.05, 5
 _TOLERABLY_UNSAMPLED = 0.02
 _TELLING_SAMPLES = 20
 
 _NO_RATE = Problem("the sampling rate is zero")
 _UNNAMED = Problem(
-    "many stacks could not be unwound, so operators miss some of their time", "use --trace for operators"
+    "many stacks could not be unwound, so operators miss some of their time",
+    "use --trace for operators; --force-ptrace copies twice as much of a stack as perf can",
 )
 _DROPPED = Problem("samples came faster than they could be read", "lower --rate")
 
@@ -167,6 +169,6 @@ def _problem_in(sink: Sink, alive: bool) -> Problem | None:
             f"{min(sink.space.unreadable)} was deleted or cannot be read, so its operators have no names",
             "run opprofd as root",
         )
-    if samples >= _TELLING_SAMPLES and sink.tally.unnamed > _TOLERABLE_SHARE * samples:
+    if sink.tally.unnamed > _STRAY_UNNAMED + _TOLERABLY_UNNAMED * samples:
         return _UNNAMED
     return _DROPPED if sink.quality.dropped > _TOLERABLE_SHARE * max(samples, _TELLING_SAMPLES) else None

@@ -18,6 +18,7 @@ _SEARCH_WORDS = 256
 _MOST_TRIAL_FRAMES = 600
 _LARGEST_FRAME = 1 << 18
 _CONVINCING_FRAMES = 6
+_SAVED_REGISTERS = 6
 _ANCHORS = (Kind.BYTECODE, Kind.AREA, Kind.OPERATOR)
 
 # How a walk ended.
@@ -145,7 +146,17 @@ def _candidates(
             site = space.site_after_call(words[first + index])
             if site and (bp_is_usable or site[0] != FROM_BP):
                 yield first + index, site, bp
+            # Further off, inside a large frame, an old pair of words could well lead to the root.
+            if site and not bp_is_usable and size == _SEARCH_WORDS:
+                for saved_bp in _saved_frame_pointers(words, base, first + index):
+                    yield first + index, site, saved_bp
         first, size = first + size, 2 * size
+
+
+def _saved_frame_pointers(words: "memoryview[int]", base: int, return_index: int) -> list[int]:
+    """Code that takes BP for its own use, as Xbyak's does, has pushed it among the first few registers."""
+    pushed = (word - base for word in words[max(return_index - _SAVED_REGISTERS, 0) : return_index])
+    return sorted({bp for bp in pushed if return_index * _WORD < bp < len(words) * _WORD})
 
 
 def _is_convincing(labels: list[Label], frames: int) -> bool:

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-STACK_BYTES = 64 << 10
+STACK_BYTES = 128 << 10  # MKL's AVX-512 sgemm takes about 80 KiB below Paddle's operator
 
 ORDER = struct.Struct("<QQQ")
 """A key, a PID, and the period in nanoseconds at which to sample it; 0 ends that."""
