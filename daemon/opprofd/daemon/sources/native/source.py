@@ -21,7 +21,7 @@ from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OF
 _SHORTEST_PERIOD_NS = MS // 5
 _LONGEST_PERIOD_NS = 60 * SECOND
 _CLOCK_LAG_NS = 10 * MS  # a running thread's CPU clock moves only with the scheduler's tick
-_TOLERABLE_SHARE = 0.25
+_TOLERABLY_DROPPED = 0.25
 _TOLERABLY_UNNAMED, _STRAY_UNNAMED = 0.05, 5
 _TOLERABLY_UNSAMPLED = 0.02
 _TELLING_SAMPLES = 20
@@ -171,4 +171,4 @@ def _problem_in(sink: Sink, alive: bool) -> Problem | None:
         )
     if sink.tally.unnamed > _STRAY_UNNAMED + _TOLERABLY_UNNAMED * samples:
         return _UNNAMED
-    return _DROPPED if sink.quality.dropped > _TOLERABLE_SHARE * max(samples, _TELLING_SAMPLES) else None
+    return _DROPPED if sink.quality.dropped > _TOLERABLY_DROPPED * max(samples, _TELLING_SAMPLES) else None

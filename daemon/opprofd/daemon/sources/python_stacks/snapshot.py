@@ -12,16 +12,17 @@ from opprofd.daemon.targets.conduct import conduct_of
 from opprofd.daemon.targets.target import Target
 
 _PATIENCE_S = 20.0
+_ATTEMPTS = 3
 
 
 def take_snapshot(
-    target: Target, attempts: int = 3, command: str = "attach", on_cost: Callable[[int], None] | None = None
+    target: Target, command: str = "attach", on_cost: Callable[[int], None] | None = None
 ) -> list[ThreadSnapshot]:
     """Tries again since a read without a pause can tear. Notes on `target` what the stacks show of it."""
     if not permissions.may_read_memory(target.pid):
         raise permissions.denial(target.pid, command)
     printed = b""
-    for _ in range(attempts):
+    for _ in range(_ATTEMPTS):
         with closing(PySpy(["dump", "--json", "--nonblocking", "--pid", str(target.pid)])) as spy:
             if not spy.wait(_PATIENCE_S):
                 raise OpprofdError("py-spy did not answer in time", "the job's files may be on a hung mount")
