@@ -25,12 +25,17 @@ def need_tool(name):
 
 def need_python(version):
     """An interpreter with NumPy that any user can run, from the folder that .ci/run fills."""
-    python = (
-        Path(os.environ.get("OPPROFD_TEST_PYTHONS", "/nonexistent")) / f"python{version}" / "bin" / "python"
-    )
-    return (
-        python if python.exists() else pytest.skip(f"needs $OPPROFD_TEST_PYTHONS/python{version}/bin/python")
-    )
+    return _need_environment(f"python{version}")
+
+
+def need_torch_python(version):
+    """3.10 or 3.14, with PyTorch, Transformers and Lightning. 3.10 has Paddle too."""
+    return _need_environment(f"torch{version}")
+
+
+def _need_environment(name):
+    python = Path(os.environ.get("OPPROFD_TEST_PYTHONS", "/nonexistent")) / name / "bin" / "python"
+    return python if python.exists() else pytest.skip(f"needs $OPPROFD_TEST_PYTHONS/{name}/bin/python")
 
 
 def need_gpu_traces():
