@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.stacks import Frame
 from opprofd.analysis.traces import EventList, Kind, summarize
-from opprofd.analysis.traces.captures import read_capture
+from opprofd.analysis.traces.capture import read_capture
 
 US = 1000
 LOG = [(0, -2), (1, 10), (20, -3), (21, 5), (60, 0), (61, 11), (200, -1)]

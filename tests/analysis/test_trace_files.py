@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 
 from opprofd.analysis.errors import LimitError, OpprofdError
 from opprofd.analysis.exports.chrome import write_capture
-from opprofd.analysis.traces import EventList, files, is_trace, read_trace
+from opprofd.analysis.traces import EventList, is_trace, read_trace
+from opprofd.analysis.traces.read import files
 from tests.support.traces import (
     AWKWARD_NAMES,
     events_of,

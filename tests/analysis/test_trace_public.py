@@ -10,9 +10,9 @@ import pytest
 
 from opprofd.analysis.exports.chrome import write_capture
 from opprofd.analysis.traces import Kind, read_trace, summarize
-from opprofd.analysis.traces.launches import Launches, communication_kernels
 from opprofd.analysis.traces.nesting import NOWHERE, Nesting
-from opprofd.analysis.traces.sites import Sites
+from opprofd.analysis.traces.summary.launches import Launches, communication_kernels
+from opprofd.analysis.traces.summary.sites import Sites
 from tests.support.cli import opprofd, opprofd_json
 from tests.support.needs import need_gpu_traces
 from tests.support.traces import report_of, traced_tables

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opprofd.analysis.stacks import Frame
-from opprofd.analysis.traces import Event, EventList, Header, Kind, Thread, operators, summarize, summary
+from opprofd.analysis.traces import Event, EventList, Header, Kind, Thread, summarize, summary
 from opprofd.analysis.traces.nesting import NOWHERE, Nesting
+from opprofd.analysis.traces.summary import operators
 from tests.support.traces import (
     BASE_NS,
     PID,

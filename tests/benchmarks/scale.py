@@ -23,7 +23,7 @@ import psutil
 from opprofd.analysis.loading import load
 from opprofd.analysis.recording import RecordingWriter
 from opprofd.analysis.settings import make_settings
-from opprofd.analysis.traces.operators import MAX_CALLS
+from opprofd.analysis.traces.summary.operators import MAX_CALLS
 from opprofd.client import Client
 from opprofd.daemon.sources.python_stacks.formats import MOST_FRAMES
 from opprofd.daemon.sources.python_stacks.tally import MOST_ROWS

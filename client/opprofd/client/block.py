@@ -70,7 +70,7 @@ class ProfiledBlock:
         with self._agent_errors():
             descriptors = self._block.end()
         from opprofd.analysis.traces import summarize
-        from opprofd.analysis.traces.captures import read_capture
+        from opprofd.analysis.traces.capture import read_capture
 
         with open(descriptors[0], "rb") as trace, open(descriptors[1], "rb") as notes:
             events = read_capture(trace, notes)

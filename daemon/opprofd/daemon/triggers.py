@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 from statistics import median
 
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.standstill import resting_place, same_place
-from opprofd.analysis.findings.step_times import Reading, step_reading
-from opprofd.analysis.findings.stretch import Reader
+from opprofd.analysis.findings.evidence.process_profile import Reader
+from opprofd.analysis.findings.evidence.stalls import resting_place, same_place
+from opprofd.analysis.findings.evidence.step_times import Reading, step_reading
 from opprofd.analysis.windows import ProcessKey, process_key
 from opprofd.protos.v1.common_pb2 import ROLE_LAUNCHER, ROLE_TRAINER, ROLE_WORKER
 from opprofd.protos.v1.inspect_pb2 import JobDump

@@ -11,7 +11,7 @@ import msgspec
 
 from opprofd.analysis.exports.chrome import write_capture
 from opprofd.analysis.traces import EventList, read_trace, summarize
-from opprofd.analysis.traces.captures import read_capture
+from opprofd.analysis.traces.capture import read_capture
 from tests.analysis import test_captures as captures
 from tests.fuzz.mutating import SEPARATOR, in_parts, mutate_bytes, mutate_json, mutate_tree
 from tests.fuzz.targets.base import Target, saved

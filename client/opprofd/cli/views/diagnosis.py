@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from opprofd.analysis.dumps import group_dumps
-from opprofd.analysis.findings.blame import clock
+from opprofd.analysis.findings.evidence.hotspots import clock
 from opprofd.analysis.report import Report
 from opprofd.cli.views import sections
 from opprofd.cli.views.dump import print_dump

@@ -46,7 +46,7 @@ class Block:
     def end(self) -> tuple[int, int]:
         """Descriptors of the trace and of its notes, which the caller closes.
 
-        `opprofd.analysis.traces.captures.read_capture` reads them.
+        `opprofd.analysis.traces.capture.read_capture` reads them.
         """
         window, self._window = self._window, None
         if window is not None:

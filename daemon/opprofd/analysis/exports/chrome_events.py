@@ -6,12 +6,12 @@ import msgspec
 import numpy as np
 
 from opprofd.analysis.exports.chrome_writer import ChromeWriter, microseconds, to_json
-from opprofd.analysis.traces import kineto
 from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, EventList, Ints, Kind, Mask, Origin
 from opprofd.analysis.traces.inputs import kernel_detail, parse_list
 from opprofd.analysis.traces.nesting import NOWHERE, last_with_link
-from opprofd.analysis.traces.reader import Memo
-from opprofd.analysis.traces.records import OwnArgs
+from opprofd.analysis.traces.read import kineto
+from opprofd.analysis.traces.read.base import Memo
+from opprofd.analysis.traces.read.records import OwnArgs
 
 _ROWS_AT_ONCE = 2**14
 

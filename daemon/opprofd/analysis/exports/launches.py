@@ -14,10 +14,10 @@ from opprofd.analysis.profile import Profile
 from opprofd.analysis.text import printable
 from opprofd.analysis.traces.events import EventList, Ints, KernelDetail, Kind
 from opprofd.analysis.traces.inputs import kernel_detail
-from opprofd.analysis.traces.launches import Launches
 from opprofd.analysis.traces.nesting import NOWHERE, Nesting, of_parent
-from opprofd.analysis.traces.reader import Memo
-from opprofd.analysis.traces.sites import PHASES, Sites
+from opprofd.analysis.traces.read.base import Memo
+from opprofd.analysis.traces.summary.launches import Launches
+from opprofd.analysis.traces.summary.sites import PHASES, Sites
 from opprofd.analysis.user_code import user_frame
 from opprofd.analysis.windows import rank_of
 from opprofd.protos.v1.window_pb2 import Window

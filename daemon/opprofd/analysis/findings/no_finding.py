@@ -2,10 +2,10 @@
 
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.activity import MODEL_PHASES, Activity
-from opprofd.analysis.findings.blame import at, hottest, only, who
-from opprofd.analysis.findings.hang import Stall
-from opprofd.analysis.findings.job import Job
-from opprofd.analysis.findings.stretch import Stretch
+from opprofd.analysis.findings.evidence.hotspots import at, hottest, only, who
+from opprofd.analysis.findings.evidence.job import Job
+from opprofd.analysis.findings.evidence.process_profile import Stretch
+from opprofd.analysis.findings.kinds.hang import Stall
 from opprofd.analysis.frameworks.labels import BLAS_SPIN, OPENMP_SPIN, UNSAMPLED
 from opprofd.analysis.units import format_ms, format_share
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_CANNOT_TELL, OUTCOME_NO_BOTTLENECK, Verdict

@@ -4,11 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from opprofd.analysis.findings import (
+from opprofd.analysis.findings import thresholds
+from opprofd.analysis.findings.evidence.hotspots import who, who_all
+from opprofd.analysis.findings.evidence.job import Job
+from opprofd.analysis.findings.evidence.process_profile import Stretch
+from opprofd.analysis.findings.evidence.stalls import resting_place
+from opprofd.analysis.findings.kinds import (
     checkpoint,
     cpu_contention,
     data_loading,
-    garbage,
+    gc,
     gil,
     gpu_idle,
     gpu_sync,
@@ -19,13 +24,8 @@ from opprofd.analysis.findings import (
     slowdown,
     small_operators,
     straggler,
-    thresholds,
 )
-from opprofd.analysis.findings.blame import who, who_all
-from opprofd.analysis.findings.job import Job
 from opprofd.analysis.findings.no_finding import cannot_tell, conclude
-from opprofd.analysis.findings.standstill import resting_place
-from opprofd.analysis.findings.stretch import Stretch
 from opprofd.analysis.windows import end_unix_ns
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_FINDING, OUTCOME_HUNG, Finding, Verdict
 from opprofd.protos.v1.window_pb2 import Window
@@ -35,7 +35,7 @@ Finder = Callable[[Stretch, Job], Finding | None]
 # These share out the training thread's time. The most specific comes first, and keeps a function that
 # several of them name.
 _ON_HOST: tuple[Finder, ...] = (
-    garbage.find,
+    gc.find,
     checkpoint.find,
     data_loading.find,
     gil.find,

@@ -12,7 +12,7 @@ import msgspec
 
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.traces import summarize
-from opprofd.analysis.traces.captures import read_capture
+from opprofd.analysis.traces.capture import read_capture
 from opprofd.daemon.sources.trace.parsing import TIMEOUT_S, Parsed
 
 _MAX_MEMORY_BYTES = 8 * 2**30

@@ -1,0 +1,164 @@
+"""Choosing the user's line, and wording a finding."""
+
+import posixpath
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from opprofd.analysis.findings.activity import MODEL_PHASES, Activity, Site
+from opprofd.analysis.findings.evidence.process_profile import Shares, Stretch
+from opprofd.analysis.stacks import Frame
+from opprofd.analysis.units import SECOND
+from opprofd.analysis.wording import runs_of
+from opprofd.protos.v1.common_pb2 import ROLE_WORKER
+from opprofd.protos.v1.verdict_pb2 import Finding
+
+_LISTED = 6
+
+
+class Spot(NamedTuple):
+    """One of the user's functions: its share, and the site of its busiest line."""
+
+    share: float
+    site: Site
+
+    @property
+    def line(self) -> Frame | None:
+        return self.site.line
+
+
+def only(shares: Shares, *activities: Activity) -> Shares:
+    return {site: share for site, share in shares.items() if site.activity in activities}
+
+
+def function_of(line: Frame | None) -> tuple[str, str] | None:
+    return (line.function, line.file) if line else None
+
+
+def hottest(shares: Shares) -> Spot | None:
+    """The function with the most time, so that a loop of ten lines outweighs one line with less."""
+    functions: dict[tuple[str, str] | None, Shares] = defaultdict(dict)
+    for site, share in shares.items():
+        functions[function_of(site.line)][site] = share
+    if not functions:
+        return None
+    sites = max(functions.values(), key=lambda sites: sum(sites.values()))
+    lines: dict[Frame | None, float] = defaultdict(float)
+    for site, share in sites.items():
+        lines[site.line] += share
+    return Spot(sum(sites.values()), max(sites, key=lambda site: (lines[site.line], sites[site])))
+
+
+def grown(before: Shares, after: Shares, factor: float) -> Spot | None:
+    """The function that gained most, if `after` stands for `factor` times as much time.
+
+    The backward pass and collectives are left out: they take long because of some other line.
+    """
+    gain: dict[tuple[str, str] | None, float] = defaultdict(float)
+    lines: dict[Frame | None, float] = defaultdict(float)
+    for shares, weight in ((before, -1.0), (after, factor)):
+        for site, share in shares.items():
+            if not site.in_engine and site.activity not in (Activity.COLLECTIVE, Activity.PROFILER):
+                gain[function_of(site.line)] += share * weight
+                lines[site.line] += share * weight
+    function = max(gain, key=gain.__getitem__, default=None)
+    sites = [site for site in after if function_of(site.line) == function and site.line in lines]
+    if not sites or gain[function] <= 0:
+        return None
+    return Spot(
+        sum(map(after.__getitem__, sites)), max(sites, key=lambda site: (lines[site.line], after[site]))
+    )
+
+
+def added(tables: Iterable[Shares]) -> Shares:
+    total: Shares = defaultdict(float)
+    for table in tables:
+        for site, share in table.items():
+            total[site] += share
+    return total
+
+
+def feeds_model(site: Site, training: Shares) -> bool:
+    """Whether, in the function where their calls part, its line comes before those of the computation."""
+    if site.phase in MODEL_PHASES:
+        return False
+    model = {other: share for other, share in training.items() if other.phase in MODEL_PHASES}
+    forward = {other: share for other, share in model.items() if other.phase == "forward"}
+    later = 0.0
+    for other, share in (forward or model or training).items():
+        for mine, theirs in zip(site.path, other.path, strict=False):
+            if mine != theirs:
+                if function_of(mine) == function_of(theirs):
+                    later += share if theirs.line > mine.line else -share
+                break
+    return later > 0
+
+
+def place(line: Frame | None) -> str:
+    return f"{line.function} ({posixpath.basename(line.file)}:{line.line})" if line else "library code"
+
+
+def at(spot: Spot | None) -> str:
+    return f" in {place(spot.line)}" if spot and spot.line else ""
+
+
+def call_path(spot: Spot | None, label: str = "stack") -> str:
+    """Evidence: how the line was reached, and what it calls."""
+    if not spot or not (spot.site.path or spot.site.call):
+        return ""
+    frames = [*spot.site.path[-_LISTED:], *([spot.site.call] if spot.site.call else [])]
+    return f"{label}: " + " > ".join(map(place, frames))
+
+
+def clock(unix_ns: int) -> str:
+    """In local time, which is what --since and --until take."""
+    return time.strftime("%H:%M:%S", time.localtime(unix_ns // SECOND))
+
+
+def who(one: Stretch) -> str:
+    if one.process.role == ROLE_WORKER:
+        return f"worker {one.process.pid}" + ("" if one.rank is None else f" of rank {one.rank}")
+    return f"process {one.process.pid}" if one.rank is None else f"rank {one.rank}"
+
+
+def who_all(several: Sequence[Stretch]) -> str:
+    if len(several) == 1:
+        return who(several[0])
+    ranks = sorted(one.rank for one in several if one.rank is not None)
+    if len(ranks) == len(several):
+        runs = runs_of(ranks).split(",")
+        return f"ranks {','.join(runs[:_LISTED])}" + f" and others ({len(ranks)} in all)" * (
+            len(runs) > _LISTED
+        )
+    more = f" and {len(several) - _LISTED} more" if len(several) > _LISTED else ""
+    return f"processes {', '.join(str(one.process.pid) for one in several[:_LISTED])}{more}"
+
+
+def finding(
+    kind: str,
+    culprit: Stretch,
+    share: float | None,
+    message: str,
+    line: Frame | None,
+    evidence: Iterable[str],
+    advice: str,
+) -> Finding:
+    """Empty strings among the evidence are left out."""
+    result = Finding(
+        kind=kind,
+        host=culprit.host,
+        pid=culprit.process.pid or None,  # a trace file may name no process
+        rank=culprit.rank,
+        share=None if share is None else min(max(share, 0.0), 1.0),
+        message=message,
+        evidence=filter(None, evidence),
+        advice=advice,
+    )
+    if line:
+        result.function, result.file, result.line = line.function, line.file, line.line
+    return result
+
+
+def line_of(spot: Spot | None) -> Frame | None:
+    return spot.line if spot else None

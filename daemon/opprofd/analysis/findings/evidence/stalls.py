@@ -1,0 +1,78 @@
+"""Whether a process stayed in one place during a window, and for how long it has."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+from opprofd.analysis.findings import thresholds
+from opprofd.analysis.findings.activity import MODEL_PHASES, Activity, Site
+from opprofd.analysis.findings.evidence.hotspots import function_of
+from opprofd.analysis.findings.evidence.process_profile import Reader, Stretch, has_operators
+from opprofd.protos.v1.window_pb2 import Window
+
+# A thread that waits for the GPU or another rank spins inside these.
+_NO_PROGRESS = re.compile(r"\(|c10d|aten::(item|_local_scalar_dense|copy_|to|_to_copy|nonzero|is_nonzero)$")
+_IDLE = "idle"
+
+
+def resting_place(window: Window, reader: Reader) -> Hashable | None:
+    """Equal for windows in which the training thread stayed in the same place, and None if it made progress."""
+    operators = sum(row.self_ns > 0 and not _NO_PROGRESS.match(row.name) for row in window.native.operators)
+    # When a GPU's queue is full, the host spins inside whichever operator comes next.
+    if operators > any(gpu.used_by_process for gpu in window.gpus):
+        return None
+    wall: Counter[Site] = Counter()
+    for row in window.python.stacks:
+        if row.training and row.wall_ns > 0:
+            wall[reader.sites(window)[row.stack]] += row.wall_ns
+    if not wall:
+        return _place_without_stacks(window)
+    site, wall_ns = wall.most_common(1)[0]
+    # A loop that spins moves between the lines of one function.
+    function = site.path[:-1], function_of(site.line)
+    if any(other.phase != site.phase and other.phase in MODEL_PHASES for other in wall):
+        return None
+    one_call = wall_ns >= thresholds.STILL * wall.total()
+    if site.activity is not Activity.PLAIN:
+        return (site.path, site.activity) if one_call else None
+    spins = bool(window.native.operators) and all(
+        (s.path[:-1], function_of(s.line)) == function for s in wall
+    )
+    return function if one_call or spins else None
+
+
+def same_place(one: Hashable | None, other: Hashable | None) -> bool:
+    """A window without stacks, in which the process slept, fits any place."""
+    return one is not None and other is not None and (one == other or _IDLE in (one, other))
+
+
+def _place_without_stacks(window: Window) -> Hashable | None:
+    host = window.host_figures
+    if len(window.python.phases) > 1:
+        return None
+    if host.observed_ns:
+        return (
+            _IDLE
+            if host.user_cpu_ns + host.system_cpu_ns < thresholds.ASLEEP_CPU * host.observed_ns
+            else None
+        )
+    if has_operators(window):
+        cpu_ns = sum(row.self_ns for row in window.native.operators)
+        return _IDLE if cpu_ns < thresholds.IDLE_CPU * window.duration_ns else None
+    return None
+
+
+def standstill(one: Stretch, windows: Sequence[Window]) -> Stretch | None:
+    """The last of `windows` for as long as they show one place."""
+    place: Hashable | None = None
+    count = 0
+    for window in reversed(windows):
+        # The stub of a window that a detach leaves may hold no sample at all.
+        if not count and window.last and not window.python.stacks and window.duration_ns < thresholds.STUB_NS:
+            windows = windows[:-1]
+            continue
+        here = resting_place(window, one.reader)
+        if here is None or (count and not same_place(here, place)):
+            break
+        place, count = place if count and here == _IDLE else here, count + 1
+    return one.during(windows[-count:]) if count else None

@@ -1,0 +1,1 @@
+"""The kinds of finding, a file for each. `verdict.py` lists them."""

@@ -1,0 +1,32 @@
+"""Python's cyclic garbage collector takes the time. Stacks charge it to whichever line allocates."""
+
+from opprofd.analysis.findings import thresholds
+from opprofd.analysis.findings.activity import Activity
+from opprofd.analysis.findings.evidence.hotspots import call_path, finding, hottest, line_of, only, place
+from opprofd.analysis.findings.evidence.job import Job
+from opprofd.analysis.findings.evidence.process_profile import Stretch
+from opprofd.analysis.units import format_share
+from opprofd.protos.v1.verdict_pb2 import Finding
+
+_ADVICE = (
+    "Call gc.freeze() once set-up is done, raise gc.set_threshold(), or keep fewer Python objects alive "
+    "(arrays in place of lists and dicts). If the line calls gc.collect(), do so less often."
+)
+
+
+def find(trainer: Stretch, job: Job) -> Finding | None:
+    share = trainer.steady(_collecting, thresholds.GC)
+    if share is None:
+        return None
+    spot = hottest(only(trainer.training, Activity.PLAIN, Activity.LOADING))
+    if spot and spot.share < share / 2:
+        spot = hottest(trainer.training)
+    message = f"{format_share(share)} of the time goes to garbage collection"
+    if spot and spot.line:
+        message += f", set off in {place(spot.line)}"
+    evidence = ["native samples found the interpreter inside its collector", call_path(spot)]
+    return finding("gc", trainer, share, message, line_of(spot), evidence, _ADVICE)
+
+
+def _collecting(one: Stretch) -> float:
+    return one.as_wall((one.operators or {}).get("(garbage collection)", 0.0))

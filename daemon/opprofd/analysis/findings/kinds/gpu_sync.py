@@ -1,0 +1,41 @@
+"""The host waits for the GPU's results in mid-step, and the GPU then waits for the host."""
+
+from opprofd.analysis.findings import thresholds
+from opprofd.analysis.findings.activity import Activity
+from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, hottest, line_of, only
+from opprofd.analysis.findings.evidence.job import Job
+from opprofd.analysis.findings.evidence.process_profile import Stretch
+from opprofd.analysis.findings.evidence.traced_calls import traced_sites
+from opprofd.analysis.units import format_share
+from opprofd.protos.v1.verdict_pb2 import Finding
+
+_ADVICE = (
+    "Keep values on the GPU and read them every few steps: .item(), .cpu(), print and `if tensor:` all wait."
+)
+# Each of these waits for the GPU, and none calls another.
+_READS_RESULT = ("aten::_local_scalar_dense", "aten::nonzero")
+
+
+def find(trainer: Stretch, job: Job) -> Finding | None:
+    # With a busy GPU the host has to wait somewhere, and nothing is lost by it.
+    if trainer.gpu_busy is None or 1 - trainer.gpu_busy < thresholds.GPU_SYNC_IDLE:
+        return None
+    share = trainer.steady(synchronising, thresholds.GPU_SYNC)
+    spot = hottest(only(trainer.training, Activity.GPU_SYNC, Activity.PLAIN))
+    how = "sampled"
+    if share is None:
+        traced = trainer.traced.traced
+        waited_ns = sum(row.cpu.total_ns for row in traced.operators if row.name in _READS_RESULT)
+        share, how = waited_ns / max(traced.duration_ns, 1), "traced"
+        spot = hottest(
+            traced_sites(trainer, lambda call: call.cpu.total_ns * (call.operator in _READS_RESULT))
+        )
+    if share < thresholds.GPU_SYNC:
+        return None
+    evidence = [f"{how}; the GPU is idle {format_share(1 - trainer.gpu_busy)} of the time", call_path(spot)]
+    message = f"the host waits for the GPU's results {format_share(share)} of the time{at(spot)}"
+    return finding("gpu_sync", trainer, share, message, line_of(spot), evidence, _ADVICE)
+
+
+def synchronising(one: Stretch) -> float:
+    return one.share(Activity.GPU_SYNC) + max(one.inside("aten::item"), sum(map(one.inside, _READS_RESULT)))

@@ -1,0 +1,163 @@
+"""From a traced window's events to its tables."""
+
+import numpy as np
+
+from opprofd.analysis.text import storable
+from opprofd.analysis.traces.events import ABSENT, EventList, Ints, Kind
+from opprofd.analysis.traces.nesting import NOWHERE, Nesting, of_parent
+from opprofd.analysis.traces.summary.groups import Groups
+from opprofd.analysis.traces.summary.launches import UNATTRIBUTED, Launches, communication_kernels, gpu_time
+from opprofd.analysis.traces.summary.operators import add_operators
+from opprofd.analysis.traces.summary.sites import Sites, data_loading
+from opprofd.analysis.windows import OTHER, Draft, add_duration
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
+from opprofd.protos.v1.window_pb2 import Window
+
+MAX_KERNELS = 5000
+"""Rows of kernel, operator and stack."""
+MAX_RANGES = 1000
+"""Also for collectives, and for allocations."""
+MAX_STEP_SERIES = 10_000
+
+
+def summarize(events: EventList) -> Window:
+    """The traced tables, the steps, and what the trace says of its process. The one capture has no id yet."""
+    draft = Draft()
+    window, traced = draft.window, draft.window.traced
+    nesting = Nesting(events)
+    sites = Sites(events, nesting)
+    launches = Launches(events, sites)
+    add_operators(draft, events, nesting, sites, launches)
+    _add_kernels(draft, events, sites, launches)
+    _add_ranges(window, events, nesting, sites, launches)
+    _add_allocations(window, events, sites)
+    _add_steps(window, events, nesting)
+    if (time := gpu_time(events)) is not None:
+        traced.gpu_time.CopyFrom(time)
+    for kind, count in sorted((events.header.losses | launches.losses()).items()):
+        if count:
+            traced.losses.add(kind=storable(kind), count=count)
+    _add_header(window, events)
+    return window
+
+
+def _add_header(window: Window, events: EventList) -> None:
+    header, process, traced = events.header, window.process, window.traced
+    start_ns, end_ns = events.span()
+    window.host, window.start_unix_ns, window.duration_ns = storable(header.host), start_ns, end_ns - start_ns
+    process.pid, process.role, process.framework = header.pid, ROLE_TRAINER, storable(header.framework)
+    if header.rank is not None:
+        process.rank = header.rank
+    if header.world_size is not None:
+        process.world_size = header.world_size
+    traced.captures, traced.duration_ns = 1, window.duration_ns
+    traced.capture_series.add(
+        start_unix_ns=start_ns,
+        duration_ns=window.duration_ns,
+        steps=traced.steps,
+        events=len(events),
+        partial_reason=storable(header.partial_reason),
+    )
+
+
+def _add_kernels(draft: Draft, events: EventList, sites: Sites, launches: Launches) -> None:
+    work = events.rows[launches.work]
+    keys = work["name"], work["kind"], launches.operator_names(), launches.stack
+    groups = Groups(keys, (work["duration_ns"],), MAX_KERNELS)
+    for key, timing in zip(groups.keys, groups.timings(work["duration_ns"]), strict=True):
+        row = draft.window.traced.kernels.add(name=OTHER, kind="kernel", operator=OTHER, gpu=timing)
+        if key is not None:
+            name, kind, operator, stack = key
+            row.name, row.kind = events.strings[name], Kind(kind).name.lower()
+            row.operator, row.stack = (
+                launches.operator_name(operator),
+                draft.stacks.index(sites.frames(stack)),
+            )
+
+
+def _add_ranges(
+    window: Window, events: EventList, nesting: Nesting, sites: Sites, launches: Launches
+) -> None:
+    """User ranges and collectives. Their GPU time is of all that their thread launched inside them."""
+    rows, traced = events.rows, window.traced
+    launched = launches.launch != NOWHERE
+
+    def launched_inside(values: Ints, chosen: Ints) -> Ints:
+        if not (len(chosen) and len(values)):
+            return np.zeros(len(chosen), np.int64)
+        by_launch = np.zeros(len(events), np.int64)
+        np.add.at(by_launch, launches.launch[launched], values[launched])
+        return nesting.sum_inside(by_launch)[chosen]
+
+    work_ns, work_bytes = rows["duration_ns"][launches.work], rows["size_bytes"][launches.work]
+    is_communication = communication_kernels(events)[launches.work]
+    for kind, table in ((Kind.RANGE, traced.ranges), (Kind.COLLECTIVE, traced.collectives)):
+        chosen = np.flatnonzero(events.of_kind(kind))
+        cpu = rows["duration_ns"][chosen]
+        gpu = np.where(
+            launched_inside(np.ones_like(work_ns), chosen), launched_inside(work_ns, chosen), ABSENT
+        )
+        groups = Groups((rows["name"][chosen],), (cpu, gpu), MAX_RANGES)
+        for key, timing, gpu_ns in zip(groups.keys, groups.timings(cpu), groups.known_sums(gpu), strict=True):
+            table.add(name=events.strings[key[0]] if key else OTHER, cpu=timing, gpu_ns=gpu_ns)
+
+    # A message's size is on the collective, on the operator around it or on its kernel, by version.
+    sizes = rows["size_bytes"][chosen]
+    sizes = np.where(sizes, sizes, of_parent(rows["size_bytes"], sites.operator[chosen]))
+    sizes = np.where(sizes, sizes, launched_inside(work_bytes * is_communication, chosen))
+    for row, size in zip(traced.collectives, groups.sums(sizes), strict=True):
+        if size > 0:
+            row.size_bytes = size
+    outside = is_communication & ~(
+        launched & nesting.within(events.of_kind(Kind.COLLECTIVE))[launches.launch]
+    )
+    if outside.any():
+        size = int(work_bytes[outside].sum())
+        traced.collectives.add(name=UNATTRIBUTED, gpu_ns=int(work_ns[outside].sum()), size_bytes=size or None)
+
+
+def _add_allocations(window: Window, events: EventList, sites: Sites) -> None:
+    chosen = np.flatnonzero(events.of_kind(Kind.ALLOCATION))
+    rows = events.rows[chosen]
+    sizes = rows["size_bytes"]
+    operators = of_parent(events.rows["name"], sites.operator[chosen])
+    groups = Groups((operators, rows["name"]), (np.abs(sizes),), MAX_RANGES)
+    columns = (sizes > 0).astype(np.int64), np.maximum(sizes, 0), np.maximum(-sizes, 0)
+    for key, held, count, allocated, freed in zip(
+        groups.keys, groups.maxima(rows["held_bytes"]), *map(groups.sums, columns), strict=True
+    ):
+        window.traced.allocations.add(
+            operator=events.strings[key[0]] or UNATTRIBUTED if key else OTHER,
+            device=events.strings[key[1]] if key else OTHER,
+            allocations=count,
+            allocated_bytes=allocated,
+            freed_bytes=freed,
+            max_held_bytes=held if held >= 0 else None,
+        )
+
+
+def _add_steps(window: Window, events: EventList, nesting: Nesting) -> None:
+    rows = events.rows
+    steps = np.flatnonzero(events.of_kind(Kind.STEP))
+    if not len(steps):
+        return
+    starts, durations = rows["start_unix_ns"], rows["duration_ns"]
+    steps = steps[np.argsort(starts[steps], kind="stable")]
+    # A profiler that stops just after its last step() records one more step, with nothing in it.
+    last_operator_ns = starts[events.of_kind(Kind.OPERATOR)].max(initial=-1)
+    if 0 <= last_operator_ns < starts[steps[-1]]:
+        steps = steps[:-1]
+    loading = data_loading(events)
+    loading &= nesting.innermost(loading) == NOWHERE
+    reader_ns = nesting.sum_inside(durations * loading)[steps]
+    window.traced.steps, has_loader = len(steps), loading.any()
+    columns = starts[steps].tolist(), durations[steps].tolist(), reader_ns.tolist()
+    for start_ns, duration_ns, loading_ns in zip(*columns, strict=True):
+        add_duration(window.steps.counted, duration_ns)
+        if len(window.steps.step_series) < MAX_STEP_SERIES:
+            window.steps.step_series.add(
+                end_unix_ns=start_ns + duration_ns, duration_ns=duration_ns, traced=True
+            )
+        if has_loader:
+            add_duration(window.steps.reader, loading_ns)
+    window.steps.traced.CopyFrom(window.steps.counted)
