@@ -6,7 +6,8 @@ import msgspec
 import numpy as np
 
 from opprofd.analysis.exports.chrome_writer import ChromeWriter, microseconds, to_json
-from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, EventList, Ints, Kind, Mask, Origin
+from opprofd.analysis.traces.event_list import EventList
+from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, Ints, Kind, Mask, Origin
 from opprofd.analysis.traces.inputs import kernel_detail, parse_list
 from opprofd.analysis.traces.nesting import NOWHERE, last_with_link
 from opprofd.analysis.traces.read import kineto

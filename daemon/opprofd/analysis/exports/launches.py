@@ -12,7 +12,8 @@ from opprofd.analysis.exports.chrome_writer import microseconds
 from opprofd.analysis.exports.views import cell as inert_cell
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.text import printable
-from opprofd.analysis.traces.events import EventList, Ints, KernelDetail, Kind
+from opprofd.analysis.traces.event_list import EventList
+from opprofd.analysis.traces.events import Ints, KernelDetail, Kind
 from opprofd.analysis.traces.inputs import kernel_detail
 from opprofd.analysis.traces.nesting import NOWHERE, Nesting, of_parent
 from opprofd.analysis.traces.read.base import Memo

@@ -6,22 +6,24 @@ for good and may be somebody else's, so every index is checked, and a change of 
 
 import struct
 import zlib
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from opprofd.analysis.errors import LimitError, OpprofdError
-from opprofd.analysis.stacks import Frame
+from opprofd.analysis.stacks import Frame, Stack
 from opprofd.analysis.text import storable
 from opprofd.analysis.traces.events import (
     MAX_TIME_NS,
     ROW,
     STRING_COLUMNS,
-    EventList,
     Header,
     Kind,
     Pool,
+    Rows,
     Thread,
+    is_summable,
 )
 
 VERSION = 1
@@ -31,6 +33,16 @@ _MAGIC = b"OPEV"
 _PREFIX = struct.Struct("<4sHQ")  # magic, version, size of the inflated document
 _DEFLATE_LEVEL = 3
 _INT32 = range(-(2**31), 2**31)
+
+
+class Parts(NamedTuple):
+    """The fields of an EventList that are stored."""
+
+    header: Header
+    strings: Pool[str]
+    threads: Pool[Thread]
+    stacks: Pool[Stack]
+    rows: Rows
 
 
 class _Document(msgspec.Struct):
@@ -44,14 +56,14 @@ class _Document(msgspec.Struct):
     """Without those that hold only zeros."""
 
 
-def encode(events: EventList) -> bytes:
+def encode(events: Parts) -> bytes:
     frames: Pool[Frame] = Pool()
     stacks = [[frames.index(frame) for frame in stack] for stack in events.stacks.values]
     columns = {name: events.rows[name] for name in ROW.names or ()}
     columns["start_unix_ns"] = np.diff(columns["start_unix_ns"], prepend=0).astype("<i8")
     document = _Document(
         events.header,
-        len(events),
+        len(events.rows),
         [text.encode(errors="backslashreplace").decode() for text in events.strings.values],
         events.threads.values,
         [(storable(frame.function), storable(frame.file), frame.line) for frame in frames.values],
@@ -62,7 +74,7 @@ def encode(events: EventList) -> bytes:
     return _PREFIX.pack(_MAGIC, VERSION, len(packed)) + zlib.compress(packed, _DEFLATE_LEVEL)
 
 
-def decode(data: bytes) -> EventList:
+def decode(data: bytes) -> Parts:
     if len(data) < _PREFIX.size or not data.startswith(_MAGIC):
         raise _damaged("they do not begin as events do")
     _, version, size = _PREFIX.unpack_from(data)
@@ -87,7 +99,7 @@ def decode(data: bytes) -> EventList:
     return events
 
 
-def _from_document(document: _Document) -> EventList:
+def _from_document(document: _Document) -> Parts:
     # Every row has a kind, so a count that the data does not back is refused before memory is taken for it.
     if len(document.columns.get("kind", b"")) != document.count:
         raise ValueError("their count is wrong")
@@ -96,21 +108,18 @@ def _from_document(document: _Document) -> EventList:
     frames = [Frame(*frame) for frame in document.frames]
     if any(not 0 <= index < len(frames) for stack in document.stacks for index in stack):
         raise ValueError("a stack names a frame that is not there")
-    events = EventList(document.header)
-    events.strings = Pool(document.strings)
-    events.threads = Pool(document.threads)
-    events.stacks = Pool(tuple(frames[index] for index in stack) for stack in document.stacks)
-    events.rows = np.zeros(document.count, ROW)
+    stacks = Pool(tuple(frames[index] for index in stack) for stack in document.stacks)
+    rows = np.zeros(document.count, ROW)
     for name in ROW.names or ():
         if name in document.columns:
             column = np.frombuffer(document.columns[name], "u1" if name == "backward" else ROW[name])
             if len(column) != document.count:
                 raise ValueError(f"column {name} has the wrong length")
-            events.rows[name] = column.cumsum() if name == "start_unix_ns" else column
-    return events
+            rows[name] = column.cumsum() if name == "start_unix_ns" else column
+    return Parts(document.header, Pool(document.strings), Pool(document.threads), stacks, rows)
 
 
-def _check(events: EventList) -> None:
+def _check(events: Parts) -> None:
     header = events.header
     if events.strings.values[:1] != [""] or events.stacks.values[:1] != [()]:
         raise ValueError("the empty string or stack is missing")
@@ -120,9 +129,9 @@ def _check(events: EventList) -> None:
         raise ValueError("a loss is out of range")
     if any(max(abs(t.tid), abs(t.device), abs(t.part)) >= 2**63 for t in events.threads.values):
         raise ValueError("a thread is out of range")
-    if not events.of_kind(*Kind).all():
+    if not np.isin(events.rows["kind"], list(Kind)).all():
         raise ValueError("an event is of no known kind")
-    if not events.is_summable():
+    if not is_summable(events.rows):
         raise ValueError("their times or sizes are impossibly large")
     limits = dict.fromkeys(STRING_COLUMNS, len(events.strings))
     limits |= {"thread": len(events.threads), "stack": len(events.stacks)}

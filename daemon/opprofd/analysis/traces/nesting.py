@@ -9,7 +9,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from opprofd.analysis.traces.events import EventList, Ints, Kind, Mask
+from opprofd.analysis.traces.event_list import EventList
+from opprofd.analysis.traces.events import Ints, Kind, Mask
 
 NOWHERE = -1
 

@@ -7,7 +7,8 @@ import numpy as np
 from opprofd.analysis.stacks import Frame, Stack
 from opprofd.analysis.text import storable
 from opprofd.analysis.traces.capture.notes import Notes
-from opprofd.analysis.traces.events import MAX_TIME_NS, Event, EventList, Ints, Kind, Thread
+from opprofd.analysis.traces.event_list import EventList
+from opprofd.analysis.traces.events import MAX_TIME_NS, Event, Ints, Kind, Thread
 from opprofd.analysis.traces.summary.sites import MAX_FRAMES
 
 # As in agent/tracing/lines.py. A positive entry is a line number.

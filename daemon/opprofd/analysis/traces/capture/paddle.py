@@ -11,7 +11,8 @@ from opprofd.analysis.stacks import Frame, Stack
 from opprofd.analysis.text import storable
 from opprofd.analysis.traces.capture.lines import moments, operators_on
 from opprofd.analysis.traces.capture.notes import Notes, ProgramOperator, Shapes
-from opprofd.analysis.traces.events import ABSENT, EventList, Ints, Kind
+from opprofd.analysis.traces.event_list import EventList
+from opprofd.analysis.traces.events import ABSENT, Ints, Kind
 from opprofd.analysis.traces.inputs import dtypes_json, shapes_json
 from opprofd.analysis.traces.nesting import NOWHERE, Nesting
 

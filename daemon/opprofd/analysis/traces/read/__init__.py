@@ -4,7 +4,7 @@ import os
 from typing import BinaryIO
 
 from opprofd.analysis.errors import LimitError, OpprofdError
-from opprofd.analysis.traces.events import EventList
+from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.read.files import TRACE_FEWER_STEPS, Text, open_regular
 from opprofd.analysis.traces.read.kineto import KinetoReader
 from opprofd.analysis.traces.read.paddle import PaddleReader, looks_like_paddle

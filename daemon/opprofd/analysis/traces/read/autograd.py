@@ -8,7 +8,8 @@ from decimal import Decimal
 
 import numpy as np
 
-from opprofd.analysis.traces.events import ABSENT, MAX_TIME_NS, EventList, Ints, Kind
+from opprofd.analysis.traces.event_list import EventList
+from opprofd.analysis.traces.events import ABSENT, MAX_TIME_NS, Ints, Kind
 from opprofd.analysis.traces.read.records import Record
 
 _SEQUENCE_BITS = 40

@@ -11,12 +11,12 @@ import msgspec
 import numpy as np
 
 from opprofd.analysis.text import storable
+from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.events import (
     ABSENT,
     GPU_KINDS,
     MAX_TIME_NS,
     ROW,
-    EventList,
     Header,
     KernelDetail,
     Kind,

@@ -7,7 +7,8 @@ import msgspec
 
 from opprofd.analysis.errors import LimitError, OpprofdError
 from opprofd.analysis.text import storable
-from opprofd.analysis.traces.events import ABSENT, Event, EventList, Header, Kind, Thread
+from opprofd.analysis.traces.event_list import EventList
+from opprofd.analysis.traces.events import ABSENT, Event, Header, Kind, Thread
 from opprofd.analysis.traces.read.files import Text
 
 MAX_TEXT_BYTES = 512 * 2**20

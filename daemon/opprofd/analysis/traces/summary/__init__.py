@@ -3,7 +3,8 @@
 import numpy as np
 
 from opprofd.analysis.text import storable
-from opprofd.analysis.traces.events import ABSENT, EventList, Ints, Kind
+from opprofd.analysis.traces.event_list import EventList
+from opprofd.analysis.traces.events import ABSENT, Ints, Kind
 from opprofd.analysis.traces.nesting import NOWHERE, Nesting, of_parent
 from opprofd.analysis.traces.summary.groups import Groups
 from opprofd.analysis.traces.summary.launches import UNATTRIBUTED, Launches, communication_kernels, gpu_time

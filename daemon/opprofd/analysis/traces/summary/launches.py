@@ -4,7 +4,8 @@ import re
 
 import numpy as np
 
-from opprofd.analysis.traces.events import GPU_KINDS, EventList, Ints, Kind, Mask
+from opprofd.analysis.traces.event_list import EventList
+from opprofd.analysis.traces.events import GPU_KINDS, Ints, Kind, Mask
 from opprofd.analysis.traces.nesting import NOWHERE, last_with_link, of_parent
 from opprofd.analysis.traces.summary.sites import Sites
 from opprofd.protos.v1.traced_pb2 import GpuTime

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from opprofd.analysis.traces.events import ABSENT, EventList, Ints, Kind, Mask
+from opprofd.analysis.traces.event_list import EventList
+from opprofd.analysis.traces.events import ABSENT, Ints, Kind, Mask
 from opprofd.analysis.traces.nesting import NOWHERE, Nesting, inherit
 from opprofd.analysis.traces.summary.groups import Groups
 from opprofd.analysis.traces.summary.launches import Launches

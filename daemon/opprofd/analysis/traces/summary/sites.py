@@ -6,7 +6,8 @@ import numpy as np
 
 from opprofd.analysis.phases import phase_of
 from opprofd.analysis.stacks import Stack
-from opprofd.analysis.traces.events import EventList, Ints, Kind, Mask
+from opprofd.analysis.traces.event_list import EventList
+from opprofd.analysis.traces.events import Ints, Kind, Mask
 from opprofd.analysis.traces.nesting import NOWHERE, Nesting, inherit, last_with_link, of_parent
 
 MAX_FRAMES = 256
