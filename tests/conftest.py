@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.jobs import Job
+from tests.support.nvml import GIB, Gpu, StandIn
 
 settings.register_profile(
     "seeded",
@@ -36,6 +37,12 @@ def start_job():
     yield start
     for job in jobs:
         job.kill()
+
+
+@pytest.fixture
+def simulated_gpu(tmp_path):
+    """Gives the environment of a daemon that sees a PID on a busy, throttled GPU."""
+    return lambda pid: StandIn(tmp_path, Gpu(processes={pid: GIB}, throttling=["sw_thermal"])).env
 
 
 @pytest.hookimpl(wrapper=True)
