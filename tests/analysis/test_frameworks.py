@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opprofd.analysis.frameworks import label_file, label_symbol
-from opprofd.analysis.frameworks.torch import operator_name
+from opprofd.analysis.classify.frameworks import label_file, label_symbol
+from opprofd.analysis.classify.frameworks.torch import operator_name
 
 NUMPY = "_multiarray_umath.cpython-311-x86_64-linux-gnu.so"
 NAMES = [

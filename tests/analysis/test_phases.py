@@ -1,6 +1,6 @@
 import pytest
 
-from opprofd.analysis.phases import phase_of
+from opprofd.analysis.classify.phases import phase_of
 from opprofd.analysis.stacks import Frame
 
 SITE = "/env/lib/python3.11/site-packages/"

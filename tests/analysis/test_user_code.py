@@ -1,7 +1,7 @@
 import pytest
 
+from opprofd.analysis.classify.user_code import is_user_file, short_path, user_frame
 from opprofd.analysis.stacks import Frame
-from opprofd.analysis.user_code import is_user_file, short_path, user_frame
 
 SITE = "/env/lib/python3.11/site-packages/"
 STANDARD = "/usr/lib/python3.11/"

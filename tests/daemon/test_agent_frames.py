@@ -2,8 +2,8 @@
 
 import json
 
+from opprofd.analysis.classify.agent import TRACING
 from opprofd.analysis.stacks import Frame
-from opprofd.daemon.sources.python_stacks.agent_frames import TRACING
 from opprofd.daemon.sources.python_stacks.formats import parse_record
 from opprofd.daemon.sources.python_stacks.snapshot import take_snapshot
 from opprofd.daemon.targets.target import Target

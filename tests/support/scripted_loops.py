@@ -5,8 +5,8 @@ from collections import Counter
 from itertools import chain, repeat
 from typing import NamedTuple
 
-from opprofd.analysis.frameworks.labels import AUTOGRAD, Kind, Label
-from opprofd.analysis.phases import phase_of
+from opprofd.analysis.classify.labels import AUTOGRAD, Label, LabelKind
+from opprofd.analysis.classify.phases import phase_of
 from opprofd.analysis.stacks import Frame
 from opprofd.analysis.step_estimate import StepEstimator
 from opprofd.analysis.units import MS, SECOND
@@ -19,7 +19,7 @@ from opprofd.daemon.thrift import thrifty_plan
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
 from tests.support.made_windows import INTERVAL_NS, START_NS, blank
 
-_IN_BACKWARD = (Label(Kind.OPERATOR, "MmBackward0"), Label(Kind.AREA, AUTOGRAD))
+_IN_BACKWARD = (Label(LabelKind.OPERATOR, "MmBackward0"), Label(LabelKind.AREA, AUTOGRAD))
 _LIBRARY = "/env/lib/python3.12/"
 
 

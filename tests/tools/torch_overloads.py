@@ -6,8 +6,8 @@ Run `python -m tests.tools.torch_overloads` after moving to a newer torch.
 from collections import defaultdict
 from pathlib import Path
 
-from opprofd.analysis import frameworks
-from opprofd.analysis.frameworks.torch import name_by_rule
+from opprofd.analysis.classify import frameworks
+from opprofd.analysis.classify.frameworks.torch import name_by_rule
 
 TABLE = Path(frameworks.__file__).with_name("torch_overloads.txt")
 

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from opprofd.analysis.classify.user_code import user_frame
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.fields import ms, ratio
 from opprofd.analysis.report.operators import TracedTime
 from opprofd.analysis.report.traced import CallRow, KernelRow
 from opprofd.analysis.stacks import Frame, decode_stacks
 from opprofd.analysis.tables.wording import shapes_text
-from opprofd.analysis.user_code import user_frame
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
 from opprofd.protos.v1.window_pb2 import Window

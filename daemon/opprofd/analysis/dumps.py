@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
+from opprofd.analysis.classify.phases import own_frames, phase_of
+from opprofd.analysis.classify.user_code import user_frame
 from opprofd.analysis.errors import OpprofdError
-from opprofd.analysis.phases import own_frames, phase_of
 from opprofd.analysis.report.fields import present
 from opprofd.analysis.stacks import Frame, Stack, decode_stacks
-from opprofd.analysis.user_code import user_frame
 from opprofd.analysis.windows import role_name
 from opprofd.protos.v1.inspect_pb2 import JobDump
 

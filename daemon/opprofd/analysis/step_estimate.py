@@ -8,7 +8,8 @@ from collections import Counter, deque
 from itertools import chain
 from typing import NamedTuple
 
-from opprofd.analysis.findings.activity import Activity, classify
+from opprofd.analysis.classify.activity import classify
+from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.loop_arc import Arc, Seen, candidate_arcs
 from opprofd.analysis.pass_rhythm import gaps_in_steps, may_be_alias
 from opprofd.analysis.report.steps import MICROSTEPS

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.random import mtrand
 
-from opprofd.analysis.frameworks import runtimes
+from opprofd.analysis.classify.frameworks import runtimes
 from opprofd.daemon.sources.native import dwarf
 from opprofd.daemon.sources.native.address_space import AddressSpace
 from opprofd.daemon.sources.native.eh_frame import EhFrame

@@ -1,16 +1,16 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opprofd.analysis.frameworks import label_symbol
-from opprofd.analysis.frameworks.labels import Kind, Label
-from opprofd.analysis.frameworks.runtimes import BINDING, BYTECODE, COLLECTOR
+from opprofd.analysis.classify.frameworks import label_symbol
+from opprofd.analysis.classify.frameworks.runtimes import BINDING, BYTECODE, COLLECTOR
+from opprofd.analysis.classify.labels import Label, LabelKind
 from opprofd.daemon.sources.native.tally import MOST_ROWS, Tally
 from opprofd.daemon.sources.native.unwind import Stack
 from opprofd.protos.v1.native_pb2 import NativeSamples
 
-MM, LINEAR, TANH = (Label(Kind.OPERATOR, name) for name in ("mm", "linear", "tanh"))
-OPENMP, BLAS = Label(Kind.POOL, "(OpenMP spin)"), Label(Kind.POOL, "(BLAS spin)")
-GEMM, MKL = Label(Kind.ROUTINE, "cblas_sgemm"), Label(Kind.LIBRARY, "(in mkl)")
+MM, LINEAR, TANH = (Label(LabelKind.OPERATOR, name) for name in ("mm", "linear", "tanh"))
+OPENMP, BLAS = Label(LabelKind.POOL, "(OpenMP spin)"), Label(LabelKind.POOL, "(BLAS spin)")
+GEMM, MKL = Label(LabelKind.ROUTINE, "cblas_sgemm"), Label(LabelKind.LIBRARY, "(in mkl)")
 
 
 def rows_of(*samples, tally=None):
@@ -52,7 +52,7 @@ def test_pool_work_follows_the_parallel_regions_also_into_the_next_window():
 
 
 def test_rows_over_the_cap_stay_in_other():
-    rows = rows_of(*(([Label(Kind.OPERATOR, str(number))], 1) for number in range(MOST_ROWS + 20)))
+    rows = rows_of(*(([Label(LabelKind.OPERATOR, str(number))], 1) for number in range(MOST_ROWS + 20)))
     assert len(rows) == MOST_ROWS + 1 and rows["(other)"] == (20, 20, 20)
 
 

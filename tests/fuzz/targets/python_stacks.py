@@ -5,11 +5,11 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+from opprofd.analysis.classify.roles import role_hint_of
 from opprofd.analysis.windows import Draft
 from opprofd.daemon.sources.python_stacks.formats import parse_dump, parse_record
 from opprofd.daemon.sources.python_stacks.tally import Tally
 from opprofd.daemon.sources.python_stacks.thread_ids import ThreadIds
-from opprofd.daemon.targets.conduct import conduct_of
 from tests.fuzz.mutating import mutate_json
 from tests.fuzz.targets.base import Target
 from tests.support.jobs import PATIENCE_S, Job
@@ -46,7 +46,7 @@ def read_record(data, _):
 
 def read_dump(data, _):
     threads, draft = parse_dump(data), Draft()
-    conduct_of(thread.stack for thread in threads)
+    role_hint_of(thread.stack for thread in threads)
     ids = _threads([thread.key for thread in threads])
     for thread in threads:
         draft.window.python.stacks.add(tid=ids[thread.key].tid, stack=draft.stacks.index(thread.stack))

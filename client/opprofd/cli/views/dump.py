@@ -7,10 +7,10 @@ from itertools import groupby
 from rich.console import Console
 from rich.text import Text
 
+from opprofd.analysis.classify.rules import Phase
+from opprofd.analysis.classify.user_code import IMPORT_MACHINERY, short_path, user_frames
 from opprofd.analysis.dumps import Dump, DumpedProcess, DumpedThread, StackGroup
-from opprofd.analysis.phases import OTHER_PHASE
 from opprofd.analysis.text import printable
-from opprofd.analysis.user_code import IMPORT_MACHINERY, short_path, user_frames
 from opprofd.analysis.wording import counted, runs_of
 
 _MOST_NAMED = 4
@@ -47,7 +47,7 @@ def _heading(group: StackGroup, with_hosts: bool) -> Text:
     facts = [state if count == len(threads) else f"{count} {state}" for state, count in states.most_common()]
     if holders := sum(thread.holds_gil for thread in threads):
         facts.append("holding the GIL" if holders == len(threads) else f"{holders} holding the GIL")
-    if group.phase != OTHER_PHASE:
+    if group.phase != Phase.OTHER:
         facts.append(f"in {group.phase}")
     subject = names if len(threads) == 1 else f"{len(threads)} x {names}"
     return Text.assemble(

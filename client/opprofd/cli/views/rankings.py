@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from opprofd.analysis.classify.user_code import user_frames
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.operators import OperatorRow
 from opprofd.analysis.report.traced import CallRow
 from opprofd.analysis.stacks import Frame, Stack
 from opprofd.analysis.units import format_bytes, format_ms, format_share
-from opprofd.analysis.user_code import user_frames
 from opprofd.cli.views.layout import ShowMs, grid, line, main_processes, place
 
 _DEEPEST = 8

@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from opprofd.analysis.classify.user_code import user_frame
 from opprofd.analysis.errors import OpprofdError, UsageError
 from opprofd.analysis.exports.chrome_writer import microseconds
 from opprofd.analysis.exports.views import cell as inert_cell
@@ -19,7 +20,6 @@ from opprofd.analysis.traces.nesting import NOWHERE, Nesting, of_parent
 from opprofd.analysis.traces.read.base import Memo
 from opprofd.analysis.traces.summary.launches import Launches
 from opprofd.analysis.traces.summary.sites import PHASES, Sites
-from opprofd.analysis.user_code import user_frame
 from opprofd.analysis.windows import rank_of
 from opprofd.protos.v1.window_pb2 import Window
 

@@ -1,12 +1,12 @@
 """The verdict when nothing was found: all is well, or there was no way to know."""
 
+from opprofd.analysis.classify.labels import BLAS_SPIN, OPENMP_SPIN, UNSAMPLED, is_operator
+from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import MODEL_PHASES, Activity
 from opprofd.analysis.findings.evidence.hotspots import at, hottest, only, who
 from opprofd.analysis.findings.evidence.job import Job
 from opprofd.analysis.findings.evidence.process_profile import Stretch
 from opprofd.analysis.findings.kinds.hang import Stall
-from opprofd.analysis.frameworks.labels import BLAS_SPIN, OPENMP_SPIN, UNSAMPLED
 from opprofd.analysis.units import format_ms, format_share
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_CANNOT_TELL, OUTCOME_NO_BOTTLENECK, Verdict
 
@@ -72,7 +72,7 @@ def _summary(one: Stretch) -> str:
     if (one.gpu_busy or 0) >= thresholds.GPU_KEPT_BUSY:
         return f": the GPU is busy {format_share(one.gpu_busy or 0)} of the time"
     operators = {name: cores for name, cores in (one.operators or {}).items() if name not in _NO_WORK}
-    in_operators = sum(cores for name, cores in operators.items() if name[:1] != "(")
+    in_operators = sum(cores for name, cores in operators.items() if is_operator(name))
     if in_operators > sum(operators.values()) / 2:
         return f": {format_share(in_operators / sum(operators.values()))} of the CPU time is in operators"
     if not one.phases:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from opprofd.analysis.classify.user_code import user_frame
 from opprofd.analysis.report.fields import ms, present_ms, ratio
 from opprofd.analysis.stacks import Frame, Stack, decode_stacks
-from opprofd.analysis.user_code import user_frame
 from opprofd.analysis.windows import rank_of
 from opprofd.protos.v1.window_pb2 import Window
 

@@ -5,7 +5,7 @@ inside whatever surrounds it in time on its thread.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -89,10 +89,14 @@ class EventList:
 
     def named(self, pattern: re.Pattern[str], *kinds: Kind) -> Mask:
         """The rows of these kinds whose name the pattern matches from its start."""
+        return self.where(pattern.match, *kinds)
+
+    def where(self, is_wanted: Callable[[str], object], *kinds: Kind) -> Mask:
+        """The rows of these kinds whose name is wanted. Each name is asked once."""
         rows = self.of_kind(*kinds)
         matches = np.zeros(len(self.strings), np.bool_)
         for name in np.flatnonzero(np.bincount(self.rows["name"][rows])).tolist():
-            matches[name] = pattern.match(self.strings[name]) is not None
+            matches[name] = bool(is_wanted(self.strings[name]))
         return rows & matches.take(self.rows["name"])
 
     def thread_field(self, field: str) -> Ints:

@@ -4,10 +4,10 @@ import os
 import time
 from collections.abc import Collection, Iterable
 
+from opprofd.analysis.classify.rules import RoleHint
 from opprofd.analysis.errors import NotFoundError, OpprofdError, UsageError
 from opprofd.daemon.sources.python_stacks.snapshot import take_snapshot
 from opprofd.daemon.targets import permissions, procfs
-from opprofd.daemon.targets.conduct import Conduct
 from opprofd.daemon.targets.family import Family
 from opprofd.daemon.targets.member import Member
 from opprofd.daemon.targets.roles import runs_parents_code
@@ -120,11 +120,11 @@ class JobWatcher:
             member.parent.target
             for member in self._pythons()
             if runs_parents_code(member)
-            and member.target.conduct == Conduct.UNKNOWN
+            and member.target.role_hint == RoleHint.UNKNOWN
             and _rank(member) is None
             and member.parent is not None
             and member.parent.has_framework
-            and member.parent.target.conduct < Conduct.USES_MODEL
+            and member.parent.target.role_hint < RoleHint.USES_MODEL
         }
         for parent in parents:
             try:

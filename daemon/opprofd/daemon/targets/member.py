@@ -2,10 +2,10 @@
 
 import time
 
+from opprofd.analysis.classify.rules import RoleHint
 from opprofd.analysis.units import MS, SECOND
 from opprofd.daemon.targets import procfs
 from opprofd.daemon.targets.command_line import Command, Kind, read_command
-from opprofd.daemon.targets.conduct import Conduct
 from opprofd.daemon.targets.labels import Ranks, ranks_from, read_environment, read_labels
 from opprofd.daemon.targets.runtime import DEEP_LEARNING_FRAMEWORKS, Runtime, read_runtime
 from opprofd.daemon.targets.target import Target
@@ -34,7 +34,7 @@ class Member:
         self.in_process_group = False
         self.ended = False
         self._program: tuple[str, Command] | None = None
-        self._conduct = Conduct.UNKNOWN
+        self._role_hint = RoleHint.UNKNOWN
         self._next_look_ns = 0
         self._next_survey_ns = 0
 
@@ -50,7 +50,7 @@ class Member:
         """Looks at the process again if that is due, and says whether anything has changed."""
         now_ns = time.monotonic_ns()
         vanished = not self.target.sight() and self.target.last_sighting is not None
-        if now_ns < self._next_look_ns and not vanished and self._conduct == self.target.conduct:
+        if now_ns < self._next_look_ns and not vanished and self._role_hint == self.target.role_hint:
             return False
         before = self._facts()
         stat = self.target.stat()
@@ -61,7 +61,7 @@ class Member:
         return self._facts() != before
 
     def _facts(self) -> object:
-        return (self.ended, self.command, self.runtime, self.ranks, self.in_process_group, self._conduct)
+        return (self.ended, self.command, self.runtime, self.ranks, self.in_process_group, self._role_hint)
 
     def _look(self, stat: procfs.Stat, now_ns: int) -> None:
         pid = self.target.pid
@@ -72,8 +72,8 @@ class Member:
         if program != self._program:
             self._begin_program(program, stat.forked)
         if stat.name == _DATA_WORKER_NAME:
-            self.target.conduct = Conduct.LOADS_DATA
-        self._conduct = self.target.conduct
+            self.target.role_hint = RoleHint.LOADS_DATA
+        self._role_hint = self.target.role_hint
         if now_ns >= self._next_survey_ns:
             self._next_survey_ns = now_ns + min(2 * gap_ns, _LONGEST_SURVEY_GAP_NS)
             self._survey()
@@ -81,7 +81,7 @@ class Member:
     def _begin_program(self, program: tuple[str, Command], forked: bool) -> None:
         """The process is new to us, or has called exec."""
         if self._program is not None:
-            self.target.conduct = Conduct.UNKNOWN
+            self.target.role_hint = RoleHint.UNKNOWN
         self._program, self.command = program, program[1]
         # An orphan was forked too, but not from the process that is now its parent.
         self.forked = forked and self.parent is not None and self.parent._program == program
@@ -97,6 +97,6 @@ class Member:
         pid = self.target.pid
         if not self.has_framework:
             self.runtime = read_runtime(pid) or self.runtime
-        if self.has_framework and not self.in_process_group and self._conduct < Conduct.LOADS_DATA:
+        if self.has_framework and not self.in_process_group and self._role_hint < RoleHint.LOADS_DATA:
             names = (procfs.thread_name(pid, tid) for tid in procfs.thread_ids(pid)[:_MOST_THREADS_NAMED])
             self.in_process_group = any(name.startswith(_COLLECTIVE_THREADS) for name in names)

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from opprofd.analysis.classify.rules import RoleHint
 from opprofd.analysis.text import storable
 from opprofd.daemon.targets.command_line import Kind
-from opprofd.daemon.targets.conduct import Conduct
 from opprofd.daemon.targets.labels import Ranks
 from opprofd.daemon.targets.member import Member
 from opprofd.daemon.targets.runtime import Runtime
@@ -32,8 +32,8 @@ class _Place:
     ranks: Ranks = field(default_factory=Ranks)
 
     @property
-    def conduct(self) -> Conduct:
-        return self.member.target.conduct
+    def role_hint(self) -> RoleHint:
+        return self.member.target.role_hint
 
     @property
     def has_own_rank(self) -> bool:
@@ -43,9 +43,9 @@ class _Place:
 
     @property
     def trains(self) -> bool:
-        if self.conduct == Conduct.LOADS_DATA:
+        if self.role_hint == RoleHint.LOADS_DATA:
             return False
-        return self.member.in_process_group or self.conduct in (Conduct.TRAINS, Conduct.IS_SPAWNED_RANK)
+        return self.member.in_process_group or self.role_hint in (RoleHint.TRAINS, RoleHint.IS_SPAWNED_RANK)
 
 
 def label(members: Iterable[Member]) -> None:
@@ -83,7 +83,7 @@ def _is_fork_server(member: Member) -> bool:
 def _is_launcher_program(member: Member) -> bool:
     """Unless it has been seen to run the training in its own process."""
     is_one = member.command.kind == Kind.LAUNCHER and not member.forked
-    return is_one and member.target.conduct != Conduct.TRAINS
+    return is_one and member.target.role_hint != RoleHint.TRAINS
 
 
 def _is_helper(member: Member) -> bool:
@@ -94,7 +94,7 @@ def _role(place: _Place) -> Role.ValueType:
     member, parent = place.member, place.parent
     if _is_helper(member):
         return ROLE_OTHER
-    if place.conduct == Conduct.LOADS_DATA:
+    if place.role_hint == RoleHint.LOADS_DATA:
         return ROLE_WORKER
     if place.trains and not _is_launcher_program(member):
         return ROLE_TRAINER
@@ -110,9 +110,9 @@ def _role(place: _Place) -> Role.ValueType:
 
 
 def _launches(place: _Place) -> bool:
-    if place.conduct == Conduct.SPAWNS_RANKS or _is_launcher_program(place.member):
+    if place.role_hint == RoleHint.SPAWNS_RANKS or _is_launcher_program(place.member):
         return True
-    if place.conduct == Conduct.USES_MODEL or _first_rank_of_children(place) is not None:
+    if place.role_hint == RoleHint.USES_MODEL or _first_rank_of_children(place) is not None:
         return False
     return any(_is_launched(child, place) or _launches(child) for child in place.children)
 
@@ -124,17 +124,17 @@ def _has_ranks(launcher: _Place) -> bool:
 
 def _is_launched(child: _Place, parent: _Place) -> bool:
     """Whether the child, and not only its parent, is there to train."""
-    if _is_helper(child.member) or child.conduct == Conduct.LOADS_DATA:
+    if _is_helper(child.member) or child.role_hint == RoleHint.LOADS_DATA:
         return False
     if child.trains or (child.has_own_rank and not parent.member.ranks.given):
         return True
     if runs_parents_code(child.member):
-        return parent.conduct == Conduct.SPAWNS_RANKS
+        return parent.role_hint == RoleHint.SPAWNS_RANKS
     if child.has_own_rank:
         return True
-    if parent.trains or parent.conduct == Conduct.USES_MODEL:
+    if parent.trains or parent.role_hint == RoleHint.USES_MODEL:
         return False
-    if parent.conduct == Conduct.WAITS_FOR_CHILDREN and _weight(child) >= _weight(parent):
+    if parent.role_hint == RoleHint.WAITS_FOR_CHILDREN and _weight(child) >= _weight(parent):
         return True
     return _weight(child) > _weight(parent)
 
@@ -180,7 +180,7 @@ def _rank_by_start(parent: Member, group: list[_Place]) -> None:
     spawner = group[0].parent
     assert spawner is not None
     work_together = any(place.member.in_process_group for place in group)
-    if spawner.role != ROLE_LAUNCHER or not (work_together or spawner.conduct == Conduct.SPAWNS_RANKS):
+    if spawner.role != ROLE_LAUNCHER or not (work_together or spawner.role_hint == RoleHint.SPAWNS_RANKS):
         return  # such as the separate runs of a sweep
     node_rank = parent.ranks.rank if parent.ranks.node_rank is None else parent.ranks.node_rank
     for local_rank, place in enumerate(group):

@@ -4,9 +4,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from opprofd.analysis.classify.rules import RoleHint
 from opprofd.analysis.errors import NotFoundError
 from opprofd.daemon.targets import procfs
-from opprofd.daemon.targets.conduct import Conduct
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Process
 
 LIST_REMEDY = "list the candidates with `opprofd ps`"
@@ -30,7 +30,7 @@ class Target:
             pid=pid, start_ticks=self.start_ticks, parent_pid=stat.parent_pid, role=ROLE_TRAINER
         )
         # Written by whoever reads its stacks, and read when roles are given out.
-        self.conduct = Conduct.UNKNOWN
+        self.role_hint = RoleHint.UNKNOWN
         # All that is left of its last moments once its parent has reaped it.
         self.last_sighting: Sighting | None = None
 

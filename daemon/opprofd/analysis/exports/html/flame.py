@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from opprofd.analysis.classify.user_code import is_user_file
 from opprofd.analysis.exports.weights import KERNEL, OPERATOR, TITLES, Measure
 from opprofd.analysis.stacks import Frame, Stack
 from opprofd.analysis.text import printable
 from opprofd.analysis.units import MS
-from opprofd.analysis.user_code import is_user_file
 
 
 class _Prefixes:

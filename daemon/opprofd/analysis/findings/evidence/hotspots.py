@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from opprofd.analysis.findings.activity import MODEL_PHASES, Activity, Site
+from opprofd.analysis.classify.activity import Site
+from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
 from opprofd.analysis.findings.evidence.process_profile import Shares, Stretch
 from opprofd.analysis.stacks import Frame
 from opprofd.analysis.units import SECOND

@@ -6,8 +6,9 @@ from functools import cached_property
 from itertools import accumulate
 from typing import TypeVar
 
+from opprofd.analysis.classify.activity import Site, classify
+from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import Activity, Site, classify
 from opprofd.analysis.merge import merge_all
 from opprofd.analysis.stacks import decode_stacks
 from opprofd.analysis.windows import mean, rank_of
@@ -151,10 +152,10 @@ class Stretch:
                 self_ns[row.name] += row.self_ns * weight
         return dict(_divided(self_ns.items(), observed_ns)) if observed_ns else None
 
-    def inside(self, operator: str) -> float:
-        """Cores in an operator and whatever it calls."""
+    def inside(self, is_chosen: Callable[[str], bool]) -> float:
+        """Cores in the chosen operators and whatever they call."""
         observed_ns = self._total(lambda window: window.duration_ns * has_operators(window))
-        total_ns = self._total(lambda w: sum(r.total_ns for r in w.native.operators if r.name == operator))
+        total_ns = self._total(lambda w: sum(r.total_ns for r in w.native.operators if is_chosen(r.name)))
         return total_ns / observed_ns if observed_ns else 0.0
 
     # Host figures

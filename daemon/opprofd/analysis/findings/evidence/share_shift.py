@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
+from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import MODEL_PHASES, Activity
 from opprofd.analysis.findings.evidence.process_profile import Stretch
 from opprofd.analysis.findings.evidence.step_times import Reading
 from opprofd.analysis.stacks import Stack

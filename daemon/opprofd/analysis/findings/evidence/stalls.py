@@ -1,23 +1,24 @@
 """Whether a process stayed in one place during a window, and for how long it has."""
 
-import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
+from opprofd.analysis.classify.activity import Site
+from opprofd.analysis.classify.labels import is_operator
+from opprofd.analysis.classify.matching import meaning_of
+from opprofd.analysis.classify.rules import MODEL_PHASES, OPERATOR, Activity, Mark
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import MODEL_PHASES, Activity, Site
 from opprofd.analysis.findings.evidence.hotspots import function_of
 from opprofd.analysis.findings.evidence.process_profile import Reader, Stretch, has_operators
 from opprofd.protos.v1.window_pb2 import Window
 
-# A thread that waits for the GPU or another rank spins inside these.
-_NO_PROGRESS = re.compile(r"\(|c10d|aten::(item|_local_scalar_dense|copy_|to|_to_copy|nonzero|is_nonzero)$")
 _IDLE = "idle"
 
 
 def resting_place(window: Window, reader: Reader) -> Hashable | None:
     """Equal for windows in which the training thread stayed in the same place, and None if it made progress."""
-    operators = sum(row.self_ns > 0 and not _NO_PROGRESS.match(row.name) for row in window.native.operators)
+    names = (row.name for row in window.native.operators if row.self_ns > 0 and is_operator(row.name))
+    operators = sum(Mark.SPINS not in meaning_of(OPERATOR, name).marks for name in names)
     # When a GPU's queue is full, the host spins inside whichever operator comes next.
     if operators > any(gpu.used_by_process for gpu in window.gpus):
         return None
@@ -33,7 +34,7 @@ def resting_place(window: Window, reader: Reader) -> Hashable | None:
     if any(other.phase != site.phase and other.phase in MODEL_PHASES for other in wall):
         return None
     one_call = wall_ns >= thresholds.STILL * wall.total()
-    if site.activity is not Activity.PLAIN:
+    if site.activity is not Activity.UNCLASSIFIED:
         return (site.path, site.activity) if one_call else None
     spins = bool(window.native.operators) and all(
         (s.path[:-1], function_of(s.line)) == function for s in wall

@@ -4,8 +4,9 @@ A call of a C function leaves no frame, so a matrix product, `time.sleep` and a 
 in a stack. The kernel's and the native sampler's figures tell them apart.
 """
 
+from opprofd.analysis.classify.labels import PYTHON
+from opprofd.analysis.classify.rules import WAITS, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import WAITS, Activity
 from opprofd.analysis.findings.evidence.hotspots import Spot, hottest, only
 from opprofd.analysis.findings.evidence.process_profile import Shares, Stretch
 from opprofd.analysis.units import SECOND
@@ -21,7 +22,7 @@ _EXPLAIN_SLEEP = (
 
 
 def plain(one: Stretch) -> Shares:
-    return only(one.training, Activity.PLAIN)
+    return only(one.training, Activity.UNCLASSIFIED)
 
 
 def plain_spot(one: Stretch) -> Spot | None:
@@ -31,7 +32,7 @@ def plain_spot(one: Stretch) -> Spot | None:
 def interpreting(one: Stretch) -> float:
     """The share of time for which the training thread ran Python, in any line."""
     if one.operators is not None:
-        return max(one.as_wall(one.operators.get("(python)", 0.0)) - one.share(Activity.PROFILER), 0.0)
+        return max(one.as_wall(one.operators.get(PYTHON, 0.0)) - one.share(Activity.PROFILER), 0.0)
     # Operators release the GIL.
     return sum((one.gil(training=True) or {}).values())
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from opprofd.analysis.findings.activity import WAITS, Activity
+from opprofd.analysis.classify.rules import WAITS, Activity
 from opprofd.analysis.findings.evidence.hotspots import Spot, added, function_of, hottest, who
 from opprofd.analysis.findings.evidence.process_profile import Shares, Stretch
 

@@ -1,7 +1,7 @@
 """Checkpoints are saved so often, or so slowly, that they hold training up. A single one is no fault."""
 
+from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import MODEL_PHASES, Activity
 from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, hottest, line_of, only
 from opprofd.analysis.findings.evidence.job import Job
 from opprofd.analysis.findings.evidence.process_profile import Stretch

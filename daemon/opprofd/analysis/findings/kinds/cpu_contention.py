@@ -1,7 +1,7 @@
 """The trainer is ready to run but gets no core: too many threads, other processes, or a cgroup's quota."""
 
+from opprofd.analysis.classify.rules import WAITS
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import WAITS
 from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, hottest, line_of, who
 from opprofd.analysis.findings.evidence.job import Job
 from opprofd.analysis.findings.evidence.process_profile import Stretch

@@ -1,7 +1,7 @@
 """The model waits for its input: in the trainer itself, or for a worker process or thread."""
 
+from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import Activity
 from opprofd.analysis.findings.evidence.hotspots import (
     at,
     call_path,

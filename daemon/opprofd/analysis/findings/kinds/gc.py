@@ -1,7 +1,8 @@
 """Python's cyclic garbage collector takes the time. Stacks charge it to whichever line allocates."""
 
+from opprofd.analysis.classify.labels import GARBAGE_COLLECTION
+from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import Activity
 from opprofd.analysis.findings.evidence.hotspots import call_path, finding, hottest, line_of, only, place
 from opprofd.analysis.findings.evidence.job import Job
 from opprofd.analysis.findings.evidence.process_profile import Stretch
@@ -18,7 +19,7 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
     share = trainer.steady(_collecting, thresholds.GC)
     if share is None:
         return None
-    spot = hottest(only(trainer.training, Activity.PLAIN, Activity.LOADING))
+    spot = hottest(only(trainer.training, Activity.UNCLASSIFIED, Activity.LOADING))
     if spot and spot.share < share / 2:
         spot = hottest(trainer.training)
     message = f"{format_share(share)} of the time goes to garbage collection"
@@ -29,4 +30,4 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
 
 
 def _collecting(one: Stretch) -> float:
-    return one.as_wall((one.operators or {}).get("(garbage collection)", 0.0))
+    return one.as_wall((one.operators or {}).get(GARBAGE_COLLECTION, 0.0))

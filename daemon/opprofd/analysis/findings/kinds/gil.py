@@ -1,7 +1,8 @@
 """Another thread holds the GIL, and the training thread waits for it after every operator."""
 
+from opprofd.analysis.classify.labels import PYTHON
+from opprofd.analysis.classify.rules import WAITS, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import WAITS, Activity
 from opprofd.analysis.findings.evidence.hotspots import added, at, call_path, finding, hottest, line_of
 from opprofd.analysis.findings.evidence.job import Job
 from opprofd.analysis.findings.evidence.process_profile import Shares, Stretch, ThreadKey
@@ -47,7 +48,7 @@ def _holders(one: Stretch) -> Shares:
 
 def _held_by_others(one: Stretch) -> float:
     # The GIL is watched only now and then, so the threads' CPU time is asked too.
-    interpreting = (one.operators or {}).get("(python)", 0.0) - (one.running or 0.0)
+    interpreting = (one.operators or {}).get(PYTHON, 0.0) - (one.running or 0.0)
     by_cpu = min(sum(added(_busy_threads(one).values()).values()), interpreting)
     return min(max(sum(_holders(one).values()), by_cpu), 1.0)
 

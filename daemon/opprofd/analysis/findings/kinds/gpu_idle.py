@@ -1,7 +1,7 @@
 """The GPU has nothing to do, because the host does not feed it fast enough."""
 
+from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import Activity
 from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, hottest, line_of
 from opprofd.analysis.findings.evidence.job import Job
 from opprofd.analysis.findings.evidence.process_profile import Stretch

@@ -1,7 +1,8 @@
 """The host waits for the GPU's results in mid-step, and the GPU then waits for the host."""
 
+from opprofd.analysis.classify.matching import meaning_of
+from opprofd.analysis.classify.rules import OPERATOR, Activity, Mark
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import Activity
 from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, hottest, line_of, only
 from opprofd.analysis.findings.evidence.job import Job
 from opprofd.analysis.findings.evidence.process_profile import Stretch
@@ -12,8 +13,6 @@ from opprofd.protos.v1.verdict_pb2 import Finding
 _ADVICE = (
     "Keep values on the GPU and read them every few steps: .item(), .cpu(), print and `if tensor:` all wait."
 )
-# Each of these waits for the GPU, and none calls another.
-_READS_RESULT = ("aten::_local_scalar_dense", "aten::nonzero")
 
 
 def find(trainer: Stretch, job: Job) -> Finding | None:
@@ -21,15 +20,13 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
     if trainer.gpu_busy is None or 1 - trainer.gpu_busy < thresholds.GPU_SYNC_IDLE:
         return None
     share = trainer.steady(synchronising, thresholds.GPU_SYNC)
-    spot = hottest(only(trainer.training, Activity.GPU_SYNC, Activity.PLAIN))
+    spot = hottest(only(trainer.training, Activity.GPU_SYNC, Activity.UNCLASSIFIED))
     how = "sampled"
     if share is None:
         traced = trainer.traced.traced
-        waited_ns = sum(row.cpu.total_ns for row in traced.operators if row.name in _READS_RESULT)
+        waited_ns = sum(row.cpu.total_ns for row in traced.operators if _reads_result(row.name))
         share, how = waited_ns / max(traced.duration_ns, 1), "traced"
-        spot = hottest(
-            traced_sites(trainer, lambda call: call.cpu.total_ns * (call.operator in _READS_RESULT))
-        )
+        spot = hottest(traced_sites(trainer, lambda call: call.cpu.total_ns * _reads_result(call.operator)))
     if share < thresholds.GPU_SYNC:
         return None
     evidence = [f"{how}; the GPU is idle {format_share(1 - trainer.gpu_busy)} of the time", call_path(spot)]
@@ -38,4 +35,9 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
 
 
 def synchronising(one: Stretch) -> float:
-    return one.share(Activity.GPU_SYNC) + max(one.inside("aten::item"), sum(map(one.inside, _READS_RESULT)))
+    in_item = one.inside(lambda name: Mark.ITEM in meaning_of(OPERATOR, name).marks)
+    return one.share(Activity.GPU_SYNC) + max(in_item, one.inside(_reads_result))
+
+
+def _reads_result(operator: str) -> bool:
+    return meaning_of(OPERATOR, operator).activity is Activity.GPU_SYNC

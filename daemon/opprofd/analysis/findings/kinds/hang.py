@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from opprofd.analysis.classify.activity import Site
+from opprofd.analysis.classify.matching import is_marked
+from opprofd.analysis.classify.rules import WAITS, Activity, Mark
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import WAITS, Activity, Site
 from opprofd.analysis.findings.evidence.hotspots import (
     Spot,
     at,
@@ -92,7 +94,7 @@ def _may_take_long(rest: Stretch) -> bool:
     """It waits for a compiler or another program, or moves data."""
     moved = rest.rate(lambda window: window.host_figures.read_bytes + window.host_figures.write_bytes) or 0
     site = _site(rest)
-    for_program = site and site.call and site.call.file.endswith("/subprocess.py")
+    for_program = site and site.call and is_marked(Mark.SUBPROCESS, site.call)
     slow = rest.share(Activity.COMPILE) > 0 or (rest.share(Activity.CHECKPOINT) > 0 and not _idle(rest))
     # JAX's whole step is one call, in which the host may do nothing but wait for a device that we do not see.
     jitted = rest.process.framework == "jax" and _wakeups_a_second(rest) > 0
@@ -189,7 +191,7 @@ def describe(found: Stall, team: Sequence[Stretch], job: Job) -> Finding:
     if (
         advice == _ALONE
         and spot
-        and spot.site.activity is Activity.PLAIN
+        and spot.site.activity is Activity.UNCLASSIFIED
         and found.duration_ns < thresholds.HANG_BUSY_NS
     ):
         advice += _MAY_END

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from itertools import pairwise
 
+from opprofd.analysis.classify.labels import is_operator
+from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import MODEL_PHASES, Activity
 from opprofd.analysis.findings.evidence.hotspots import finding, hottest, line_of, only, place, who
 from opprofd.analysis.findings.evidence.job import Job
 from opprofd.analysis.findings.evidence.process_profile import Stretch
@@ -43,7 +44,7 @@ def _keeps_stepping(one: Stretch) -> bool:
 
 
 def _computes(one: Stretch) -> bool:
-    return one.phases["forward"] > 0 or any(name[:1] != "(" for name in one.operators or ())
+    return one.phases["forward"] > 0 or any(is_operator(name) for name in one.operators or ())
 
 
 def _resident(window: Window) -> float:
@@ -85,7 +86,7 @@ def _growth(one: Stretch, size: Callable[[Window], float]) -> tuple[float, float
 def _finding(one: Stretch, what: str, first: float, last: float, duration_ns: int) -> Finding:
     a_minute = format_bytes((last - first) * 60 * SECOND / duration_ns)
     evidence = [f"from {format_bytes(first)} to {format_bytes(last)} in {format_ms(duration_ns / 1e6)}"]
-    sites = only(one.training, Activity.PLAIN, Activity.FRAMEWORK, Activity.LOADING)
+    sites = only(one.training, Activity.UNCLASSIFIED, Activity.FRAMEWORK, Activity.LOADING)
     spot = hottest({site: share for site, share in sites.items() if site.phase not in MODEL_PHASES})
     outside_model = spot and spot.share >= _SUSPECT and any(one.phases[phase] for phase in MODEL_PHASES)
     line = line_of(spot) if outside_model else None

@@ -1,7 +1,7 @@
 """One of the user's functions takes the time, outside any operator: it interprets, or it waits."""
 
+from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import Activity
 from opprofd.analysis.findings.evidence.hotspots import at, call_path, feeds_model, finding, hottest, only
 from opprofd.analysis.findings.evidence.job import Job
 from opprofd.analysis.findings.evidence.process_profile import Shares, Stretch

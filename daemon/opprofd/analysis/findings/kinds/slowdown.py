@@ -3,8 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from opprofd.analysis.classify.rules import WAITS, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import WAITS, Activity
 from opprofd.analysis.findings.evidence.hotspots import Spot, at, call_path, clock, finding, grown, line_of
 from opprofd.analysis.findings.evidence.job import Job
 from opprofd.analysis.findings.evidence.process_profile import Stretch

@@ -1,25 +1,25 @@
 """So many operators, each so small, that calling them costs more than what they compute."""
 
-import re
-
+from opprofd.analysis.classify.labels import (
+    BLAS_SPIN,
+    GIL_WAIT,
+    OPENMP_SPIN,
+    POOL_WORK,
+    UNSAMPLED,
+    is_operator,
+)
+from opprofd.analysis.classify.matching import meaning_of
+from opprofd.analysis.classify.rules import MODEL_PHASES, OPERATOR, Activity, Mark
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import MODEL_PHASES, Activity
 from opprofd.analysis.findings.evidence.hotspots import Spot, at, call_path, finding, hottest, line_of, only
 from opprofd.analysis.findings.evidence.job import Job
 from opprofd.analysis.findings.evidence.process_profile import Stretch
 from opprofd.analysis.findings.evidence.traced_calls import traced_sites
 from opprofd.analysis.findings.evidence.unclassified import interpreting, plain, plain_spot
-from opprofd.analysis.frameworks.labels import BLAS_SPIN, GIL_WAIT, OPENMP_SPIN, POOL_WORK, UNSAMPLED
 from opprofd.analysis.units import format_ms, format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
 _ADVICE = "Replace the loop with operations on whole tensors, raise the batch size, or compile the function."
-# These touch no data, so their time grows with the number of calls alone.
-_PER_CALL = re.compile(
-    r"(aten::)?(empty\w*|as_strided|_?(unsafe_)?view|select|slice|t|transpose|reshape|_reshape_alias|expand"
-    r"|(un)?squeeze|permute|detach|alias|resize_|resolve_(conj|neg)|result_type|to|item|_local_scalar_dense)"
-    r"|\w+Backward\d|\((autograd|waiting for the GIL)\)|\(in (libtorch_cpu|libc10|libpaddle|libphi\w*)\)"
-)
 _OF_POOLS = (OPENMP_SPIN, BLAS_SPIN, POOL_WORK, UNSAMPLED)
 _UNSEEN = 0.01
 _NUMPY_CORE = "(in _multiarray_umath)"
@@ -40,7 +40,7 @@ def _sampled(trainer: Stretch) -> Finding | None:
         return None
     share = max(around, loop.share * (1 - (trainer.asleep or 0))) if loop else around
     # The backward pass only repeats what the forward pass set up.
-    sites = only(trainer.training, Activity.PLAIN, Activity.FRAMEWORK)
+    sites = only(trainer.training, Activity.UNCLASSIFIED, Activity.FRAMEWORK)
     spot = hottest({site: part for site, part in sites.items() if site.phase != "backward"})
     operators = _named(trainer)
     common = ", ".join(sorted(operators, key=operators.__getitem__, reverse=True)[:3])
@@ -77,7 +77,7 @@ def _tight_loop(trainer: Stretch) -> Finding | None:
     outside = (
         cores
         for name, cores in (trainer.operators or {}).items()
-        if name[:1] == "(" and name not in _OF_POOLS
+        if not is_operator(name) and name not in _OF_POOLS
     )
     computing = share - (trainer.asleep or 0) - trainer.as_wall(sum(outside))
     if (
@@ -90,7 +90,7 @@ def _tight_loop(trainer: Stretch) -> Finding | None:
 
 
 def _named(one: Stretch) -> dict[str, float]:
-    return {name: cores for name, cores in (one.operators or {}).items() if name[:1] != "("}
+    return {name: cores for name, cores in (one.operators or {}).items() if is_operator(name)}
 
 
 def _per_call(one: Stretch) -> float:
@@ -98,13 +98,12 @@ def _per_call(one: Stretch) -> float:
     # In a stripped NumPy this row holds the large loops too, but those release the GIL.
     held = one.gil(training=True)
     in_numpy = min(operators.get(_NUMPY_CORE, 0.0), 1.0 if held is None else sum(held.values()))
-    return one.as_wall(
-        in_numpy + sum(cores for name, cores in operators.items() if _PER_CALL.fullmatch(name))
-    )
+    rows = (cores for name, cores in operators.items() if Mark.PER_CALL in meaning_of(OPERATOR, name).marks)
+    return one.as_wall(in_numpy + sum(rows))
 
 
 def _dispatching(one: Stretch) -> float:
-    in_step = one.share(Activity.PLAIN, Activity.FRAMEWORK) if one.training else 1 - one.phases["data"]
+    in_step = one.share(Activity.UNCLASSIFIED, Activity.FRAMEWORK) if one.training else 1 - one.phases["data"]
     # A loader in the trainer interprets too, and that is another finding.
     return max(_per_call(one) + interpreting(one) - (1 - in_step) * (1 - (one.asleep or 0)), 0.0)
 

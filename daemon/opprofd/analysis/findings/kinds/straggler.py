@@ -2,8 +2,8 @@
 
 from statistics import median_low
 
+from opprofd.analysis.classify.rules import WAITS, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.activity import WAITS, Activity
 from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, grown, line_of, who, who_all
 from opprofd.analysis.findings.evidence.job import Job
 from opprofd.analysis.findings.evidence.process_profile import Stretch

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from opprofd.analysis.classify.rules import Phase
 from opprofd.analysis.text import storable
 from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.events import ABSENT, Ints, Kind
@@ -9,7 +10,7 @@ from opprofd.analysis.traces.nesting import NOWHERE, Nesting, of_parent
 from opprofd.analysis.traces.summary.groups import Groups
 from opprofd.analysis.traces.summary.launches import UNATTRIBUTED, Launches, communication_kernels, gpu_time
 from opprofd.analysis.traces.summary.operators import add_operators
-from opprofd.analysis.traces.summary.sites import Sites, data_loading
+from opprofd.analysis.traces.summary.sites import Sites, ranges_of
 from opprofd.analysis.windows import OTHER, Draft, add_duration
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.window_pb2 import Window
@@ -148,7 +149,7 @@ def _add_steps(window: Window, events: EventList, nesting: Nesting) -> None:
     last_operator_ns = starts[events.of_kind(Kind.OPERATOR)].max(initial=-1)
     if 0 <= last_operator_ns < starts[steps[-1]]:
         steps = steps[:-1]
-    loading = data_loading(events)
+    loading = ranges_of(events, Phase.DATA)
     loading &= nesting.innermost(loading) == NOWHERE
     reader_ns = nesting.sum_inside(durations * loading)[steps]
     window.traced.steps, has_loader = len(steps), loading.any()

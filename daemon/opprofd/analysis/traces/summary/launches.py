@@ -4,6 +4,11 @@ import re
 
 import numpy as np
 
+from opprofd.analysis.classify.matching import meaning_of
+from opprofd.analysis.classify.rules import (
+    KERNEL,
+    Phase,
+)
 from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.events import GPU_KINDS, Ints, Kind, Mask
 from opprofd.analysis.traces.nesting import NOWHERE, last_with_link, of_parent
@@ -17,11 +22,10 @@ LAUNCHES_WITHOUT_KERNELS = "launches without kernels"
 
 _GRAPH_LAUNCH = re.compile(r"(cuda|cu|hip)GraphLaunch")
 _KERNEL_LAUNCH = re.compile(r"(cuda|cu|hip)\w*Launch(Cooperative)?Kernel|(cuda|cu|hip)GraphLaunch")
-_COMMUNICATION_KERNEL = re.compile(r"(void )?(nccl|rccl|mscclKernel)")
 
 
 def communication_kernels(events: EventList) -> Mask:
-    return events.named(_COMMUNICATION_KERNEL, Kind.KERNEL)
+    return events.where(lambda name: meaning_of(KERNEL, name).phase == Phase.COMMUNICATION, Kind.KERNEL)
 
 
 class Launches:

@@ -1,10 +1,11 @@
 """Where each event came from: its Python stack, its module and its phase."""
 
-import re
-
 import numpy as np
 
-from opprofd.analysis.phases import phase_of
+from opprofd.analysis.classify import rules
+from opprofd.analysis.classify.matching import meaning_of
+from opprofd.analysis.classify.phases import phase_of
+from opprofd.analysis.classify.rules import OPERATOR, RANGE, Phase
 from opprofd.analysis.stacks import Stack
 from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.events import Ints, Kind, Mask
@@ -13,22 +14,15 @@ from opprofd.analysis.traces.nesting import NOWHERE, Nesting, inherit, last_with
 MAX_FRAMES = 256
 """A deeper stack keeps its innermost frames."""
 
-PHASES = ("", "other", "forward", "optimizer", "checkpoint", "data", "backward", "communication")
-
-_DATA = re.compile(r"enumerate\(DataLoader\)#|data\Z")
-_FORWARD = re.compile(r"(Distributed|FullySharded)DataParallel\.forward\Z|forward\Z")
-_BACKWARD = re.compile(r"backward\Z")
-_BACKWARD_OPERATOR = re.compile(r"autograd::engine::evaluate_function: |torch::autograd::|\w+Backward\d*\Z")
-_OPTIMIZER = re.compile(r"Optimizer\.\w+#|optimizer\Z")
-# Paddle's static graphs have no phases: their operators' names are all there is.
-_OPTIMIZER_OPERATOR = re.compile(
-    r"(merged_|fused_)?(sgd|momentum|adam[wx]?|adamax|adagrad|adadelta|rmsprop|lamb|lars_momentum|[nr]adam)_?\Z"
-)
-_COMMUNICATION_OPERATOR = re.compile(r"_?c10d(_functional)?::|record_param_comms\Z")
+PHASES = ("", *rules.PHASES)
 
 
-def data_loading(events: EventList) -> Mask:
-    return events.named(_DATA, Kind.PHASE, Kind.RANGE)
+def ranges_of(events: EventList, phase: str) -> Mask:
+    return events.where(lambda name: meaning_of(RANGE, name).phase == phase, Kind.PHASE, Kind.RANGE)
+
+
+def _operators_of(events: EventList, phase: str) -> Mask:
+    return events.where(lambda name: meaning_of(OPERATOR, name).phase == phase, Kind.OPERATOR)
 
 
 class Sites:
@@ -82,33 +76,27 @@ class Sites:
         """By the framework's own marks, and where there are none, by the Python stack."""
         events, within = self._events, self._nesting.within
         operators = events.of_kind(Kind.OPERATOR)
-
-        def marks(pattern: re.Pattern[str]) -> Mask:
-            return events.named(pattern, Kind.PHASE, Kind.RANGE)
-
+        has_node = operators & (events.rows["link"] >= 0)
         # Later ones win: an optimizer's closure runs forward and backward, and a dataset may call modules.
-        rules = (
-            ("optimizer", marks(_OPTIMIZER)),
-            (
-                "forward",
-                marks(_FORWARD) | events.of_kind(Kind.MODULE) | operators & (events.rows["link"] >= 0),
-            ),
-            ("optimizer", events.named(_OPTIMIZER_OPERATOR, Kind.OPERATOR)),
-            ("data", data_loading(events)),
-            ("backward", marks(_BACKWARD) | events.named(_BACKWARD_OPERATOR, Kind.OPERATOR)),
-            ("backward", events.rows["backward"]),
-            ("communication", events.named(_COMMUNICATION_OPERATOR, Kind.OPERATOR)),
-            ("communication", events.of_kind(Kind.COLLECTIVE)),
+        marks = (
+            (Phase.OPTIMIZER, ranges_of(events, Phase.OPTIMIZER)),
+            (Phase.FORWARD, ranges_of(events, Phase.FORWARD) | events.of_kind(Kind.MODULE) | has_node),
+            (Phase.OPTIMIZER, _operators_of(events, Phase.OPTIMIZER)),
+            (Phase.DATA, ranges_of(events, Phase.DATA)),
+            (Phase.BACKWARD, ranges_of(events, Phase.BACKWARD) | _operators_of(events, Phase.BACKWARD)),
+            (Phase.BACKWARD, events.rows["backward"]),
+            (Phase.COMMUNICATION, _operators_of(events, Phase.COMMUNICATION)),
+            (Phase.COMMUNICATION, events.of_kind(Kind.COLLECTIVE)),
         )
         phases = np.zeros(len(events), np.uint8)
-        for phase, marked in rules:
+        for phase, marked in marks:
             if marked.any():
                 phases[within(marked)] = PHASES.index(phase)
         unmarked = np.flatnonzero(operators & (phases == 0) & (self.stack != 0))
         stacks, which = np.unique(self.stack[unmarked], return_inverse=True)
         by_stack = [PHASES.index(phase_of(self.frames(stack))) for stack in stacks.tolist()]
         phases[unmarked] = np.array(by_stack, np.uint8)[which]
-        phases[(phases <= PHASES.index("other")) & self._with_gradients()] = PHASES.index("forward")
+        phases[(phases <= PHASES.index(Phase.OTHER)) & self._with_gradients()] = PHASES.index(Phase.FORWARD)
         return phases
 
     def _with_gradients(self) -> Mask:

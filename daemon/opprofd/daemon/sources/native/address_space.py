@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from opprofd.analysis.frameworks.jax import label_generated_code
-from opprofd.analysis.frameworks.labels import Label
+from opprofd.analysis.classify.frameworks.jax import label_generated_code
+from opprofd.analysis.classify.labels import Label
 from opprofd.analysis.units import SECOND
 from opprofd.daemon.sources.native.elf import DamagedError
 from opprofd.daemon.sources.native.library import NO_RULE, Library, Site, shared_library

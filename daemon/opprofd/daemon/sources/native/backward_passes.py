@@ -1,10 +1,10 @@
 """When one thread's backward passes began, for the estimate of the step time."""
 
-from opprofd.analysis.frameworks.labels import AUTOGRAD, Kind, Label
+from opprofd.analysis.classify.labels import AUTOGRAD, Label, LabelKind
 from opprofd.daemon.sources.native.unwind import Stack
 from opprofd.protos.v1.native_pb2 import BackwardPass
 
-_ENGINE = Label(Kind.AREA, AUTOGRAD)
+_ENGINE = Label(LabelKind.AREA, AUTOGRAD)
 # A thread that mostly sleeps may get no sample between two brief passes.
 _BRIEF_SAMPLES = 2
 _APART_PERIODS = 4
@@ -38,6 +38,6 @@ class BackwardPasses:
 
 def _runs_a_node(stack: Stack) -> bool:
     return any(
-        label.kind == Kind.OPERATOR and ("Backward" in label.name or label.name.endswith("_grad"))
+        label.kind == LabelKind.OPERATOR and ("Backward" in label.name or label.name.endswith("_grad"))
         for label in stack.labels
     )

@@ -8,8 +8,8 @@ from collections import Counter
 
 import numpy as np
 
-from opprofd.analysis.frameworks import runtimes
-from opprofd.analysis.frameworks.labels import Label
+from opprofd.analysis.classify.frameworks import runtimes
+from opprofd.analysis.classify.labels import Label
 from opprofd.daemon.sources.native.dwarf import BP_KEPT, FROM_SP
 from opprofd.daemon.sources.native.eh_frame import EhFrame, Function
 from opprofd.daemon.sources.native.elf import PF_X, ElfFile

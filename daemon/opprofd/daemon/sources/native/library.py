@@ -8,9 +8,9 @@ import re
 from functools import cached_property, lru_cache
 from weakref import WeakValueDictionary
 
-from opprofd.analysis import frameworks
-from opprofd.analysis.frameworks import runtimes
-from opprofd.analysis.frameworks.labels import Label
+from opprofd.analysis.classify import frameworks
+from opprofd.analysis.classify.frameworks import runtimes
+from opprofd.analysis.classify.labels import Label
 from opprofd.daemon.sources.native import interpreter
 from opprofd.daemon.sources.native.dwarf import UNKNOWN_RULE
 from opprofd.daemon.sources.native.eh_frame import EhFrame, Function

@@ -2,7 +2,7 @@
 
 import time
 
-from opprofd.analysis.frameworks.labels import KERNEL
+from opprofd.analysis.classify.labels import KERNEL
 from opprofd.daemon.sources.native.backward_passes import BackwardPasses
 from opprofd.daemon.sources.native.page_faults import PageFaults
 from opprofd.daemon.sources.native.perf_event import Ring

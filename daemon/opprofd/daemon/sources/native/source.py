@@ -2,7 +2,7 @@
 
 import time
 
-from opprofd.analysis.frameworks.labels import UNSAMPLED
+from opprofd.analysis.classify.labels import UNSAMPLED
 from opprofd.analysis.units import MS, SECOND
 from opprofd.analysis.windows import Draft
 from opprofd.daemon.sources.base import Plan, Source

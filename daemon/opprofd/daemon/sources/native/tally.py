@@ -4,7 +4,7 @@ from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
-from opprofd.analysis.frameworks.labels import KERNEL, POOL_WORK, PYTHON, Kind, Label
+from opprofd.analysis.classify.labels import KERNEL, POOL_WORK, PYTHON, Label, LabelKind
 from opprofd.analysis.text import storable
 from opprofd.analysis.windows import OTHER
 from opprofd.daemon.sources.native.unwind import Stack
@@ -27,33 +27,36 @@ class Charge(NamedTuple):
 @lru_cache(maxsize=4096)
 def charge_of(stack: Stack, in_kernel: bool) -> Charge:
     kinds = [label.kind for label in stack.labels]
-    if Kind.PRELUDE in kinds and Kind.OPERATOR in kinds[(prelude := kinds.index(Kind.PRELUDE)) :]:
-        opened = kinds.index(Kind.OPERATOR, prelude)
+    if (
+        LabelKind.PRELUDE in kinds
+        and LabelKind.OPERATOR in kinds[(prelude := kinds.index(LabelKind.PRELUDE)) :]
+    ):
+        opened = kinds.index(LabelKind.OPERATOR, prelude)
         labels = stack.labels[:prelude] + stack.labels[opened + 1 :]
         return charge_of(Stack(labels, stack.whole), in_kernel)
-    under_python = Kind.BYTECODE in kinds
-    inner = stack.labels[: kinds.index(Kind.BYTECODE)] if under_python else stack.labels
-    operators = frozenset(label.name for label in stack.labels if label.kind == Kind.OPERATOR)
-    pool = _first(inner, Kind.POOL) or ""
-    row = _first(inner, Kind.OPERATOR, Kind.INTERRUPTION) or _first(inner[::-1], Kind.ROUTINE)
-    if pool and not under_python and kinds[-1] == Kind.POOL:  # one of the pool's own threads
+    under_python = LabelKind.BYTECODE in kinds
+    inner = stack.labels[: kinds.index(LabelKind.BYTECODE)] if under_python else stack.labels
+    operators = frozenset(label.name for label in stack.labels if label.kind == LabelKind.OPERATOR)
+    pool = _first(inner, LabelKind.POOL) or ""
+    row = _first(inner, LabelKind.OPERATOR, LabelKind.INTERRUPTION) or _first(inner[::-1], LabelKind.ROUTINE)
+    if pool and not under_python and kinds[-1] == LabelKind.POOL:  # one of the pool's own threads
         if row is None:
-            return Charge(pool) if kinds[0] == Kind.POOL else Charge(POOL_WORK, pool=pool)
+            return Charge(pool) if kinds[0] == LabelKind.POOL else Charge(POOL_WORK, pool=pool)
         return Charge(row, operators)
-    row = row or _first(inner, Kind.AREA)
+    row = row or _first(inner, LabelKind.AREA)
     if row is None and not under_python and not stack.whole:
-        return Charge(_first(inner[:1], Kind.LIBRARY, Kind.CORE) or OTHER, named=False)
+        return Charge(_first(inner[:1], LabelKind.LIBRARY, LabelKind.CORE) or OTHER, named=False)
     if row is None:
         row = KERNEL if in_kernel else _outside_frameworks(inner, under_python)
     return Charge(row, operators, pool)
 
 
 def _outside_frameworks(inner: tuple[Label, ...], under_python: bool) -> str:
-    library = _first(inner[::-1], Kind.LIBRARY) or _first(inner[::-1], Kind.CORE)
-    return library or (PYTHON if under_python or _first(inner, Kind.BINDING) else OTHER)
+    library = _first(inner[::-1], LabelKind.LIBRARY) or _first(inner[::-1], LabelKind.CORE)
+    return library or (PYTHON if under_python or _first(inner, LabelKind.BINDING) else OTHER)
 
 
-def _first(labels: tuple[Label, ...], *kinds: Kind) -> str | None:
+def _first(labels: tuple[Label, ...], *kinds: LabelKind) -> str | None:
     return next((label.name for label in labels if label.kind in kinds), None)
 
 

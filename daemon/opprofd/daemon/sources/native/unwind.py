@@ -8,7 +8,7 @@ the thread's first function, or a long way and off the end of a full copy.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from opprofd.analysis.frameworks.labels import Kind, Label
+from opprofd.analysis.classify.labels import Label, LabelKind
 from opprofd.daemon.sources.native.address_space import AddressSpace
 from opprofd.daemon.sources.native.dwarf import BEHIND_BP, BP_AT_BP, BP_AT_CFA, FROM_BP, FROM_SP, ROOT
 from opprofd.daemon.sources.native.library import NO_RULE, Site
@@ -19,7 +19,7 @@ _MOST_TRIAL_FRAMES = 600
 _LARGEST_FRAME = 1 << 18
 _CONVINCING_FRAMES = 6
 _SAVED_REGISTERS = 6
-_ANCHORS = (Kind.BYTECODE, Kind.AREA, Kind.OPERATOR)
+_ANCHORS = (LabelKind.BYTECODE, LabelKind.AREA, LabelKind.OPERATOR)
 
 # How a walk ended.
 _AT_ROOT, _OFF_THE_END, _NO_WAY_ON, _NOT_CODE = range(4)

@@ -5,9 +5,9 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from opprofd.analysis.classify.agent import is_agent_thread, without_agent
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.stacks import Frame, Stack
-from opprofd.daemon.sources.python_stacks.agent_frames import is_agent_thread, without_agent
 
 MOST_FRAMES = 256
 _CUT = Frame("(frames left out)", "", 0)

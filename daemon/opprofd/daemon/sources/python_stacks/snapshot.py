@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from contextlib import closing
 
+from opprofd.analysis.classify.roles import role_hint_of
 from opprofd.analysis.errors import OpprofdError
 from opprofd.daemon.sources.python_stacks.failures import explain
 from opprofd.daemon.sources.python_stacks.formats import ThreadSnapshot, parse_dump
 from opprofd.daemon.sources.python_stacks.pyspy import PySpy
 from opprofd.daemon.targets import permissions
-from opprofd.daemon.targets.conduct import conduct_of
 from opprofd.daemon.targets.target import Target
 
 _PATIENCE_S = 20.0
@@ -33,6 +33,6 @@ def take_snapshot(
             break
         if printed.startswith(b"["):
             threads = parse_dump(printed)
-            target.conduct = max(target.conduct, conduct_of(thread.stack for thread in threads))
+            target.role_hint = max(target.role_hint, role_hint_of(thread.stack for thread in threads))
             return threads
     raise explain(target, printed, command)

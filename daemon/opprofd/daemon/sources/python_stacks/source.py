@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from opprofd.analysis.classify.roles import role_hint_of
+from opprofd.analysis.classify.rules import RoleHint
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.units import SECOND
 from opprofd.analysis.windows import Draft, end_unix_ns
@@ -16,7 +18,6 @@ from opprofd.daemon.sources.python_stacks.snapshot import take_snapshot
 from opprofd.daemon.sources.python_stacks.tally import OTHER_STACK, Tally
 from opprofd.daemon.sources.python_stacks.thread_ids import Thread, ThreadIds
 from opprofd.daemon.sources.python_stacks.training_thread import TrainingThread
-from opprofd.daemon.targets.conduct import Conduct, conduct_of
 from opprofd.daemon.targets.target import Target
 from opprofd.daemon.targets.threads import ThreadClocks
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
@@ -70,9 +71,9 @@ class PythonSource(Source):
         tally, python = Tally(), draft.window.python
         for leg in legs:
             tally.add(leg.recording.threads, threads, leg.sample_ns)
-        if self._target.conduct < Conduct.TRAINS:
-            shown = conduct_of({stack for stacks in tally.samples.values() for stack in stacks})
-            self._target.conduct = max(self._target.conduct, shown)
+        if self._target.role_hint < RoleHint.TRAINS:
+            shown = role_hint_of({stack for stacks in tally.samples.values() for stack in stacks})
+            self._target.role_hint = max(self._target.role_hint, shown)
         training = self._training.choose(tally.samples, cpu_ns) if self._trains() else None
         tally.write(python.stacks, draft.stacks, training, cpu_ns)
         if training is not None:
@@ -83,10 +84,10 @@ class PythonSource(Source):
 
     def _trains(self) -> bool:
         """The stacks may have just shown what the role does not say yet."""
-        conduct = self._target.conduct
-        if conduct in (Conduct.LOADS_DATA, Conduct.SPAWNS_RANKS):
+        role_hint = self._target.role_hint
+        if role_hint in (RoleHint.LOADS_DATA, RoleHint.SPAWNS_RANKS):
             return False
-        return conduct >= Conduct.IS_SPAWNED_RANK or self._target.process.role == ROLE_TRAINER
+        return role_hint >= RoleHint.IS_SPAWNED_RANK or self._target.process.role == ROLE_TRAINER
 
     def _write_gil(self, draft: Draft, training: Thread | None, living: Mapping[int, int]) -> None:
         if (look := self._gil.take()) is not None:

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
-from opprofd.analysis.phases import phase_of
+from opprofd.analysis.classify.matching import is_marked
+from opprofd.analysis.classify.phases import phase_of
+from opprofd.analysis.classify.rules import Mark
 from opprofd.analysis.stacks import Frame, Stack, StackInterner
 from opprofd.analysis.text import storable
 from opprofd.analysis.windows import OTHER
@@ -17,15 +19,6 @@ from opprofd.protos.v1.python_pb2 import PythonStack
 MOST_ROWS = 512
 OTHER_STACK = (Frame(OTHER, "", 0),)
 _OTHER_THREADS = Thread(0, OTHER)
-# Innermost frames of the standard library in which a thread can only be blocked.
-_WAITS = {
-    "threading.py": ("wait", "_wait_for_tstate_lock", "join", "acquire", "_shutdown"),
-    "selectors.py": ("select",),
-    "socket.py": ("accept", "readinto"),
-    "subprocess.py": ("_try_wait", "_wait"),
-    "popen_fork.py": ("poll",),
-    "thread.py": ("_worker",),
-}
 
 
 class _Row(NamedTuple):
@@ -93,15 +86,9 @@ class Tally:
 
 def share_cpu(cpu_ns: int, wall_ns: Mapping[Stack, int]) -> dict[Stack, int]:
     """By wall time, over the stacks that are not known to be waits. None gets more than its wall time."""
-    running = {stack: stack_ns for stack, stack_ns in wall_ns.items() if not _is_wait(stack)}
+    running = {stack: ns for stack, ns in wall_ns.items() if not is_marked(Mark.BLOCKED, *stack[-1:])}
     load = min(1.0, cpu_ns / max(1, sum(running.values())))
     return {stack: int(running.get(stack, 0) * load) for stack in wall_ns}
-
-
-def _is_wait(stack: Stack) -> bool:
-    if not stack:
-        return False
-    return stack[-1].function.rpartition(".")[2] in _WAITS.get(stack[-1].file.rpartition("/")[2], ())
 
 
 def _sum_up(thread: Thread, rows: list[_Row]) -> _Row:

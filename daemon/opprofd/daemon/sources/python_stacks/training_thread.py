@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from opprofd.analysis.phases import BACKWARD, FORWARD, OPTIMIZER, OTHER_PHASE, phase_of
+from opprofd.analysis.classify.matching import is_marked
+from opprofd.analysis.classify.phases import phase_of
+from opprofd.analysis.classify.rules import Mark, Phase
 from opprofd.analysis.stacks import Stack
 from opprofd.daemon.sources.python_stacks.thread_ids import Thread
 
 # A thread that only runs a model may be evaluating or preprocessing beside the one that trains.
-_EVIDENCE = {BACKWARD: 10, OPTIMIZER: 10, FORWARD: 1}
+_EVIDENCE = {Phase.BACKWARD: 10, Phase.OPTIMIZER: 10, Phase.FORWARD: 1}
 _MEMORY = 0.8
 _MARGIN = 3
 # The main thread only supervises if it uses less than this share of the busiest thread's CPU time.
@@ -16,12 +18,6 @@ _PARKED_SHARE = 0.02
 # One that is only starved of the GIL is still seen to move.
 _PARKED_STACKS = 2
 _BUSY_NS = 50_000_000
-# Threads that the framework starts for a part of a step, on behalf of the training thread.
-_DELEGATES = (
-    "/torch/autograd/function.py",
-    "/torch/utils/checkpoint.py",
-    "/torch/nn/parallel/parallel_apply.py",
-)
 _THREAD_START_FRAMES = 4
 
 
@@ -54,7 +50,7 @@ class TrainingThread:
         if main is not None:
             used_cpu = cpu_ns.get(self._pid, 0) > max(most_ns, _BUSY_NS) * _PARKED_SHARE
             working = used_cpu or len(samples[main]) > _PARKED_STACKS or any(map(_is_in_loop, samples[main]))
-            joining = all(map(_joins_thread, samples[main]))
+            joining = all(is_marked(Mark.THREAD_JOIN, *stack[-2:]) for stack in samples[main])
             self._main_has_worked = (self._main_has_worked or working) and not joining
             if self._main_has_worked and self._chosen in (None, main):
                 return main
@@ -69,20 +65,10 @@ def _evidence(stacks: Counter[Stack]) -> int:
     return sum(
         count * _EVIDENCE.get(phase_of(stack), 0)
         for stack, count in stacks.items()
-        if not any(frame.file.endswith(_DELEGATES) for frame in stack[:_THREAD_START_FRAMES])
+        if not is_marked(Mark.STEP_THREAD, *stack[:_THREAD_START_FRAMES])
     )
 
 
 def _is_in_loop(stack: Stack) -> bool:
     """In a framework, or waiting for the batch that another thread prepares."""
-    waits_for_item = any(
-        frame.file.endswith("/queue.py") and frame.function.endswith("get") for frame in stack[-2:]
-    )
-    return waits_for_item or phase_of(stack) != OTHER_PHASE
-
-
-def _joins_thread(stack: Stack) -> bool:
-    return any(
-        frame.file.endswith("/threading.py") and frame.function.endswith(("join", "_shutdown"))
-        for frame in stack[-2:]
-    )
+    return is_marked(Mark.QUEUE_GET, *stack[-2:]) or phase_of(stack) != Phase.OTHER

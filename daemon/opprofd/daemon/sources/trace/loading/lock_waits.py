@@ -2,15 +2,13 @@
 
 import platform
 
+from opprofd.analysis.classify.matching import is_marked
+from opprofd.analysis.classify.rules import Mark
 from opprofd.analysis.errors import OpprofdError
-from opprofd.analysis.stacks import Stack
 from opprofd.daemon.sources.python_stacks.snapshot import take_snapshot
 from opprofd.daemon.sources.python_stacks.thread_ids import ThreadIds
 from opprofd.daemon.sources.trace.loading.injector.waking import FutexWait, is_futex_wait
 from opprofd.daemon.targets.target import Target
-
-# All that these block in is a lock's `acquire` or a thread handle's `join`.
-_WAITS = ("wait", "join", "_wait_for_tstate_lock", "_shutdown")
 
 
 def lock_wait(target: Target) -> FutexWait | None:
@@ -24,14 +22,8 @@ def lock_wait(target: Target) -> FutexWait | None:
         return None
     ids = ThreadIds(target.pid).resolve([thread.key for thread in threads], [target.pid])
     mains = [thread for thread in threads if ids[thread.key].tid == target.pid]
-    in_threading = bool(mains) and _waits_in_threading(mains[0].stack)
+    in_threading = bool(mains) and is_marked(Mark.LOCK_ACQUIRE, *mains[0].stack[-1:])
     return wait if in_threading and _futex_wait(target) == wait else None
-
-
-def _waits_in_threading(stack: Stack) -> bool:
-    if not stack:
-        return False
-    return stack[-1].file.endswith("/threading.py") and stack[-1].function.rpartition(".")[2] in _WAITS
 
 
 def _futex_wait(target: Target) -> FutexWait | None:

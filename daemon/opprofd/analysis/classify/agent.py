@@ -3,8 +3,8 @@
 from opprofd.analysis.stacks import Frame, Stack
 
 TRACING = Frame("(opprofd tracing)", "", 0)
-_AGENT_FOLDER = "/opprofd/agent/"
-_THREAD_FILE = _AGENT_FOLDER + "lifecycle.py"
+AGENT_FOLDER = "/opprofd/agent/"
+_THREAD_FILE = AGENT_FOLDER + "lifecycle.py"
 _WRAPPER_FILE = "<frozen opprofd>"  # as in agent/tracing/patches.py
 
 
@@ -16,7 +16,7 @@ def without_agent(stack: Stack) -> Stack:
     """Wrappers go. A hook and all that it calls become one frame, since the job did lose that time."""
     kept: list[Frame] = []
     for frame in stack:
-        if _AGENT_FOLDER in frame.file:
+        if AGENT_FOLDER in frame.file:
             return (*kept, TRACING)
         if frame.file != _WRAPPER_FILE:
             kept.append(frame)

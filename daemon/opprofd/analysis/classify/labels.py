@@ -18,7 +18,7 @@ KERNEL = "(kernel)"
 UNSAMPLED = "(unsampled)"
 
 
-class Kind(IntEnum):
+class LabelKind(IntEnum):
     OPERATOR = auto()
     """The innermost takes the self time, and each one on the stack the total time."""
     INTERRUPTION = auto()
@@ -42,7 +42,7 @@ class Kind(IntEnum):
 
 
 class Label(NamedTuple):
-    kind: Kind
+    kind: LabelKind
     name: str
 
 
@@ -56,6 +56,11 @@ def identifier_at(symbol: str, start: int) -> tuple[str, str]:
         return "", symbol[start:]
     end = length.end() + int(length[0])
     return symbol[length.end() : end], symbol[end:]
+
+
+def is_operator(row: str) -> bool:
+    """The table's other rows are in parentheses."""
+    return not row.startswith("(")
 
 
 def row_of_file(name: str) -> str:

@@ -2,15 +2,27 @@
 
 import re
 
-from opprofd.analysis.frameworks import labels
-from opprofd.analysis.frameworks.labels import Kind, Label
+from opprofd.analysis.classify import labels
+from opprofd.analysis.classify.labels import Label, LabelKind
+from opprofd.analysis.classify.rules import (
+    KERNEL,
+    OPERATOR,
+    Mark,
+    Phase,
+    Rule,
+)
 
-BYTECODE = Label(Kind.BYTECODE, labels.PYTHON)
-BINDING = Label(Kind.BINDING, labels.PYTHON)
-COLLECTOR = Label(Kind.INTERRUPTION, labels.GARBAGE_COLLECTION)
-GIL_WAIT = Label(Kind.INTERRUPTION, labels.GIL_WAIT)
-COMMUNICATION = Label(Kind.AREA, labels.COMMUNICATION)
-_BLAS_POOL = Label(Kind.POOL, labels.BLAS_SPIN)
+RULES = (
+    Rule(Phase.COMMUNICATION, KERNEL, "(void )?(nccl|rccl|mscclKernel).*"),
+    Rule(Mark.PER_CALL, OPERATOR, "|".join(map(re.escape, (labels.AUTOGRAD, labels.GIL_WAIT)))),
+)
+
+BYTECODE = Label(LabelKind.BYTECODE, labels.PYTHON)
+BINDING = Label(LabelKind.BINDING, labels.PYTHON)
+COLLECTOR = Label(LabelKind.INTERRUPTION, labels.GARBAGE_COLLECTION)
+GIL_WAIT = Label(LabelKind.INTERRUPTION, labels.GIL_WAIT)
+COMMUNICATION = Label(LabelKind.AREA, labels.COMMUNICATION)
+_BLAS_POOL = Label(LabelKind.POOL, labels.BLAS_SPIN)
 
 _INTERPRETER_SYMBOLS = {
     "_PyEval_EvalFrameDefault": BYTECODE,
@@ -18,9 +30,9 @@ _INTERPRETER_SYMBOLS = {
     **dict.fromkeys(("take_gil", "PyEval_RestoreThread", "PyEval_AcquireThread"), GIL_WAIT),
 }
 _FILES = (
-    (r"lib(gomp|iomp5|omp)\b", Label(Kind.POOL, labels.OPENMP_SPIN)),
+    (r"lib(gomp|iomp5|omp)\b", Label(LabelKind.POOL, labels.OPENMP_SPIN)),
     (r"lib(nccl|gloo|mpi|ucp|uct|fabric|ibverbs)\b", COMMUNICATION),
-    (r"lib(cuda|cudart)\b", Label(Kind.AREA, labels.CUDA)),
+    (r"lib(cuda|cudart)\b", Label(LabelKind.AREA, labels.CUDA)),
     (r"(ld-|lib(c|m|mvec|dl|rt|pthread|gcc_s|ffi|jemalloc|tcmalloc\w*)\b|libstdc\+\+)", None),
 )
 
@@ -42,4 +54,4 @@ def label_file(path: str) -> Label | None:
     for pattern, label in _FILES:
         if re.match(pattern, name):
             return label
-    return Label(Kind.LIBRARY, labels.row_of_file(name))
+    return Label(LabelKind.LIBRARY, labels.row_of_file(name))

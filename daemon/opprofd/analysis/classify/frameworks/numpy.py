@@ -2,7 +2,22 @@
 
 import re
 
-from opprofd.analysis.frameworks.labels import PYTHON, Kind, Label
+from opprofd.analysis.classify.labels import PYTHON, Label, LabelKind
+from opprofd.analysis.classify.rules import (
+    PACKAGE,
+    Activity,
+    Mark,
+    Phase,
+    Rule,
+)
+
+RULES = (
+    Rule(Mark.LIBRARY, PACKAGE, "numpy|scipy"),
+    Rule(Mark.LIBRARY, "numpy/_?core/.*"),
+    Rule(Phase.CHECKPOINT, r"numpy/lib/_?npyio(_impl)?\.py", "save|savez|savez_compressed"),
+    Rule(Activity.LOADING, r"numpy/lib/_?npyio(_impl)?\.py", "(load|genfromtxt|__getitem__).*"),
+    Rule(Activity.FRAMEWORK, "(numpy|scipy)/.*"),
+)
 
 _TYPES = (
     "BOOL|U?(?:BYTE|SHORT|INT|LONG|LONGLONG)|HALF|C?(?:FLOAT|DOUBLE|LONGDOUBLE)|DATETIME|TIMEDELTA|OBJECT"
@@ -48,27 +63,29 @@ def label_symbol(symbol: str, file_name: str) -> Label | None:
     if file_name.startswith("_multiarray_umath."):
         return _core_label(symbol)
     if file_name.startswith("_umath_linalg.") and (routine := _LINALG.match(symbol)):
-        return Label(Kind.OPERATOR, f"numpy.linalg.{routine[1]}")
+        return Label(LabelKind.OPERATOR, f"numpy.linalg.{routine[1]}")
     if file_name.startswith("_pocketfft_"):
-        return Label(Kind.ROUTINE, "numpy.fft")
+        return Label(LabelKind.ROUTINE, "numpy.fft")
     if file_name.startswith(("_generator.", "mtrand.", "_bounded_integers.")):
         drawn = _RANDOM.fullmatch(symbol)
         return (
-            Label(Kind.OPERATOR, f"numpy.random.{drawn[1]}") if drawn else Label(Kind.ROUTINE, "numpy.random")
+            Label(LabelKind.OPERATOR, f"numpy.random.{drawn[1]}")
+            if drawn
+            else Label(LabelKind.ROUTINE, "numpy.random")
         )
     routine = _BLAS.fullmatch(symbol)
-    return Label(Kind.ROUTINE, f"cblas_{routine[1]}") if routine else None
+    return Label(LabelKind.ROUTINE, f"cblas_{routine[1]}") if routine else None
 
 
 def _core_label(symbol: str) -> Label | None:
     if symbol in _ENTRY_POINTS:
-        return Label(Kind.ROUTINE, f"numpy.{_ENTRY_POINTS[symbol]}")
+        return Label(LabelKind.ROUTINE, f"numpy.{_ENTRY_POINTS[symbol]}")
     loop = _LOOP.fullmatch(symbol)
     if loop and loop[1] == "pairwise_sum":
-        return Label(Kind.OPERATOR, "numpy.add")
+        return Label(LabelKind.OPERATOR, "numpy.add")
     if loop and not _NOT_UFUNCS.fullmatch(loop[1]):
         # matmul and correlate call the dot loop, so it must not win over them.
-        return Label(Kind.ROUTINE if loop[1] == "dot" else Kind.OPERATOR, f"numpy.{loop[1]}")
+        return Label(LabelKind.ROUTINE if loop[1] == "dot" else LabelKind.OPERATOR, f"numpy.{loop[1]}")
     if _CAST.match(symbol):
-        return Label(Kind.ROUTINE, "numpy.astype")
-    return Label(Kind.BINDING, PYTHON) if symbol.startswith("gentype_") else None
+        return Label(LabelKind.ROUTINE, "numpy.astype")
+    return Label(LabelKind.BINDING, PYTHON) if symbol.startswith("gentype_") else None

@@ -3,41 +3,35 @@
 import re
 from functools import lru_cache
 
+from opprofd.analysis.classify.matching import meaning_of
+from opprofd.analysis.classify.rules import (
+    PACKAGE,
+    Mark,
+)
 from opprofd.analysis.stacks import Frame, Stack
 
 IMPORT_MACHINERY = "<frozen importlib."
 
-_WELL_KNOWN = (
-    r"torch(vision|audio|data|metrics)?|paddle|jax|jaxlib|flax|optax|orbax|numpy|scipy|pandas|sklearn|PIL|triton"
-    r"|transformers|accelerate|datasets|deepspeed|lightning|lightning_\w+|pytorch_lightning|tensorflow|keras|ray"
-    r"|horovod|hydra|absl|click|typer|fire|tqdm|wandb|joblib|IPython|ipykernel\w*|traitlets|tornado|_?pytest"
-    r"|pluggy|debugpy|coverage|opprofd"
-)
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/(?:[^/]+\.egg/)?([^/.]+)")
 _STANDARD = re.compile(r"/lib(64)?/python\d\.\d+t?/|/python\d+t?\.zip/")
-# A framework's checkout has no site-packages in its path, so it is known by its own layout. A folder of
-# the user's that is merely called torch or jax has none of these in it.
-_CHECKOUT = re.compile(
-    r"/torch/(nn/(modules/|parallel/|utils/|functional\.py)|autograd/|optim/|distributed/|utils/(data/|_|checkpoint)"
-    r"|multiprocessing/|amp/|cuda/|fx/|jit/|profiler/|_[a-z]\w*(/|\.py)|(functional|serialization|overrides)\.py)"
-    r"|/python/paddle/|/jax/_src/|/optax/_src/|/flax/(linen|core|nnx)/|/numpy/_?core/"
-    r"|/src/(transformers|accelerate|lightning|pytorch_lightning)/|/deepspeed/(runtime|comm)/"
+# PyTorch's traces give a library's path from its package on.
+_STANDARD_FROM_PACKAGE = re.compile(
+    r"^(multiprocessing|concurrent|importlib|logging)/"
+    r"|^(threading|queue|runpy|contextlib|selectors|functools|typing|subprocess|copy|enum|abc|socket)\.py$"
 )
-# PyTorch's traces give a library's path from its package on. A user's `datasets` package is common, though.
-_FROM_PACKAGE = re.compile(
-    rf"(?!datasets/)({_WELL_KNOWN}|multiprocessing|concurrent|importlib|logging)/"
-    r"|(threading|queue|runpy|contextlib|selectors|functools|typing|subprocess|copy|enum|abc|socket)\.py$"
-)
-_GENERATED = re.compile(r"^$|^<(?!stdin>|ipython-input|python-input)|/torchinductor_[^/]*/|/to_static_tmp/")
-_OURS = re.compile(r"/opprofd/(agent|client/startup)/")
+_GENERATED = re.compile(r"^$|^<(?!stdin>|ipython-input|python-input)")
 _CONSOLE_SCRIPT = re.compile(r"/bin/[^/.]+$")
 _COMMAND_LINE_CODE = "<string>"
 
 
 @lru_cache(maxsize=8192)
 def is_user_file(file: str) -> bool:
-    elsewhere = (_INSTALLED, _STANDARD, _CHECKOUT, _GENERATED, _OURS)
-    return not _FROM_PACKAGE.match(file) and not any(pattern.search(file) for pattern in elsewhere)
+    """A framework's checkout is known by its layout, which a folder that is merely called torch lacks."""
+    if any(pattern.search(file) for pattern in (_INSTALLED, _STANDARD, _STANDARD_FROM_PACKAGE, _GENERATED)):
+        return False
+    package, _, inside = file.partition("/")
+    from_package = inside and package != "datasets" and _is_well_known(package)  # users often have a datasets
+    return not from_package and Mark.LIBRARY not in meaning_of(file).marks
 
 
 def user_frame(stack: Stack) -> Frame | None:
@@ -76,4 +70,8 @@ def short_path(file: str) -> str:
 def _installed_package(file: str) -> str | None:
     """Unless it is a well-known library, which starts jobs but is not the user's."""
     match = _INSTALLED.search(file)
-    return match[1] if match and not re.fullmatch(_WELL_KNOWN, match[1]) else None
+    return match[1] if match and not _is_well_known(match[1]) else None
+
+
+def _is_well_known(package: str) -> bool:
+    return Mark.LIBRARY in meaning_of(PACKAGE, package).marks
