@@ -15,8 +15,10 @@ from opprofd.analysis.exports.destination import open_destination
 from opprofd.analysis.stacks import Frame
 from opprofd.analysis.tables import VIEWS
 from opprofd.analysis.text import printable
+from opprofd.protos.v1.common_pb2 import ROLE_WORKER
 from tests.support.export_profiles import (
     HOSTILE_NAMES,
+    LOAD,
     TOTAL_MS,
     add_stack,
     hostile_windows,
@@ -89,6 +91,15 @@ def test_any_windows_give_a_file_or_a_cause(tmp_path, windows, format):
         assert not os.listdir(tmp_path)
     else:
         assert os.listdir(tmp_path) == ["out"]
+
+
+def test_times_too_large_for_pprof_are_refused(tmp_path):
+    workers = [blank(1, pid=pid, role=ROLE_WORKER) for pid in (1, 2, 3)]  # which share one sample
+    for worker in workers:
+        add_stack(worker, [LOAD], 2**62 / 1e6)
+    with pytest.raises(OpprofdError, match="damaged"):
+        export(profile_of([worker.window for worker in workers]), tmp_path / "out.pprof")
+    assert not os.listdir(tmp_path)
 
 
 def test_a_missing_measure_is_refused_and_never_replaced(tmp_path):

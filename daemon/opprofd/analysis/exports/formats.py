@@ -83,9 +83,12 @@ def _chrome(_: Export, profile: "Profile", file: BinaryIO) -> None:
 
 
 def _pprof(request: Export, profile: "Profile", file: BinaryIO) -> None:
-    from opprofd.analysis.exports.pprof import write_pprof
+    from opprofd.analysis.exports.pprof import pprof_message
+    from opprofd.analysis.recording.opening import reading
 
-    write_pprof(*request.weigh(profile), profile.totals, file)
+    with reading(profile.name):  # only a damaged file has times whose sum overflows
+        message = pprof_message(*request.weigh(profile), profile.totals)
+    file.write(message.SerializeToString())
 
 
 def _speedscope(request: Export, profile: "Profile", file: BinaryIO) -> None:

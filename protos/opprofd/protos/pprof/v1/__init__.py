@@ -1,0 +1,1 @@
+"""`protos/generate` writes the stubs."""
