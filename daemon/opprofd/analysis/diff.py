@@ -8,8 +8,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from opprofd.analysis.diff_measures import Costs, Figure, Pace, Side
-from opprofd.analysis.diff_rows import SAMPLED_TABLES, TRACED_TABLES, Line
+from opprofd.analysis.diff_measures import DiffSide, Estimate, RowTimes, StepTime
+from opprofd.analysis.diff_rows import SAMPLED_TABLES, TRACED_TABLES, SourceLine
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.report.fields import ratio
@@ -24,7 +24,7 @@ Outcome = Literal["slower", "faster", "same"]
 Basis = Literal["step", "second", "call"]
 
 
-class Change(Struct):
+class RowDiff(Struct):
     name: str
     before_ms: float | None
     """None only where times are per call, and there was no call."""
@@ -38,24 +38,24 @@ class Change(Struct):
     impact: float
     """The delta as a share of the table's time, on whichever side that is larger."""
     shapes: str | None = None
-    frame: Line | None = None
+    frame: SourceLine | None = None
 
 
-class Section(Struct):
+class TableDiff(Struct):
     name: str
     method: Literal["sampled", "traced"]
     per: Basis
-    rows: list[Change]
+    rows: list[RowDiff]
     """The largest growth first."""
 
 
 class Regression(Struct):
     section: str
     per: Basis
-    row: Change
+    row: RowDiff
 
 
-class Run(Struct):
+class ComparedRun(Struct):
     name: str
     start: str | None
     duration_ms: float
@@ -65,10 +65,10 @@ class Run(Struct):
 
 class Diff(Struct):
     schema: int
-    before: Run
-    after: Run
-    step: Change | None
-    sections: list[Section]
+    before: ComparedRun
+    after: ComparedRun
+    step: RowDiff | None
+    sections: list[TableDiff]
     notes: list[str]
     fail_above: float | None
     failed: bool
@@ -78,15 +78,15 @@ class Diff(Struct):
 
 
 def compare(before: Profile, after: Profile, fail_above: float | None = None) -> Diff:
-    a, b = Side(before), Side(after)
+    a, b = DiffSide(before), DiffSide(after)
     # Tracing slows a step, so traced steps are only ever compared with traced ones.
-    paces = _both(a.pace(traced=False), b.pace(traced=False))
-    shown = paces or _both(a.pace(traced=True), b.pace(traced=True))
+    step_times = _both(a.step_time(traced=False), b.step_time(traced=False))
+    shown = step_times or _both(a.step_time(traced=True), b.step_time(traced=True))
     step = (
         _change("step time", shown[0].step, shown[1].step, max(p.step.ms for p in shown)) if shown else None
     )
-    pace_a, pace_b = shown or (None, None)
-    sampled = {name: (a.sampled(of, pace_a), b.sampled(of, pace_b)) for name, of in SAMPLED_TABLES.items()}
+    steps_a, steps_b = shown or (None, None)
+    sampled = {name: (a.sampled(of, steps_a), b.sampled(of, steps_b)) for name, of in SAMPLED_TABLES.items()}
     traced = {name: (a.traced(timings), b.traced(timings)) for name, timings in TRACED_TABLES.items()}
     sections, notes = [], _notes(shown)
     per: Basis = "step" if shown else "second"
@@ -103,37 +103,37 @@ def compare(before: Profile, after: Profile, fail_above: float | None = None) ->
             "the two have nothing that can be compared",
             "record both in the same way: sampled figures are never compared with traced ones",
         )
-    gated = [section for section in sections if section.name in ("operators", "kernels")]
+    checked = [section for section in sections if section.name in ("operators", "kernels")]
     lines = sampled["lines"]
     if lines[0] and lines[1]:  # by function, since an edit above a line moves it
-        gated.append(_section("functions", _by_function(lines[0]), _by_function(lines[1]), per))
-    regressions = [] if fail_above is None else _regressions(step, gated, fail_above)
-    runs = _run(a, pace_a), _run(b, pace_b)
+        checked.append(_section("functions", _by_function(lines[0]), _by_function(lines[1]), per))
+    regressions = [] if fail_above is None else _regressions(step, checked, fail_above)
+    runs = _run(a, steps_a), _run(b, steps_b)
     judged = step is not None or any(section.per != "second" for section in sections)
     return Diff(SCHEMA, *runs, step, sections, notes, fail_above, bool(regressions), judged, regressions)
 
 
-def _both(a: Pace | None, b: Pace | None) -> tuple[Pace, Pace] | None:
+def _both(a: StepTime | None, b: StepTime | None) -> tuple[StepTime, StepTime] | None:
     return (a, b) if a and b else None
 
 
-def _run(side: Side, pace: Pace | None) -> Run:
-    steps = (pace.count, pace.method) if pace else (None, None)
-    return Run(side.profile.name, side.report.start, side.report.duration_ms, *steps)
+def _run(side: DiffSide, steps: StepTime | None) -> ComparedRun:
+    known = (steps.count, steps.method) if steps else (None, None)
+    return ComparedRun(side.profile.name, side.report.start, side.report.duration_ms, *known)
 
 
-def _notes(paces: tuple[Pace, Pace] | None) -> list[str]:
-    if paces is None:
+def _notes(step_times: tuple[StepTime, StepTime] | None) -> list[str]:
+    if step_times is None:
         return [
             "the steps of both are not known, so this cannot tell whether the job got slower: a sampled row also"
             " grows when others shrink. Record both with --trace to compare per step"
         ]
-    if paces[0].method != paces[1].method:
+    if step_times[0].method != step_times[1].method:
         return ["steps were counted in one and estimated in the other, so small changes may not be real"]
     return []
 
 
-def _section(name: str, a: Costs, b: Costs, sampled_per: Basis) -> Section:
+def _section(name: str, a: RowTimes, b: RowTimes, sampled_per: Basis) -> TableDiff:
     per: Basis = sampled_per if a.calls is None else "step" if a.units and b.units else "call"
     keys = list(dict.fromkeys([*a.rows, *b.rows]))
     totals = [sum(figure.ms for figure in costs.rows.values()) for costs in (a, b)]
@@ -143,17 +143,17 @@ def _section(name: str, a: Costs, b: Costs, sampled_per: Basis) -> Section:
         whole_ms = max(totals[0] / a.units, totals[1] / b.units)
         rows = [_change(key, *_per_unit(key, a, b), whole_ms) for key in keys]
     rows.sort(key=lambda row: (-row.impact, row.name, row.shapes or ""))
-    return Section(name, "sampled" if a.calls is None else "traced", per, rows)
+    return TableDiff(name, "sampled" if a.calls is None else "traced", per, rows)
 
 
-def _per_unit(key: Hashable, a: Costs, b: Costs) -> tuple[Figure, Figure]:
-    def figure(costs: Costs) -> Figure:
-        time_ms, variance = costs.rows.get(key, Figure(0.0, 0.0))
+def _per_unit(key: Hashable, a: RowTimes, b: RowTimes) -> tuple[Estimate, Estimate]:
+    def figure(costs: RowTimes) -> Estimate:
+        time_ms, variance = costs.rows.get(key, Estimate(0.0, 0.0))
         # One sample more or less: a row that few samples met, or none, is not known to be that small.
         variance += costs.sample_ms**2 + (time_ms * costs.relative_error) ** 2
-        return Figure(time_ms / costs.units, variance / costs.units**2)
+        return Estimate(time_ms / costs.units, variance / costs.units**2)
 
-    def as_if_unchanged(costs: Costs, own: Figure, other: Figure) -> Figure:
+    def as_if_unchanged(costs: RowTimes, own: Estimate, other: Estimate) -> Estimate:
         """A short run that happened to miss a row would otherwise seem very sure of its small figure."""
         return own._replace(
             variance=own.variance + max(other.ms - own.ms, 0) * costs.sample_ms / costs.units / 2
@@ -163,7 +163,7 @@ def _per_unit(key: Hashable, a: Costs, b: Costs) -> tuple[Figure, Figure]:
     return as_if_unchanged(a, before, after), as_if_unchanged(b, after, before)
 
 
-def _per_call(key: Hashable, a: Costs, b: Costs, total_ms: float) -> Change:
+def _per_call(key: Hashable, a: RowTimes, b: RowTimes, total_ms: float) -> RowDiff:
     calls_a, calls_b = (max((costs.calls or {}).get(key, 0), 0) for costs in (a, b))
     figures = _per_unit(key, replace(a, units=calls_a or 1), replace(b, units=calls_b or 1))
     row = _change(key, *figures, total_ms / (calls_b or calls_a or 1))
@@ -171,9 +171,9 @@ def _per_call(key: Hashable, a: Costs, b: Costs, total_ms: float) -> Change:
     return row
 
 
-def _change(key: Hashable, before: Figure, after: Figure, whole_ms: float) -> Change:
+def _change(key: Hashable, before: Estimate, after: Estimate, whole_ms: float) -> RowDiff:
     delta_ms, error_ms = after.ms - before.ms, math.sqrt(max(before.variance + after.variance, 0))
-    row = Change(
+    row = RowDiff(
         name=str(key),
         before_ms=before.ms,
         after_ms=after.ms,
@@ -187,24 +187,24 @@ def _change(key: Hashable, before: Figure, after: Figure, whole_ms: float) -> Ch
         else "faster",
         impact=ratio(delta_ms, whole_ms),
     )
-    if isinstance(key, Line):
+    if isinstance(key, SourceLine):
         row.name, row.frame = f"{key.function} {key.file}{f':{key.line}' if key.line else ''}", key
     elif isinstance(key, tuple):
         row.name, row.shapes = key
     return row
 
 
-def _by_function(lines: Costs) -> Costs:
-    rows: dict[Hashable, Figure] = defaultdict(lambda: Figure(0.0, 0.0))
+def _by_function(lines: RowTimes) -> RowTimes:
+    rows: dict[Hashable, Estimate] = defaultdict(lambda: Estimate(0.0, 0.0))
     for line, figure in lines.rows.items():
-        assert isinstance(line, Line)
+        assert isinstance(line, SourceLine)
         key = line._replace(line=0)
-        rows[key] = Figure(rows[key].ms + figure.ms, rows[key].variance + figure.variance)
+        rows[key] = Estimate(rows[key].ms + figure.ms, rows[key].variance + figure.variance)
     return replace(lines, rows=dict(rows))
 
 
-def _regressions(step: Change | None, sections: list[Section], limit: float) -> list[Regression]:
-    def is_over(row: Change) -> bool:
+def _regressions(step: RowDiff | None, sections: list[TableDiff], limit: float) -> list[Regression]:
+    def is_over(row: RowDiff) -> bool:
         return row.outcome == "slower" and row.delta_ms - row.error_ms > limit * (row.before_ms or 0)
 
     if step and step.outcome == "faster":  # work that moved from one row to another is then no harm

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
-from opprofd.analysis.diff_rows import ONE_TIMING_ERROR, Tally, Timed, summed_variance
+from opprofd.analysis.diff_rows import ONE_TIMING_ERROR, SampleTotals, TimedRow, summed_variance
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.report import Report, build_report
 from opprofd.analysis.report.fields import ms
@@ -21,23 +21,23 @@ _BATCHES = 10
 _STEPS_FOR_NOISE = 12
 
 
-class Figure(NamedTuple):
+class Estimate(NamedTuple):
     ms: float
     variance: float
 
 
 @dataclass
-class Pace:
-    step: Figure
+class StepTime:
+    step: Estimate
     method: str
     count: int
 
 
 @dataclass
-class Costs:
+class RowTimes:
     """Time summed over the side's processes. Divided by `units`, it is the time for each step or second."""
 
-    rows: Mapping[Hashable, Figure]
+    rows: Mapping[Hashable, Estimate]
     units: float
     relative_error: float = 0.0
     """Of `units`."""
@@ -46,77 +46,81 @@ class Costs:
     calls: Mapping[Hashable, int] | None = None
 
 
-class Side:
+class DiffSide:
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
         self.report = build_report(profile.totals)
         self._trainers = [w for w in profile.totals if w.process.role == ROLE_TRAINER] or profile.totals
 
-    def pace(self, traced: bool) -> Pace | None:
+    def step_time(self, traced: bool) -> StepTime | None:
         """The slowest trainer's, in the steps that ran under the profiler or in the others."""
-        paces = [pace for window in self._trainers if (pace := self._pace_of(window, traced))]
-        return max(paces, key=lambda pace: (pace.method == "counted", pace.step.ms), default=None)
+        step_times = [steps for window in self._trainers if (steps := self._step_time_of(window, traced))]
+        return max(step_times, key=lambda steps: (steps.method == "counted", steps.step.ms), default=None)
 
-    def _pace_of(self, total: Window, traced: bool) -> Pace | None:
+    def _step_time_of(self, total: Window, traced: bool) -> StepTime | None:
         timing = total.steps.traced if traced else _untraced(total)
         if timing.count > 0 and timing.total_ns > 0:
             mean_ms = ms(timing.total_ns) / timing.count
             spread = summed_variance(timing.count, ms(timing.total_ns), ms(timing.min_ns), ms(timing.max_ns))
-            step, method, count = Figure(mean_ms, spread / timing.count**2), "counted", timing.count
+            step, method, count = Estimate(mean_ms, spread / timing.count**2), "counted", timing.count
         elif not traced and (
             summary := step_summary([Window(steps=_estimate(total), duration_ns=total.duration_ns)])
         ):
-            step = Figure(summary.mean_ms, (ONE_TIMING_ERROR * summary.mean_ms) ** 2)
+            step = Estimate(summary.mean_ms, (ONE_TIMING_ERROR * summary.mean_ms) ** 2)
             method, count = summary.method, summary.count
         else:
             return None
-        return Pace(
-            step._replace(variance=max(step.variance, 0 if traced else self._drift(total))), method, count
+        return StepTime(
+            step._replace(variance=max(step.variance, 0 if traced else self._variance_over_run(total))),
+            method,
+            count,
         )
 
-    def _drift(self, total: Window) -> float:
-        """The variance of the mean step time, from stretches of the run: slow steps come in spells."""
+    def _variance_over_run(self, total: Window) -> float:
+        """The variance of the mean step time, from parts of the run: slow steps come in bursts."""
         windows = [w for w in self.profile.history if process_key(w) == process_key(total)]
         step_times = (list(_step_times(batch)) for batch in _batches(windows))
         return _variance_of_mean([math.fsum(times) / len(times) for times in step_times if times])
 
-    def sampled(self, tally_of: Callable[[Sequence[Window], bool], Tally], pace: Pace | None) -> Costs | None:
+    def sampled(
+        self, totals_of: Callable[[Sequence[Window], bool], SampleTotals], steps: StepTime | None
+    ) -> RowTimes | None:
         has_trainers = self._trainers[0].process.role == ROLE_TRAINER
-        whole = tally_of(self.profile.totals, has_trainers)
-        if not whole.ms or min(whole.samples, whole.all_ms, whole.watched_ms) <= 0:
+        whole = totals_of(self.profile.totals, has_trainers)
+        if not whole.ms or min(whole.samples, whole.all_ms, whole.observed_ms) <= 0:
             return None
-        parts = [tally_of(batch, has_trainers) for batch in _batches(self.profile.history)]
-        parts = [part for part in parts if part.watched_ms > 0]
+        parts = [totals_of(batch, has_trainers) for batch in _batches(self.profile.history)]
+        parts = [part for part in parts if part.observed_ms > 0]
         sample_ms = whole.all_ms / whole.samples
 
         def variance(key: Hashable, time_ms: float) -> float:
             """Each sample falls in the row or does not; and some work, such as a checkpoint, comes in bursts."""
             binomial = max(time_ms * sample_ms * (1 - time_ms / whole.all_ms), 0)
-            rates = [part.ms.get(key, 0.0) / part.watched_ms for part in parts]
-            return max(binomial, _variance_of_mean(rates) * whole.watched_ms**2)
+            rates = [part.ms.get(key, 0.0) / part.observed_ms for part in parts]
+            return max(binomial, _variance_of_mean(rates) * whole.observed_ms**2)
 
-        rows = {key: Figure(time_ms, variance(key, time_ms)) for key, time_ms in whole.ms.items()}
-        if pace is None:
-            return Costs(rows, whole.watched_ms / ms(SECOND), sample_ms=sample_ms)
-        step = pace.step
-        return Costs(rows, whole.watched_ms / step.ms, math.sqrt(step.variance) / step.ms, sample_ms)
+        rows = {key: Estimate(time_ms, variance(key, time_ms)) for key, time_ms in whole.ms.items()}
+        if steps is None:
+            return RowTimes(rows, whole.observed_ms / ms(SECOND), sample_ms=sample_ms)
+        step = steps.step
+        return RowTimes(rows, whole.observed_ms / step.ms, math.sqrt(step.variance) / step.ms, sample_ms)
 
-    def traced(self, timings_of: Callable[[Report], Iterable[Timed]]) -> Costs | None:
+    def traced(self, timings_of: Callable[[Report], Iterable[TimedRow]]) -> RowTimes | None:
         rows = _added(timings_of(self.report))
         if not rows or self.report.tracing is None:
             return None
         steps = self.report.tracing.steps
         by_step = [_added(timings_of(report)) for report in self._step_reports]
 
-        def variance(key: Hashable, row: Timed) -> float:
+        def variance(key: Hashable, row: TimedRow) -> float:
             if len(by_step) < 2:
                 return row.variance
             times = [step[key].ms if key in step else 0.0 for step in by_step]
             return _variance_of_mean(times) * steps**2
 
-        figures = {key: Figure(row.ms, variance(key, row)) for key, row in rows.items()}
+        figures = {key: Estimate(row.ms, variance(key, row)) for key, row in rows.items()}
         calls = {key: row.calls for key, row in rows.items()}
-        return Costs(figures, steps, ONE_TIMING_ERROR / math.sqrt(max(steps, 1)), calls=calls)
+        return RowTimes(figures, steps, ONE_TIMING_ERROR / math.sqrt(max(steps, 1)), calls=calls)
 
     @cached_property
     def _step_reports(self) -> list[Report]:
@@ -128,11 +132,11 @@ class Side:
         return list(islice(traced_by_step(self.profile), _STEPS_FOR_NOISE))
 
 
-def _added(timings: Iterable[Timed]) -> dict[Hashable, Timed]:
-    sums: dict[Hashable, Timed] = {}
+def _added(timings: Iterable[TimedRow]) -> dict[Hashable, TimedRow]:
+    sums: dict[Hashable, TimedRow] = {}
     for row in timings:
-        old = sums.get(row.key, Timed(row.key, 0, 0.0, 0.0))
-        sums[row.key] = Timed(row.key, old.calls + row.calls, old.ms + row.ms, old.variance + row.variance)
+        old = sums.get(row.key, TimedRow(row.key, 0, 0.0, 0.0))
+        sums[row.key] = TimedRow(row.key, old.calls + row.calls, old.ms + row.ms, old.variance + row.variance)
     return sums
 
 

@@ -19,14 +19,14 @@ ONE_TIMING_ERROR = 0.02
 """The least relative error that a single timing, or an estimated step time, is taken to have."""
 
 
-class Timed(NamedTuple):
+class TimedRow(NamedTuple):
     key: Hashable
     calls: int
     ms: float
     variance: float
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     """Without the folder, which differs from one checkout to the next."""
 
     function: str
@@ -34,33 +34,33 @@ class Line(NamedTuple):
     line: int
 
     @staticmethod
-    def of(frame: Frame) -> "Line":
-        return Line(frame.function, frame.file.rpartition("/")[2], frame.line)
+    def of(frame: Frame) -> "SourceLine":
+        return SourceLine(frame.function, frame.file.rpartition("/")[2], frame.line)
 
 
-class Tally(NamedTuple):
+class SampleTotals(NamedTuple):
     ms: dict[Hashable, float]
     samples: int
     all_ms: float
     """What all the samples stand for."""
-    watched_ms: float
+    observed_ms: float
     """How long the trainers were sampled, summed over them."""
 
 
-def operator_tally(windows: Sequence[Window], has_trainers: bool) -> Tally:
+def operator_samples(windows: Sequence[Window], has_trainers: bool) -> SampleTotals:
     times: dict[Hashable, float] = defaultdict(float)
-    samples = watched_ns = 0
+    samples = observed_ns = 0
     for window in windows:
         for row in window.native.operators:
             times[row.name] += ms(row.self_ns)
             samples += row.samples
         if window.process.role == ROLE_TRAINER or not has_trainers:
             working = (s for s in window.sources if s.name == "native" and s.state != SOURCE_STATE_OFF)
-            watched_ns += sum(status.duration_ns for status in working)
-    return Tally(times, samples, sum(times.values()), ms(watched_ns))
+            observed_ns += sum(status.duration_ns for status in working)
+    return SampleTotals(times, samples, sum(times.values()), ms(observed_ns))
 
 
-def line_tally(windows: Sequence[Window], has_trainers: bool) -> Tally:
+def line_samples(windows: Sequence[Window], has_trainers: bool) -> SampleTotals:
     times: dict[Hashable, float] = defaultdict(float)
     samples = all_ns = 0
     for window in (w for w in windows if w.process.role == ROLE_TRAINER or not has_trainers):
@@ -68,14 +68,14 @@ def line_tally(windows: Sequence[Window], has_trainers: bool) -> Tally:
         for row in (row for row in window.python.stacks if row.training):
             samples, all_ns = samples + row.samples, all_ns + row.wall_ns
             if frame := user_frame(stacks[row.stack]):
-                times[Line.of(frame)] += ms(row.wall_ns)
-    return Tally(times, samples, ms(all_ns), ms(all_ns))
+                times[SourceLine.of(frame)] += ms(row.wall_ns)
+    return SampleTotals(times, samples, ms(all_ns), ms(all_ns))
 
 
-SAMPLED_TABLES = {"operators": operator_tally, "lines": line_tally}
+SAMPLED_TABLES = {"operators": operator_samples, "lines": line_samples}
 
 
-def operator_timings(report: Report) -> Iterator[Timed]:
+def operator_timings(report: Report) -> Iterator[TimedRow]:
     by_site: dict[str, float] = defaultdict(float)  # calls from one place with one shape ought to be alike
     for call in report.calls:
         by_site[call.operator] += _timed(None, call.self_ms, call.total_ms, call).variance
@@ -85,18 +85,18 @@ def operator_timings(report: Report) -> Iterator[Timed]:
             yield timed._replace(variance=by_site.get(row.name, timed.variance))
 
 
-def shape_timings(report: Report) -> Iterator[Timed]:
+def shape_timings(report: Report) -> Iterator[TimedRow]:
     for call in (call for call in report.calls if call.shapes):
         yield _timed((call.operator, shapes_text(call.shapes)), call.self_ms, call.total_ms, call)
 
 
-def line_timings(report: Report) -> Iterator[Timed]:
+def line_timings(report: Report) -> Iterator[TimedRow]:
     for call in report.calls:
         if call.user_frame:
-            yield _timed(Line.of(call.user_frame), call.self_ms, call.total_ms, call)
+            yield _timed(SourceLine.of(call.user_frame), call.self_ms, call.total_ms, call)
 
 
-def kernel_timings(report: Report) -> Iterator[Timed]:
+def kernel_timings(report: Report) -> Iterator[TimedRow]:
     return (_timed(row.name, row.gpu_ms, row.gpu_ms, row) for row in report.kernels)
 
 
@@ -108,11 +108,11 @@ TRACED_TABLES = {
 }
 
 
-def _timed(key: Hashable, own_ms: float, total_ms: float, row: TracedTime | CallRow | KernelRow) -> Timed:
+def _timed(key: Hashable, own_ms: float, total_ms: float, row: TracedTime | CallRow | KernelRow) -> TimedRow:
     """The variance is for when there are no steps to compare: the slowest call may have been an accident."""
     outlier_ms = row.max_ms - ratio(total_ms, row.calls)
     variance = min(summed_variance(row.calls, total_ms, row.min_ms, row.max_ms), (outlier_ms / 3) ** 2)
-    return Timed(key, row.calls, own_ms, variance * ratio(own_ms, total_ms) ** 2)
+    return TimedRow(key, row.calls, own_ms, variance * ratio(own_ms, total_ms) ** 2)
 
 
 def summed_variance(count: int, total_ms: float, min_ms: float, max_ms: float) -> float:

@@ -8,11 +8,11 @@ from opprofd.analysis.diff import compare
 from opprofd.analysis.exports.formats import FORMATS, export
 from opprofd.analysis.loading import load
 from opprofd.analysis.tables import VIEWS
-from opprofd.cli.views.report import Request, print_document, print_views
+from opprofd.cli.views.report import ReportOptions, print_document, print_views
 
 
 def _view(name, per_thread=False):
-    return lambda profile, _: print_views(profile, Request([name], None, None, 3, per_thread))
+    return lambda profile, _: print_views(profile, ReportOptions([name], None, None, 3, per_thread))
 
 
 def _export(name):
@@ -20,7 +20,7 @@ def _export(name):
 
 
 USES = [
-    lambda profile, _: print_document(profile, Request(["hangs"], None, None, None, False)),
+    lambda profile, _: print_document(profile, ReportOptions(["hangs"], None, None, None, False)),
     lambda profile, _: compare(profile, profile, 0.1),
     *map(_view, dict.fromkeys(["overview", *VIEWS])),
     _view("operators", per_thread=True),

@@ -42,9 +42,9 @@ def report(
     from opprofd.analysis.loading import load
     from opprofd.analysis.settings import parse_ranks
     from opprofd.cli.output import note
-    from opprofd.cli.views.report import Request, print_document, print_views
+    from opprofd.cli.views.report import ReportOptions, print_document, print_views
 
-    request = Request(view or [], sort, unit, top, per_thread)
+    request = ReportOptions(view or [], sort, unit, top, per_thread)
     profile = load(files or [], since, until, parse_ranks(rank) if rank is not None else ())
     for text in profile.notes if files else [f"reading {profile.name}", *profile.notes]:
         note(f"opprofd: {text}")

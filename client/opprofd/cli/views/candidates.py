@@ -71,8 +71,8 @@ def print_candidates(rows: Sequence[CandidateRow], console: Console) -> None:
     for row, cells in lines:
         table.add_row(*(printable(cells[title]) for title in titles), style=None if row.attachable else "dim")
     console.print(table)
-    if barred := next((row for row in rows if row.remedy), None):
-        console.print(printable(f"{barred.reason}: {barred.remedy}"), soft_wrap=True)
+    if refused := next((row for row in rows if row.remedy), None):
+        console.print(printable(f"{refused.reason}: {refused.remedy}"), soft_wrap=True)
 
 
 def _cells(row: CandidateRow, depth: int) -> dict[str, str]:

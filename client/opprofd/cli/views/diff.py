@@ -3,7 +3,7 @@
 from rich.console import Console
 from rich.text import Text
 
-from opprofd.analysis.diff import Change, Diff, Run, Section
+from opprofd.analysis.diff import ComparedRun, Diff, RowDiff, TableDiff
 from opprofd.analysis.tables import Table
 from opprofd.analysis.tables.layout import Field, Layout
 from opprofd.analysis.text import printable
@@ -49,20 +49,20 @@ def print_diff(diff: Diff, console: Console, top: int | None, unit: str | None) 
         say(f"  {_before_and_after(found.row)}{where}: {found.row.name}")
 
 
-def _run(run: Run) -> str:
+def _run(run: ComparedRun) -> str:
     steps = f", {run.steps:,} steps ({run.step_method})" if run.steps is not None else ""
     return f"{run.name}: {format_ms(run.duration_ms)} from {run.start}{steps}"
 
 
-def _relative(row: Change) -> str:
+def _relative(row: RowDiff) -> str:
     return "new" if row.change is None else "gone" if not row.after_ms else f"{row.change:+.0%}"
 
 
-def _before_and_after(row: Change) -> str:
+def _before_and_after(row: RowDiff) -> str:
     return f"{format_ms(row.before_ms or 0)} -> {format_ms(row.after_ms or 0)} ({_relative(row)})"
 
 
-def _table(section: Section, top: int | None, layout: Layout) -> Table:
+def _table(section: TableDiff, top: int | None, layout: Layout) -> Table:
     """The rows that changed, the largest first, and then a few that may not have."""
     by_size = sorted(section.rows, key=lambda row: -abs(row.impact))
     changed = [row for row in by_size if row.outcome != "same" and abs(row.impact) >= _VISIBLE_IMPACT]

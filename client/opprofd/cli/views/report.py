@@ -29,13 +29,11 @@ _HANGS = "hangs"
 _SAMPLED_BY_THREAD = ("stacks", "lines")
 _BY_THREAD = ("operators", "shapes", "calls", "oneline", "kernels", "ranges", *_SAMPLED_BY_THREAD)
 _THREAD_KEYS = ("operators", "calls", "kernels", "ranges", "stacks", "lines")
-_NO_HANGS = (
-    "No stacks were saved on a hang. `opprofd attach PID --on-hang 60s` saves them when a job stands still."
-)
+_NO_HANGS = "No stacks were saved on a hang. `opprofd attach PID --on-hang 60s` saves them when a job hangs."
 
 
 @dataclass
-class Request:
+class ReportOptions:
     """Checked when it is made, before any file is read."""
 
     views: list[str]
@@ -52,20 +50,20 @@ class Request:
             raise UsageError("--per-thread does not apply to that view", f"it splits {', '.join(_BY_THREAD)}")
 
 
-def print_document(profile: Profile, request: Request) -> None:
+def print_document(profile: Profile, options: ReportOptions) -> None:
     """The same document for every view. Saved stacks and threads are added when they are asked for."""
 
     def arranged(report: Report) -> dict[str, Any]:
-        return msgspec.structs.asdict(sorted_report(report, request.sort).top(request.top))
+        return msgspec.structs.asdict(sorted_report(report, options.sort).top(options.top))
 
     document = arranged(profile.report)
-    if _HANGS in request.views:
+    if _HANGS in options.views:
         document["hangs"] = [
             {"time": iso_time(dump.unix_ns), **msgspec.structs.asdict(group_dumps([dump]))}
             for dump in profile.dumps
         ]
-    if request.per_thread:
-        threads = _threads(profile, request.views[0])
+    if options.per_thread:
+        threads = _threads(profile, options.views[0])
         document["per_thread"] = [
             thread._asdict() | {key: rows for key, rows in arranged(report).items() if key in _THREAD_KEYS}
             for thread, report in threads.items()
@@ -73,29 +71,29 @@ def print_document(profile: Profile, request: Request) -> None:
     print_json(document)
 
 
-def print_views(profile: Profile, request: Request) -> None:
+def print_views(profile: Profile, options: ReportOptions) -> None:
     console = make_console()
-    for index, view in enumerate(request.views):
+    for index, view in enumerate(options.views):
         if index:
             console.print()
         if view == "overview":
-            _print_overview(profile, request)
+            _print_overview(profile, options)
         elif view == _HANGS:
             _print_hangs(profile, len(profile.dumps))
-        elif request.per_thread:
-            _print_by_thread(profile, view, request)
+        elif options.per_thread:
+            _print_by_thread(profile, view, options)
         else:  # only the steps need the history, which is most of the work on a long recording
-            _print_view(profile.report if view == "steps" else build_report(profile.totals), view, request)
+            _print_view(profile.report if view == "steps" else build_report(profile.totals), view, options)
 
 
-def _print_view(report: Report, view: str, request: Request) -> None:
-    top = request.top or {"stacks": _STACKS, "oneline": None, "ranks": None}.get(view, _ROWS)
-    print_tables(table(report, view, request.sort, request.unit, narrow=True), make_console(), top)
+def _print_view(report: Report, view: str, options: ReportOptions) -> None:
+    top = options.top or {"stacks": _STACKS, "oneline": None, "ranks": None}.get(view, _ROWS)
+    print_tables(table(report, view, options.sort, options.unit, narrow=True), make_console(), top)
 
 
-def _print_overview(profile: Profile, request: Request) -> None:
+def _print_overview(profile: Profile, options: ReportOptions) -> None:
     console = make_console()
-    print_summary(sorted_report(profile.report, request.sort), console, request.top, unit=request.unit)
+    print_summary(sorted_report(profile.report, options.sort), console, options.top, unit=options.unit)
     if profile.dumps:
         console.print()
         _print_hangs(profile, 1)
@@ -120,7 +118,7 @@ def _threads(profile: Profile, view: str) -> "dict[ThreadKey, Report]":
     return (sampled_by_thread(profile) if view in _SAMPLED_BY_THREAD else {}) or traced_by_thread(profile)
 
 
-def _print_by_thread(profile: Profile, view: str, request: Request) -> None:
+def _print_by_thread(profile: Profile, view: str, options: ReportOptions) -> None:
     console = make_console()
     threads = {key: report for key, report in _threads(profile, view).items() if table(report, view)[0].rows}
     for index, (thread, report) in enumerate(threads.items()):
@@ -128,9 +126,9 @@ def _print_by_thread(profile: Profile, view: str, request: Request) -> None:
         console.print(
             "\n" * bool(index) + printable("  ".join(filter(None, parts))), style="bold cyan", soft_wrap=True
         )
-        _print_view(report, view, request)
+        _print_view(report, view, options)
     if not threads:
-        _print_view(build_report(profile.totals), view, request)
+        _print_view(build_report(profile.totals), view, options)
         if view == "operators":
             why = (
                 "All threads together: only traced operators (--trace) can be split. See also --view threads."

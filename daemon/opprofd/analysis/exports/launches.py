@@ -36,7 +36,7 @@ COLUMNS = (
 _ROWS_AT_ONCE = 2**14
 
 _Column = tuple[Ints, Callable[[int], str]]
-"""A number for each launch, and how a number is spelled. Unknown is spelled as nothing."""
+"""A number for each launch, and the function that writes one as text. Unknown is empty."""
 
 
 def write_launches(
@@ -79,7 +79,7 @@ def _batches(columns: dict[str, _Column], names: list[str]) -> Iterator[list[tup
     order = np.argsort(columns["gpustarttimestamp"][0], kind="stable")
     for first in range(0, len(order), _ROWS_AT_ONCE):
         chosen = order[first : first + _ROWS_AT_ONCE]
-        cells = (map(spell, values[chosen].tolist()) for values, spell in map(columns.__getitem__, names))
+        cells = (map(to_text, values[chosen].tolist()) for values, to_text in map(columns.__getitem__, names))
         yield list(zip(*cells, strict=True))
 
 
@@ -94,13 +94,13 @@ def _columns(label: str, window: Window, events: EventList) -> dict[str, _Column
     launch_ns = np.where(launches.launch == NOWHERE, -1, rows["duration_ns"][launches.launch])
     rank = rank_of(window)
 
-    def text(values: Ints, spell: Callable[[int], object]) -> _Column:
+    def text(values: Ints, to_text: Callable[[int], object]) -> _Column:
         """For columns whose values repeat."""
-        cells: Memo[int, str] = Memo(lambda value: _cell(spell(value)))
+        cells: Memo[int, str] = Memo(lambda value: _cell(to_text(value)))
         return values, cells.__getitem__
 
-    def detail(spell: Callable[[KernelDetail], object]) -> _Column:
-        return text(work["detail"], lambda index: spell(kernel_detail(events.strings[index])))
+    def detail(to_text: Callable[[KernelDetail], object]) -> _Column:
+        return text(work["detail"], lambda index: to_text(kernel_detail(events.strings[index])))
 
     def of_operator(values: Ints) -> Ints:
         return of_parent(values, launches.operator)

@@ -1,4 +1,4 @@
-// Making elements and spelling numbers. Children are nodes or text, never markup: names come from the job.
+// Making elements and formatting numbers. Children are nodes or text, never markup: names come from the job.
 "use strict";
 
 function fill(node, attributes, children) {
@@ -26,7 +26,7 @@ function inUnits(value, units) {
 const TIME_UNITS = [[0.001, "µs", 0], [1, "ms", 1], [1e3, "s", 1e3], [6e4, "min", 6e5], [3.6e6, "h", 3.6e7]];
 const BYTE_UNITS = ["KiB", "MiB", "GiB", "TiB"].map((name, i) => [1024 ** (i + 1), name, 1024 ** (i + 1)]);
 
-const SPELL = {
+const FORMAT = {
   text: String,
   id: String,
   count: (value) => Math.round(value).toLocaleString("en"),
@@ -36,7 +36,7 @@ const SPELL = {
   bytes: (bytes) => (Math.abs(bytes) < 1024 ? `${Math.round(bytes)} B` : inUnits(bytes, BYTE_UNITS)),
 };
 
-const spell = (kind, value) => (value == null ? "–" : typeof value === "string" ? value : SPELL[kind](value));
+const format = (kind, value) => (value == null ? "–" : typeof value === "string" ? value : FORMAT[kind](value));
 const baseName = (file) => file.slice(file.lastIndexOf("/") + 1);
 
 const place = (frame) =>
@@ -46,7 +46,7 @@ const place = (frame) =>
 const shareBar = (share) =>
   el("span", { class: "share" },
     el("span", { class: "track" }, el("i", { style: { width: `${100 * share}%` } })),
-    el("span", {}, SPELL.share(share)));
+    el("span", {}, FORMAT.share(share)));
 
 // Sentences of ours quote commands in backticks.
 const withCode = (text) => text.split("`").map((part, i) => (i % 2 ? el("code", {}, part) : part));

@@ -65,10 +65,10 @@ function flameGraph(flame, weight) {
     const shown = path.length > FLAME.crumbs + 1 ? [root, null, ...path.slice(-FLAME.crumbs)] : path;
     crumbs.replaceChildren(
       ...shown.map((one) => (one ? crumb(one) : el("span", {}, "…"))),
-      el("b", {}, SPELL.time(node.total)),
+      el("b", {}, FORMAT.time(node.total)),
     );
     const ms = hits ? matchingTime(focus, (frame) => hits.has(frame)) : 0;
-    found.textContent = !hits ? "" : ms ? `${SPELL.time(ms)} match, ${SPELL.share(ms / focus.total)}` : "No match";
+    found.textContent = !hits ? "" : ms ? `${FORMAT.time(ms)} match, ${FORMAT.share(ms / focus.total)}` : "No match";
     viewport.scrollTop = 0;
     draw();
   }
@@ -130,12 +130,12 @@ function flameGraph(flame, weight) {
     const node = nodeAt(event);
     canvas.style.cursor = node ? "pointer" : "";
     if (!node) return tooltip.hide();
-    const share = SPELL.share(node.total / root.total);
+    const share = FORMAT.share(node.total / root.total);
     tooltip.show(
       event,
       el("b", {}, node.frame.name),
       node.frame.where && el("div", { class: "faint" }, node.frame.where),
-      el("div", {}, `${SPELL.time(node.total)}, ${share} of ${measure.title}; self ${SPELL.time(node.self)}`),
+      el("div", {}, `${FORMAT.time(node.total)}, ${share} of ${measure.title}; self ${FORMAT.time(node.self)}`),
     );
   });
   canvas.addEventListener("mouseleave", () => tooltip.hide());

@@ -7,7 +7,7 @@ const OUTCOMES = { finding: "Bottleneck", hung: "Hung", no_bottleneck: "No bottl
 const section = (id, title, note, ...content) =>
   el("section", { id }, el("h2", {}, title, note && el("span", { class: "faint" }, note)), content);
 const column = (title, kind, value, more = {}) => ({ title, kind, value, ...more });
-const cutNote = (count) => count > 0 && el("p", { class: "faint" }, `${SPELL.count(count)} smaller rows are left out.`);
+const cutNote = (count) => count > 0 && el("p", { class: "faint" }, `${FORMAT.count(count)} smaller rows are left out.`);
 
 function placeLink(frame, measures) {
   if (!flame) return place(frame);
@@ -37,7 +37,7 @@ function header() {
 }
 
 function finding({ kind, rank, share, message, frame, evidence, advice }, index) {
-  const facts = [kind.replaceAll("_", " "), rank != null && `rank ${rank}`, share != null && `${SPELL.share(share)} at stake`];
+  const facts = [kind.replaceAll("_", " "), rank != null && `rank ${rank}`, share != null && `${FORMAT.share(share)} at stake`];
   const body = el("article", {},
     !index && !data.verdict.headline.includes(message) && el("h3", {}, message),
     el("p", { class: "tags" },
@@ -65,9 +65,9 @@ function overview() {
     el("dl", { class: "tiles" }, tiles),
     phases.length > 0 && [
       el("div", { class: "phases" }, phases.map(({ name, share, wall_ms }) =>
-        el("i", { class: `phase-${name}`, title: `${name}: ${SPELL.time(wall_ms)}`, style: { flexGrow: share } }))),
+        el("i", { class: `phase-${name}`, title: `${name}: ${FORMAT.time(wall_ms)}`, style: { flexGrow: share } }))),
       el("p", { class: "legend" },
-        phases.map(({ name, share }) => el("span", {}, el("i", { class: `phase-${name}` }), `${name} ${SPELL.share(share)}`)),
+        phases.map(({ name, share }) => el("span", {}, el("i", { class: `phase-${name}` }), `${name} ${FORMAT.share(share)}`)),
         el("span", { class: "hint" }, "Sampled wall time of the training threads.")),
     ],
     data.charts.length > 0 && el("div", { class: "charts" }, data.charts.map((chart) => lineChart(chart, endMs))));
@@ -134,7 +134,7 @@ function lines() {
 function moreTables() {
   const one = ({ title, note, columns, rows, cut }) =>
     el("details", {},
-      el("summary", {}, title, el("span", { class: "faint" }, SPELL.count(rows.length + cut))),
+      el("summary", {}, title, el("span", { class: "faint" }, FORMAT.count(rows.length + cut))),
       note && el("p", { class: "faint" }, withCode(note)),
       sortableTable(columns.map(({ name, kind }, i) => column(name, kind, (row) => row[i])), rows),
       cutNote(cut));

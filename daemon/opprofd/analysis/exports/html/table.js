@@ -1,6 +1,6 @@
 // A sortable table that shows its first rows and the rest on request.
 //
-// A column has a title, a kind (a key of SPELL) and value(row); draw(row) may replace the plain text.
+// A column has a title, a kind (a key of FORMAT) and value(row); draw(row) may replace the plain text.
 // details(row) gives a function that makes what the row opens into, or nothing.
 
 const MORE_ROWS = 200;
@@ -36,7 +36,7 @@ function sortableTable(columns, allRows, { firstRows = 12, details = () => null,
   function drawRow(row) {
     const cells = columns.map((column) => {
       const value = column.value(row);
-      const content = value != null && column.draw ? column.draw(row) : spell(column.kind, value);
+      const content = value != null && column.draw ? column.draw(row) : format(column.kind, value);
       const long = typeof content === "string" && content.length > 24;
       return el("td", { class: isText(column) ? "name" : "figure", title: long ? content : null }, content);
     });
@@ -59,7 +59,7 @@ function sortableTable(columns, allRows, { firstRows = 12, details = () => null,
     const kept = rows.filter(keep);
     body.replaceChildren(...kept.slice(0, limit).flatMap(drawRow));
     more.hidden = kept.length <= limit;
-    more.textContent = `${SPELL.count(Math.max(0, kept.length - limit))} more ${noun}`;
+    more.textContent = `${FORMAT.count(Math.max(0, kept.length - limit))} more ${noun}`;
   }
 
   draw();
