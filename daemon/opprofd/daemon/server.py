@@ -12,8 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from opprofd.analysis.endpoints import Endpoint
 from opprofd.analysis.errors import OpprofdError, UsageError
@@ -30,11 +28,12 @@ from opprofd.daemon.options import ServeOptions
 from opprofd.daemon.policy import Policy, cgroup_path, user_id
 from opprofd.daemon.rules import RuleWatcher, load_rules
 from opprofd.daemon.service import Service
+from opprofd.daemon.standard_services import add_standard_services
 from opprofd.daemon.state import SavedAttachments, claim_state_dir
 from opprofd.daemon.storage import LatestEvents
 from opprofd.protos.v1 import service_pb2, service_pb2_grpc
 
-_SERVICE = service_pb2.DESCRIPTOR.services_by_name["ProfilerService"].full_name
+_SERVICE = service_pb2.DESCRIPTOR.services_by_name["ProfilerService"]
 _DRAIN_S = 3
 _PING_PERIOD_MS, _PING_PATIENCE_MS = 60_000, 600_000
 _NEVER_MS = 2**31 - 1
@@ -84,7 +83,7 @@ async def _serve(options: ServeOptions) -> None:
         print(f"metrics on {serve_metrics(options.metrics, options.metrics_open, security, node, hub)}")
     node.sinks.append(lambda message: loop.call_soon_threadsafe(hub.publish, message))
 
-    server = await _grpc_server(node, hub, security, options.private)
+    server = await _grpc_server(node, hub, security, options.private, stop)
     if state_dir is not None and not endpoints:
         endpoints = checked_endpoints([f"unix:{state_dir}/socket"], security)
     bound = [listen(server, endpoint, security) for endpoint in endpoints]
@@ -139,7 +138,9 @@ def _node(options: ServeOptions, policy: Policy, state_dir: Path | None) -> Node
     return Node(host, policy, budget, NodeHistory(state_dir, *limits), Audit(state_dir))
 
 
-async def _grpc_server(node: Node, hub: Hub, security: Security, private: bool) -> grpc.aio.Server:
+async def _grpc_server(
+    node: Node, hub: Hub, security: Security, private: bool, stop: asyncio.Event
+) -> grpc.aio.Server:
     # Pings free the place of a subscriber that has vanished; a private daemon's client may be suspended for hours.
     pings = [
         ("grpc.keepalive_time_ms", _NEVER_MS if private else _PING_PERIOD_MS),  # unset, it is two hours
@@ -150,10 +151,7 @@ async def _grpc_server(node: Node, hub: Hub, security: Security, private: bool) 
         interceptors=[Boundary(security.gate, node.audit)], options=_SERVER_OPTIONS + pings
     )
     service_pb2_grpc.add_ProfilerServiceServicer_to_server(Service(node, hub), server)
-    checks = health.aio.HealthServicer()
-    await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    add_standard_services(server, _SERVICE, stop)
     return server
 
 
