@@ -8,7 +8,8 @@ import pytest
 from opprofd.analysis.errors import OpprofdError
 from opprofd.daemon.sources.trace.loading import connect
 from opprofd.daemon.sources.trace.loading.by_ptrace import _run_injector
-from opprofd.daemon.sources.trace.loading.lock_waits import _futex_wait, lock_wait
+from opprofd.daemon.sources.trace.loading.injector.syscalls import sleeping_in
+from opprofd.daemon.sources.trace.loading.lock_waits import lock_wait
 from opprofd.daemon.targets.target import Target
 from tests.support.agent import visit
 from tests.support.jobs import wait_until
@@ -42,7 +43,7 @@ def test_a_wait_that_is_woken_again_and_again_times_out_neither_early_nor_never(
     target, woken = Target(job.pid), []
 
     def timed_out_though_woken():
-        wait = _futex_wait(target)
+        wait = sleeping_in(job.pid)
         woken.append(bool(wait) and wake(target, wait))
         time.sleep(0.2)
         return any(woken) and "timed out" in job.stdout
@@ -54,7 +55,7 @@ def test_a_wait_that_is_woken_again_and_again_times_out_neither_early_nor_never(
 def test_a_wait_in_other_code_is_not_interrupted(start_job):
     job = start_waiting(start_job, "c")
     target = Target(job.pid)
-    wait = wait_until(lambda: _futex_wait(target), "the wait")
+    wait = wait_until(lambda: sleeping_in(job.pid), "the wait")
     assert lock_wait(target) is None
     assert not wake(target, wait)  # the injector's own check is enough
     with pytest.raises(OpprofdError, match="ran no Python"):

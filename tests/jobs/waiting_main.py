@@ -1,5 +1,6 @@
 """A job that works in a thread while its main thread waits, in the way that the argument names."""
 
+import asyncio
 import ctypes
 import sys
 import threading
@@ -35,10 +36,17 @@ def in_c():
     assert libc.sem_wait(semaphore) == 0, "the wait was interrupted"
 
 
+async def in_event_loop():
+    """One timer an hour away, and two moments at which it runs any Python."""
+    for word in ("wake", "stop"):
+        await asyncio.wait_for(asyncio.get_running_loop().run_in_executor(None, harness.wait_for, word), 3600)
+    done.wait()
+
+
 libc.sem_init(semaphore, 0, 0)
 worker = threading.Thread(target=work)
 worker.start()
 waits = {"join": worker.join, "long join": lambda: worker.join(3600), "event": done.wait}
 if sys.argv[1] != "shutdown":
-    {**waits, "timeout": time_out, "c": in_c}[sys.argv[1]]()
+    {**waits, "timeout": time_out, "c": in_c, "asyncio": lambda: asyncio.run(in_event_loop())}[sys.argv[1]]()
     assert done.is_set(), "the wait ended early"

@@ -75,6 +75,7 @@ class Mark(Enum):
     STEP_THREAD = auto()  # starts a thread that runs a part of a step for the training thread
     BLOCKED = auto()  # as the innermost frame, it uses no CPU
     LOCK_ACQUIRE = auto()  # all that it blocks in is a lock's `acquire` or a thread handle's `join`
+    SELECTOR = auto()  # waits for descriptors, and goes on waiting after EINTR
     THREAD_JOIN = auto()
     QUEUE_GET = auto()
     SUBPROCESS = auto()

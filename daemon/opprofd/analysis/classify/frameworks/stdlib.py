@@ -30,6 +30,7 @@ RULES = (
     Rule(Mark.BLOCKED, r"popen_fork\.py", "poll"),
     Rule(Mark.BLOCKED, r"thread\.py", "_worker"),
     Rule(Mark.LOCK_ACQUIRE, r"threading\.py", "wait|_wait_for_tstate_lock|join|_shutdown"),
+    Rule(Mark.SELECTOR, r"selectors\.py", "select"),
     Rule(Mark.THREAD_JOIN, r"threading\.py", ".*(join|_shutdown)"),
     Rule(Mark.QUEUE_GET, r"queue\.py", ".*get"),
     Rule(Mark.SUBPROCESS, r"subprocess\.py"),

@@ -17,7 +17,7 @@ from opprofd.analysis.units import SECOND
 from opprofd.daemon.sources.trace.loading.bootstrap import bootstrap_text, spell_deadline
 from opprofd.daemon.sources.trace.loading.injector import Refusal
 from opprofd.daemon.sources.trace.loading.injector.memory import Memory
-from opprofd.daemon.sources.trace.loading.lock_waits import lock_wait
+from opprofd.daemon.sources.trace.loading.lock_waits import lock_wait, selector_wait
 from opprofd.daemon.sources.trace.loading.status import Status
 from opprofd.daemon.targets.target import Target
 
@@ -56,7 +56,13 @@ def queued_by_ptrace(target: Target, deadline_unix_ns: int) -> Iterator[None]:
             raise Refusal(f"{earlier.count} earlier tries went unanswered", "attach again once the job runs")
         text = bootstrap_text(Status(target).own_pid, deadline_unix_ns, "ptrace")
         timeout_s = max(0, deadline_unix_ns - time.time_ns()) / SECOND
-        answer = _run_injector(timeout_s, pid=target.pid, start_ticks=target.start_ticks, text=text)
+        answer = _run_injector(
+            timeout_s,
+            pid=target.pid,
+            start_ticks=target.start_ticks,
+            text=text,
+            retried=selector_wait(target),
+        )
         earlier.count += 1
         earlier.deadline_address = answer["address"] + text.encode().index(deadline_text)
     earlier.deadline_text = deadline_text

@@ -1,4 +1,4 @@
-"""Telling from outside that a main thread only waits for other threads, in the `threading` module."""
+"""Telling from outside that a main thread is in one of Python's own waits, which it retries after EINTR."""
 
 import platform
 
@@ -7,29 +7,40 @@ from opprofd.analysis.classify.rules import Mark
 from opprofd.analysis.errors import OpprofdError
 from opprofd.daemon.sources.python_stacks.snapshot import take_snapshot
 from opprofd.daemon.sources.python_stacks.thread_ids import ThreadIds
-from opprofd.daemon.sources.trace.loading.injector.waking import FutexWait, is_futex_wait
+from opprofd.daemon.sources.trace.loading.injector.syscalls import Syscall, sleeping_in
+from opprofd.daemon.sources.trace.loading.injector.waking import is_futex_wait
 from opprofd.daemon.targets.target import Target
 
+_SYS_EPOLL_WAIT, _SYS_EPOLL_PWAIT = 232, 281
 
-def lock_wait(target: Target) -> FutexWait | None:
-    """The main thread's wait, if it was in the same one before and after its Python stack was read."""
-    wait = _futex_wait(target) if platform.machine() == "x86_64" else None
-    if wait is None:
-        return None
+
+def lock_wait(target: Target) -> Syscall | None:
+    """The main thread's wait for other threads, in the `threading` module."""
+    call = _sleeping_in(target)
+    on_futex = call and is_futex_wait(call.number, call.arguments[1])
+    return call if on_futex and _is_made_by(target, call, Mark.LOCK_ACQUIRE) else None
+
+
+def selector_wait(target: Target) -> Syscall | None:
+    """The main thread's wait in the `selectors` module, as asyncio's is."""
+    call = _sleeping_in(target)
+    on_epoll = call and call.number in (_SYS_EPOLL_WAIT, _SYS_EPOLL_PWAIT)
+    return call if on_epoll and _is_made_by(target, call, Mark.SELECTOR) else None
+
+
+def _is_made_by(target: Target, call: Syscall | None, mark: Mark) -> bool:
+    """The thread must be in the same call before and after its Python stack is read."""
     try:
         threads = take_snapshot(target)
     except OpprofdError:
-        return None
+        return False
     ids = ThreadIds(target.pid).resolve([thread.key for thread in threads], [target.pid])
-    mains = [thread for thread in threads if ids[thread.key].tid == target.pid]
-    in_threading = bool(mains) and is_marked(Mark.LOCK_ACQUIRE, *mains[0].stack[-1:])
-    return wait if in_threading and _futex_wait(target) == wait else None
+    stack = next((thread.stack for thread in threads if ids[thread.key].tid == target.pid), ())
+    return is_marked(mark, *stack[-1:]) and _sleeping_in(target) == call
 
 
-def _futex_wait(target: Target) -> FutexWait | None:
+def _sleeping_in(target: Target) -> Syscall | None:
     try:
-        with open(f"{target.proc}/syscall") as file:
-            syscall, address, operation, *_, stack_pointer, _ = (int(word, 0) for word in file.read().split())
-    except (OSError, ValueError):  # it is running, or not in a system call
+        return sleeping_in(target.pid) if platform.machine() == "x86_64" else None
+    except OSError:
         return None
-    return FutexWait(address, stack_pointer) if is_futex_wait(syscall, operation) else None

@@ -6,7 +6,7 @@ See arch/x86/kernel/signal_64.c and fpu/signal.c in Linux.
 import struct
 from typing import NamedTuple
 
-from .tracee import Registers
+from .tracee import ERESTARTNOHAND, Registers
 
 _RED_ZONE_BYTES = 128
 _XSAVE_ALIGNMENT = 64
@@ -27,9 +27,8 @@ _FP_XSTATE_MAGIC2 = struct.pack("<I", 0x46505845)
 _XFEATURE_TILE_DATA = 1 << 18
 _TILE_DATA_BYTES = 8192  # the last component of the state
 
-_ERESTARTSYS, _ERESTARTNOINTR, _ERESTARTNOHAND, _ERESTART_RESTARTBLOCK = 512, 513, 514, 516
-RESTART_CODES = (-_ERESTARTSYS, -_ERESTARTNOINTR, -_ERESTARTNOHAND, -_ERESTART_RESTARTBLOCK)
-_SYS_RESTART_SYSCALL = 219
+_ERESTARTSYS, _ERESTARTNOINTR, _ERESTART_RESTARTBLOCK = 512, 513, 516
+RESTART_CODES = (-_ERESTARTSYS, -_ERESTARTNOINTR, -ERESTARTNOHAND, -_ERESTART_RESTARTBLOCK)
 _SYSCALL_INSTRUCTION_BYTES = 2
 
 
@@ -78,8 +77,10 @@ def signal_fpstate(xstate: bytes) -> bytes:
 
 
 def _restarted(registers: Registers) -> Registers:
-    """The kernel's rule for an interrupted system call, which it does not apply after rt_sigreturn."""
+    """The kernel's rule for an interrupted system call, which it does not apply after rt_sigreturn.
+
+    By then it has forgotten the time that was left, so the call begins anew: restart_syscall would give EINTR.
+    """
     if registers.orig_rax < 0 or registers.rax not in RESTART_CODES:
         return registers
-    number = _SYS_RESTART_SYSCALL if registers.rax == -_ERESTART_RESTARTBLOCK else registers.orig_rax
-    return registers.replace(rax=number, rip=registers.rip - _SYSCALL_INSTRUCTION_BYTES)
+    return registers.replace(rax=registers.orig_rax, rip=registers.rip - _SYSCALL_INSTRUCTION_BYTES)

@@ -10,7 +10,8 @@ from . import Refusal
 from .memory import Memory
 from .queueing import Injection, require_same_process
 from .self_test import self_test
-from .waking import FutexWait, wake
+from .syscalls import Syscall
+from .waking import wake
 
 # If a stop or a call takes this much too long we die, and the net finishes the call without us.
 _GRACE_S = 15
@@ -35,14 +36,15 @@ def main() -> None:
         if "wait" in request:
             with Memory(request["pid"]) as memory:
                 require_same_process(request["pid"], request["start_ticks"])
-                answer["woken"] = wake(request["pid"], memory, FutexWait(*request["wait"]))
+                answer["woken"] = wake(request["pid"], memory, Syscall(*request["wait"]))
         elif "pid" in request and os.getppid() == daemon:
             with Memory(request["pid"], writable=True) as memory:
                 injection = Injection(
                     request["pid"], request["start_ticks"], memory, request["text"].encode()
                 )
                 answer["address"] = injection.queue(
-                    lambda: time.monotonic() < deadline and os.getppid() == daemon
+                    lambda: time.monotonic() < deadline and os.getppid() == daemon,
+                    request["retried"] and Syscall(*request["retried"]),
                 )
     except Refusal as refusal:
         answer["refusal"] = refusal.args

@@ -11,6 +11,7 @@ from .libc import find_libc
 from .memory import Memory, read_mappings
 from .safe_point import SafePoints
 from .shield import shielded
+from .syscalls import Lookout, Syscall
 from .tracee import Stop, Tracee
 
 _RETRY_S = 0.004
@@ -48,32 +49,36 @@ class Injection:
         )
         self._text_address: int | None = None
 
-    def queue(self, go_on: Callable[[], bool]) -> int:
+    def queue(self, go_on: Callable[[], bool], retried: Syscall | None = None) -> int:
         """Tries for as long as `go_on()`, and returns the address of the text."""
-        maps_read_at = -_MAPS_MAX_AGE_S
+        lookout, maps_read_at = Lookout(self._pid, retried), -_MAPS_MAX_AGE_S
         while True:
             if time.monotonic() - maps_read_at >= _MAPS_MAX_AGE_S:
                 safe_points = SafePoints(self._memory, read_mappings(self._pid), self._interpreter)
                 maps_read_at = time.monotonic()
             try:
-                return self._attempt(safe_points)
+                return self._attempt(safe_points, lookout)
             except _NotNow:
                 time.sleep(_RETRY_S * random.uniform(0.5, 1.5))  # never in step with the job's loop
                 if not go_on():
                     raise
 
-    def _attempt(self, safe_points: SafePoints) -> int:
+    def _attempt(self, safe_points: SafePoints, lookout: Lookout) -> int:
         state = _stat(self._pid)[0]
         if state in b"ZX":
             raise ProcessLookupError
         if state == b"D":
             raise _NotNow("its main thread is in uninterruptible sleep", "see where with `opprofd dump`")
+        if call := lookout.obstacle():
+            raise _NotNow(
+                f"its main thread waits in {call}, which a stop could make fail or end early", USE_RUN
+            )
         try:
             tracee = Tracee(self._pid)
         except PermissionError:  # we could open its memory, so it is most likely the native sampler's moment
             raise _NotNow("ptrace is refused, or another tracer holds it", USE_RUN) from None
-        tracee.interrupt()
-        stop = tracee.wait()
+        stop = tracee.stop(lookout.is_retried)
+        lookout.stopped()
         try:
             if stop is Stop.GROUP:
                 raise Refusal("it is stopped", "continue it first")

@@ -2,8 +2,10 @@
 
 import ctypes
 import enum
+import errno
 import os
 import signal
+from collections.abc import Callable
 
 _PTRACE_CONT = 7
 _PTRACE_GETREGS, _PTRACE_SETREGS = 12, 13
@@ -19,6 +21,8 @@ _NT_X86_XSTATE = 0x202
 _WALL = 0x40000000
 _LARGEST_XSTATE = 32 * 1024
 _SIGSET_BYTES = 8
+_SYS_CLOSE = 3
+ERESTARTNOHAND = 514
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
@@ -63,6 +67,22 @@ class Tracee:
 
     def interrupt(self) -> None:
         self._request(_PTRACE_INTERRUPT)
+
+    def stop(self, retries: Callable[[int, int], bool] = lambda number, stack_pointer: False) -> Stop:
+        """Has the kernel restart a call that the stop made fail, unless the thread `retries` it itself.
+
+        If a signal's handler runs first, the call still gives EINTR, as it would without us.
+        """
+        self.interrupt()
+        stop = self.wait()
+        registers = self.registers()
+        # A `close` that fails has closed the descriptor all the same.
+        failed = (
+            registers.rax == -errno.EINTR and registers.orig_rax >= 0 and registers.orig_rax != _SYS_CLOSE
+        )
+        if failed and not retries(registers.orig_rax, registers.rsp):
+            self.set_registers(registers.replace(rax=-ERESTARTNOHAND))
+        return stop
 
     def wait(self) -> Stop:
         # Without WNOWAIT the kernel forgets the signal of this stop, and our death would lose it.

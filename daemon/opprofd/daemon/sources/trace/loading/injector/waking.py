@@ -6,11 +6,11 @@ _threadmodule.c, and from 3.13 `_PyMutex_LockTimed` and `ThreadHandle_join`. Oth
 
 import errno
 import struct
-from typing import NamedTuple
 
 from .frame import RESTART_CODES
 from .interpreter import find_interpreter
 from .memory import Mapping, Memory, read_mappings
+from .syscalls import Syscall, sleeping_in
 from .tracee import Registers, Stop, Tracee
 
 # A timed wait that any stop has interrupted goes on as restart_syscall, with the same arguments.
@@ -22,24 +22,20 @@ _C_LIBRARIES = ("libc.", "libc-", "libpthread", "ld-musl")
 _LIBC_FRAMES = struct.Struct("<64Q")
 
 
-class FutexWait(NamedTuple):
-    address: int
-    stack_pointer: int
-
-
 def is_futex_wait(syscall: int, operation: int) -> bool:
     operation &= 0xFFFFFFFF & ~_FUTEX_CLOCK_REALTIME
     return syscall in (_SYS_FUTEX, _SYS_RESTART_SYSCALL) and operation in _PRIVATE_WAITS
 
 
-def wake(pid: int, memory: Memory, wait: FutexWait) -> bool:
+def wake(pid: int, memory: Memory, wait: Syscall) -> bool:
     """Whether the thread was still in that wait. The one change is one request, so our death is harmless."""
     mappings = read_mappings(pid)
     python = find_interpreter(pid, memory, mappings).path
     code = [part for part in mappings if "x" in part.permissions and not part.name.startswith(_C_LIBRARIES)]
+    if sleeping_in(pid) != wait:
+        return False
     tracee = Tracee(pid)
-    tracee.interrupt()
-    stop = tracee.wait()
+    stop = tracee.stop()
     try:
         registers = tracee.registers()
         if stop is not Stop.INTERRUPT or not _is_in(wait, registers):
@@ -52,9 +48,9 @@ def wake(pid: int, memory: Memory, wait: FutexWait) -> bool:
         tracee.detach()
 
 
-def _is_in(wait: FutexWait, registers: Registers) -> bool:
+def _is_in(wait: Syscall, registers: Registers) -> bool:
     blocked = registers.rax in RESTART_CODES and is_futex_wait(registers.orig_rax, registers.rsi)
-    return blocked and wait == (registers.rdi, registers.rsp)
+    return blocked and (wait.arguments[0], wait.stack_pointer) == (registers.rdi, registers.rsp)
 
 
 def _first_caller(memory: Memory, code: list[Mapping], stack_pointer: int) -> str | None:
