@@ -126,6 +126,13 @@ def test_it_says_why_it_cannot_tell(windows, reason):
     assert verdict.headline.startswith("cannot tell, because") and reason in verdict.headline
 
 
+@pytest.mark.parametrize("ended", [False, True])
+def test_watching_for_longer_is_advised_only_while_the_job_lives(ended):
+    windows = sample([COMPILING], 12)
+    windows[-1].last, windows[-1].ended = True, ended
+    assert ("watch for longer" in diagnose(windows).headline) is not ended
+
+
 def test_the_worker_is_blamed_and_not_the_trainer():
     busy = worker([Piece(100, (own("__getitem__", 5), own("decode", 70)), "(python)")])
     finding = first(together(sample([waiting_for_workers(200), *healthy(50)], 12), busy))

@@ -117,7 +117,9 @@ def test_a_job_that_ends_in_a_window_still_delivers_it(start_job, word, code):
     job = start_job(SCRIPT, "ending")
     job.tell(word)
     with Tracing(job.pid) as tracing:
-        assert job.process.wait() == code
+        job.await_end()
+    assert job.process.wait() == code
+    assert tracing.reasons == {f"the job ended during a traced window: it exited with code {code}"}
     assert [capture.partial_reason for capture in tracing.captures] == ["the job ended"]
     assert "opprofd" not in job.stderr
     assert job.stderr.endswith("ZeroDivisionError: division by zero\n") if word == "raise" else not job.stderr
@@ -127,8 +129,9 @@ def test_a_job_that_vanishes_in_a_window_is_a_failure_with_its_cause(start_job):
     job = start_job(SCRIPT, "ending")
     job.tell("vanish")
     with Tracing(job.pid) as tracing:
-        job.process.wait()
-    assert tracing.reasons == {"the job ended during a window, before it could save the trace"}
+        job.await_end()
+    lost = "the job ended during a traced window, before it could save the trace"
+    assert tracing.reasons == {lost + ": it exited with code 0"}
 
 
 def test_a_thread_that_ends_in_a_window_keeps_its_operators(start_job):

@@ -80,6 +80,10 @@ class Job:
         """Makes `harness.told(word)` true in the job."""
         (self.folder / word).touch()
 
+    def await_end(self):
+        """Leaves it a zombie, from which any kernel can tell how it ended."""
+        os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+
     def finish(self, code=0, silent=True):
         """Asks the job to end, checks that it was unharmed, and returns its stdout."""
         self.tell("stop")

@@ -109,7 +109,7 @@ _NOT_TABLES = {"host", "attachment_id", "process", "sequence", "start_unix_ns", 
 def arbitrary(sequence, seed, **identity):
     """Random values in every field that the protos have, so that fields added later are tested too."""
     draft = blank(sequence, **identity)
-    _fill(draft.window, draft, random.Random(seed), skip=_NOT_TABLES | {"stack_table", "last"})
+    _fill(draft.window, draft, random.Random(seed), skip=_NOT_TABLES | {"stack_table", "last", "ended"})
     return draft.window
 
 

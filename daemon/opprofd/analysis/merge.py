@@ -157,7 +157,7 @@ class WindowSum:
             self._latest = order
             total = self._draft.window
             total.host, total.attachment_id = window.host, window.attachment_id
-            total.sequence, total.last = window.sequence, window.last
+            total.sequence, total.last, total.ended = window.sequence, window.last, window.ended
             total.process.CopyFrom(window.process)
 
     def window(self) -> Window:

@@ -9,6 +9,8 @@ from opprofd.protos.v1.window_pb2 import Window
 
 OTHER = "(other)"
 """The row that keeps whatever a cap cut off."""
+JOB_ENDED = "the job ended"
+"""Why an attachment ended, and how a source's reason begins when it tells of that."""
 
 
 class ProcessKey(NamedTuple):

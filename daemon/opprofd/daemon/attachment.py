@@ -9,6 +9,7 @@ from concurrent import futures
 from dataclasses import dataclass
 
 from opprofd.analysis.units import MS, SECOND
+from opprofd.analysis.windows import JOB_ENDED
 from opprofd.daemon.budget import Budget
 from opprofd.daemon.exits import ExitWatch
 from opprofd.daemon.recorder import Recorder
@@ -28,7 +29,6 @@ _CUT_PATIENCE_NS = SECOND
 _START_PATIENCE_S = 5
 _LAST_CUT_PATIENCE_S = 45  # a trace may still be on its way
 
-JOB_ENDED = "the job ended"
 DURATION_OVER = "the duration is over"
 
 

@@ -1,10 +1,48 @@
-"""Noticing at once that a process has ended, so that its last window is not stretched."""
+"""Noticing at once that a process has ended, so that its last window is not stretched, and learning how."""
 
 import contextlib
+import fcntl
 import os
 import select
+import struct
 
 from opprofd.daemon.targets.target import Target
+
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
+_PIDFD_INFO = struct.Struct("=Q52xi")  # mask, exit_code
+
+
+def _open_pidfd(target: Target) -> int | None:
+    with contextlib.suppress(OSError, AttributeError):
+        pidfd = os.pidfd_open(target.pid)
+        if target.alive():  # or else the pidfd may be of a newer process with the same PID
+            return pidfd
+        os.close(pidfd)
+    return None
+
+
+class ExitCode:
+    """Made while the process lives. Once its parent has reaped it, only Linux 6.15 and later can tell."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._pidfd = _open_pidfd(target)
+
+    def read(self) -> int | None:
+        """Of a process that has ended. As in `subprocess`, a signal's number is negative."""
+        if stat := self._target.stat():
+            return os.waitstatus_to_exitcode(stat.wait_status)
+        if self._pidfd is not None:
+            with contextlib.suppress(OSError):
+                info = fcntl.ioctl(self._pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+                known, wait_status = _PIDFD_INFO.unpack(info)
+                return os.waitstatus_to_exitcode(wait_status) if known & _PIDFD_INFO_EXIT else None
+        return None
+
+    def close(self) -> None:
+        pidfd, self._pidfd = self._pidfd, None
+        if pidfd is not None:
+            os.close(pidfd)
 
 
 class ExitWatch:
@@ -16,14 +54,11 @@ class ExitWatch:
         self._asked: list[Target] = []
 
     def add(self, target: Target) -> None:
-        with contextlib.suppress(OSError, AttributeError):
-            pidfd = os.pidfd_open(target.pid)
-            if target.alive():  # or else the pidfd may be of a newer process with the same PID
-                self._by_pidfd[pidfd] = target
-                self._poll.register(pidfd, select.POLLIN)
-                return
-            os.close(pidfd)
-        self._asked.append(target)
+        if (pidfd := _open_pidfd(target)) is None:
+            self._asked.append(target)
+        else:
+            self._by_pidfd[pidfd] = target
+            self._poll.register(pidfd, select.POLLIN)
 
     def wait(self, timeout_ns: int) -> list[Target]:
         """The processes that have ended, each given once."""

@@ -88,6 +88,7 @@ class Recorder:
     def _cut(self, window: Window, go_on: bool, settled: bool) -> Window:
         end_ns, self._settled = now_ns(), settled
         window.process.CopyFrom(self.target.process)
+        window.ended = window.last and not self.target.alive()
         window.start_unix_ns = self._start_ns or end_ns
         window.duration_ns = end_ns - window.start_unix_ns
         try:

@@ -10,7 +10,6 @@ from opprofd.analysis.findings.kinds.hang import Stall
 from opprofd.analysis.units import format_ms, format_share
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_CANNOT_TELL, OUTCOME_NO_BOTTLENECK, Verdict
 
-_LONGER = "; watch for longer (--duration)"
 _MOST_ASKED = 8
 _NO_WORK = (UNSAMPLED, OPENMP_SPIN, BLAS_SPIN)
 
@@ -27,7 +26,7 @@ def conclude(job: Job, stalls: list[Stall]) -> Verdict:
             duration = format_ms(stall.duration_ns / 1e6)
             where = at(hottest(rest.training))
             return cannot_tell(
-                f"{who(one)} has been {how}{where} for {duration}: a long wait, or a hang{_LONGER}"
+                f"{who(one)} has been {how}{where} for {duration}: a long wait, or a hang{_longer(one)}"
             )
     asked = sorted(job.trainers, key=lambda one: -one.duration_ns)[:_MOST_ASKED]
     doubts = list(map(_doubt, asked))
@@ -36,6 +35,10 @@ def conclude(job: Job, stalls: list[Stall]) -> Verdict:
     return Verdict(
         outcome=OUTCOME_NO_BOTTLENECK, headline="no bottleneck found" + _summary(asked[doubts.index("")])
     )
+
+
+def _longer(one: Stretch) -> str:
+    return "; it has ended" if one.windows[-1].ended else "; watch for longer (--duration)"
 
 
 def _doubt(one: Stretch) -> str:
@@ -56,12 +59,12 @@ def _doubt(one: Stretch) -> str:
     ):
         if (share := one.share(activity)) >= thresholds.NOT_TRAINING:
             where = at(hottest(only(one.training, activity)))
-            return f"it was {doing}{where} for {format_share(share)} of the time{_LONGER}"
+            return f"it was {doing}{where} for {format_share(share)} of the time{_longer(one)}"
     if (
         one.share(Activity.COLLECTIVE) >= thresholds.ONE_PLACE
         and len({site.path for site in one.training}) == 1
     ):
-        return f"{who(one)} waited for other ranks all the time{_LONGER}"
+        return f"{who(one)} waited for other ranks all the time{_longer(one)}"
     in_model = sum(one.phases[phase] for phase in MODEL_PHASES)
     if one.operators is None and one.gil(training=True) is None and in_model < thresholds.NOT_TRAINING:
         return "most of the time is outside the model, and no native samples show what runs there"

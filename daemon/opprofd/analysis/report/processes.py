@@ -8,7 +8,7 @@ from msgspec import Struct
 from opprofd.analysis.report.fields import ms, present, ratio
 from opprofd.analysis.report.stacks import PhaseRow, phase_rows
 from opprofd.analysis.report.steps import StepSummary, step_summary
-from opprofd.analysis.windows import mean, rank_of, role_name
+from opprofd.analysis.windows import JOB_ENDED, mean, rank_of, role_name
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF, SOURCE_STATE_OK
 from opprofd.protos.v1.window_pb2 import SourceStatus, Window
 
@@ -110,10 +110,20 @@ def source_rows(window: Window) -> list[SourceRow]:
 
 
 def _source_row(window: Window, statuses: list[SourceStatus]) -> SourceRow:
-    """A source that was anything but ok for part of the time is degraded, for its longest-held reason."""
+    """A source that was anything but ok for part of the time is degraded, for its longest-held reason.
+
+    What it said of the job's end comes before that.
+    """
     states = {status.state for status in statuses}
     telling = max(
-        statuses, key=lambda s: (s.state != SOURCE_STATE_OK, bool(s.reason), s.duration_ns, s.reason)
+        statuses,
+        key=lambda s: (
+            s.state != SOURCE_STATE_OK,
+            s.reason.startswith(JOB_ENDED),
+            bool(s.reason),
+            s.duration_ns,
+            s.reason,
+        ),
     )
     return SourceRow(
         name=telling.name,

@@ -31,6 +31,8 @@ class Stat(NamedTuple):
     start_ticks: int
     rss_pages: int
     exit_signal: int
+    wait_status: int
+    """Of a zombie, as waitpid(2) would give it."""
 
     @property
     def ended(self) -> bool:
@@ -99,7 +101,7 @@ def parse_stat(text: str) -> Stat | None:
     fields = tail.split()
     try:
         # Numbered as in proc(5), where the state is field 3.
-        numbers = [int(fields[number - 3]) for number in (4, 9, 12, 14, 15, 20, 22, 24, 38)]
+        numbers = [int(fields[number - 3]) for number in (4, 9, 12, 14, 15, 20, 22, 24, 38, 52)]
     except (IndexError, ValueError):
         return None
     return Stat(head.partition("(")[2], fields[0], *numbers)

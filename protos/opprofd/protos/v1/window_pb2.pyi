@@ -43,6 +43,7 @@ class Window(google.protobuf.message.Message):
     DURATION_NS_FIELD_NUMBER: builtins.int
     SPANS_FIELD_NUMBER: builtins.int
     LAST_FIELD_NUMBER: builtins.int
+    ENDED_FIELD_NUMBER: builtins.int
     STACK_TABLE_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
     PYTHON_FIELD_NUMBER: builtins.int
@@ -61,6 +62,8 @@ class Window(google.protobuf.message.Message):
     """The time covered."""
     last: builtins.bool
     """The process ended, or the attachment did."""
+    ended: builtins.bool
+    """It was the process that ended."""
     @property
     def process(self) -> opprofd.protos.v1.common_pb2.Process: ...
     @property
@@ -98,6 +101,7 @@ class Window(google.protobuf.message.Message):
         duration_ns: builtins.int = ...,
         spans: collections.abc.Iterable[global___Span] | None = ...,
         last: builtins.bool = ...,
+        ended: builtins.bool = ...,
         stack_table: opprofd.protos.v1.common_pb2.StackTable | None = ...,
         sources: collections.abc.Iterable[global___SourceStatus] | None = ...,
         python: opprofd.protos.v1.python_pb2.PythonSamples | None = ...,
@@ -109,7 +113,7 @@ class Window(google.protobuf.message.Message):
         dump_series: collections.abc.Iterable[opprofd.protos.v1.inspect_pb2.JobDump] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["host_figures", b"host_figures", "native", b"native", "process", b"process", "python", b"python", "stack_table", b"stack_table", "steps", b"steps", "traced", b"traced"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attachment_id", b"attachment_id", "dump_series", b"dump_series", "duration_ns", b"duration_ns", "gpus", b"gpus", "host", b"host", "host_figures", b"host_figures", "last", b"last", "native", b"native", "process", b"process", "python", b"python", "sequence", b"sequence", "sources", b"sources", "spans", b"spans", "stack_table", b"stack_table", "start_unix_ns", b"start_unix_ns", "steps", b"steps", "traced", b"traced"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attachment_id", b"attachment_id", "dump_series", b"dump_series", "duration_ns", b"duration_ns", "ended", b"ended", "gpus", b"gpus", "host", b"host", "host_figures", b"host_figures", "last", b"last", "native", b"native", "process", b"process", "python", b"python", "sequence", b"sequence", "sources", b"sources", "spans", b"spans", "stack_table", b"stack_table", "start_unix_ns", b"start_unix_ns", "steps", b"steps", "traced", b"traced"]) -> None: ...
 
 global___Window = Window
 

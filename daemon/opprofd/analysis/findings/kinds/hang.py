@@ -190,6 +190,7 @@ def describe(found: Stall, team: Sequence[Stretch], job: Job) -> Finding:
             cause += f"; {who_all(waiting)} cannot finish a collective without it"
     if (
         advice == _ALONE
+        and not culprit.windows[-1].ended
         and spot
         and spot.site.activity is Activity.UNCLASSIFIED
         and found.duration_ns < thresholds.HANG_BUSY_NS

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from opprofd.analysis.errors import OpprofdError
+from opprofd.daemon.exits import ExitCode
 from opprofd.daemon.sources.trace import loading, messages
 from opprofd.daemon.sources.trace.loading.link import close_all
 from opprofd.daemon.targets.target import Target
@@ -35,6 +36,10 @@ class Connection:
         self.failure: OpprofdError | None = None
         """Why there is no link. With neither, the agent is being loaded, or the job has ended."""
         self.loading = True
+        """Until the first try is over."""
+        self.entering = True
+        """During any try at loading, and for good if the job ends in one."""
+        self.exit_code = ExitCode(target)
         self.cpu_ns = 0
         self.dropped = 0
         """Messages that the agent gave up, over all links."""
@@ -56,6 +61,7 @@ class Connection:
 
     def close(self) -> None:
         self._closed.set()
+        self.exit_code.close()
         if link := self.link:
             link.close()
 
@@ -65,9 +71,10 @@ class Connection:
         while self._target.alive():
             linked, failure = self._serve()
             ended = self._closed.is_set() or failure.cause == _EXITING
-            if linked and not ended:  # a process's descriptors close a moment before it is seen to be dead
+            if not ended:  # a process's descriptors close a moment before it is seen to be dead
                 self._closed.wait(0.1)
             ended = ended or not self._target.alive()
+            self.entering &= ended
             self.failure = None if linked and ended else failure
             self.link, self.loading = None, False
             self._changed()
@@ -79,10 +86,11 @@ class Connection:
 
     def _serve(self) -> tuple[bool, OpprofdError]:
         """Whether there was a link, and why there is none now."""
-        link = None
+        link, self.entering = None, True
         try:
             link = loading.connect(self._target, _CONNECT_TIMEOUT_S)
             self.link, self.method, self.failure, self.loading = link, link.method, None, False
+            self.entering = False
             self._changed()
             while not self._closed.is_set():
                 self._receive_one(link)

@@ -1,8 +1,10 @@
 """How well one process's tracing is going, in the words of its status."""
 
+import signal
 from dataclasses import dataclass
 
 from opprofd.analysis.units import SECOND
+from opprofd.analysis.windows import JOB_ENDED
 from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.trace.connection import Connection
 from opprofd.daemon.sources.trace.ledger import Ledger, no_kernels
@@ -20,9 +22,14 @@ _MOST_BLIND_WINDOWS = 3
 _DROPPED = ("the agent dropped messages that were not read in time", "leave opprofd more CPU")
 _WAITING = {
     "framework": ("the process has not imported PyTorch, Paddle or JAX", "sampling needs none of them"),
-    "step": ("no step has ended since the agent was loaded", "profile for longer, or see `opprofd dump`"),
-    "": ("no step ended between the request and now", "profile for longer, or see `opprofd dump`"),
+    "step": ("no step has ended since the agent was loaded", "see `opprofd dump`"),
+    "": ("no step ended between the request and now", "see `opprofd dump`"),
 }
+_IF_OUR_DOING = "if that does not happen without --trace, please report it"
+_SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
+
+Judgement = tuple[SourceState.ValueType, str, str]
+"""The state, reason and remedy."""
 
 
 @dataclass
@@ -36,15 +43,27 @@ class Health:
     """In a row."""
     idle_since_ns: int | None = None
     """Since when the windows have held no operators."""
+    ended_in_window: bool = False
+    lost_at_end: bool = False
+    """That window was not saved."""
 
     @property
     def gave_up(self) -> bool:
         return self.blind_windows >= _MOST_BLIND_WINDOWS
 
     def judge(
-        self, ledger: Ledger, connection: Connection, drops: int, due_ns: list[int], pausing: bool
-    ) -> tuple[SourceState.ValueType, str, str]:
-        """The state, reason and remedy. `due_ns` has the time of each answer that is still owed."""
+        self,
+        ledger: Ledger,
+        connection: Connection,
+        drops: int,
+        due_ns: list[int],
+        pausing: bool,
+        ended: bool,
+    ) -> Judgement:
+        """`due_ns` has the time of each answer that is still owed."""
+        end = self._judge_end(connection, owed=bool(due_ns)) if ended else None
+        if end and end[0] != SOURCE_STATE_OK:
+            return end
         if connection.failure is not None and not ledger.captures:
             return SOURCE_STATE_OFF, connection.failure.cause, connection.failure.remedy
         if self.gave_up and not ledger.captures:
@@ -52,7 +71,22 @@ class Health:
         problem = ledger.problem or (_DROPPED if drops else self._unanswered(connection, due_ns, pausing))
         if problem and problem[0]:
             return SOURCE_STATE_DEGRADED, *problem
-        return SOURCE_STATE_OK, ledger.remark, ""
+        return end or (SOURCE_STATE_OK, ledger.remark, "")
+
+    def _judge_end(self, connection: Connection, owed: bool) -> Judgement | None:
+        """For a process that has ended. None if that is no news."""
+        code = connection.exit_code.read()
+        how, remedy = _describe_exit(code), _IF_OUR_DOING if code else ""
+        if connection.entering:
+            return SOURCE_STATE_OFF, f"{JOB_ENDED} while the agent was being loaded{how}", remedy
+        if self.lost_at_end or (self.ended_in_window and code):
+            lost = ", before it could save the trace" if self.lost_at_end else ""
+            return SOURCE_STATE_DEGRADED, f"{JOB_ENDED} during a traced window{lost}{how}", remedy
+        if connection.failure is not None or (self.waiting_for == "framework" and not code):
+            return None
+        if owed and not self.answers:
+            return SOURCE_STATE_DEGRADED, f"{JOB_ENDED} before any step was traced{how}", ""
+        return (SOURCE_STATE_OK, f"{JOB_ENDED} outside the traced windows{how}", "") if code else None
 
     def _unanswered(self, connection: Connection, due_ns: list[int], pausing: bool) -> tuple[str, str] | None:
         """A request that yields nothing must not pass in silence."""
@@ -60,6 +94,15 @@ class Health:
             return ("the agent had not been loaded yet", "profile for longer") if pausing else None
         if self.idle_since_ns is not None and (pausing or now_ns() - self.idle_since_ns > _QUIET_WAIT_NS):
             return "the latest windows held no operators", "profile while the job is at work"
-        if due_ns and now_ns() - min(due_ns) >= (0 if pausing and not self.answers else _QUIET_WAIT_NS):
-            return _WAITING[self.waiting_for]
-        return None
+        reason, remedy = _WAITING[self.waiting_for]
+        if due_ns and pausing and not self.answers:
+            return reason, remedy if self.waiting_for == "framework" else f"profile for longer, or {remedy}"
+        return (reason, remedy) if due_ns and now_ns() - min(due_ns) >= _QUIET_WAIT_NS else None
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return ""
+    if code < 0:
+        return f": it was killed by {_SIGNAL_NAMES.get(-code, f'signal {-code}')}"
+    return f": it exited with code {code}"

@@ -9,7 +9,7 @@ from functools import partial
 
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.text import printable
-from opprofd.analysis.windows import Draft
+from opprofd.analysis.windows import JOB_ENDED, Draft
 from opprofd.daemon.sources.base import Plan, Source, now_ns
 from opprofd.daemon.sources.trace import messages
 from opprofd.daemon.sources.trace.connection import Connection
@@ -134,7 +134,8 @@ class TraceSource(Source):
         due_ns = [] if self.in_flight else list(self.requests.values())
         if self._shared.counts_only and self._health.waiting_for:
             due_ns.append(self._started_ns)
-        status = self.add_status(draft, *self._health.judge(ledger, connection, drops, due_ns, pausing))
+        judgement = self._health.judge(ledger, connection, drops, due_ns, pausing, not self.target.alive())
+        status = self.add_status(draft, *judgement)
         status.method = connection.method
         status.expected, status.samples = ledger.opened, len(ledger.captures)
         status.failed, status.dropped = ledger.failed, ledger.dropped + drops
@@ -146,8 +147,9 @@ class TraceSource(Source):
             connection = self._connection
             if connection is not None and connection.link is None:
                 if self._opened_ns is not None:
-                    ended = "the job ended" if connection.failure is None else "the agent went away"
-                    self._fail(f"{ended} during a window, before it could save the trace")
+                    self._health.lost_at_end = connection.failure is None
+                    ended = JOB_ENDED if connection.failure is None else "the agent went away"
+                    self._fail(f"{ended} during a traced window, before it could save the trace")
                 self._watching, self._opened_ns = False, None
                 if connection.failure is not None:
                     self.asked_before &= not self.requests
@@ -199,6 +201,7 @@ class TraceSource(Source):
             self._fail(printable(report.cause), printable(report.remedy))
         elif report.reason:
             self.requests.pop(report.request, None)
+            self._health.ended_in_window = report.reason == JOB_ENDED
             self._came_to_nothing("a window gave no trace", report.reason)
 
     def _came_to_nothing(self, cause: str, cut_by: str) -> None:
@@ -217,6 +220,7 @@ class TraceSource(Source):
         times = self._opened_ns or now_ns(), now_ns()
         self._opened_ns = None
         self.requests.pop(capture.request, None)
+        self._health.ended_in_window = capture.partial_reason == JOB_ENDED
         if capture.gpu:
             self._costs.cupti_used()
         if self._shared.watch.nsight:
