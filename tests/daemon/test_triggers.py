@@ -36,7 +36,7 @@ def test_an_evaluation_or_a_checkpoint_takes_none():
     assert traced_at_s(sample(script, 120)) == []
 
 
-def test_each_standstill_saves_stacks_once():
+def test_each_stall_saves_stacks_once():
     windows = sample([*steps(STEP, 10), plain(29_000)], 86)
     first, second = dumped_at_s(windows)
     assert 20 <= first <= 24 and 58 <= second <= 64

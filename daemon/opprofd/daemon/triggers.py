@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 from statistics import median
 
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.process_profile import Reader
-from opprofd.analysis.findings.evidence.stalls import resting_place, same_place
-from opprofd.analysis.findings.evidence.step_times import Reading, step_reading
+from opprofd.analysis.findings.evidence.process_stats import SiteCache
+from opprofd.analysis.findings.evidence.stalls import same_location, stall_location
+from opprofd.analysis.findings.evidence.step_times import WindowReading, step_reading
 from opprofd.analysis.windows import ProcessKey, process_key
 from opprofd.protos.v1.common_pb2 import ROLE_LAUNCHER, ROLE_TRAINER, ROLE_WORKER
 from opprofd.protos.v1.inspect_pb2 import JobDump
@@ -18,7 +18,7 @@ _USUAL_WINDOWS = 60
 _SLOW_WINDOWS = 2
 
 
-class _Pace:
+class _StepTimes:
     """One trainer's usual step time."""
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class _Pace:
         self._usual_steps = 0.0
         self._slow: list[tuple[float, float]] = []
 
-    def slowed(self, reading: Reading, factor: float) -> bool:
+    def slowed(self, reading: WindowReading, factor: float) -> bool:
         """True once for each slowdown: the new pace then counts as the usual one."""
         known = self._usual_steps >= thresholds.SLOWDOWN_STEPS
         if not known or reading.value < factor * median(self._usual_ns):
@@ -53,9 +53,9 @@ class Triggers:
         self._hang_ns = settings.on_hang_ns
         self._request_trace = request_trace
         self._dump = dump
-        self._paces: dict[ProcessKey, _Pace] = {}
+        self._step_times: dict[ProcessKey, _StepTimes] = {}
         self._quiet_intervals = 0
-        self._rests: dict[ProcessKey, tuple[Hashable, int]] = {}
+        self._stalls: dict[ProcessKey, tuple[Hashable, int]] = {}
         self._dumped = False
 
     def observe(self, windows: list[Window]) -> None:
@@ -68,12 +68,12 @@ class Triggers:
             self._dump_if_still(watched)
         for window in windows:
             if window.last:
-                self._paces.pop(process_key(window), None)
-                self._rests.pop(process_key(window), None)
+                self._step_times.pop(process_key(window), None)
+                self._stalls.pop(process_key(window), None)
 
     def _trace_if_slow(self, windows: list[Window]) -> None:
         slowed = [
-            self._paces.setdefault(process_key(window), _Pace()).slowed(reading, self._factor)
+            self._step_times.setdefault(process_key(window), _StepTimes()).slowed(reading, self._factor)
             for window in windows
             if (reading := step_reading(window))
         ]
@@ -85,13 +85,13 @@ class Triggers:
 
     def _dump_if_still(self, windows: list[Window]) -> None:
         # Saving stacks harms nothing, so one rank that stands still is reason enough.
-        reader = Reader(most_windows=1)
+        cache = SiteCache(most_windows=1)
         for window in windows:
-            place = resting_place(window, reader)
-            earlier, still_ns = self._rests.get(process_key(window), (None, 0))
-            still_ns = 0 if place is None else window.duration_ns + still_ns * same_place(place, earlier)
-            self._rests[process_key(window)] = place, still_ns
-        still = any(still_ns >= self._hang_ns for _, still_ns in self._rests.values())
+            place = stall_location(window, cache)
+            earlier, still_ns = self._stalls.get(process_key(window), (None, 0))
+            still_ns = 0 if place is None else window.duration_ns + still_ns * same_location(place, earlier)
+            self._stalls[process_key(window)] = place, still_ns
+        still = any(still_ns >= self._hang_ns for _, still_ns in self._stalls.values())
         due, self._dumped = still and not self._dumped, still
         if due:
             windows[0].dump_series.append(self._dump())

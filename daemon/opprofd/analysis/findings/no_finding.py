@@ -4,8 +4,8 @@ from opprofd.analysis.classify.labels import BLAS_SPIN, OPENMP_SPIN, UNSAMPLED, 
 from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import at, hottest, only, who
-from opprofd.analysis.findings.evidence.job import Job
-from opprofd.analysis.findings.evidence.process_profile import Stretch
+from opprofd.analysis.findings.evidence.job import JobStats
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.findings.kinds.hang import Stall
 from opprofd.analysis.units import format_ms, format_share
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_CANNOT_TELL, OUTCOME_NO_BOTTLENECK, Verdict
@@ -18,13 +18,13 @@ def cannot_tell(reason: str) -> Verdict:
     return Verdict(outcome=OUTCOME_CANNOT_TELL, headline=f"cannot tell, because {reason}")
 
 
-def conclude(job: Job, stalls: list[Stall]) -> Verdict:
+def conclude(job: JobStats, stalls: list[Stall]) -> Verdict:
     for stall in stalls:
         if stall.duration_ns >= thresholds.PAUSE_NS:
-            one, rest = next(iter(stall.still.items()))
+            one, stalled = next(iter(stall.still.items()))
             how = "idle" if stall.idle else "in one call"
             duration = format_ms(stall.duration_ns / 1e6)
-            where = at(hottest(rest.training))
+            where = at(hottest(stalled.training))
             return cannot_tell(
                 f"{who(one)} has been {how}{where} for {duration}: a long wait, or a hang{_longer(one)}"
             )
@@ -37,11 +37,11 @@ def conclude(job: Job, stalls: list[Stall]) -> Verdict:
     )
 
 
-def _longer(one: Stretch) -> str:
+def _longer(one: ProcessStats) -> str:
     return "; it has ended" if one.windows[-1].ended else "; watch for longer (--duration)"
 
 
-def _doubt(one: Stretch) -> str:
+def _doubt(one: ProcessStats) -> str:
     traced = one.traced.traced
     if traced.kernels and not one.phases and one.gpu_busy is None:
         return "the trace has too few kernels to show how busy the GPU is; trace several whole steps"
@@ -71,7 +71,7 @@ def _doubt(one: Stretch) -> str:
     return ""
 
 
-def _summary(one: Stretch) -> str:
+def _summary(one: ProcessStats) -> str:
     if (one.gpu_busy or 0) >= thresholds.GPU_KEPT_BUSY:
         return f": the GPU is busy {format_share(one.gpu_busy or 0)} of the time"
     operators = {name: cores for name, cores in (one.operators or {}).items() if name not in _NO_WORK}

@@ -6,9 +6,9 @@ from itertools import groupby
 
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import who, who_all
-from opprofd.analysis.findings.evidence.job import Job
-from opprofd.analysis.findings.evidence.process_profile import Stretch
-from opprofd.analysis.findings.evidence.stalls import resting_place
+from opprofd.analysis.findings.evidence.job import JobStats
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats
+from opprofd.analysis.findings.evidence.stalls import stall_location
 from opprofd.analysis.findings.kinds import (
     checkpoint,
     cpu_contention,
@@ -30,7 +30,7 @@ from opprofd.analysis.windows import end_unix_ns
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_FINDING, OUTCOME_HUNG, Finding, Verdict
 from opprofd.protos.v1.window_pb2 import Window
 
-Finder = Callable[[Stretch, Job], Finding | None]
+Finder = Callable[[ProcessStats, JobStats], Finding | None]
 
 # These share out the training thread's time. The most specific comes first, and keeps a function that
 # several of them name.
@@ -63,20 +63,20 @@ _LAST_MOMENTS = 4
 
 def diagnose(windows: Sequence[Window]) -> Verdict:
     """`windows` are of any processes and hosts, in the order in which they ended."""
-    job = Job(windows)
+    job = JobStats(windows)
     if not job.trainers:
         return cannot_tell("nothing has been sampled")
     findings: list[Finding] = []
     hangs: list[Finding] = []
     stalls = []
-    for team in job.teams():
-        stall = _final_stall(team, job)
+    for peers in job.peer_groups():
+        stall = _final_stall(peers, job)
         if stall and stall.hung:
-            hangs.append(hang.describe(stall, team, job))
-            findings += filter(None, (gpu_throttled.find_fault(one, job) for one in team))
+            hangs.append(hang.describe(stall, peers, job))
+            findings += filter(None, (gpu_throttled.find_fault(one, job) for one in peers))
             continue
         stalls += [stall] if stall else []
-        findings += _earlier_hang(team, job) + _judge_team(team, job)
+        findings += _earlier_hang(peers, job) + _judge_peers(peers, job)
     findings = hangs + sorted(findings, key=lambda finding: -finding.share)
     if not findings:
         return conclude(job, stalls)
@@ -85,41 +85,41 @@ def diagnose(windows: Sequence[Window]) -> Verdict:
     )
 
 
-def _final_stall(team: list[Stretch], job: Job) -> hang.Stall | None:
-    latest = max(team, key=lambda one: end_unix_ns(one.windows[-1])).windows
-    found = hang.stall(team, job, end_unix_ns(latest[-1]))
+def _final_stall(peers: list[ProcessStats], job: JobStats) -> hang.Stall | None:
+    latest = max(peers, key=lambda one: end_unix_ns(one.windows[-1])).windows
+    found = hang.stall(peers, job, end_unix_ns(latest[-1]))
     if latest[-1].last and not (found and found.hung):
         for window in reversed(latest[-_LAST_MOMENTS - 1 : -1]):
-            earlier = hang.stall(team, job, end_unix_ns(window))
+            earlier = hang.stall(peers, job, end_unix_ns(window))
             if earlier and earlier.hung and earlier.duration_ns >= thresholds.HANG_BEFORE_EXIT_NS:
                 return earlier
     return found
 
 
-def _earlier_hang(team: list[Stretch], job: Job) -> list[Finding]:
+def _earlier_hang(peers: list[ProcessStats], job: JobStats) -> list[Finding]:
     """The last one that made the on-hang trigger save stacks, if the job went on afterwards."""
-    saved = [end_unix_ns(window) for one in team for window in one.windows if window.dump_series]
-    stall = hang.stall(team, job, _end_of_rest(team[0], max(saved))) if saved else None
+    saved = [end_unix_ns(window) for one in peers for window in one.windows if window.dump_series]
+    stall = hang.stall(peers, job, _end_of_stall(peers[0], max(saved))) if saved else None
     if not stall or not stall.hung:
         return []
-    finding = hang.describe(stall, team, job)
+    finding = hang.describe(stall, peers, job)
     finding.message = f"earlier, {finding.message}"
-    finding.share = stall.duration_ns / max(one.duration_ns for one in team)
+    finding.share = stall.duration_ns / max(one.duration_ns for one in peers)
     return [finding]
 
 
-def _end_of_rest(one: Stretch, unix_ns: int) -> int:
+def _end_of_stall(one: ProcessStats, unix_ns: int) -> int:
     later = (window for window in one.windows if end_unix_ns(window) >= unix_ns)
-    _, same_place = next(groupby(later, lambda window: resting_place(window, one.reader)), (None, ()))
-    return max(map(end_unix_ns, same_place), default=unix_ns)
+    _, same_location = next(groupby(later, lambda window: stall_location(window, one.cache)), (None, ()))
+    return max(map(end_unix_ns, same_location), default=unix_ns)
 
 
-def _judge_team(team: list[Stretch], job: Job) -> list[Finding]:
-    slower = slowdown.find(team, job)
+def _judge_peers(peers: list[ProcessStats], job: JobStats) -> list[Finding]:
+    slower = slowdown.find(peers, job)
     if not slower:
-        return _steady_findings(team, job)
+        return _steady_findings(peers, job)
     # What was wrong before is still wrong, but is a smaller part of a longer step. What is new is the cause.
-    before, after = ([part for one in team if (part := side.of(one))] for side in slower.period[:2])
+    before, after = ([part for one in peers if (part := side.of(one))] for side in slower.period[:2])
     old = {(finding.kind, finding.function) for finding in _steady_findings(before, job)}
     findings = [slower.finding]
     for finding in _steady_findings(after, job):
@@ -131,10 +131,10 @@ def _judge_team(team: list[Stretch], job: Job) -> list[Finding]:
     return findings
 
 
-def _steady_findings(team: list[Stretch], job: Job) -> list[Finding]:
-    late = straggler.find(team, job)
-    by_kind: dict[tuple[str, bool], list[tuple[Finding, Stretch]]] = defaultdict(list)
-    for one in team:
+def _steady_findings(peers: list[ProcessStats], job: JobStats) -> list[Finding]:
+    late = straggler.find(peers, job)
+    by_kind: dict[tuple[str, bool], list[tuple[Finding, ProcessStats]]] = defaultdict(list)
+    for one in peers:
         for finding in _judge_trainer(one, job):
             if not late or finding.kind in ("gpu_throttled", "memory_growth"):
                 by_kind[finding.kind, finding.HasField("share")].append((finding, one))
@@ -145,13 +145,13 @@ def _steady_findings(team: list[Stretch], job: Job) -> list[Finding]:
         worst, its_trainer = max(found, key=lambda pair: pair[0].share)
         if others := [one for _, one in found if one is not its_trainer]:
             worst.evidence.append(f"also on {who_all(others)}")
-        elif len(team) > 1 and who(its_trainer) not in worst.message:
+        elif len(peers) > 1 and who(its_trainer) not in worst.message:
             worst.message = f"on {who(its_trainer)}, {worst.message}"
         findings.append(worst)
     return findings
 
 
-def _judge_trainer(one: Stretch, job: Job) -> list[Finding]:
+def _judge_trainer(one: ProcessStats, job: JobStats) -> list[Finding]:
     if one.duration_ns < thresholds.LEAST_OBSERVED_NS and not one.traced.traced.operators:
         return []
     host_limits = (one.gpu_busy or 0) < thresholds.GPU_KEPT_BUSY

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from opprofd.analysis.classify.activity import Site
 from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
-from opprofd.analysis.findings.evidence.process_profile import Shares, Stretch
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats, Shares
 from opprofd.analysis.stacks import Frame
 from opprofd.analysis.units import SECOND
 from opprofd.analysis.wording import runs_of
@@ -18,7 +18,7 @@ from opprofd.protos.v1.verdict_pb2 import Finding
 _LISTED = 6
 
 
-class Spot(NamedTuple):
+class Hotspot(NamedTuple):
     """One of the user's functions: its share, and the site of its busiest line."""
 
     share: float
@@ -37,7 +37,7 @@ def function_of(line: Frame | None) -> tuple[str, str] | None:
     return (line.function, line.file) if line else None
 
 
-def hottest(shares: Shares) -> Spot | None:
+def hottest(shares: Shares) -> Hotspot | None:
     """The function with the most time, so that a loop of ten lines outweighs one line with less."""
     functions: dict[tuple[str, str] | None, Shares] = defaultdict(dict)
     for site, share in shares.items():
@@ -48,10 +48,10 @@ def hottest(shares: Shares) -> Spot | None:
     lines: dict[Frame | None, float] = defaultdict(float)
     for site, share in sites.items():
         lines[site.line] += share
-    return Spot(sum(sites.values()), max(sites, key=lambda site: (lines[site.line], sites[site])))
+    return Hotspot(sum(sites.values()), max(sites, key=lambda site: (lines[site.line], sites[site])))
 
 
-def grown(before: Shares, after: Shares, factor: float) -> Spot | None:
+def grown(before: Shares, after: Shares, factor: float) -> Hotspot | None:
     """The function that gained most, if `after` stands for `factor` times as much time.
 
     The backward pass and collectives are left out: they take long because of some other line.
@@ -67,7 +67,7 @@ def grown(before: Shares, after: Shares, factor: float) -> Spot | None:
     sites = [site for site in after if function_of(site.line) == function and site.line in lines]
     if not sites or gain[function] <= 0:
         return None
-    return Spot(
+    return Hotspot(
         sum(map(after.__getitem__, sites)), max(sites, key=lambda site: (lines[site.line], after[site]))
     )
 
@@ -100,11 +100,11 @@ def place(line: Frame | None) -> str:
     return f"{line.function} ({posixpath.basename(line.file)}:{line.line})" if line else "library code"
 
 
-def at(spot: Spot | None) -> str:
+def at(spot: Hotspot | None) -> str:
     return f" in {place(spot.line)}" if spot and spot.line else ""
 
 
-def call_path(spot: Spot | None, label: str = "stack") -> str:
+def call_path(spot: Hotspot | None, label: str = "stack") -> str:
     """Evidence: how the line was reached, and what it calls."""
     if not spot or not (spot.site.path or spot.site.call):
         return ""
@@ -117,13 +117,13 @@ def clock(unix_ns: int) -> str:
     return time.strftime("%H:%M:%S", time.localtime(unix_ns // SECOND))
 
 
-def who(one: Stretch) -> str:
+def who(one: ProcessStats) -> str:
     if one.process.role == ROLE_WORKER:
         return f"worker {one.process.pid}" + ("" if one.rank is None else f" of rank {one.rank}")
     return f"process {one.process.pid}" if one.rank is None else f"rank {one.rank}"
 
 
-def who_all(several: Sequence[Stretch]) -> str:
+def who_all(several: Sequence[ProcessStats]) -> str:
     if len(several) == 1:
         return who(several[0])
     ranks = sorted(one.rank for one in several if one.rank is not None)
@@ -138,7 +138,7 @@ def who_all(several: Sequence[Stretch]) -> str:
 
 def finding(
     kind: str,
-    culprit: Stretch,
+    culprit: ProcessStats,
     share: float | None,
     message: str,
     line: Frame | None,
@@ -161,5 +161,5 @@ def finding(
     return result
 
 
-def line_of(spot: Spot | None) -> Frame | None:
+def line_of(spot: Hotspot | None) -> Frame | None:
     return spot.line if spot else None

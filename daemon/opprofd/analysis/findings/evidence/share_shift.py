@@ -7,8 +7,8 @@ from itertools import groupby
 
 from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.process_profile import Stretch
-from opprofd.analysis.findings.evidence.step_times import Reading
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats
+from opprofd.analysis.findings.evidence.step_times import WindowReading
 from opprofd.analysis.stacks import Stack
 
 _NOTABLE_LINE = 0.03
@@ -19,17 +19,17 @@ _FEWEST_MERGED = 4
 Line = tuple[Stack, str]
 
 
-def signs_of_dilution(one: Stretch) -> Iterator[list[Reading]]:
+def share_series(one: ProcessStats) -> Iterator[list[WindowReading]]:
     """Series that rise when a part of the step loses its share of the time."""
     singles = [one.during([window]) for window in one.windows if window.duration_ns >= thresholds.STUB_NS]
 
-    def reading(single: Stretch, share: float) -> Reading:
-        return Reading(single.windows[0], 1 / (max(share, 0) + _NOTABLE_LINE), math.inf)
+    def reading(single: ProcessStats, share: float) -> WindowReading:
+        return WindowReading(single.windows[0], 1 / (max(share, 0) + _NOTABLE_LINE), math.inf)
 
     for phase in MODEL_PHASES:
         if one.phases[phase]:
             yield [reading(single, single.phases[phase]) for single in singles]
-    recent = singles[-one.reader.most_windows :]
+    recent = singles[-one.cache.most_windows :]
     latest = {
         line: share for one in recent[-1:] for line, share in lines_of(one).items() if line[1] != "backward"
     }
@@ -38,7 +38,7 @@ def signs_of_dilution(one: Stretch) -> Iterator[list[Reading]]:
         yield [reading(single, 1 - lines_of(single)[largest]) for single in recent]
 
 
-def dilution(before: Stretch, after: Stretch) -> float | None:
+def slowdown_from_shares(before: ProcessStats, after: ProcessStats) -> float | None:
     """How many times as long the step became, if the shares show it beyond doubt."""
     was, now = lines_of(before), lines_of(after)
     grown = {line for line in now if now[line] > was[line] + _NOTABLE_LINE}
@@ -61,21 +61,21 @@ def dilution(before: Stretch, after: Stretch) -> float | None:
     return None
 
 
-def lines_of(one: Stretch) -> dict[Line, float]:
+def lines_of(one: ProcessStats) -> dict[Line, float]:
     lines: dict[Line, float] = defaultdict(float)
     for site, share in one.training.items():
         lines[site.path, site.phase] += share
     return lines
 
 
-def _in_every_step(grown: set[Line], before: Stretch, after: Stretch) -> bool:
+def _in_every_step(grown: set[Line], before: ProcessStats, after: ProcessStats) -> bool:
     """An evaluation or a checkpoint is one long visit, where a slower step is many short ones."""
-    ordered = [window for window in after.windows if window.python.stack_series][-after.reader.most_windows :]
+    ordered = [window for window in after.windows if window.python.stack_series][-after.cache.most_windows :]
     if len(ordered) < min(len(after.windows), _FEWEST_MERGED):
         # Merging has lost the order. It must have trained in every window, then.
         trained = all(after.during([window]).phases["backward"] for window in after.windows)
         return trained and len(after.windows) >= _FEWEST_MERGED
-    sites = [after.reader.sites(window)[index] for window in ordered for index in window.python.stack_series]
+    sites = [after.cache.sites(window)[index] for window in ordered for index in window.python.stack_series]
     visits = [len(list(run)) for new, run in groupby((s.path, s.phase) in grown for s in sites) if new]
     # A brief `before` may just have fallen between two visits.
     if before.duration_ns * len(visits) < 2 * sum(window.python.series_duration_ns for window in ordered):
@@ -83,6 +83,6 @@ def _in_every_step(grown: set[Line], before: Stretch, after: Stretch) -> bool:
     return len(visits) >= 2 * thresholds.SLOWDOWN_STEPS and max(visits) <= sum(visits) * _LONGEST_VISIT
 
 
-def _samples(one: Stretch) -> int:
-    read = one.windows[-one.reader.most_windows :]
+def _samples(one: ProcessStats) -> int:
+    read = one.windows[-one.cache.most_windows :]
     return max(sum(row.samples for window in read for row in window.python.stacks if row.training), 1)

@@ -7,10 +7,10 @@ from statistics import median
 from typing import NamedTuple
 
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.process_profile import Stretch
-from opprofd.analysis.findings.evidence.share_shift import dilution, lines_of, signs_of_dilution
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats
+from opprofd.analysis.findings.evidence.share_shift import lines_of, share_series, slowdown_from_shares
 from opprofd.analysis.findings.evidence.step_times import (
-    Reading,
+    WindowReading,
     level,
     segments,
     step_readings,
@@ -29,7 +29,7 @@ class Period(NamedTuple):
     start_unix_ns: int
     end_unix_ns: int
 
-    def of(self, one: Stretch) -> Stretch | None:
+    def of(self, one: ProcessStats) -> ProcessStats | None:
         inside = [w for w in one.windows if self.start_unix_ns <= middle_unix_ns(w) < self.end_unix_ns]
         return one.during(inside) if inside else None
 
@@ -44,20 +44,20 @@ class SlowPeriod(NamedTuple):
     over: bool
 
 
-def slow_period(one: Stretch) -> SlowPeriod | None:
+def slow_period(one: ProcessStats) -> SlowPeriod | None:
     readings = step_readings(one.windows)
     if timed := max(_timed(one, readings), key=_time_lost, default=None):
         return timed
     return _from_shares(one) or _became_timed(one, one.windows[-thresholds.SLOWDOWN_UNTIMED_WINDOWS :])
 
 
-def _rises(readings: list[Reading]) -> Iterator[tuple[list[Reading], list[Reading], bool]]:
+def _rises(readings: list[WindowReading]) -> Iterator[tuple[list[WindowReading], list[WindowReading], bool]]:
     """The usual readings, those that then lay above them, and whether that is over."""
     parts = segments(readings) if len(readings) >= 3 else []
     for index in range(1, len(parts)):
         usual = level(list(chain(*parts[:index])))
         before = _longest_run_near(usual, parts[:index])
-        after: list[Reading] = []
+        after: list[WindowReading] = []
         for part in parts[index:]:
             if level(part) < thresholds.SLOWDOWN_LONG_RUN * usual:
                 break
@@ -68,7 +68,7 @@ def _rises(readings: list[Reading]) -> Iterator[tuple[list[Reading], list[Readin
                 yield before, after, over
 
 
-def _timed(one: Stretch, readings: list[Reading]) -> Iterator[SlowPeriod]:
+def _timed(one: ProcessStats, readings: list[WindowReading]) -> Iterator[SlowPeriod]:
     for before, after, over in _rises(readings):
         factor = level(after) / level(before)
         long_run = all(_lasts(part, thresholds.SLOWDOWN_LONG_RUN_NS) for part in (before, after))
@@ -82,15 +82,15 @@ def _timed(one: Stretch, readings: list[Reading]) -> Iterator[SlowPeriod]:
             yield SlowPeriod(_period(before), _period(after), factor, level(before), level(after), over)
 
 
-def _longest_run_near(usual_ns: float, parts: list[Sequence[Reading]]) -> list[Reading]:
-    def near(part: Sequence[Reading]) -> bool:
+def _longest_run_near(usual_ns: float, parts: list[Sequence[WindowReading]]) -> list[WindowReading]:
+    def near(part: Sequence[WindowReading]) -> bool:
         return 1 / thresholds.SLOWDOWN < level(part) / usual_ns < thresholds.SLOWDOWN
 
     runs = [list(chain(*run)) for is_near, run in groupby(parts, near) if is_near]
     return max(runs, key=lambda run: sum(reading.window.duration_ns for reading in run), default=[])
 
 
-def _scatter(readings: list[Reading]) -> float:
+def _scatter(readings: list[WindowReading]) -> float:
     jumps = sorted(abs(math.log(later.value / earlier.value)) for earlier, later in pairwise(readings))
     # The change itself is one jump, or two if it fell within a window.
     seen = _SCATTER * median(jumps[:-2] or [0])
@@ -100,36 +100,36 @@ def _scatter(readings: list[Reading]) -> float:
     return max(seen, thresholds.SLOWDOWN_ROUGH_NOISE if rough else thresholds.SLOWDOWN_NOISE)
 
 
-def _shifted(one: Stretch, before: Sequence[Reading], after: Sequence[Reading]) -> bool:
+def _shifted(one: ProcessStats, before: Sequence[WindowReading], after: Sequence[WindowReading]) -> bool:
     """Whether the stacks or the kernel confirm that something changed."""
     earlier, later = (one.during([reading.window for reading in side]) for side in (before, after))
     was, now = lines_of(earlier), lines_of(later)
-    gains = [now[line] - was[line] for line in now] + [later.denied - earlier.denied]
+    gains = [now[line] - was[line] for line in now] + [later.cpu_starved - earlier.cpu_starved]
     return max(gains) >= thresholds.SLOWDOWN_SHIFT
 
 
-def _from_shares(one: Stretch) -> SlowPeriod | None:
-    for readings in signs_of_dilution(one):
+def _from_shares(one: ProcessStats) -> SlowPeriod | None:
+    for readings in share_series(one):
         rises = sorted(_rises(readings), key=lambda rise: level(rise[0]) / level(rise[1]))
         for earlier, later, over in rises[:_RISES_TRIED]:
             before, after = (one.during([reading.window for reading in side]) for side in (earlier, later))
             before_ns, after_ns = usual_step_ns(before.windows), usual_step_ns(after.windows)
             if before_ns and after_ns and after_ns < thresholds.SLOWDOWN_LONG_RUN * before_ns:
                 continue
-            if factor := dilution(before, after):
+            if factor := slowdown_from_shares(before, after):
                 return SlowPeriod(_period(earlier), _period(later), factor, None, after_ns, over)
     return None
 
 
-def _became_timed(one: Stretch, windows: Sequence[Window]) -> SlowPeriod | None:
+def _became_timed(one: ProcessStats, windows: Sequence[Window]) -> SlowPeriod | None:
     """Steps were too short to show a rhythm, and now show one."""
     after = step_readings(windows)
     if len(after) < 2 or not _lasts(after, thresholds.SLOWDOWN_AFTER_NS):
         return None
     # The window before the first timed one may hold the change.
     earlier = [w for w in windows if end_unix_ns(w) <= after[0].window.start_unix_ns][:-1]
-    earlier = earlier[-one.reader.most_windows :]
-    sites = [one.reader.sites(window)[index] for window in earlier for index in window.python.stack_series]
+    earlier = earlier[-one.cache.most_windows :]
+    sites = [one.cache.sites(window)[index] for window in earlier for index in window.python.stack_series]
     longest = longest_period(bytes(site.phase == "backward" for site in sites))
     if not longest:
         return None
@@ -139,16 +139,16 @@ def _became_timed(one: Stretch, windows: Sequence[Window]) -> SlowPeriod | None:
     return slower if factor >= thresholds.SLOWDOWN else None
 
 
-def _period(readings: Sequence[Reading]) -> Period:
+def _period(readings: Sequence[WindowReading]) -> Period:
     return Period(readings[0].window.start_unix_ns, end_unix_ns(readings[-1].window))
 
 
-def _lasts(readings: Sequence[Reading], least_ns: int) -> bool:
+def _lasts(readings: Sequence[WindowReading], least_ns: int) -> bool:
     start_ns, end_ns = _period(readings) if readings else (0, 0)
     return end_ns - start_ns >= least_ns and sum(one.steps for one in readings) >= thresholds.SLOWDOWN_STEPS
 
 
-def _trains(readings: Sequence[Reading]) -> bool:
+def _trains(readings: Sequence[WindowReading]) -> bool:
     """Evaluation has steps too, but shorter ones."""
     return any(phase.name == "backward" for reading in readings for phase in reading.window.python.phases)
 

@@ -9,13 +9,13 @@ from opprofd.analysis.classify.matching import meaning_of
 from opprofd.analysis.classify.rules import MODEL_PHASES, OPERATOR, Activity, Mark
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import function_of
-from opprofd.analysis.findings.evidence.process_profile import Reader, Stretch, has_operators
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats, SiteCache, has_operators
 from opprofd.protos.v1.window_pb2 import Window
 
 _IDLE = "idle"
 
 
-def resting_place(window: Window, reader: Reader) -> Hashable | None:
+def stall_location(window: Window, cache: SiteCache) -> Hashable | None:
     """Equal for windows in which the training thread stayed in the same place, and None if it made progress."""
     names = (row.name for row in window.native.operators if row.self_ns > 0 and is_operator(row.name))
     operators = sum(Mark.SPINS not in meaning_of(OPERATOR, name).marks for name in names)
@@ -25,9 +25,9 @@ def resting_place(window: Window, reader: Reader) -> Hashable | None:
     wall: Counter[Site] = Counter()
     for row in window.python.stacks:
         if row.training and row.wall_ns > 0:
-            wall[reader.sites(window)[row.stack]] += row.wall_ns
+            wall[cache.sites(window)[row.stack]] += row.wall_ns
     if not wall:
-        return _place_without_stacks(window)
+        return _location_without_stacks(window)
     site, wall_ns = wall.most_common(1)[0]
     # A loop that spins moves between the lines of one function.
     function = site.path[:-1], function_of(site.line)
@@ -42,12 +42,12 @@ def resting_place(window: Window, reader: Reader) -> Hashable | None:
     return function if one_call or spins else None
 
 
-def same_place(one: Hashable | None, other: Hashable | None) -> bool:
+def same_location(one: Hashable | None, other: Hashable | None) -> bool:
     """A window without stacks, in which the process slept, fits any place."""
     return one is not None and other is not None and (one == other or _IDLE in (one, other))
 
 
-def _place_without_stacks(window: Window) -> Hashable | None:
+def _location_without_stacks(window: Window) -> Hashable | None:
     host = window.host_figures
     if len(window.python.phases) > 1:
         return None
@@ -63,7 +63,7 @@ def _place_without_stacks(window: Window) -> Hashable | None:
     return None
 
 
-def standstill(one: Stretch, windows: Sequence[Window]) -> Stretch | None:
+def time_stalled(one: ProcessStats, windows: Sequence[Window]) -> ProcessStats | None:
     """The last of `windows` for as long as they show one place."""
     place: Hashable | None = None
     count = 0
@@ -72,8 +72,8 @@ def standstill(one: Stretch, windows: Sequence[Window]) -> Stretch | None:
         if not count and window.last and not window.python.stacks and window.duration_ns < thresholds.STUB_NS:
             windows = windows[:-1]
             continue
-        here = resting_place(window, one.reader)
-        if here is None or (count and not same_place(here, place)):
+        here = stall_location(window, one.cache)
+        if here is None or (count and not same_location(here, place)):
             break
         place, count = place if count and here == _IDLE else here, count + 1
     return one.during(windows[-count:]) if count else None

@@ -14,13 +14,13 @@ _DEEPEST_SPLIT = 4
 _RECENT_READINGS = 15
 
 
-class Reading(NamedTuple):
+class WindowReading(NamedTuple):
     window: Window
     value: float
     steps: float
 
 
-def step_reading(window: Window) -> Reading | None:
+def step_reading(window: Window) -> WindowReading | None:
     """The window's typical step in nanoseconds, leaving out those that tracing slowed."""
     steps = window.steps
     if steps.counted.count:
@@ -34,15 +34,15 @@ def step_reading(window: Window) -> Reading | None:
         untraced = [step.duration_ns for step in steps.step_series if not step.traced]
         longest_ns = max(untraced, default=0) if steps.traced.count else steps.counted.max_ns
         if count > 2 and 0 < longest_ns < total_ns and longest_ns * count > 3 * total_ns / 2:
-            return Reading(window, (total_ns - longest_ns) / (count - 1), count)
-        return Reading(window, total_ns / count, count)
+            return WindowReading(window, (total_ns - longest_ns) / (count - 1), count)
+        return WindowReading(window, total_ns / count, count)
     if steps.estimated_microsteps > 0 and steps.estimated_ns > 0 and not window.HasField("traced"):
         count_estimate = steps.estimated_microsteps / MICROSTEPS
-        return Reading(window, steps.estimated_ns / count_estimate, count_estimate)
+        return WindowReading(window, steps.estimated_ns / count_estimate, count_estimate)
     return None
 
 
-def step_readings(windows: Sequence[Window]) -> list[Reading]:
+def step_readings(windows: Sequence[Window]) -> list[WindowReading]:
     return [reading for reading in map(step_reading, windows) if reading]
 
 
@@ -51,14 +51,14 @@ def usual_step_ns(windows: Sequence[Window]) -> float | None:
     return median(reading.value for reading in recent) if recent else None
 
 
-def level(readings: Sequence[Reading]) -> float:
+def level(readings: Sequence[WindowReading]) -> float:
     """The median over time."""
     ordered = sorted(readings, key=lambda reading: reading.value)
     passed = list(accumulate(reading.window.duration_ns for reading in ordered))
     return next(one.value for one, ns in zip(ordered, passed, strict=True) if 2 * ns >= passed[-1])
 
 
-def segments(readings: Sequence[Reading], depth: int = _DEEPEST_SPLIT) -> list[Sequence[Reading]]:
+def segments(readings: Sequence[WindowReading], depth: int = _DEEPEST_SPLIT) -> list[Sequence[WindowReading]]:
     """The series, cut again and again where two levels explain it best."""
     if depth == 0 or len(readings) < 2:
         return [readings]
@@ -76,7 +76,7 @@ def segments(readings: Sequence[Reading], depth: int = _DEEPEST_SPLIT) -> list[S
     # A short episode in a long series hardly shifts either side's mean, so the first cuts are always made.
     if abs(shift(cut)) < _SMALLEST_SHIFT and depth < _DEEPEST_SPLIT - 1:
         return [readings]
-    joined: list[Sequence[Reading]] = []
+    joined: list[Sequence[WindowReading]] = []
     for part in segments(readings[:cut], depth - 1) + segments(readings[cut:], depth - 1):
         if joined and abs(math.log(level(part) / level(joined[-1]))) < _SMALLEST_SHIFT:
             joined[-1] = [*joined[-1], *part]

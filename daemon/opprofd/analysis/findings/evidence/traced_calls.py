@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from opprofd.analysis.findings.evidence.process_profile import Shares, Stretch
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats, Shares
 from opprofd.protos.v1.traced_pb2 import Call
 
 
-def traced_sites(one: Stretch, weight: Callable[[Call], float]) -> Shares:
+def traced_sites(one: ProcessStats, weight: Callable[[Call], float]) -> Shares:
     """Each site's share of the calls' total weight."""
-    sites = one.reader.sites(one.traced)
+    sites = one.cache.sites(one.traced)
     weights: Shares = defaultdict(float)
     for call in one.traced.traced.calls:
         if sites[call.stack].path and (amount := weight(call)) > 0:

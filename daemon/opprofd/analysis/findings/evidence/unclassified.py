@@ -7,8 +7,8 @@ in a stack. The kernel's and the native sampler's figures tell them apart.
 from opprofd.analysis.classify.labels import PYTHON
 from opprofd.analysis.classify.rules import WAITS, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import Spot, hottest, only
-from opprofd.analysis.findings.evidence.process_profile import Shares, Stretch
+from opprofd.analysis.findings.evidence.hotspots import Hotspot, hottest, only
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats, Shares
 from opprofd.analysis.units import SECOND
 
 _EXPLAIN_SLEEP = (
@@ -21,15 +21,15 @@ _EXPLAIN_SLEEP = (
 )
 
 
-def plain(one: Stretch) -> Shares:
+def unclassified(one: ProcessStats) -> Shares:
     return only(one.training, Activity.UNCLASSIFIED)
 
 
-def plain_spot(one: Stretch) -> Spot | None:
-    return hottest(plain(one))
+def unclassified_spot(one: ProcessStats) -> Hotspot | None:
+    return hottest(unclassified(one))
 
 
-def interpreting(one: Stretch) -> float:
+def interpreting(one: ProcessStats) -> float:
     """The share of time for which the training thread ran Python, in any line."""
     if one.operators is not None:
         return max(one.as_wall(one.operators.get(PYTHON, 0.0)) - one.share(Activity.PROFILER), 0.0)
@@ -37,8 +37,8 @@ def interpreting(one: Stretch) -> float:
     return sum((one.gil(training=True) or {}).values())
 
 
-def blocked(one: Stretch) -> float:
-    """The share of time for which the training thread slept in a plain line."""
+def blocked(one: ProcessStats) -> float:
+    """The share of time for which the training thread slept in an unclassified line."""
     if one.asleep is None:
         return 0.0
     # A backward pass sleeps while other ranks, or the autograd threads of a GPU, are at work.
@@ -47,16 +47,16 @@ def blocked(one: Stretch) -> float:
     unexplained = one.asleep - one.share(*_EXPLAIN_SLEEP, Activity.LOADING) - elsewhere - others_hold_gil
     # Or it sleeps while a pool of native threads computes for it.
     pool = max((one.cpu or 0.0) - (one.running or 0.0), 0.0)
-    return max(min(unexplained - pool, sum(plain(one).values())), 0.0)
+    return max(min(unexplained - pool, sum(unclassified(one).values())), 0.0)
 
 
-def written_bytes_a_second(one: Stretch) -> float:
+def written_bytes_a_second(one: ProcessStats) -> float:
     return (one.rate(lambda window: window.host_figures.write_bytes) or 0.0) * SECOND
 
 
-def writing(one: Stretch) -> float:
-    """The share of the busiest plain function, if the process writes much and no library call does it."""
-    spot = plain_spot(one)
+def writing(one: ProcessStats) -> float:
+    """The share of the busiest unclassified function, if the process writes much and no library call does it."""
+    spot = unclassified_spot(one)
     if not spot or spot.site.phase != "other" or one.share(Activity.CHECKPOINT):
         return 0.0
     if written_bytes_a_second(one) < thresholds.CHECKPOINT_BYTES_A_SECOND:

@@ -3,9 +3,9 @@
 from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, hottest, line_of, only
-from opprofd.analysis.findings.evidence.job import Job
-from opprofd.analysis.findings.evidence.process_profile import Stretch
-from opprofd.analysis.findings.evidence.unclassified import plain_spot, writing, written_bytes_a_second
+from opprofd.analysis.findings.evidence.job import JobStats
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats
+from opprofd.analysis.findings.evidence.unclassified import unclassified_spot, writing, written_bytes_a_second
 from opprofd.analysis.units import format_bytes, format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 from opprofd.protos.v1.window_pb2 import Window
@@ -15,7 +15,7 @@ _ADVICE = "Save less often, or copy the state and write it from another thread o
 _SAMPLES_BETWEEN = 5
 
 
-def find(trainer: Stretch, job: Job) -> Finding | None:
+def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
     saving = [window for window in trainer.windows if _saves(window)]
     if trainer.phases["checkpoint"] >= thresholds.CHECKPOINT:
         share: float | None = trainer.phases["checkpoint"]
@@ -24,7 +24,7 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
         share = trainer.share(Activity.CHECKPOINT)
         spot = hottest(only(trainer.training, Activity.CHECKPOINT))
     if (share or 0) < thresholds.CHECKPOINT or not _repeats(trainer, saving):
-        share, spot = trainer.steady(writing, thresholds.CHECKPOINT), plain_spot(trainer)
+        share, spot = trainer.steady(writing, thresholds.CHECKPOINT), unclassified_spot(trainer)
     if share is None:
         return None
     written = written_bytes_a_second(trainer)
@@ -37,7 +37,7 @@ def _saves(window: Window) -> bool:
     return any(phase.name == "checkpoint" and phase.wall_ns for phase in window.python.phases)
 
 
-def _repeats(trainer: Stretch, saving: list[Window]) -> bool:
+def _repeats(trainer: ProcessStats, saving: list[Window]) -> bool:
     """Whether it saved, trained and saved again."""
     marked = set(map(id, saving))
     trains = any(trainer.phases[phase] for phase in MODEL_PHASES)
@@ -54,7 +54,7 @@ def _repeats(trainer: Stretch, saving: list[Window]) -> bool:
             saves += id(window) in marked and since_save >= _SAMPLES_BETWEEN
             since_save = 0
         else:
-            for site in map(trainer.reader.sites(window).__getitem__, window.python.stack_series):
+            for site in map(trainer.cache.sites(window).__getitem__, window.python.stack_series):
                 if site.activity is Activity.CHECKPOINT:
                     saves += since_save >= _SAMPLES_BETWEEN
                     since_save = 0

@@ -3,8 +3,8 @@
 from opprofd.analysis.classify.rules import WAITS
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, hottest, line_of, who
-from opprofd.analysis.findings.evidence.job import Job
-from opprofd.analysis.findings.evidence.process_profile import Stretch
+from opprofd.analysis.findings.evidence.job import JobStats
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
@@ -16,7 +16,7 @@ _HELPERS = "Run fewer or cheaper helper processes, or give the job more cores."
 _OTHERS = "Look for the other users of these cores (top), run fewer ranks on the node, or widen the affinity."
 
 
-def find(trainer: Stretch, job: Job) -> Finding | None:
+def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
     throttled = trainer.steady(lambda one: min(one.throttled, 1 - (one.asleep or 0)), thresholds.THROTTLED)
     share = trainer.steady(_without_core, thresholds.RUN_QUEUE)
     wanted = _wanted(trainer)
@@ -46,11 +46,11 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
     return finding("cpu_contention", trainer, share, message, line, evidence, advice)
 
 
-def _wanted(one: Stretch) -> float:
+def _wanted(one: ProcessStats) -> float:
     return sum(map(sum, one.thread_load.values()))
 
 
-def _without_core(one: Stretch) -> float:
+def _without_core(one: ProcessStats) -> float:
     # The training thread may sleep at a barrier while the threads of its pool queue for a core.
     queued = sum(queued for _, queued in one.thread_load.values())
     cores = one.windows[-1].host_figures.usable_cores.last
@@ -58,4 +58,4 @@ def _without_core(one: Stretch) -> float:
     spare = (one.cpu or 0) >= thresholds.CORES_USED * cores and _wanted(
         one
     ) < thresholds.SPARE_THREADS * cores
-    return max(one.denied, 0.0 if spare else queued / max(_wanted(one), 1.0))
+    return max(one.cpu_starved, 0.0 if spare else queued / max(_wanted(one), 1.0))

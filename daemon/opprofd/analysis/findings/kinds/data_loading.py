@@ -12,10 +12,10 @@ from opprofd.analysis.findings.evidence.hotspots import (
     only,
     who,
 )
-from opprofd.analysis.findings.evidence.job import Job
-from opprofd.analysis.findings.evidence.process_profile import Shares, Stretch
-from opprofd.analysis.findings.evidence.unclassified import blocked, plain_spot, writing
-from opprofd.analysis.findings.evidence.workers import busiest_producer
+from opprofd.analysis.findings.evidence.job import JobStats
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats, Shares
+from opprofd.analysis.findings.evidence.unclassified import blocked, unclassified_spot, writing
+from opprofd.analysis.findings.evidence.workers import busiest_worker
 from opprofd.analysis.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
@@ -26,7 +26,7 @@ _IN_TRAINER = (
 _IN_WORKERS = "Make this line cheaper or cache its result. Add workers if it waits or if cores are free."
 
 
-def find(trainer: Stretch, job: Job) -> Finding | None:
+def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
     share = trainer.steady(_waiting_for_input, thresholds.DATA)
     if share is None:
         return None
@@ -39,22 +39,23 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
         evidence = [_asleep(trainer), call_path(own)]
         return finding("data_loading", trainer, share, message, line_of(own), evidence, _IN_TRAINER)
     waiting = f"{who(trainer)} waits for batches{at(hottest(waits))}"
-    producer = busiest_producer(trainer, job.helpers(trainer))
-    if not producer:
+    worker = busiest_worker(trainer, job.helpers(trainer))
+    if not worker:
         evidence = [waiting, "its workers' stacks were not seen"]
         message = f"{lead} waiting for data"
         return finding("data_loading", trainer, share, message, line_of(own), evidence, _IN_WORKERS)
-    spot, culprit = producer.spot, producer.process
-    evidence = [waiting, f"{producer.name} spends {format_share(spot.share)} of its time there"]
-    if culprit is not trainer and culprit.denied >= thresholds.RUN_QUEUE:
-        evidence.append(f"it waits for a core {format_share(culprit.denied)} of the time: more will not help")
-    message = f"{lead} waiting for data, which {producer.name} is making{at(spot)}"
+    spot, culprit = worker.spot, worker.process
+    evidence = [waiting, f"{worker.name} spends {format_share(spot.share)} of its time there"]
+    if culprit is not trainer and culprit.cpu_starved >= thresholds.RUN_QUEUE:
+        starved = format_share(culprit.cpu_starved)
+        evidence.append(f"it waits for a core {starved} of the time: more will not help")
+    message = f"{lead} waiting for data, which {worker.name} is making{at(spot)}"
     return finding(
         "data_loading", culprit, share, message, spot.line, [*evidence, call_path(spot)], _IN_WORKERS
     )
 
 
-def _waiting_for_input(one: Stretch) -> float:
+def _waiting_for_input(one: ProcessStats) -> float:
     if one.training:
         return sum(_input_sites(one).values())
     if one.phases:
@@ -63,19 +64,19 @@ def _waiting_for_input(one: Stretch) -> float:
     return sum(window.steps.reader.total_ns for window in one.windows) / step_ns if step_ns > 0 else 0.0
 
 
-def _input_sites(one: Stretch) -> Shares:
+def _input_sites(one: ProcessStats) -> Shares:
     sites = only(one.training, Activity.LOADING, Activity.WORKER_WAIT)
     for site, share in only(one.training, Activity.QUEUE_WAIT).items():
         if feeds_model(site, one.training):
             sites[site] = share
     # A hand-written loader has no library frames. It shows by waiting just before the model runs.
-    spot = plain_spot(one)
+    spot = unclassified_spot(one)
     if spot and blocked(one) >= spot.share / 2 and not writing(one) and feeds_model(spot.site, one.training):
         sites[spot.site] = spot.share
     return sites
 
 
-def _asleep(one: Stretch) -> str:
+def _asleep(one: ProcessStats) -> str:
     if one.asleep is None:
         return ""
     if one.asleep < thresholds.IDLE_CPU:

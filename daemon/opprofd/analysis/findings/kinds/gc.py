@@ -4,8 +4,8 @@ from opprofd.analysis.classify.labels import GARBAGE_COLLECTION
 from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import call_path, finding, hottest, line_of, only, place
-from opprofd.analysis.findings.evidence.job import Job
-from opprofd.analysis.findings.evidence.process_profile import Stretch
+from opprofd.analysis.findings.evidence.job import JobStats
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
@@ -15,7 +15,7 @@ _ADVICE = (
 )
 
 
-def find(trainer: Stretch, job: Job) -> Finding | None:
+def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
     share = trainer.steady(_collecting, thresholds.GC)
     if share is None:
         return None
@@ -29,5 +29,5 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
     return finding("gc", trainer, share, message, line_of(spot), evidence, _ADVICE)
 
 
-def _collecting(one: Stretch) -> float:
+def _collecting(one: ProcessStats) -> float:
     return one.as_wall((one.operators or {}).get(GARBAGE_COLLECTION, 0.0))

@@ -3,8 +3,8 @@
 from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, hottest, line_of
-from opprofd.analysis.findings.evidence.job import Job
-from opprofd.analysis.findings.evidence.process_profile import Stretch
+from opprofd.analysis.findings.evidence.job import JobStats
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.findings.evidence.traced_calls import traced_sites
 from opprofd.analysis.units import format_ms, format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
@@ -12,7 +12,7 @@ from opprofd.protos.v1.verdict_pb2 import Finding
 _ADVICE = "Give it more work for each launch (larger batches, torch.compile, CUDA graphs), or shorten the host's part."
 
 
-def find(trainer: Stretch, job: Job) -> Finding | None:
+def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
     if trainer.gpu_busy is None or trainer.share(Activity.COMPILE) > thresholds.GPU_IDLE / 2:
         return None
     traced = trainer.traced.traced

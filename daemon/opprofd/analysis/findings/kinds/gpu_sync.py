@@ -4,8 +4,8 @@ from opprofd.analysis.classify.matching import meaning_of
 from opprofd.analysis.classify.rules import OPERATOR, Activity, Mark
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, hottest, line_of, only
-from opprofd.analysis.findings.evidence.job import Job
-from opprofd.analysis.findings.evidence.process_profile import Stretch
+from opprofd.analysis.findings.evidence.job import JobStats
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.findings.evidence.traced_calls import traced_sites
 from opprofd.analysis.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
@@ -15,7 +15,7 @@ _ADVICE = (
 )
 
 
-def find(trainer: Stretch, job: Job) -> Finding | None:
+def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
     # With a busy GPU the host has to wait somewhere, and nothing is lost by it.
     if trainer.gpu_busy is None or 1 - trainer.gpu_busy < thresholds.GPU_SYNC_IDLE:
         return None
@@ -34,7 +34,7 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
     return finding("gpu_sync", trainer, share, message, line_of(spot), evidence, _ADVICE)
 
 
-def synchronising(one: Stretch) -> float:
+def synchronising(one: ProcessStats) -> float:
     in_item = one.inside(lambda name: Mark.ITEM in meaning_of(OPERATOR, name).marks)
     return one.share(Activity.GPU_SYNC) + max(in_item, one.inside(_reads_result))
 

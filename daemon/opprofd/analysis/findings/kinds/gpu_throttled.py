@@ -4,8 +4,8 @@ from collections import Counter
 
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import finding
-from opprofd.analysis.findings.evidence.job import Job
-from opprofd.analysis.findings.evidence.process_profile import Stretch
+from opprofd.analysis.findings.evidence.job import JobStats
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.units import format_share
 from opprofd.analysis.windows import mean
 from opprofd.protos.v1.gpu_pb2 import Gpu
@@ -27,7 +27,7 @@ _REASONS = {
 _USUAL_LIMITS = ("sw_power_cap", "board_limit", "reliability")
 
 
-def find_fault(trainer: Stretch, job: Job) -> Finding | None:
+def find_fault(trainer: ProcessStats, job: JobStats) -> Finding | None:
     """From every window, since an error is a single event, and a lost device lists no processes."""
     readings = [gpu for window in trainer.windows for gpu in window.gpus]
     own = {gpu.uuid for gpu in readings if gpu.used_by_process}
@@ -49,7 +49,7 @@ def find_fault(trainer: Stretch, job: Job) -> Finding | None:
     )
 
 
-def find(trainer: Stretch, job: Job) -> Finding | None:
+def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
     held = [
         (share, gpu, row.name)
         for gpu in trainer.gpus

@@ -7,8 +7,8 @@ from opprofd.analysis.classify.labels import is_operator
 from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import finding, hottest, line_of, only, place, who
-from opprofd.analysis.findings.evidence.job import Job
-from opprofd.analysis.findings.evidence.process_profile import Stretch
+from opprofd.analysis.findings.evidence.job import JobStats
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.units import SECOND, format_bytes, format_ms
 from opprofd.analysis.windows import end_unix_ns
 from opprofd.protos.v1.verdict_pb2 import Finding
@@ -23,7 +23,7 @@ _FEWEST_POINTS = 5
 _SUSPECT = 0.02
 
 
-def find(trainer: Stretch, job: Job) -> Finding | None:
+def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
     kinds = [(trainer, "memory", _resident), (trainer, "GPU memory", _on_gpu)]
     kinds += [(helper, "memory", _resident) for helper in job.helpers(trainer)]
     for one, what, size in kinds:
@@ -32,7 +32,7 @@ def find(trainer: Stretch, job: Job) -> Finding | None:
     return None
 
 
-def _keeps_stepping(one: Stretch) -> bool:
+def _keeps_stepping(one: ProcessStats) -> bool:
     """Memory also rises while a job starts up or compiles, and all through one long forward pass."""
     if one.share(Activity.COMPILE) > _SUSPECT:
         return False
@@ -43,7 +43,7 @@ def _keeps_stepping(one: Stretch) -> bool:
     return True
 
 
-def _computes(one: Stretch) -> bool:
+def _computes(one: ProcessStats) -> bool:
     return one.phases["forward"] > 0 or any(is_operator(name) for name in one.operators or ())
 
 
@@ -56,7 +56,7 @@ def _on_gpu(window: Window) -> float:
     return sum(gpu.process_memory_bytes.last for gpu in window.gpus)
 
 
-def _growth(one: Stretch, size: Callable[[Window], float]) -> tuple[float, float, int] | None:
+def _growth(one: ProcessStats, size: Callable[[Window], float]) -> tuple[float, float, int] | None:
     """The first and last size and the time between them, if it grew all the way."""
     if one.duration_ns < thresholds.GROWTH_OBSERVED_NS:
         return None
@@ -83,7 +83,7 @@ def _growth(one: Stretch, size: Callable[[Window], float]) -> tuple[float, float
     return (first, last, end_ns - start_ns) if straight else None
 
 
-def _finding(one: Stretch, what: str, first: float, last: float, duration_ns: int) -> Finding:
+def _finding(one: ProcessStats, what: str, first: float, last: float, duration_ns: int) -> Finding:
     a_minute = format_bytes((last - first) * 60 * SECOND / duration_ns)
     evidence = [f"from {format_bytes(first)} to {format_bytes(last)} in {format_ms(duration_ns / 1e6)}"]
     sites = only(one.training, Activity.UNCLASSIFIED, Activity.FRAMEWORK, Activity.LOADING)

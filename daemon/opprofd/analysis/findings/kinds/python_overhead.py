@@ -3,10 +3,15 @@
 from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import at, call_path, feeds_model, finding, hottest, only
-from opprofd.analysis.findings.evidence.job import Job
-from opprofd.analysis.findings.evidence.process_profile import Shares, Stretch
-from opprofd.analysis.findings.evidence.unclassified import blocked, interpreting, plain, plain_spot
-from opprofd.analysis.findings.evidence.workers import busiest_producer
+from opprofd.analysis.findings.evidence.job import JobStats
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats, Shares
+from opprofd.analysis.findings.evidence.unclassified import (
+    blocked,
+    interpreting,
+    unclassified,
+    unclassified_spot,
+)
+from opprofd.analysis.findings.evidence.workers import busiest_worker
 from opprofd.analysis.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
@@ -17,13 +22,13 @@ _PREPARES = " It runs just before the model: if it prepares the batch, move it i
 _WAITS = "Take the wait (a sleep, a lock, a file or a network call) out of the step, or do it less often."
 
 
-def find(trainer: Stretch, job: Job) -> Finding | None:
+def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
     if not trainer.training:
         return _without_stacks(trainer)
     return _interprets(trainer) or _waits(trainer, job)
 
 
-def _without_stacks(trainer: Stretch) -> Finding | None:
+def _without_stacks(trainer: ProcessStats) -> Finding | None:
     share = trainer.steady(
         lambda one: interpreting(one) - one.phases["data"], thresholds.PYTHON_WITHOUT_STACKS
     )
@@ -35,11 +40,13 @@ def _without_stacks(trainer: Stretch) -> Finding | None:
     )
 
 
-def _interprets(trainer: Stretch) -> Finding | None:
-    spot = plain_spot(trainer)
+def _interprets(trainer: ProcessStats) -> Finding | None:
+    spot = unclassified_spot(trainer)
     if not spot or spot.share < thresholds.PYTHON_IN_ONE_FUNCTION:
         return None
-    share = trainer.steady(lambda one: min(interpreting(one), sum(plain(one).values())), thresholds.PYTHON)
+    share = trainer.steady(
+        lambda one: min(interpreting(one), sum(unclassified(one).values())), thresholds.PYTHON
+    )
     if share is None:
         return None
     evidence = [f"that function takes {format_share(spot.share)} of the time", call_path(spot)]
@@ -50,20 +57,20 @@ def _interprets(trainer: Stretch) -> Finding | None:
     return finding("python_overhead", trainer, share, message, spot.line, evidence, advice)
 
 
-def _waits(trainer: Stretch, job: Job) -> Finding | None:
+def _waits(trainer: ProcessStats, job: JobStats) -> Finding | None:
     share = trainer.steady(lambda one: blocked(one) + sum(_library_waits(one).values()), thresholds.BLOCKED)
     in_library = sum(_library_waits(trainer).values()) > blocked(trainer)
-    spot = hottest(_library_waits(trainer)) if in_library else plain_spot(trainer)
+    spot = hottest(_library_waits(trainer)) if in_library else unclassified_spot(trainer)
     if share is None or not spot:
         return None
     evidence = ["the training thread is asleep there, not computing", call_path(spot)]
-    if in_library and (other := busiest_producer(trainer, job.helpers(trainer))):
+    if in_library and (other := busiest_worker(trainer, job.helpers(trainer))):
         evidence.append(f"meanwhile {other.name} is{at(other.spot)}")
     message = f"{format_share(share)} of the time goes to waiting{at(spot)}"
     return finding("python_overhead", trainer, share, message, spot.line, evidence, _WAITS)
 
 
-def _library_waits(one: Stretch) -> Shares:
+def _library_waits(one: ProcessStats) -> Shares:
     """Except those for the model's input, which are data loading."""
     queues = only(one.training, Activity.QUEUE_WAIT).items()
     others = {site: share for site, share in queues if not feeds_model(site, one.training)}

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from opprofd.analysis.classify.rules import WAITS, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import Spot, at, call_path, clock, finding, grown, line_of
-from opprofd.analysis.findings.evidence.job import Job
-from opprofd.analysis.findings.evidence.process_profile import Stretch
+from opprofd.analysis.findings.evidence.hotspots import Hotspot, at, call_path, clock, finding, grown, line_of
+from opprofd.analysis.findings.evidence.job import JobStats
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.findings.evidence.slow_period import Period, SlowPeriod, slow_period
-from opprofd.analysis.findings.evidence.workers import busiest_producer
+from opprofd.analysis.findings.evidence.workers import busiest_worker
 from opprofd.analysis.findings.kinds.straggler import waiting
 from opprofd.analysis.units import format_ms, format_share
 from opprofd.protos.v1.traced_pb2 import Call
@@ -29,11 +29,11 @@ class Slowdown(NamedTuple):
     period: SlowPeriod
 
 
-def find(team: list[Stretch], job: Job) -> Slowdown | None:
-    period = next(filter(None, map(slow_period, team[:_RANKS_TRIED])), None)
+def find(peers: list[ProcessStats], job: JobStats) -> Slowdown | None:
+    period = next(filter(None, map(slow_period, peers[:_RANKS_TRIED])), None)
     if period is None:
         return None
-    sides = {one: (period.before.of(one), period.after.of(one)) for one in team}
+    sides = {one: (period.before.of(one), period.after.of(one)) for one in peers}
     known = {one: (before, after) for one, (before, after) in sides.items() if before and after}
     if not known:
         return None
@@ -47,19 +47,19 @@ def find(team: list[Stretch], job: Job) -> Slowdown | None:
         )
         evidence.append(f"that line {_growth(was, now, period.factor)}")
     helpers = [during for helper in job.helpers(culprit) if (during := period.after.of(helper))]
-    if spot and spot.site.activity in WAITS and (producer := busiest_producer(after, helpers)):
-        evidence.append(f"the trainer waits{at(spot)} for {producer.name}")
-        culprit, spot = producer.process, producer.spot
+    if spot and spot.site.activity in WAITS and (worker := busiest_worker(after, helpers)):
+        evidence.append(f"the trainer waits{at(spot)} for {worker.name}")
+        culprit, spot = worker.process, worker.spot
     cause, advice = (
         f": the time grew{at(spot)}" if at(spot) else "",
         _ADVICE + _SHAPES * (not after.traced.traced.calls),
     )
     if shape := _shape_change(culprit, period):
         spot, cause = shape[0] or spot, f": {shape[1]}"
-    elif after.denied - before.denied >= (1 - 1 / period.factor) * thresholds.SLOWDOWN_CROWDED:
+    elif after.cpu_starved - before.cpu_starved >= (1 - 1 / period.factor) * thresholds.SLOWDOWN_CROWDED:
         spot, cause, advice = (
             None,
-            f": it waits for a core {format_share(after.denied)} of the time",
+            f": it waits for a core {format_share(after.cpu_starved)} of the time",
             _CROWDED,
         )
     message = f"{_change(period)} {_when(period)}{cause}"
@@ -80,7 +80,7 @@ def _when(period: SlowPeriod) -> str:
     return f"between {start} and {end}" if period.over else f"at about {start}"
 
 
-def _operator_growth(before: Stretch, after: Stretch, factor: float) -> str:
+def _operator_growth(before: ProcessStats, after: ProcessStats, factor: float) -> str:
     was, now = before.operators, after.operators
     if was is None or not now:
         return ""
@@ -96,7 +96,7 @@ def _growth(was: float, now: float, factor: float) -> str:
     return f"takes {now * factor / was:.1f} times as long in each step"
 
 
-def _shape_change(one: Stretch, period: SlowPeriod) -> tuple[Spot | None, str] | None:
+def _shape_change(one: ProcessStats, period: SlowPeriod) -> tuple[Hotspot | None, str] | None:
     """The call that takes most among those whose inputs are new, or the costliest if none was traced before."""
     before, after = Period(0, period.after.start_unix_ns).of(one), period.after.of(one)
     if not after or not after.traced.traced.calls:
@@ -104,8 +104,8 @@ def _shape_change(one: Stretch, period: SlowPeriod) -> tuple[Spot | None, str] |
     known: dict[tuple[str, object], list[Call]] = defaultdict(list)
     earlier = before.traced if before else Window()
     for old_call in earlier.traced.calls:
-        known[old_call.operator, one.reader.sites(earlier)[old_call.stack].line].append(old_call)
-    sites, calls = after.reader.sites(after.traced), after.traced.traced.calls
+        known[old_call.operator, one.cache.sites(earlier)[old_call.stack].line].append(old_call)
+    sites, calls = after.cache.sites(after.traced), after.traced.traced.calls
     new = [
         call
         for call in calls
@@ -116,7 +116,7 @@ def _shape_change(one: Stretch, period: SlowPeriod) -> tuple[Spot | None, str] |
     call = max(new, key=lambda call: _cost_ns(call) * (1 if call.phase == "backward" else 3), default=None)
     if not call or sum(map(_cost_ns, new)) < after.traced.traced.duration_ns * (1 - 1 / period.factor) / 2:
         return None
-    spot = Spot(0.0, sites[call.stack]) if sites[call.stack].path else None
+    spot = Hotspot(0.0, sites[call.stack]) if sites[call.stack].path else None
     if sites[call.stack].activity is Activity.COLLECTIVE:
         return None
     old = max(known.get((call.operator, sites[call.stack].line), ()), key=_cost_ns, default=None)

@@ -11,11 +11,19 @@ from opprofd.analysis.classify.labels import (
 from opprofd.analysis.classify.matching import meaning_of
 from opprofd.analysis.classify.rules import MODEL_PHASES, OPERATOR, Activity, Mark
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import Spot, at, call_path, finding, hottest, line_of, only
-from opprofd.analysis.findings.evidence.job import Job
-from opprofd.analysis.findings.evidence.process_profile import Stretch
+from opprofd.analysis.findings.evidence.hotspots import (
+    Hotspot,
+    at,
+    call_path,
+    finding,
+    hottest,
+    line_of,
+    only,
+)
+from opprofd.analysis.findings.evidence.job import JobStats
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.findings.evidence.traced_calls import traced_sites
-from opprofd.analysis.findings.evidence.unclassified import interpreting, plain, plain_spot
+from opprofd.analysis.findings.evidence.unclassified import interpreting, unclassified, unclassified_spot
 from opprofd.analysis.units import format_ms, format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
@@ -25,12 +33,12 @@ _UNSEEN = 0.01
 _NUMPY_CORE = "(in _multiarray_umath)"
 
 
-def find(trainer: Stretch, job: Job) -> Finding | None:
+def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
     return _sampled(trainer) or _tight_loop(trainer) or _traced(trainer)
 
 
-def _sampled(trainer: Stretch) -> Finding | None:
-    loop = plain_spot(trainer)
+def _sampled(trainer: ProcessStats) -> Finding | None:
+    loop = unclassified_spot(trainer)
     # The backward pass mirrors a loop of operators, beside which the optimizer's few calls vanish.
     unrolled = trainer.phases["backward"] > thresholds.UNROLLED * max(trainer.phases["optimizer"], _UNSEEN)
     in_loop = max(loop.share if loop else 0, thresholds.DISPATCH[1][0] * unrolled)
@@ -51,20 +59,20 @@ def _sampled(trainer: Stretch) -> Finding | None:
     return _finding(trainer, share, spot, evidence)
 
 
-def _tight_loop(trainer: Stretch) -> Finding | None:
+def _tight_loop(trainer: ProcessStats) -> Finding | None:
     """One line that calls an operator on a few numbers: most of the call's cost then lies inside the operator."""
-    loop = plain_spot(trainer)
+    loop = unclassified_spot(trainer)
     if not loop or not loop.line:
         return None
 
-    def in_line(one: Stretch) -> float:
-        return sum(share for site, share in plain(one).items() if site.line == loop.line)
+    def in_line(one: ProcessStats) -> float:
+        return sum(share for site, share in unclassified(one).items() if site.line == loop.line)
 
     share = trainer.steady(in_line, thresholds.TIGHT_LOOP)
     if share is None:
         return None
     # Whatever the rest of the step could account for is not this line's.
-    rest = sum(
+    elsewhere = sum(
         part
         for site, part in trainer.training.items()
         if site.line != loop.line
@@ -72,7 +80,7 @@ def _tight_loop(trainer: Stretch) -> Finding | None:
         and site.phase not in MODEL_PHASES
     )
     bookkeeping = _per_call(trainer) - trainer.as_wall((trainer.operators or {}).get(GIL_WAIT, 0.0))
-    python = interpreting(trainer) - thresholds.PYTHON_PER_CALL * bookkeeping - rest
+    python = interpreting(trainer) - thresholds.PYTHON_PER_CALL * bookkeeping - elsewhere
     # A pool's threads are in operators too, so those are what the training thread's other rows leave.
     outside = (
         cores
@@ -89,11 +97,11 @@ def _tight_loop(trainer: Stretch) -> Finding | None:
     return _finding(trainer, share, loop, evidence)
 
 
-def _named(one: Stretch) -> dict[str, float]:
+def _named(one: ProcessStats) -> dict[str, float]:
     return {name: cores for name, cores in (one.operators or {}).items() if is_operator(name)}
 
 
-def _per_call(one: Stretch) -> float:
+def _per_call(one: ProcessStats) -> float:
     operators = one.operators or {}
     # In a stripped NumPy this row holds the large loops too, but those release the GIL.
     held = one.gil(training=True)
@@ -102,13 +110,13 @@ def _per_call(one: Stretch) -> float:
     return one.as_wall(in_numpy + sum(rows))
 
 
-def _dispatching(one: Stretch) -> float:
+def _dispatching(one: ProcessStats) -> float:
     in_step = one.share(Activity.UNCLASSIFIED, Activity.FRAMEWORK) if one.training else 1 - one.phases["data"]
     # A loader in the trainer interprets too, and that is another finding.
     return max(_per_call(one) + interpreting(one) - (1 - in_step) * (1 - (one.asleep or 0)), 0.0)
 
 
-def _traced(trainer: Stretch) -> Finding | None:
+def _traced(trainer: ProcessStats) -> Finding | None:
     traced = trainer.traced.traced
     calls = sum(row.cpu.count for row in traced.operators)
     if calls < thresholds.SMALL_OPERATOR_CALLS * max(traced.steps, traced.captures, 1):
@@ -130,7 +138,7 @@ def _traced(trainer: Stretch) -> Finding | None:
     return _finding(trainer, share, spot, [f"{calls:,} traced calls took {mean} each on average"])
 
 
-def _finding(trainer: Stretch, share: float, spot: Spot | None, evidence: list[str]) -> Finding:
+def _finding(trainer: ProcessStats, share: float, spot: Hotspot | None, evidence: list[str]) -> Finding:
     message = f"{format_share(share)} of the time goes to calling tiny operators{at(spot)}"
     return finding(
         "small_operators", trainer, share, message, line_of(spot), [*evidence, call_path(spot)], _ADVICE

@@ -5,9 +5,9 @@ from statistics import median_low
 from opprofd.analysis.classify.rules import WAITS, Activity
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, grown, line_of, who, who_all
-from opprofd.analysis.findings.evidence.job import Job
-from opprofd.analysis.findings.evidence.process_profile import Stretch
-from opprofd.analysis.findings.evidence.workers import busiest_producer
+from opprofd.analysis.findings.evidence.job import JobStats
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats
+from opprofd.analysis.findings.evidence.workers import busiest_worker
 from opprofd.analysis.findings.kinds.gpu_sync import synchronising
 from opprofd.analysis.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
@@ -18,13 +18,13 @@ _ADVICE = (
 )
 
 
-def find(team: list[Stretch], job: Job) -> Finding | None:
-    team = [one for one in team if one.phases and one.duration_ns >= thresholds.LEAST_OBSERVED_NS]
-    if len(team) < 2:
+def find(peers: list[ProcessStats], job: JobStats) -> Finding | None:
+    peers = [one for one in peers if one.phases and one.duration_ns >= thresholds.LEAST_OBSERVED_NS]
+    if len(peers) < 2:
         return None
-    waits = {one: waiting(one) for one in team}
-    culprit = min(team, key=waits.__getitem__)
-    others = sorted((one for one in team if one is not culprit), key=waits.__getitem__)
+    waits = {one: waiting(one) for one in peers}
+    culprit = min(peers, key=waits.__getitem__)
+    others = sorted((one for one in peers if one is not culprit), key=waits.__getitem__)
     typical = others[len(others) // 2]
     share = waits[typical] - waits[culprit]
     if share < thresholds.STRAGGLER or culprit.rank == typical.rank is not None:
@@ -40,16 +40,16 @@ def find(team: list[Stretch], job: Job) -> Finding | None:
         f"{who_all(others)} may be waiting for {format_share(median_low(map(waits.__getitem__, others)))} "
         f"of the time, {who(culprit)} for {format_share(waits[culprit])}"
     ]
-    if spot and spot.site.activity in WAITS and (producer := busiest_producer(culprit, job.helpers(culprit))):
-        evidence.append(f"{who(culprit)} itself waits{at(spot)} for {producer.name}")
-        spot = producer.spot
+    if spot and spot.site.activity in WAITS and (worker := busiest_worker(culprit, job.helpers(culprit))):
+        evidence.append(f"{who(culprit)} itself waits{at(spot)} for {worker.name}")
+        spot = worker.spot
     phase = max(culprit.phases, key=lambda name: culprit.phases[name] - typical.phases[name])
     doing = at(spot) or f" in the {phase} phase"
     message = f"the others wait {format_share(share)} of the time for {who(culprit)}, which is{doing}"
     return finding("straggler", culprit, share, message, line_of(spot), [*evidence, call_path(spot)], _ADVICE)
 
 
-def waiting(one: Stretch) -> float:
+def waiting(one: ProcessStats) -> float:
     """An upper bound. DDP waits inside the backward pass, where stacks cannot tell waiting from work."""
     if one.training:
         collective = one.share(Activity.COLLECTIVE)

@@ -1,4 +1,4 @@
-"""What one process did over a stretch of time, as shares. Each figure is worked out when first asked for."""
+"""What one process did over a time range, as shares. Each figure is worked out when first asked for."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -27,8 +27,8 @@ class _Phases(dict[str, float]):
         return 0.0
 
 
-class Reader:
-    """Classifies the stacks of each window once, and bounds how many windows a stretch reads."""
+class SiteCache:
+    """Classifies the stacks of each window once, and bounds how many windows are read for a time range."""
 
     def __init__(self, most_windows: int) -> None:
         self.most_windows = most_windows
@@ -41,18 +41,18 @@ class Reader:
         return self._sites[id(window)][1]
 
 
-class Stretch:
-    """A long one is judged from windows spread evenly over its time. What was not measured is None."""
+class ProcessStats:
+    """A long range is judged from windows spread evenly over its time. What was not measured is None."""
 
-    def __init__(self, windows: Sequence[Window], reader: Reader, weights: Sequence[float] = ()) -> None:
+    def __init__(self, windows: Sequence[Window], cache: SiteCache, weights: Sequence[float] = ()) -> None:
         self.windows = windows
-        self.reader = reader
+        self.cache = cache
         self.host, self.process, self.rank = windows[-1].host, windows[-1].process, rank_of(windows[-1])
         self._weights = weights
-        self._whole: Stretch | None = None
+        self._whole: ProcessStats | None = None
 
-    def during(self, windows: Sequence[Window]) -> "Stretch":
-        return Stretch(windows, self.reader)
+    def during(self, windows: Sequence[Window]) -> "ProcessStats":
+        return ProcessStats(windows, self.cache)
 
     @cached_property
     def duration_ns(self) -> int:
@@ -61,9 +61,9 @@ class Stretch:
     @cached_property
     def _picked(self) -> list[tuple[Window, float]]:
         """Windows, each with the factor by which it stands for others."""
-        if self._weights or len(self.windows) <= self.reader.most_windows or self.duration_ns <= 0:
+        if self._weights or len(self.windows) <= self.cache.most_windows or self.duration_ns <= 0:
             return list(zip(self.windows, self._weights or [1.0] * len(self.windows), strict=True))
-        stride = self.duration_ns / self.reader.most_windows
+        stride = self.duration_ns / self.cache.most_windows
         picked, taken = [], 0
         for window, end_ns in zip(self.windows, accumulate(w.duration_ns for w in self.windows), strict=True):
             if (reached := round(end_ns / stride)) > taken:
@@ -72,7 +72,7 @@ class Stretch:
         return picked
 
     @cached_property
-    def thirds(self) -> list["Stretch"]:
+    def thirds(self) -> list["ProcessStats"]:
         total_ns = sum(window.duration_ns * weight for window, weight in self._picked)
         parts: dict[int, list[tuple[Window, float]]] = defaultdict(list)
         passed_ns = 0.0
@@ -80,13 +80,15 @@ class Stretch:
             middle_ns = passed_ns + window.duration_ns * weight / 2
             parts[min(int(3 * middle_ns / max(total_ns, 1)), 2)].append((window, weight))
             passed_ns += window.duration_ns * weight
-        thirds = [Stretch([w for w, _ in part], self.reader, [k for _, k in part]) for part in parts.values()]
+        thirds = [
+            ProcessStats([w for w, _ in part], self.cache, [k for _, k in part]) for part in parts.values()
+        ]
         for third in thirds:
             # A copy, since a cycle would keep every window alive until the collector runs.
-            third._whole = Stretch(self.windows, self.reader, self._weights)
+            third._whole = ProcessStats(self.windows, self.cache, self._weights)
         return thirds
 
-    def steady(self, measure: Callable[["Stretch"], float], threshold: float) -> float | None:
+    def steady(self, measure: Callable[["ProcessStats"], float], threshold: float) -> float | None:
         """The measure, if it reaches the threshold and is no single episode."""
         whole = measure(self)
         if whole < threshold or any(measure(third) < threshold * thresholds.STEADY for third in self.thirds):
@@ -119,7 +121,7 @@ class Stretch:
         for window, weight in self._picked:
             for row in window.python.stacks:
                 if not row.training:
-                    wall[row.tid, row.thread][self.reader.sites(window)[row.stack]] += row.wall_ns * weight
+                    wall[row.tid, row.thread][self.cache.sites(window)[row.stack]] += row.wall_ns * weight
         total_ns = self._total(lambda window: window.duration_ns)
         return {thread: dict(_divided(sites.items(), total_ns)) for thread, sites in wall.items()}
 
@@ -137,7 +139,7 @@ class Stretch:
         wall: Shares = defaultdict(float)
         for window, weight in self._picked:
             for row in rows(window):
-                wall[self.reader.sites(window)[row.stack]] += row.wall_ns * weight
+                wall[self.cache.sites(window)[row.stack]] += row.wall_ns * weight
         return wall
 
     # Native samples
@@ -196,21 +198,25 @@ class Stretch:
         return min(self.rate(lambda window: window.host_figures.throttled_ns) or 0, 1 - (self.running or 0))
 
     @cached_property
-    def denied(self) -> float:
+    def cpu_starved(self) -> float:
         """The training thread's share of time ready to run, but without a core."""
         return max(self.thread_load.get(self.training_tid, (0.0, 0.0))[1], self.throttled)
 
     @cached_property
     def asleep(self) -> float | None:
         if self.running is not None:
-            return max(1 - self.running - self.denied, 0.0)
+            return max(1 - self.running - self.cpu_starved, 0.0)
         return None if self.operators is None else max(1 - sum(self.operators.values()), 0.0)
 
     def as_wall(self, cores: float) -> float:
         """The wall time that some CPU time of the training thread took, on a machine that may be crowded."""
         if self.running is None:
             return min(cores, 1.0)
-        return min(cores, self.running) * (self.running + self.denied) / self.running if self.running else 0.0
+        return (
+            min(cores, self.running) * (self.running + self.cpu_starved) / self.running
+            if self.running
+            else 0.0
+        )
 
     # GPU and traces
 
@@ -235,9 +241,7 @@ class Stretch:
     @cached_property
     def traced(self) -> Window:
         """The latest traced windows, added up."""
-        windows = [window for window in self.windows if window.HasField("traced")][
-            -self.reader.most_windows :
-        ]
+        windows = [window for window in self.windows if window.HasField("traced")][-self.cache.most_windows :]
         parts = [Window(traced=window.traced, stack_table=window.stack_table) for window in windows]
         return merge_all(parts) if parts else Window()
 
