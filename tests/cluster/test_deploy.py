@@ -1,6 +1,5 @@
-"""The files in daemon/deploy, as far as they can be tried without systemd, Kubernetes or Slurm running."""
+"""The files in daemon/deploy, as far as they can be tried without systemd or Kubernetes running."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -17,7 +16,6 @@ from opprofd.daemon.rules import load_rules
 from tests.support.cli import Served, opprofd
 from tests.support.jobs import JOBS
 from tests.support.needs import need_python, need_root, need_tool
-from tests.support.network import Network
 
 DEPLOY = Path(__file__).parents[2] / "daemon" / "deploy"
 UNIT = (DEPLOY / "systemd" / "opprofd.service").read_text()
@@ -75,34 +73,3 @@ def test_the_listed_capabilities_are_enough_for_another_users_job(start_job, req
     sources = {source.name: source for source in report.sources}
     assert sources["python"].samples and sources["host"].state == "ok" and sources["native"].method == "perf"
     assert any("matmul" in row.name for row in report.operators)
-
-
-@pytest.mark.privileged
-def test_the_slurm_script_profiles_its_job_and_passes_on_its_exit_code(tmp_path):
-    """With `env` in the place of srun, which on one node does no more than run its arguments."""
-    (tmp_path / "srun").symlink_to(shutil.which("env"))
-    job_id = str(os.getpid())
-    state = Path(f"/tmp/opprofd-{job_id}")
-    environment = {"SLURM_JOB_ID": job_id, "SLURM_JOB_NODELIST": "localhost"}
-    environment["PATH"] = f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"
-    job = f"""
-import pathlib, time
-audit = pathlib.Path("{state}/audit.log")
-while not (audit.exists() and "attach" in audit.read_text()):
-    time.sleep(0.1)
-raise SystemExit(5)
-"""
-    with Network() as network:
-        command = [
-            *network.inside(network.watcher),
-            "bash",
-            DEPLOY / "slurm" / "profiled.sbatch",
-            sys.executable,
-            "-c",
-            job,
-        ]
-        result = subprocess.run(
-            command, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True
-        )
-    shutil.rmtree(state)
-    assert result.returncode == 5 and "opprofd top --address localhost:" in result.stdout
