@@ -38,6 +38,21 @@ def test_the_job_starts_as_it_would_without_us(tmp_path, monkeypatch, version, o
     )
 
 
+@pytest.mark.parametrize("fault", ["no folder", "no variables", "no agent", "broken agent"])
+def test_a_hook_that_fails_is_silent_and_still_runs_the_jobs_own(tmp_path, fault):
+    (tmp_path / "sitecustomize.py").write_text("print('mine')")
+    (tmp_path / "broken.py").write_text("def (")
+    plain = os.environ | {"PYTHONPATH": str(tmp_path)}
+    python, hooked = [sys.executable], job_environment(os.getpid(), True, plain)
+    if fault == "no folder":
+        python = ["sh", "-c", f'cd "$(mktemp -d -p {tmp_path})" && rmdir "$PWD" && exec "$@"', "sh", *python]
+    elif fault == "no variables":
+        hooked = {name: value for name, value in hooked.items() if not name.startswith("OPPROFD_JOB")}
+    else:
+        hooked["OPPROFD_JOB_AGENT"] = str(tmp_path / ("broken.py" if fault == "broken agent" else "none.py"))
+    assert run(python, hooked, "raise SystemExit(6)") == (6, "mine\n", "")
+
+
 @pytest.mark.external
 @pytest.mark.parametrize("daemon_lives", [True, False])
 def test_every_descendant_names_the_daemon_as_its_ptracer(daemon_lives):

@@ -1,61 +1,154 @@
-"""A job that `run` starts: it gets our signals, our terminal and nothing else of ours."""
+"""The parent of a job that `run` starts.
+
+It only starts the job, forwards signals and waits. All profiling and printing happens in a second child,
+the profiler, so nothing that befalls it (an exception, a crash, a hang, the OOM killer) touches the job or
+its exit code. The two speak over a pipe: the profiler sends the job's environment or a refusal, and is sent
+the job's PID and then each request to stop.
+"""
 
 import contextlib
 import os
 import signal
-import threading
+import subprocess
+import sys
+import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection, Pipe
+from typing import NoReturn
 
 from opprofd.analysis.errors import OpprofdError
+from opprofd.cli.environment import inherited_environment
+from opprofd.cli.output import note
 
-_FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+PATIENCE_S = 30.0
+"""For the profiler to get ready, and for each of the two requests that it stop."""
+
+_JOB_CONTROL = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
+_FROM_OUR_WRITES = {signal.SIGPIPE, signal.SIGXFSZ}  # which Python ignores
+_HELD = signal.valid_signals() - _JOB_CONTROL - _FROM_OUR_WRITES
+_FROM_THE_TERMINAL = {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
+_IMPATIENT = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _SI_KERNEL = 0x80
 
 
-def hold_signals() -> set[int | signal.Signals]:
-    """Call it before any thread starts: they inherit the mask. Returns the mask that the job is to have."""
-    return signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
+def run_job(
+    command: Sequence[str], profile: Callable[[Connection], None], stdout_to_stderr: bool
+) -> NoReturn:
+    """Exits with the job's code, as a shell gives it. Call it before any thread starts."""
+    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the kernel drops exit codes
+    if callable(signal.getsignal(signal.SIGINT)):
+        signal.signal(
+            signal.SIGINT, signal.SIG_DFL
+        )  # until the job starts, a signal ends us as it would the job
+    profiler, environment = _start_profiler(profile)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD)
+
+    def restore_signals() -> None:
+        signal.signal(signal.SIGCHLD, on_child)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    try:
+        job = subprocess.Popen(
+            command,
+            env=environment,
+            stdout=2 if stdout_to_stderr else None,
+            close_fds=False,
+            preexec_fn=restore_signals,
+        )
+    except OSError as error:
+        remedy = f"for a script, write `opprofd run -- python {command[0]}`"
+        raise OpprofdError(f"cannot run {command[0]}: {error.strerror}", remedy) from None
+    if profiler:
+        profiler.send(job.pid)
+    code = _forward_signals(job)
+    if profiler:
+        profiler.stop()
+    os._exit(code if code >= 0 else 128 - code)  # a flush that fails at exit would make it 120
 
 
-class Job:
-    def __init__(
-        self,
-        command: Sequence[str],
-        environment: Mapping[str, str],
-        mask: set[int | signal.Signals],
-        stdout_to_stderr: bool,
-    ) -> None:
+def _forward_signals(job: "subprocess.Popen[bytes]") -> int:
+    """Until the job ends. The terminal signals it by itself, unless it did not exist yet."""
+    too_early = signal.sigpending()
+    while job.poll() is None:
+        caught = signal.sigwaitinfo(_HELD)
+        number = caught.si_signo
+        has_it = number in _FROM_THE_TERMINAL and caught.si_code == _SI_KERNEL and number not in too_early
+        too_early.discard(number)
+        if number != signal.SIGCHLD and not has_it:
+            with contextlib.suppress(PermissionError):  # it has changed its user
+                job.send_signal(number)
+    return job.returncode
+
+
+def _start_profiler(profile: Callable[[Connection], None]) -> "tuple[_Profiler | None, Mapping[str, str]]":
+    """With the job's environment. Only a refusal of what the user asked for keeps the job from starting."""
+    try:
+        profiler = _Profiler(profile)
+        if profiler.pipe.poll(PATIENCE_S):
+            if isinstance(answer := profiler.pipe.recv(), OpprofdError):
+                raise answer
+            return profiler, answer
+        os.kill(profiler.pid, signal.SIGKILL)
+        why = f"the profiler was not ready after {PATIENCE_S:g} s"
+    except EOFError:
+        why = "the profiler could not start"
+    except OSError as error:
+        why = f"the profiler could not start: {error.strerror}"
+    note(f"opprofd: {why}, so the job runs without it")
+    return None, inherited_environment()
+
+
+class _Profiler:
+    def __init__(self, profile: Callable[[Connection], None]) -> None:
+        self.pipe, its_end = Pipe()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD)  # what is sent to the whole group is the job's
         try:
-            self.pid = os.posix_spawnp(
-                command[0],
-                list(command),
-                environment,
-                file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)] if stdout_to_stderr else [],
-                setsigmask=mask,
-                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # which Python ignores
+            self.pid = os.fork()
+            if not self.pid:
+                self.pipe.close()
+                _run_and_exit(profile, its_end)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            its_end.close()
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # it has ended
+            self.pipe.send(message)
+
+    def stop(self) -> None:
+        """Asks it to end in order, then to stop waiting for the daemon, then kills it. Ctrl-C skips a wait."""
+        for _ in range(2):
+            self.send("stop")
+            if self._ends_in_time():
+                return
+        os.kill(self.pid, signal.SIGKILL)
+        note("opprofd: the profiler did not finish and was stopped")
+
+    def _ends_in_time(self) -> bool:
+        deadline_s = time.monotonic() + PATIENCE_S
+        while not (ended := os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG)):
+            caught = signal.sigtimedwait({signal.SIGCHLD, *_IMPATIENT}, max(deadline_s - time.monotonic(), 0))
+            if caught is None or caught.si_signo in _IMPATIENT:
+                return False
+        if ended.si_code != os.CLD_EXITED:
+            note(
+                f"opprofd: the profiler died of signal {ended.si_status}; `opprofd report` shows what it saved"
             )
-        except OSError as error:
-            remedy = f"for a script, write `opprofd run -- python {command[0]}`"
-            raise OpprofdError(f"cannot run {command[0]}: {error.strerror}", remedy) from None
-        self._lock = threading.Lock()
-        self._reaped = False
+        return True
 
-    def forward_signals(self, after_its_end: Callable[[], None]) -> None:
-        threading.Thread(target=self._forward, args=(after_its_end,), daemon=True).start()
 
-    def wait(self) -> int:
-        """Its exit code, as a shell gives it."""
-        os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
-        with self._lock:  # once it is reaped, its PID may be another process's
-            self._reaped = True
-            code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        return code if code >= 0 else 128 - code
-
-    def _forward(self, after_its_end: Callable[[], None]) -> None:
-        while True:
-            caught = signal.sigwaitinfo(_FORWARDED)
-            with self._lock, contextlib.suppress(ProcessLookupError):
-                if self._reaped:
-                    after_its_end()
-                elif caught.si_code != _SI_KERNEL or caught.si_signo == signal.SIGHUP:
-                    os.kill(self.pid, caught.si_signo)  # the terminal sends its Ctrl-C to the job by itself
+def _run_and_exit(profile: Callable[[Connection], None], pipe: Connection) -> NoReturn:
+    try:
+        profile(pipe)
+        sys.stdout.flush()
+    except (EOFError, ConnectionError):  # our parent has gone, or the reader of our output
+        pass
+    except (OpprofdError, OSError) as error:
+        note(f"opprofd: {error}")
+    except Exception as error:
+        note(f"opprofd: the profiler failed: {error!r} (set OPPROFD_DEBUG=1 to see where)")
+        if os.getenv("OPPROFD_DEBUG"):
+            traceback.print_exc()
+    finally:
+        os._exit(0)

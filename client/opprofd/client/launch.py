@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
@@ -12,14 +13,14 @@ _STARTUP_FOLDER = str(Path(__file__).parent / "startup")
 _PACKAGE = "_opprofd_agent"
 
 
-def job_environment(daemon_pid: int, trace: bool) -> dict[str, str]:
-    """The whole environment for a job: ours, plus a hook for each of its Python processes.
+def job_environment(daemon_pid: int, trace: bool, base: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """The whole environment for a job: `base`, plus a hook for each of its Python processes.
 
     The hook lets the daemon read the process under Yama and, with `trace`, imports the agent.
     """
-    environment = dict(os.environ)
+    environment = dict(base)
     # An empty entry would put the working folder on the job's path.
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP_FOLDER, os.environ.get("PYTHONPATH")]))
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP_FOLDER, base.get("PYTHONPATH")]))
     environment["OPPROFD_JOB_DAEMON"] = f"{daemon_pid}:{_start_ticks(daemon_pid)}"
     environment.pop("OPPROFD_JOB_AGENT", None)
     if trace:

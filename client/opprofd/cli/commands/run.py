@@ -1,9 +1,14 @@
-from typing import Annotated
+import sys
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit
+from typer import Argument
 
 from opprofd.analysis.errors import OpprofdError
 from opprofd.cli.options import ConfigFile, Reporting, Sampling, Tracing
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+    from pathlib import Path
 
 
 def run(
@@ -14,56 +19,56 @@ def run(
     config: ConfigFile = None,
 ) -> None:
     """Start a job and profile it. Its output, signals and exit code pass through."""
-    from opprofd.cli.job import Job, hold_signals
+    if sys.platform != "linux":
+        raise OpprofdError("processes can be profiled only on Linux", "run the job there")
+    from opprofd.cli.job import run_job
 
-    mask = hold_signals()
+    run_job(command, lambda parent: _profile(parent, sampling, tracing, reporting, config), reporting.json)
+
+
+def _profile(
+    parent: "Connection", sampling: Sampling, tracing: Tracing, reporting: Reporting, config: "Path | None"
+) -> None:
+    """In a process of its own. See cli/job.py."""
     import threading
-    from contextlib import nullcontext
+    from contextlib import nullcontext, suppress
 
+    from opprofd.analysis.report import build_report
     from opprofd.cli.displays import Display
     from opprofd.cli.environment import environment_for_job
     from opprofd.cli.interruptions import Interruptions
-    from opprofd.cli.output import note
+    from opprofd.cli.output import note, print_json
     from opprofd.cli.profiling import profile_job, read_flags
     from opprofd.client import Client
 
-    request = read_flags(sampling, tracing, reporting, config)
-    interruptions, codes, session = Interruptions(), [], None
+    try:
+        request = read_flags(sampling, tracing, reporting, config)
+    except OpprofdError as refusal:
+        return parent.send(refusal)
+    interruptions, job_ended, session = Interruptions(), threading.Event(), None
+
+    def count_requests_to_stop() -> None:
+        for _ in range(2):
+            with suppress(EOFError, OSError):  # the parent was killed
+                parent.recv()
+            interruptions.add()
+            job_ended.set()
+
     with Client() as client:
-        job = Job(
-            command, environment_for_job(client, request.settings), mask, stdout_to_stderr=reporting.json
-        )
-        job.forward_signals(after_its_end=interruptions.add)
-
-        def await_job() -> None:
-            codes.append(job.wait())
-            interruptions.add()  # children that it left behind are not waited for
-
-        waiter = threading.Thread(target=await_job)
-        waiter.start()
+        parent.send(environment_for_job(client, request.settings))
+        pid = parent.recv()
+        threading.Thread(target=count_requests_to_stop, daemon=True).start()
         try:
             session, error = profile_job(
-                client,
-                [job.pid],
-                request,
-                interruptions,
-                lambda: nullcontext(Display()),
-                wait_for_python=True,
+                client, [pid], request, interruptions, lambda: nullcontext(Display()), wait_for_python=True
             )
         except OpprofdError as failure:
             error = failure
     if error:
-        note(
-            "opprofd: the job ended before it could be profiled"
-            if codes and not session
-            else f"opprofd: {error}"
-        )
-    waiter.join()
+        too_late = interruptions.count and not session
+        note("opprofd: the job ended before it could be profiled" if too_late else f"opprofd: {error}")
+    job_ended.wait()  # the summary follows the job's own output
     if session:
         session.conclude(request.reporting)
     elif reporting.json:
-        from opprofd.analysis.report import build_report
-        from opprofd.cli.output import print_json
-
         print_json(build_report([]))
-    raise Exit(codes[0])

@@ -56,8 +56,8 @@ def _import_agent():
         pass
 
 
-_here = os.path.dirname(os.path.abspath(__file__))
-sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
+# No abspath, which fails once the working folder is deleted.
+sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
 
 if hasattr(os, "register_at_fork") and _is_main_interpreter():
     _allow_daemon()
