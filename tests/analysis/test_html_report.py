@@ -111,7 +111,7 @@ def test_the_flame_graph_is_searched(show):
 def test_operators_are_sorted_filtered_and_opened(show):
     page = show(training_windows())
     assert page.texts(OPERATOR_NAMES) == ["aten::mm", "aten::add", "(python)", "(cudaLaunchKernel)"]
-    calls = page.all("#operators th button")[page.texts("#operators th").index("tracedCalls")]
+    calls = page.all("#operators th button")[page.texts("#operators th").index("tracedcalls")]
     calls.click()
     assert page.texts(OPERATOR_NAMES) == ["aten::add", "aten::mm", "(cudaLaunchKernel)", "(python)"]
     calls.click()
@@ -119,8 +119,8 @@ def test_operators_are_sorted_filtered_and_opened(show):
     page.one("#filter").send_keys("mm")
     page.one(OPERATOR_NAMES).click()
     assert page.texts(".panel .scroll td") == [
-        *("[768,256] [256,512]", "forward train.py:22", "backward", "4", "60.0 ms", "15.0 ms", "50.0 ms"),
-        *("[256,768] [768,512]", "forward train.py:22", "forward", "2", "40.0 ms", "20.0 ms", "30.0 ms"),
+        *("[768,256]x[256,512]", "forward train.py:22", "backward", "4", "60.0 ms", "15.0 ms", "50.0 ms"),
+        *("[256,768]x[768,512]", "forward train.py:22", "forward", "2", "40.0 ms", "20.0 ms", "30.0 ms"),
         *("gemm", "2", "80.0 ms"),
     ]
     page.one(".panel .link").click()

@@ -155,7 +155,7 @@ def test_an_empty_view_says_why_and_how(recording):
 def test_every_view_draws_whatever_is_known(seed, sort):
     report = build_report([arbitrary(1, seed)])
     for view in VIEWS:
-        for drawn in table(report, view, sort, narrow=bool(seed % 2)):
+        for drawn in table(report, view, sort, medium=("file", "terminal", "page")[seed % 3]):
             assert drawn.rows or drawn.note
             for row in drawn.rows:
                 assert all(
@@ -189,7 +189,7 @@ def test_names_are_intact_and_inert_in_every_view(tmp_path, capsys):
     path, slower = (record(tmp_path / f"{scale}.opprof", [hostile_window(scale)]) for scale in (1, 3))
     report = load([path]).report
     for view in VIEWS.keys() - {"overview", "steps"}:
-        print_tables(table(report, view, narrow=True), Console(markup=False), None)
+        print_tables(table(report, view, medium="terminal"), Console(markup=False))
         assert printable(HOSTILE) in capsys.readouterr().out, view
     outputs = (
         opprofd("report", path, "--view", ",".join(VIEWS)),
@@ -204,7 +204,7 @@ def test_names_are_intact_and_inert_in_every_view(tmp_path, capsys):
 def test_tables_fit_a_terminal(capsys):
     report = build_report([hostile_window()])
     for view in ("operators", "shapes", "calls", "kernels", "ranges"):
-        print_tables(table(report, view, narrow=True), Console(force_terminal=True, width=80), None)
+        print_tables(table(report, view, medium="terminal"), Console(force_terminal=True, width=80))
         lines = re.sub(r"\x1b\[\d+m", "", capsys.readouterr().out).splitlines()
         assert max(map(cell_len, lines)) <= 80 and any("…" in line for line in lines)
 

@@ -10,7 +10,7 @@ from opprofd.analysis.report.fields import ms, ratio
 from opprofd.analysis.report.operators import TracedTime
 from opprofd.analysis.report.traced import CallRow, KernelRow
 from opprofd.analysis.stacks import Frame, decode_stacks
-from opprofd.analysis.tables.wording import shapes_text
+from opprofd.analysis.wording import shapes_text
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
 from opprofd.protos.v1.window_pb2 import Window

@@ -65,10 +65,6 @@ def format_ms(ms: float) -> str:
     return f"{_three_digits(ms / 3.6e6)} h"
 
 
-def format_in_unit(ms: float, unit: str) -> str:
-    return f"{ms * MS / _NS_IN[unit]:,.{0 if unit == 'ns' else 3}f} {unit}"
-
-
 def format_bytes(count: float) -> str:
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if abs(count) >= 2**power:

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 from rich.console import Console
-from rich.table import Table
+from rich.text import Text
 
 from opprofd.analysis.report.fields import present
+from opprofd.analysis.tables.layout import Field, Layout
 from opprofd.analysis.text import printable
 from opprofd.analysis.windows import role_name
+from opprofd.cli.views.tables import aligned
 from opprofd.protos.v1.inspect_pb2 import Candidate
 
-_MOST_NAME_CELLS = 36
 
-
-class CandidateRow(Struct):
+class CandidateRow(Struct, eq=False):
     pid: int
     parent_pid: int | None
     name: str
@@ -62,32 +62,36 @@ def print_candidates(rows: Sequence[CandidateRow], console: Console) -> None:
     if not rows:
         console.print("No Python or GPU process is running. `opprofd demo` starts one.")
         return
-    lines = [(row, _cells(row, depth)) for row, depth in _as_tree(rows)]
-    titles = [title for title in lines[0][1] if any(cells[title] for _, cells in lines)]
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for title in titles:
-        # A narrow terminal takes its room from the other columns: a PID that is cut is of no use.
-        table.add_column(title, no_wrap=title in ("PID", "RANK", "ATTACH"), max_width=_MOST_NAME_CELLS)
-    for row, cells in lines:
-        table.add_row(*(printable(cells[title]) for title in titles), style=None if row.attachable else "dim")
-    console.print(table)
+    depths = dict(_as_tree(rows))
+    fields = (
+        Field("PID", "id", "pid"),
+        Field("USER", "text", lambda row: row.labels.get("user")),
+        Field("NAME", "text", lambda row: "  " * min(depths[row], 4) + row.name),
+        Field("ROLE", "text", "role"),
+        Field("RANK", "id", "rank"),
+        Field("FRAMEWORK", "text", _framework),
+        Field("GPUS", "count", lambda row: len(row.gpus) or None),
+        Field(
+            "WHERE",
+            "text",
+            lambda row: " ".join(f"{k}={v}" for k, v in row.labels.items() if k != "user") or None,
+        ),
+        Field("ATTACH", "id", _attach_state),
+    )
+    table = Layout("summary").table("Processes", list(depths), fields, usual_rows=None)
+    lines, _ = aligned(table, console.width if console.is_terminal else None)
+    styles = ["bold", *("" if row.attachable else "dim" for row in depths)]
+    console.print(Text("\n").join(map(Text, lines, styles)), soft_wrap=True)
     if refused := next((row for row in rows if row.remedy), None):
         console.print(printable(f"{refused.reason}: {refused.remedy}"), soft_wrap=True)
 
 
-def _cells(row: CandidateRow, depth: int) -> dict[str, str]:
-    places = (f"{name}={value}" for name, value in row.labels.items() if name != "user")
-    return {
-        "PID": str(row.pid),
-        "USER": row.labels.get("user", ""),
-        "NAME": "  " * min(depth, 4) + row.name,
-        "ROLE": row.role,
-        "RANK": "" if row.rank is None else str(row.rank),
-        "FRAMEWORK": f"{row.framework or ''} {(row.framework_version or '').partition('+')[0]}".strip(),
-        "GPUS": str(len(row.gpus) or ""),
-        "WHERE": " ".join(places),
-        "ATTACH": f"attached ({row.attachment_id})" if row.attached else "yes" if row.attachable else "no",
-    }
+def _framework(row: CandidateRow) -> str | None:
+    return row.framework and f"{row.framework} {(row.framework_version or '').partition('+')[0]}"
+
+
+def _attach_state(row: CandidateRow) -> str:
+    return f"attached ({row.attachment_id})" if row.attached else "yes" if row.attachable else "no"
 
 
 def _as_tree(rows: Sequence[CandidateRow]) -> Iterator[tuple[CandidateRow, int]]:

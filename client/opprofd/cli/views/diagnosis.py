@@ -7,21 +7,20 @@ from rich.console import Console
 from opprofd.analysis.dumps import group_dumps
 from opprofd.analysis.findings.evidence.hotspots import clock
 from opprofd.analysis.report import Report
+from opprofd.analysis.tables.layout import Layout
 from opprofd.cli.views import sections
 from opprofd.cli.views.dump import print_dump
-from opprofd.cli.views.layout import print_blocks, wrapped
+from opprofd.cli.views.layout import WIDEST, print_blocks, wrapped
 from opprofd.protos.v1.inspect_pb2 import JobDump
-
-_WIDEST = 120
 
 
 def print_diagnosis(report: Report, dumps: Sequence[JobDump], console: Console) -> None:
-    width = min(console.width, _WIDEST)
+    width = min(console.width, WIDEST)
     blocks = [
         [sections.header(report, width)],
         [*map(wrapped, sections.verdict(report)), *sections.findings(report, width)],
-        [*sections.phases(report, width), *sections.gauges(report, most_gpus=8)],
-        [*map(wrapped, sections.gaps(report, with_remedies=True))],
+        sections.figures(report, width, Layout("summary")),
+        sections.source_notes(report, with_remedies=True),
     ]
     print_blocks(console, width, blocks)
     if dumps:

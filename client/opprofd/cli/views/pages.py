@@ -3,11 +3,16 @@
 from rich.text import Text
 
 from opprofd.analysis.report import Report
-from opprofd.cli.views import rankings, sections
+from opprofd.analysis.tables import code, job, operators
+from opprofd.analysis.tables.layout import Layout
+from opprofd.analysis.tables.views import screen_tables
+from opprofd.cli.views import sections
 from opprofd.cli.views.layout import line, wrapped
+from opprofd.cli.views.tables import summary_lines
 
 _KEYS = "q quit  o operators  s stacks  r ranks  f findings  ? help"
-PAGE_KEYS = "osrf?"
+_TABLE_PAGES = {"o": operators.summary, "s": code.stack_summary, "r": job.process_summary}
+PAGE_KEYS = (*_TABLE_PAGES, "f", "?")
 _HELP = """\
 KEYS   o operators   s stacks   r processes   f findings   q or Ctrl-C quit
        The same key again, or Esc, comes back. Quitting leaves the job running.
@@ -26,52 +31,25 @@ All figures are since the start."""
 def page(report: Report, key: str, width: int, height: int) -> list[Text]:
     """Everything but the footer, in at most `height` lines where it can be done."""
     top: list[Text] = [sections.header(report, width), *sections.verdict(report), Text()]
-    room = height - len(top) - 1
+    room = height - len(top)
     if key == "?":
         return [*top, Text(_HELP)]
-    if key == "o":
-        return [*top, *rankings.operators(report, width, room)]
-    if key == "s":
-        return [*top, *rankings.stacks(report, room)]
-    if key == "r":
-        return [*top, *rankings.ranks(report, width, room, with_workers=True)]
+    if key in _TABLE_PAGES:  # a line each goes to the headings and to the sum of the rest
+        return top + summary_lines(_TABLE_PAGES[key](report, Layout("summary", top=max(room - 2, 1))), width)
     if key == "f":
-        gaps = map(wrapped, sections.gaps(report, with_remedies=True))
-        return [
-            top[0],
-            *map(wrapped, sections.verdict(report)),
-            *sections.findings(report, width),
-            Text(),
-            *gaps,
-        ]
-    return top + _overview(report, width, room + 1)
-
-
-def _overview(report: Report, width: int, room: int) -> list[Text]:
+        findings = [*map(wrapped, sections.verdict(report)), *sections.findings(report, width)]
+        return [top[0], *findings, Text(), *sections.source_notes(report, with_remedies=True)]
     if not report.processes:
-        return [line("waiting for the first samples...")]
-    figures = [
-        *sections.phases(report, width),
-        *sections.gauges(report, max(room // 8, 2)),
-        *sections.timer(report),
-    ]
-    parts: list[Text] = [*figures, Text()] if figures else []
-    room -= len(parts)
-    trainers = sum(process.role == "trainer" for process in report.processes)
-    if trainers > 1:
-        rows = min(trainers, max(room // 4, 2))
-        parts += [*rankings.ranks(report, width, rows, with_workers=False), Text()]
-        room -= rows + 2
-    line_rows = min(len(report.lines), max(room // 3 - 1, 2))
-    if report.operators:
-        rows = min(len(report.operators), room - 1 - (line_rows + 2) * bool(line_rows))
-        parts += [*rankings.operators(report, width, rows), Text()]
-        room -= rows + 2
-    return parts + rankings.user_lines(report, width, room - 1) * bool(report.lines)
+        return [*top, line("waiting for the first samples...")]
+    figures = sections.figures(report, width, Layout("summary"), most_gpus=max(room // 8, 2))
+    lines = top + figures + [Text()] * bool(figures)
+    for index, table in enumerate(screen_tables(report, height - len(lines))):
+        lines += [Text()] * bool(index) + summary_lines(table, width)
+    return lines
 
 
 def footer(report: Report, warning: str, height: int) -> list[Text]:
     notes = [line((warning, "bold red"))] * bool(warning)
-    notes += sections.gaps(report, with_remedies=False)[: max(height // 12, 1)]
+    notes += sections.source_notes(report, with_remedies=False)[: max(height // 12, 1)]
     traced = any(source.name == "trace" for source in report.sources)
     return [*notes, line((_KEYS + "  --trace adds shapes" * (not traced), "dim"))]

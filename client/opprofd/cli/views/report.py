@@ -11,7 +11,7 @@ from opprofd.analysis.loading_times import local_time
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.report import Report, build_report
 from opprofd.analysis.report.document import iso_time
-from opprofd.analysis.tables import sorted_report, table, view_name
+from opprofd.analysis.tables import VIEWS, sorted_report, table, view_name
 from opprofd.analysis.tables.layout import sort_key, unit_name
 from opprofd.analysis.text import printable
 from opprofd.cli.output import print_json
@@ -23,11 +23,8 @@ from opprofd.cli.views.tables import print_tables
 if TYPE_CHECKING:
     from opprofd.analysis.profile_splits import ThreadKey
 
-_ROWS = 30
-_STACKS = 5
 _HANGS = "hangs"
-_SAMPLED_BY_THREAD = ("stacks", "lines")
-_BY_THREAD = ("operators", "shapes", "calls", "oneline", "kernels", "ranges", *_SAMPLED_BY_THREAD)
+_BY_THREAD = [name for name, view in VIEWS.items() if view.by_thread]
 _THREAD_KEYS = ("operators", "calls", "kernels", "ranges", "stacks", "lines")
 _NO_HANGS = "No stacks were saved on a hang. `opprofd attach PID --on-hang 60s` saves them when a job hangs."
 
@@ -87,8 +84,7 @@ def print_views(profile: Profile, options: ReportOptions) -> None:
 
 
 def _print_view(report: Report, view: str, options: ReportOptions) -> None:
-    top = options.top or {"stacks": _STACKS, "oneline": None, "ranks": None}.get(view, _ROWS)
-    print_tables(table(report, view, options.sort, options.unit, narrow=True), make_console(), top)
+    print_tables(table(report, view, options.sort, options.unit, options.top, "terminal"), make_console())
 
 
 def _print_overview(profile: Profile, options: ReportOptions) -> None:
@@ -115,7 +111,8 @@ def _print_hangs(profile: Profile, newest: int) -> None:
 def _threads(profile: Profile, view: str) -> "dict[ThreadKey, Report]":
     from opprofd.analysis.profile_splits import sampled_by_thread, traced_by_thread  # which need numpy
 
-    return (sampled_by_thread(profile) if view in _SAMPLED_BY_THREAD else {}) or traced_by_thread(profile)
+    is_sampled = VIEWS[view].by_thread == "sampled"
+    return (sampled_by_thread(profile) if is_sampled else {}) or traced_by_thread(profile)
 
 
 def _print_by_thread(profile: Profile, view: str, options: ReportOptions) -> None:
@@ -130,7 +127,5 @@ def _print_by_thread(profile: Profile, view: str, options: ReportOptions) -> Non
     if not threads:
         _print_view(build_report(profile.totals), view, options)
         if view == "operators":
-            why = (
-                "All threads together: only traced operators (--trace) can be split. See also --view threads."
-            )
-            console.print(why, style="dim", soft_wrap=True)
+            why = "only traced operators (--trace) can be split. See also --view threads."
+            console.print(f"All threads together: {why}", style="dim", soft_wrap=True)

@@ -120,10 +120,10 @@ def _rows(request: Export, profile: "Profile", file: BinaryIO) -> None:
     from opprofd.analysis.exports.views import write_view
     from opprofd.analysis.tables import table
 
-    tables = table(profile.report, request.view, request.sort, request.unit)
+    tables = table(profile.report, request.view, request.sort, request.unit, request.top)
     if not any(one.rows for one in tables):
         raise OpprofdError(f"the {request.view} view of {profile.name} is empty", tables[0].note)
-    write_view(tables, file, request.columns, request.top)
+    write_view(tables, file, request.columns)
 
 
 class Format(NamedTuple):

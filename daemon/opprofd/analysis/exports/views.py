@@ -12,9 +12,7 @@ from opprofd.analysis.text import printable
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 
 
-def write_view(
-    tables: Sequence[Table], file: BinaryIO, columns: Sequence[str] | None, top: int | None
-) -> None:
+def write_view(tables: Sequence[Table], file: BinaryIO, columns: Sequence[str] | None) -> None:
     """Several tables become one, with the columns of all and a first one that says which a row is from."""
     tables = [table for table in tables if table.rows]
     keys = list(dict.fromkeys(column.key for table in tables for column in table.columns))
@@ -25,10 +23,12 @@ def write_view(
     writer = csv.DictWriter(text, columns or keys, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     for table in tables:
-        own_keys = ["table", *(column.key for column in table.columns)]
-        writer.writerows(
-            dict(zip(own_keys, map(cell, (table.title, *row)), strict=True)) for row in table.rows[:top]
-        )
+        for row in table.rows:
+            cells = {
+                column.key: cell(value if isinstance(value, int | float | None) else column.format(value))
+                for column, value in zip(table.columns, row, strict=True)
+            }
+            writer.writerow({"table": cell(table.title), **cells})
     file.write(text.getvalue().encode())
 
 

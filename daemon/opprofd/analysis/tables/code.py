@@ -1,75 +1,46 @@
 """The views of Python code: stacks, the user's own lines, phases and named ranges."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
 
+from opprofd.analysis.classify.user_code import user_frames
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.fields import ratio
 from opprofd.analysis.report.stacks import StackRow
-from opprofd.analysis.report.traced import CallRow
+from opprofd.analysis.stacks import Stack
+from opprofd.analysis.tables.calls import AVG, CALLS, GPU, MAX, MIN, SHARE, TOTAL, call_groups
+from opprofd.analysis.tables.empty import filled, why_not_sampled, why_not_traced
+from opprofd.analysis.tables.job import main_processes
 from opprofd.analysis.tables.layout import Field, Layout
 from opprofd.analysis.tables.model import Table
-from opprofd.analysis.tables.wording import place, why_not_sampled, why_not_traced
+from opprofd.analysis.wording import place
 
-RANGE_FIELDS = (
-    Field("name", "text", "name", "name"),
-    Field("calls", "count", "calls", "calls"),
-    Field("total", "time", "total_ms", "total"),
-    Field("avg", "time", "avg_ms", "avg"),
-    Field("min", "time", "min_ms", "min"),
-    Field("max", "time", "max_ms", "max"),
-    Field("GPU", "time", "gpu_ms", "gpu"),
-)
-_WALL = (Field("wall", "time", "wall_ms", "total"), Field("share", "share", "share"))
-_NEEDS_STACKS = "`opprofd attach PID` records them; PyTorch's own profiler needs with_stack=True."
+RANGE_FIELDS = (Field("name", "text", "name", "name"), CALLS, TOTAL, AVG, MIN, MAX, GPU)
+_WALL = Field("wall", "time", "wall_ms", "total", additive=True)
+_DEEPEST = 8
 
 
-class _Charged(NamedTuple):
-    """The self time of the traced operators that have something in common."""
-
-    key: Any
-    calls: int
-    self_ms: float
-    share: float
-    gpu_ms: float | None
-
-
-_CHARGED = (
-    Field("operator calls", "count", "calls", "calls"),
-    Field("operator time", "time", "self_ms", "total"),
-    Field("share", "share", "share"),
-    Field("GPU", "time", "gpu_ms", "gpu"),
-)
-
-
-def _charged(report: Report, key_of: Callable[[CallRow], Hashable]) -> list[_Charged]:
-    groups: dict[Hashable, list[CallRow]] = defaultdict(list)
-    for call in report.calls:
-        if key := key_of(call):
-            groups[key].append(call)
+def _operator_time(report: Report) -> tuple[Field, ...]:
+    """Of the traced calls that have something in common."""
     all_ms = sum(call.self_ms for call in report.calls)
-    rows = []
-    for key, calls in groups.items():
-        self_ms = sum(call.self_ms for call in calls)
-        gpu = [call.gpu_ms for call in calls if call.gpu_ms is not None]
-        count = sum(call.calls for call in calls)
-        rows.append(_Charged(key, count, self_ms, ratio(self_ms, all_ms), sum(gpu) if gpu else None))
-    return sorted(rows, key=lambda row: -row.self_ms)
+    share = Field("share", "share", lambda row: ratio(row.self_ms, all_ms))
+    return (
+        CALLS._replace(name="operator calls"),
+        Field("operator time", "time", "self_ms", "total"),
+        share,
+        GPU,
+    )
 
 
-def _filled(report: Report, what: str, tables: list[Table]) -> list[Table]:
-    """Those with rows, or else the first with the reason."""
-    if not any(table.rows for table in tables):
-        traced = why_not_traced(report, what, _NEEDS_STACKS)
-        tables[0].note = why_not_sampled(report, "python", what) if report.sources else traced
-    return [table for table in tables if table.rows] or tables[:1]
+def _why_empty(report: Report, what: str) -> str:
+    how = "`opprofd attach PID` records them; PyTorch's own profiler needs with_stack=True."
+    return why_not_sampled(report, "python", what) if report.sources else why_not_traced(report, what, how)
+
+
+def _places(frames: Stack) -> tuple[str, ...]:
+    return tuple(filter(None, map(place, frames)))
 
 
 def stacks(report: Report, layout: Layout) -> list[Table]:
-    def stack_text(frames: Any) -> str:
-        return " > ".join(filter(None, map(place, frames)))
-
     thread_ms: dict[tuple[str, int, str], float] = defaultdict(float)
     for row in report.stacks:
         thread_ms[row.host, row.pid, row.thread] += row.wall_ms
@@ -78,28 +49,49 @@ def stacks(report: Report, layout: Layout) -> list[Table]:
         return ratio(row.wall_ms, thread_ms[row.host, row.pid, row.thread])
 
     fields = (
-        _WALL[0],
+        _WALL,
         Field("of thread", "share", share),
         Field("CPU", "time", "cpu_ms", "self"),
         Field("pid", "id", "pid"),
         Field("rank", "id", "rank"),
         Field("thread", "text", "thread", "name"),
-        Field("your line", "text", lambda row: place(row.user_frame)),
-        Field("stack", "stack", lambda row: stack_text(row.frames)),
+        Field("your line", "frame", "user_frame"),
+        Field("stack", "stack", lambda row: _places(row.frames)),
     )
     # Idle helper threads each stay in one stack, and would fill the top of a single table.
     training = [row for row in report.stacks if row.training]
     others = [row for row in report.stacks if not row.training]
     sampled = [("Python stacks of the training threads", training), ("Other threads", others)]
-    if not (layout.narrow and training):
+    if not (layout.medium == "terminal" and training):
         sampled = [("Python stacks", report.stacks)]
-    tables = [layout.table(f"{title}, sampled", rows, fields) for title, rows in sampled]
+    tables = [layout.table(f"{title}, sampled", rows, fields, usual_rows=5) for title, rows in sampled]
     if not report.stacks:
-        traced_fields = (*_CHARGED, Field("stack", "stack", lambda row: stack_text(row.key)))
-        tables.append(
-            layout.table("Python stacks, traced", _charged(report, lambda c: c.frames), traced_fields)
-        )
-    return _filled(report, "Python stacks", tables)
+        traced = call_groups(lambda call: call.frames, report.calls)
+        traced_fields = (*_operator_time(report), Field("stack", "stack", lambda row: _places(row.key)))
+        tables.append(layout.table("Python stacks, traced", traced, traced_fields, usual_rows=5))
+    return filled(tables, _why_empty(report, "Python stacks"))
+
+
+def stack_summary(report: Report, layout: Layout) -> Table:
+    """The training threads' largest stacks, with all library frames but the innermost left out."""
+    trainers = {(process.host, process.pid) for process in main_processes(report)}
+    rows = [row for row in report.stacks if row.training and (row.host, row.pid) in trainers] or report.stacks
+    wall: dict[tuple[Stack, Stack], float] = defaultdict(float)
+    for row in rows:
+        own = user_frames(row.frames)
+        wall[own, () if own[-1:] == row.frames[-1:] else row.frames[-1:]] += row.wall_ms
+    all_ms = sum(wall.values())
+
+    def frames(key: tuple[Stack, Stack]) -> tuple[str, ...]:
+        return *_places(key[0][-_DEEPEST:]), *(f"[{text}]" for text in _places(key[1]))
+
+    fields = (
+        Field("share", "share", lambda key: ratio(wall[key], all_ms)),
+        Field("wall", "time", wall.get),
+        Field("stack", "stack", frames),
+    )
+    largest = sorted(wall, key=lambda key: -wall[key])[: layout.top]
+    return layout.table("Stacks", largest, fields, "wall time; your frames, then the library's innermost")
 
 
 def lines(report: Report, layout: Layout) -> list[Table]:
@@ -107,22 +99,33 @@ def lines(report: Report, layout: Layout) -> list[Table]:
         function = Field("function", "text", f"{frame}.function", "name")
         return function, Field("line", "id", f"{frame}.line"), Field("file", "text", f"{frame}.file")
 
-    traced = _charged(report, lambda call: call.user_frame)
+    traced = call_groups(lambda call: call.user_frame, report.calls)
     tables = [
-        layout.table("Your lines, sampled on the training threads", report.lines, (*_WALL, *where("frame"))),
-        layout.table("Your lines, by their traced operators", traced, (*_CHARGED, *where("key"))),
+        layout.table(
+            "Your lines, sampled on the training threads", report.lines, (_WALL, SHARE, *where("frame"))
+        ),
+        layout.table(
+            "Your lines, by their traced operators", traced, (*_operator_time(report), *where("key"))
+        ),
     ]
-    return _filled(report, "lines of your own code", tables)
+    return filled(tables, _why_empty(report, "lines of your own code"))
+
+
+def line_summary(report: Report, layout: Layout) -> Table:
+    fields = (Field("your code", "text", "frame.function"), Field("line", "line", "frame"), _WALL, SHARE)
+    note = "Sampled wall time of the training threads, charged to the innermost line that is yours."
+    return layout.table("Your code", report.lines, fields, note, usual_rows=5)
 
 
 def phases(report: Report, layout: Layout) -> list[Table]:
-    traced = _charged(report, lambda call: call.phase)
+    traced = call_groups(lambda call: call.phase, report.calls)
     name = Field("phase", "text", "name", "name")
+    traced_fields = (name._replace(read="key"), *_operator_time(report))
     tables = [
-        layout.table("Phases of the training threads, sampled", report.phases, (name, *_WALL)),
-        layout.table("Phases, by their traced operators", traced, (name._replace(read="key"), *_CHARGED)),
+        layout.table("Phases of the training threads, sampled", report.phases, (name, _WALL, SHARE)),
+        layout.table("Phases, by their traced operators", traced, traced_fields),
     ]
-    return _filled(report, "phases", tables)
+    return filled(tables, _why_empty(report, "phases"))
 
 
 def ranges(report: Report, layout: Layout) -> list[Table]:

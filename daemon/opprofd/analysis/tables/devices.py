@@ -4,15 +4,16 @@ from typing import Any
 
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.fields import ratio
+from opprofd.analysis.tables.calls import CALLS, GPU
 from opprofd.analysis.tables.code import RANGE_FIELDS
+from opprofd.analysis.tables.empty import filled, why_not_sampled, why_not_traced
 from opprofd.analysis.tables.job import IDENTITY, phase_share
 from opprofd.analysis.tables.layout import Field, Layout
 from opprofd.analysis.tables.model import Table
-from opprofd.analysis.tables.wording import why_not_sampled, why_not_traced
 
 KERNEL_FIELDS = (
-    Field("calls", "count", "calls", "calls"),
-    Field("GPU", "time", "gpu_ms", "gpu"),
+    CALLS,
+    GPU,
     Field("avg", "time", lambda row: ratio(row.gpu_ms, row.calls), "gpu_avg"),
     Field("min", "time", "min_ms", "gpu_min"),
     Field("max", "time", "max_ms", "gpu_max"),
@@ -33,16 +34,8 @@ def kernels(report: Report, layout: Layout) -> list[Table]:
     how = "The job must run on a GPU; for Paddle and JAX add --trace-gpu."
     note = "" if report.kernels else why_not_traced(report, "GPU kernels", how)
     layout.sort = AS_GPU_KEY.get(layout.sort or "", layout.sort)
-    return [
-        layout.table("Kernels, traced", report.kernels, (*KERNEL_FIELDS[:2], share, *KERNEL_FIELDS[2:]), note)
-    ]
-
-
-def _filled(tables: list[Table], why: str) -> list[Table]:
-    filled = [table for table in tables if table.rows]
-    if not filled:
-        tables[0].note = why
-    return filled or tables[:1]
+    fields = (*KERNEL_FIELDS[:2], share, *KERNEL_FIELDS[2:])
+    return [layout.table("Kernels, traced", report.kernels, fields, note)]
 
 
 def _gpu_time(report: Report, layout: Layout, parts: tuple[str, ...]) -> Table:
@@ -87,7 +80,7 @@ def gpu(report: Report, layout: Layout) -> list[Table]:
         layout.table("GPU performance metrics, sampled", metrics, metric_fields),
         _gpu_time(report, layout, ("busy", "idle", "compute", "communication", "overlap")),
     ]
-    return _filled(tables, why_not_sampled(report, "nvml", "GPU readings"))
+    return filled(tables, why_not_sampled(report, "nvml", "GPU readings"))
 
 
 def communication(report: Report, layout: Layout) -> list[Table]:
@@ -112,7 +105,7 @@ def communication(report: Report, layout: Layout) -> list[Table]:
             "The rank that waits least holds the others up. The wait for gradients is part of backward.",
         ),
     ]
-    return _filled(tables, why_not_traced(report, "collectives", "The job must be a distributed one."))
+    return filled(tables, why_not_traced(report, "collectives", "The job must be a distributed one."))
 
 
 def memory(report: Report, layout: Layout) -> list[Table]:
@@ -143,4 +136,4 @@ def memory(report: Report, layout: Layout) -> list[Table]:
         layout.table("Resident memory, sampled", processes, resident, "" if report.allocations else how),
         layout.table("GPU memory, sampled", report.gpus, on_device),
     ]
-    return _filled(tables, f"No memory figures were recorded. {how}")
+    return filled(tables, f"No memory figures were recorded. {how}")

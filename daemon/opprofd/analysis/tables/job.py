@@ -4,9 +4,9 @@ from opprofd.analysis.report import Report
 from opprofd.analysis.report.fields import ratio
 from opprofd.analysis.report.processes import ProcessRow
 from opprofd.analysis.report.steps import TimelinePoint
+from opprofd.analysis.tables.empty import why_not_sampled
 from opprofd.analysis.tables.layout import Field, Layout
 from opprofd.analysis.tables.model import Table
-from opprofd.analysis.tables.wording import place, why_not_sampled
 
 IDENTITY = (
     Field("rank", "id", "rank"),
@@ -14,12 +14,18 @@ IDENTITY = (
     Field("pid", "id", "pid"),
     Field("role", "text", "role"),
 )
+_STEP = Field("step", "time", "steps.mean_ms", "avg")
+_RSS = Field("RSS", "bytes", "rss_bytes")
 _PHASES = ("forward", "backward", "optimizer", "data", "communication")
-_TURNS = 6
+_CHANGES = 6
 _NO_STEPS = (
     "No steps are known. Sampling estimates them when they are regular and take about 100 ms or more;"
     " `opprofd attach PID --trace` counts them. A trace file needs the profiler's step() calls."
 )
+
+
+def main_processes(report: Report) -> list[ProcessRow]:
+    return [process for process in report.processes if process.role == "trainer"] or report.processes
 
 
 def phase_share(process: ProcessRow, name: str) -> float | None:
@@ -39,7 +45,7 @@ def overview(report: Report, layout: Layout) -> list[Table]:
         Field("kind", "text", "kind"),
         Field("rank", "id", "rank"),
         Field("share", "share", "share"),
-        Field("where", "text", lambda row: place(row.frame)),
+        Field("where", "frame", "frame"),
         Field("message", "text", "message"),
         Field("advice", "text", "advice"),
     )
@@ -55,20 +61,34 @@ def ranks(report: Report, layout: Layout) -> list[Table]:
         *IDENTITY,
         Field("covered", "time", "duration_ms", "total"),
         Field("steps", "count", "steps.count", "calls"),
-        Field("step", "time", "steps.mean_ms", "avg"),
+        _STEP,
         Field("cores", "number", "cpu", "self"),
-        Field("RSS", "bytes", "rss_bytes"),
+        _RSS,
         Field("name", "text", "name", "name"),
     )
     shares = tuple(map(share_of, _PHASES))
-    if not layout.narrow:
+    if layout.medium != "terminal":
         return [layout.table("Ranks and their processes", report.processes, (*figures, *shares))]
     trainers = [row for row in report.processes if row.phases and row.role == "trainer"]
     tables = [
-        layout.table("Ranks and their processes", report.processes, figures),
-        layout.table("Phases of each rank, sampled", trainers, (*IDENTITY[:3], *shares)),
+        layout.table("Ranks and their processes", report.processes, figures, usual_rows=None),
+        layout.table("Phases of each rank, sampled", trainers, (*IDENTITY[:3], *shares), usual_rows=None),
     ]
     return tables if trainers else tables[:1]
+
+
+def process_summary(report: Report, layout: Layout, rows: list[ProcessRow] | None = None) -> Table:
+    def largest_phases(row: ProcessRow) -> str | None:
+        phases = row.phases[:3] if row.role == "trainer" else []
+        return ", ".join(f"{phase.name} {phase.share:.0%}" for phase in phases) or None
+
+    fields = (*IDENTITY, Field("CPU", "share", "cpu"), _RSS, _STEP, Field("phases", "text", largest_phases))
+    return layout.table("Processes", report.processes if rows is None else rows, fields, usual_rows=None)
+
+
+def rank_summary(report: Report, layout: Layout) -> Table:
+    trainers = [process for process in report.processes if process.role == "trainer"]
+    return process_summary(report, layout, trainers if len(trainers) > 1 else [])
 
 
 def threads(report: Report, layout: Layout) -> list[Table]:
@@ -120,21 +140,20 @@ def steps(report: Report, layout: Layout) -> list[Table]:
             Field("step", "time", "step_ms", "avg"),
             Field("GPU load", "share", "gpu_utilization"),
         )
-        tables.append(
-            layout.table("Step time over the run", _turns(points) if layout.narrow else points, over_time)
-        )
+        shown = _largest_changes(points) if layout.medium == "terminal" else points
+        tables.append(layout.table("Step time over the run", shown, over_time))
     return tables
 
 
-def _turns(points: list[TimelinePoint]) -> list[TimelinePoint]:
+def _largest_changes(points: list[TimelinePoint]) -> list[TimelinePoint]:
     """A screenful: the first, the last, and those on both sides of the largest changes."""
 
     def change(index: int) -> float:
         before, after = points[index - 1].step_ms or 0, points[index].step_ms or 0
         return ratio(abs(after - before), max(after, before))
 
-    largest = sorted(range(1, len(points)), key=change, reverse=True)[:_TURNS]
-    evenly = range(0, len(points), len(points) // _TURNS + 1)
+    largest = sorted(range(1, len(points)), key=change, reverse=True)[:_CHANGES]
+    evenly = range(0, len(points), len(points) // _CHANGES + 1)
     return [points[i] for i in sorted({*evenly, len(points) - 1, *largest, *(i - 1 for i in largest)})]
 
 

@@ -1,76 +1,79 @@
 """The views of operators: by name, by input shapes, by call site, and a line for each."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.fields import ratio
+from opprofd.analysis.report.operators import OperatorRow
 from opprofd.analysis.report.traced import CallRow
+from opprofd.analysis.stacks import Frame
+from opprofd.analysis.tables.calls import (
+    AVG,
+    CALLS,
+    GPU,
+    MAX,
+    MIN,
+    SELF,
+    SHARE,
+    TOTAL,
+    CallGroup,
+    call_groups,
+    calls_by,
+)
+from opprofd.analysis.tables.empty import why_not_sampled, why_not_traced
 from opprofd.analysis.tables.layout import Field, Layout, in_order
-from opprofd.analysis.tables.model import Column, Table
-from opprofd.analysis.tables.wording import dtypes_text, place, shapes_text, why_not_sampled, why_not_traced
+from opprofd.analysis.tables.model import Table
+from opprofd.analysis.wording import dtypes_text, file_and_line, place, shapes_text
 
+_MOST_SITES = 200
 _NAME = Field("operator", "text", "name", "name")
 _SAMPLED = (
-    Field("self", "time", "sampled.self_ms", "self"),
-    Field("share", "share", "sampled.share"),
-    Field("total", "time", "sampled.total_ms", "total"),
+    *(field.within("sampled") for field in (SELF, SHARE, TOTAL)),
     Field("samples", "count", "sampled.samples"),
 )
-_CALLS = Field("calls", "count", "traced.calls", "calls")
-_TRACED = (
-    Field("self", "time", "traced.self_ms", "self"),
-    Field("share", "share", "traced.share"),
-    Field("total", "time", "traced.total_ms", "total"),
-    Field("avg", "time", "traced.avg_ms", "avg"),
-    Field("min", "time", "traced.min_ms", "min"),
-    Field("max", "time", "traced.max_ms", "max"),
-)
+_CALLS = CALLS.within("traced")
+_TRACED = tuple(field.within("traced") for field in (SELF, SHARE, TOTAL, AVG, MIN, MAX))
 _GPU = (
-    Field("GPU", "time", "traced.gpu_ms", "gpu"),
-    Field("GPU avg", "time", "traced.gpu_avg_ms", "gpu_avg"),
-    Field("GPU min", "time", "traced.gpu_min_ms", "gpu_min"),
-    Field("GPU max", "time", "traced.gpu_max_ms", "gpu_max"),
+    GPU.within("traced"),
+    *(Field(f"GPU {name}", "time", f"traced.gpu_{name}_ms", f"gpu_{name}") for name in ("avg", "min", "max")),
 )
 OPERATOR_FIELDS = (
     _NAME,
-    *(field._replace(name=f"sampled {field.name}") for field in _SAMPLED[:3]),
+    *(field._replace(group="sampled") for field in _SAMPLED[:3]),
     _SAMPLED[3],
     _CALLS,
-    *(field._replace(name=f"traced {field.name}") for field in _TRACED),
+    *(field._replace(group="traced") for field in _TRACED),
     *_GPU,
 )
 
-_CALL_TIMES = (
-    Field("calls", "count", "calls", "calls"),
-    Field("self", "time", "self_ms", "self"),
-    Field("total", "time", "total_ms", "total"),
-    Field("avg", "time", lambda row: ratio(row.total_ms, row.calls), "avg"),
-    Field("min", "time", "min_ms", "min"),
-    Field("max", "time", "max_ms", "max"),
-    Field("GPU", "time", "gpu_ms", "gpu"),
-)
+
+def _caller(call: CallRow) -> Frame | None:
+    return call.user_frame or next(reversed(call.frames), None)
+
+
+_CALL_TIMES = (CALLS, SELF, TOTAL, AVG, MIN, MAX, GPU)
 CALL_FIELDS = (
     Field("operator", "text", "operator", "name"),
     *_CALL_TIMES,
-    Field("called from", "text", lambda row: place(row.user_frame or next(reversed(row.frames), None))),
+    Field("called from", "frame", _caller),
     Field("phase", "text", "phase"),
     Field("module", "text", "module"),
     Field("shapes", "text", lambda row: shapes_text(row.shapes)),
 )
 
 
+def _calls_per_step(name: str, steps: int) -> Field:
+    return Field(name, "number", lambda row: row.traced.calls / steps if row.traced and steps else None)
+
+
 def operators(report: Report, layout: Layout) -> list[Table]:
     rows = report.operators
     if not rows:
-        why = (
-            why_not_traced(report, "operators")
-            if report.tracing
-            else why_not_sampled(report, "native", "operators")
-        )
+        unsampled = why_not_sampled(report, "native", "operators")
+        why = why_not_traced(report, "operators") if report.tracing else unsampled
         return [layout.table("Operators", rows, OPERATOR_FIELDS, why)]
-    if not layout.narrow:
+    if layout.medium != "terminal":
         note = "Sampled time is CPU time over the whole run. Traced figures are of the traced windows alone."
         return [layout.table("Operators", rows, OPERATOR_FIELDS, note)]
     traced = in_order([row for row in rows if row.traced], _TRACED, "self") or []
@@ -78,14 +81,10 @@ def operators(report: Report, layout: Layout) -> list[Table]:
     gpu_ms = sum(row.traced.gpu_ms or 0 for row in on_gpu if row.traced)
     gpu_share = Field("share", "share", lambda row: ratio(row.traced.gpu_ms, gpu_ms))
     steps = report.tracing.steps if report.tracing else 0
-    per_step = Field("/step", "number", lambda row: row.traced.calls / steps if steps else None)
+    traced_title = f"Operators, traced{f' in {steps} step(s)' if steps else ''}"
     tables = [
         layout.table("Operators, sampled CPU time", [row for row in rows if row.sampled], (_NAME, *_SAMPLED)),
-        layout.table(
-            f"Operators, traced{f' in {steps} step(s)' if steps else ''}",
-            traced,
-            (_NAME, _CALLS, per_step, *_TRACED),
-        ),
+        layout.table(traced_title, traced, (_NAME, _CALLS, _calls_per_step("/step", steps), *_TRACED)),
         layout.table("Operators, traced GPU time", on_gpu, (_NAME, _CALLS, _GPU[0], gpu_share, *_GPU[1:])),
     ]
     if layout.sort and layout.sort.startswith("gpu") and on_gpu:
@@ -95,53 +94,103 @@ def operators(report: Report, layout: Layout) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
-class _ShapeRow(NamedTuple):
-    operator: str
-    shapes: str | None
-    dtypes: str | None
-    calls: int
-    self_ms: float
-    total_ms: float
-    min_ms: float
-    max_ms: float
-    gpu_ms: float | None
-    called_from: str | None
+def summary(report: Report, layout: Layout) -> Table:
+    """The sampled times if there are any, and beside them what only tracing gives."""
+    method = "sampled" if any(row.sampled for row in report.operators) else "traced"
+    group = "sampled host" if method == "sampled" and report.gpus else method
+    fields = [_NAME, SELF.within(method, group), SHARE.within(method)]
+    if not report.tracing or method == "traced":
+        fields.append(TOTAL.within(method))
+    if report.tracing:
+        count = _calls_per_step("calls/step", report.tracing.steps) if report.tracing.steps else _CALLS
+        calls = calls_by(lambda call: call.operator, report.calls)
+
+        def shapes(row: OperatorRow) -> str | None:
+            return _first_of(shapes_text(list(filter(None, call.shapes))) for call in calls[row.name])
+
+        def sites(row: OperatorRow) -> str | None:
+            return _first_of(file_and_line(call.user_frame) for call in calls[row.name] if call.user_frame)
+
+        fields += [count._replace(group="traced" if method == "sampled" else ""), _GPU[0]]
+        fields += [Field("shapes", "text", shapes), Field("called from", "text", sites)]
+    return layout.table("Operators", report.operators, fields, usual_rows=11)
+
+
+def _first_of(texts: Iterable[str | None]) -> str | None:
+    distinct = list(dict.fromkeys(filter(None, texts)))
+    return f"{distinct[0]} +{len(distinct) - 1}" if distinct[1:] else "".join(distinct) or None
+
+
+def with_details(report: Report, layout: Layout) -> Table:
+    """Each row opens into its calls, by inputs and place, and its kernels."""
+    fields = (
+        _NAME,
+        *(field.within("sampled", "sampled") for field in (SHARE, SELF, TOTAL)),
+        *(field.within("traced", "traced") for field in (SHARE, CALLS, SELF, TOTAL, AVG, MAX, GPU)),
+    )
+    note = "Sampled CPU time, over all threads."
+    if report.calls or report.kernels:
+        note = "Open a row for its shapes and call sites. Traced times cover the traced steps only."
+    table = layout.table("Operators", report.operators, fields, note)
+    calls = calls_by(lambda call: call.operator, report.calls)
+    kernels: dict[str, dict[str, tuple[int, float]]] = defaultdict(dict)
+    for kernel in report.kernels:
+        for launcher in kernel.launchers:
+            count, gpu_ms = kernels[launcher.operator].get(kernel.name, (0, 0.0))
+            kernels[launcher.operator][kernel.name] = count + launcher.calls, gpu_ms + launcher.gpu_ms
+    table.details = [_details(calls[row.name], kernels[row.name]) for row in report.operators[: layout.top]]
+    return table
+
+
+def _details(calls: list[CallRow], kernels: dict[str, tuple[int, float]]) -> list[Table]:
+    def site(call: CallRow) -> tuple[object, ...]:
+        return shapes_text(call.shapes), dtypes_text(call.dtypes), _caller(call), call.module, call.phase
+
+    site_fields = (
+        Field("input shapes", "text", lambda row: row.key[0]),
+        Field("types", "text", lambda row: row.key[1]),
+        Field("called from", "frame", lambda row: row.key[2]),
+        Field("module", "text", lambda row: row.key[3]),
+        Field("phase", "text", lambda row: row.key[4]),
+    )
+    kernel_fields = (
+        Field("kernel", "text", lambda name: name),
+        CALLS._replace(read=lambda name: kernels[name][0]),
+        GPU._replace(read=lambda name: kernels[name][1]),
+    )
+    sites = call_groups(site, calls)
+    tables = (
+        Layout("page", "total", top=_MOST_SITES).table(
+            "Sites", sites, (*site_fields, CALLS, TOTAL, AVG, GPU)
+        ),
+        Layout("page", "gpu").table("Kernels", list(kernels), kernel_fields),
+    )
+    return [table for table in tables if table.rows]
 
 
 def shapes(report: Report, layout: Layout) -> list[Table]:
-    groups: dict[tuple[str, str | None, str | None], list[CallRow]] = defaultdict(list)
-    for call in report.calls if any(call.shapes for call in report.calls) else ():
-        groups[call.operator, shapes_text(call.shapes), dtypes_text(call.dtypes)].append(call)
-    rows = sorted((_shape_row(key, calls) for key, calls in groups.items()), key=lambda row: -row.self_ms)
+    calls = report.calls if any(call.shapes for call in report.calls) else []
+    rows = call_groups(
+        lambda call: (call.operator, shapes_text(call.shapes), dtypes_text(call.dtypes)), calls
+    )
     fields = (
-        Field("operator", "text", "operator", "name"),
-        Field("shapes", "text", "shapes"),
+        Field("operator", "text", lambda row: row.key[0], "name"),
+        Field("shapes", "text", lambda row: row.key[1]),
         *_CALL_TIMES,
-        Field("dtypes", "text", "dtypes"),
-        Field("called from", "text", "called_from"),
+        Field("dtypes", "text", lambda row: row.key[2]),
+        Field("called from", "text", _main_site),
     )
     how = "`opprofd attach PID --trace` records them; PyTorch's own profiler needs record_shapes=True."
     note = "" if rows else why_not_traced(report, "input shapes", how)
     return [layout.table("Operators by input shapes, traced", rows, fields, note)]
 
 
-def _shape_row(key: tuple[str, str | None, str | None], calls: Sequence[CallRow]) -> _ShapeRow:
-    gpu = [call.gpu_ms for call in calls if call.gpu_ms is not None]
+def _main_site(group: CallGroup) -> str | None:
     sites: Counter[str] = Counter()
-    for call in calls:
-        if site := place(call.user_frame):
-            sites[site] += round(call.total_ms * 1e6)
-    more = f" (+{len(sites) - 1})" if len(sites) > 1 else ""
-    return _ShapeRow(
-        *key,
-        calls=sum(call.calls for call in calls),
-        self_ms=sum(call.self_ms for call in calls),
-        total_ms=sum(call.total_ms for call in calls),
-        min_ms=min(call.min_ms for call in calls),
-        max_ms=max(call.max_ms for call in calls),
-        gpu_ms=sum(gpu) if gpu else None,
-        called_from=sites.most_common(1)[0][0] + more if sites else None,
-    )
+    for call in group.members:
+        if call.user_frame:
+            sites[place(call.user_frame)] += round(call.total_ms * 1e6)
+    return sites.most_common(1)[0][0] + f" (+{len(sites) - 1})" * (len(sites) > 1) if sites else None
 
 
 def calls(report: Report, layout: Layout) -> list[Table]:
@@ -164,7 +213,7 @@ def oneline(report: Report, layout: Layout) -> list[Table]:
         for name, time in times
     ]
     note = "" if lines else why_not_traced(report, "operator calls")
-    return [Table("", [Column("line")], [(line,) for line in lines], note)]
+    return [layout.table("", lines, [Field("line", "text", str)], note, usual_rows=None)]
 
 
 def _six_digits(value: float) -> str:

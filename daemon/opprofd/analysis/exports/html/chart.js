@@ -22,7 +22,7 @@ function lineChart({ title, note, kind, points }, endMs) {
     const line = points.map(([ms, value]) => `${x(ms).toFixed(1)},${y(value).toFixed(1)}`).join(" ");
     const levels = [0, highest / 2, highest].flatMap((level) => [
       svg("line", { x1: x(0), x2: x(endMs), y1: y(level), y2: y(level) }),
-      svg("text", { x: x(0) - 6, y: y(level) + 4, "text-anchor": "end" }, level ? tick(format(kind, level)) : "0"),
+      svg("text", { x: x(0) - 6, y: y(level) + 4, "text-anchor": "end" }, level ? tick(FORMAT[kind](level)) : "0"),
     ]);
     const times = ["start", "middle", "end"].map((anchor, i) =>
       svg("text", { x: x((endMs * i) / 2), y: floor + 15, "text-anchor": anchor }, tick(FORMAT.time((endMs * i) / 2))));
@@ -41,7 +41,7 @@ function lineChart({ title, note, kind, points }, endMs) {
     const distance = ([ms]) => Math.abs(x(ms) - (event.clientX - plot.getBoundingClientRect().left));
     const [ms, value] = points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
     fill(marker, { cx: x(ms), cy: y(value), visibility: "visible" }, []);
-    tooltip.show(event, el("b", {}, format(kind, value)), ` at ${FORMAT.time(ms)}`);
+    tooltip.show(event, el("b", {}, FORMAT[kind](value)), ` at ${FORMAT.time(ms)}`);
   });
   plot.addEventListener("mouseleave", () => (marker.setAttribute("visibility", "hidden"), tooltip.hide()));
   const figure = el("figure", {}, el("figcaption", {}, title, " ", el("span", { class: "faint" }, note)), plot);

@@ -23,12 +23,11 @@ function inUnits(value, units) {
 }
 
 // Each unit: its size, its name, and the value from which it is used.
-const TIME_UNITS = [[0.001, "µs", 0], [1, "ms", 1], [1e3, "s", 1e3], [6e4, "min", 6e5], [3.6e6, "h", 3.6e7]];
+const TIME_UNITS = [[0.001, "us", 0], [1, "ms", 1], [1e3, "s", 1e3], [6e4, "min", 6e5], [3.6e6, "h", 3.6e7]];
 const BYTE_UNITS = ["KiB", "MiB", "GiB", "TiB"].map((name, i) => [1024 ** (i + 1), name, 1024 ** (i + 1)]);
 
+// For the charts and the flame graph, whose figures follow the pointer. A table's cells come as text.
 const FORMAT = {
-  text: String,
-  id: String,
   count: (value) => Math.round(value).toLocaleString("en"),
   number: (value) => value.toLocaleString("en", { maximumFractionDigits: 2 }),
   time: (ms) => (ms ? inUnits(ms, TIME_UNITS) : "0"),
@@ -36,17 +35,12 @@ const FORMAT = {
   bytes: (bytes) => (Math.abs(bytes) < 1024 ? `${Math.round(bytes)} B` : inUnits(bytes, BYTE_UNITS)),
 };
 
-const format = (kind, value) => (value == null ? "–" : typeof value === "string" ? value : FORMAT[kind](value));
 const baseName = (file) => file.slice(file.lastIndexOf("/") + 1);
 
-const place = (frame) =>
-  el("span", { class: "place", title: `${frame.file}:${frame.line}` },
-    frame.function, " ", el("span", { class: "faint" }, `${baseName(frame.file)}:${frame.line}`));
-
-const shareBar = (share) =>
+const shareBar = (share, text) =>
   el("span", { class: "share" },
     el("span", { class: "track" }, el("i", { style: { width: `${100 * share}%` } })),
-    el("span", {}, FORMAT.share(share)));
+    el("span", {}, text));
 
 // Sentences of ours quote commands in backticks.
 const withCode = (text) => text.split("`").map((part, i) => (i % 2 ? el("code", {}, part) : part));

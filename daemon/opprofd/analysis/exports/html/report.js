@@ -6,13 +6,12 @@ const OUTCOMES = { finding: "Bottleneck", hung: "Hung", no_bottleneck: "No bottl
 
 const section = (id, title, note, ...content) =>
   el("section", { id }, el("h2", {}, title, note && el("span", { class: "faint" }, note)), content);
-const column = (title, kind, value, more = {}) => ({ title, kind, value, ...more });
-const cutNote = (count) => count > 0 && el("p", { class: "faint" }, `${FORMAT.count(count)} smaller rows are left out.`);
 
-function placeLink(frame, measures) {
-  if (!flame) return place(frame);
-  const onclick = () => flame.reveal(`${baseName(frame.file)}:${frame.line}`, measures);
-  return el("button", { class: "link", onclick }, place(frame));
+// A table's details are of traced calls, and every other line is of sampled time.
+function placeLink({ file, line }, text, isTraced) {
+  const place = el("span", { class: "place", title: `${file}:${line}` }, text);
+  const onclick = () => flame.reveal(`${baseName(file)}:${line}`, [isTraced ? "operator" : "wall"]);
+  return flame ? el("button", { class: "link", onclick }, place) : place;
 }
 
 function themeSwitch() {
@@ -42,7 +41,7 @@ function finding({ kind, rank, share, message, frame, evidence, advice }, index)
     !index && !data.verdict.headline.includes(message) && el("h3", {}, message),
     el("p", { class: "tags" },
       facts.filter(Boolean).map((fact) => el("span", { class: "tag" }, fact)),
-      frame && placeLink(frame, ["wall"])),
+      frame && placeLink(frame, `${frame.function} ${baseName(frame.file)}:${frame.line}`)),
     evidence.length > 0 && el("ul", {}, evidence.map((line) => el("li", {}, withCode(line)))),
     advice && el("p", {}, el("b", {}, "Try: "), withCode(advice)));
   return index ? el("details", {}, el("summary", {}, message), body) : body;
@@ -73,76 +72,24 @@ function overview() {
     data.charts.length > 0 && el("div", { class: "charts" }, data.charts.map((chart) => lineChart(chart, endMs))));
 }
 
-function callSites({ calls, cut, kernels }) {
-  const callColumns = [
-    column("Input shapes", "text", (call) => call.shapes || null),
-    column("Types", "text", (call) => call.dtypes),
-    column("Called from", "text", ({ frame }) => frame && `${frame.file}:${frame.line}`, {
-      draw: ({ frame }) => placeLink(frame, ["operator"]),
-    }),
-    column("Module", "text", (call) => call.module),
-    column("Phase", "text", (call) => call.phase),
-    column("Calls", "count", (call) => call.calls),
-    column("Total", "time", (call) => call.total_ms),
-    column("Avg", "time", (call) => (call.calls ? call.total_ms / call.calls : null)),
-    column("GPU", "time", (call) => call.gpu_ms),
-  ];
-  const kernelColumns = [["Kernel", "text"], ["Calls", "count"], ["GPU", "time"]].map(([title, kind], i) =>
-    column(title, kind, (row) => row[i]));
-  return [
-    calls.length > 0 && sortableTable(callColumns, calls, { firstRows: 8, noun: "call sites" }),
-    cutNote(cut),
-    kernels.length > 0 && sortableTable(kernelColumns, kernels.sort((a, b) => b[2] - a[2]), { firstRows: 5, noun: "kernels" }),
-  ];
-}
-
-function operators() {
-  if (!data.operators.length) return null;
-  const rows = data.operators.map((row, i) => ({ ...row, sites: data.sites[i] }));
-  const figure = (group, title, kind, key) =>
-    column(title, kind, (row) => row[group]?.[key], { group, draw: kind === "share" && ((row) => shareBar(row[group].share)) });
-  const columns = [
-    column("Operator", "text", (row) => row.name),
-    figure("sampled", "Share", "share", "share"),
-    figure("sampled", "Self", "time", "self_ms"),
-    figure("sampled", "Total", "time", "total_ms"),
-    figure("traced", "Share", "share", "share"),
-    figure("traced", "Calls", "count", "calls"),
-    ...["Self", "Total", "Avg", "Max", "GPU"].map((title) => figure("traced", title, "time", `${title.toLowerCase()}_ms`)),
-  ];
-  const details = ({ sites }) => sites.calls.length + sites.kernels.length > 0 && (() => callSites(sites));
-  const table = sortableTable(columns, rows, { details, noun: "operators" });
-  const oninput = ({ target }) => table.filter(({ name }) => name.toLowerCase().includes(target.value.trim().toLowerCase()));
-  const note = rows.some(details)
-    ? "Open a row for its shapes and call sites. Traced times cover the traced steps only."
-    : "Sampled CPU time, over all threads.";
-  return section("operators", "Operators", note,
-    el("input", { id: "filter", type: "search", placeholder: "Filter operators", oninput }), table);
-}
-
-function lines() {
-  const columns = [
-    column("Line", "text", ({ frame }) => `${frame.file}:${frame.line}`, { draw: ({ frame }) => placeLink(frame, ["wall"]) }),
-    column("Share", "share", (row) => row.share, { draw: (row) => shareBar(row.share) }),
-    column("Wall", "time", (row) => row.wall_ms),
-  ];
-  return data.lines.length > 0 && section("lines", "Your code",
-    "Sampled wall time of the training threads, charged to the innermost line that is yours.",
-    sortableTable(columns, data.lines, { firstRows: 8, noun: "lines" }));
+function tableSection([id, table]) {
+  const node = drawTable(table, placeLink);
+  const oninput = ({ target }) => node.filter(target.value.trim().toLowerCase());
+  return section(id, table.title, table.note,
+    id === "operators" && el("input", { id: "filter", type: "search", placeholder: "Filter operators", oninput }), node);
 }
 
 function moreTables() {
-  const one = ({ title, note, columns, rows, cut }) =>
+  const one = (table) =>
     el("details", {},
-      el("summary", {}, title, el("span", { class: "faint" }, FORMAT.count(rows.length + cut))),
-      note && el("p", { class: "faint" }, withCode(note)),
-      sortableTable(columns.map(({ name, kind }, i) => column(name, kind, (row) => row[i])), rows),
-      cutNote(cut));
+      el("summary", {}, table.title, el("span", { class: "faint" }, FORMAT.count(table.all_rows))),
+      table.note && el("p", { class: "faint" }, withCode(table.note)),
+      drawTable(table, placeLink));
   return data.tables.length > 0 && section("tables", "More tables", "", data.tables.map(one));
 }
 
 function gaps() {
-  const one = ([name, cause, remedy]) =>
+  const one = ([, name, cause, remedy]) =>
     [el("dt", {}, name), el("dd", {}, withCode(cause), remedy && el("span", { class: "faint" }, " → ", withCode(remedy)))];
   return section("gaps", "Not measured", "",
     data.gaps.length ? el("dl", {}, data.gaps.map(one)) : el("p", {}, "Every source worked throughout."));
@@ -153,7 +100,7 @@ document.body.append(
   el("main", {},
     header(), verdict(), overview(),
     flame && section("flame", "Flame graph", "Wall and CPU are sampled; operators and GPU are traced. They are never added.", flame),
-    operators(), lines(), moreTables(), gaps(),
+    Object.entries(data.sections).map(tableSection), moreTables(), gaps(),
     el("footer", { class: "faint" }, "Made by opprofd. This file holds all its data and loads nothing.")),
   tooltip.node,
 );
