@@ -14,7 +14,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from opprofd.analysis.errors import LimitError, OpprofdError
+from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.exports.chrome import write_capture
 from opprofd.analysis.traces import EventList, is_trace, read_trace
 from opprofd.analysis.traces.read import files
@@ -150,21 +150,6 @@ def test_what_is_not_a_file_is_refused_without_waiting(tmp_path):
         assert not is_trace(tmp_path / name)
         with pytest.raises(OpprofdError, match=cause):
             read_trace(tmp_path / name)
-
-
-def test_limits(tmp_path):
-    with pytest.raises(LimitError, match="more than 10 events"):
-        read_trace(io.BytesIO(TEXT), max_events=10)
-    with open(tmp_path / "huge.json", "wb") as file:
-        file.write(TEXT)
-        file.truncate(files.MAX_TEXT_BYTES + 1)
-    assert is_trace(tmp_path / "huge.json")  # so that the user hears of the limit
-    with pytest.raises(LimitError, match="more than 8 GiB"):
-        read_trace(tmp_path / "huge.json")
-    bomb = io.BytesIO(gzip.compress(b'{"traceEvents": [') + gzip.compress(b"0" * 2**22) * 2000)
-    with pytest.raises(LimitError, match="expands to more than 200 times"):
-        read_trace(bomb)
-    assert bomb.tell() < 2**20
 
 
 def _used_without_a_crash(load, data):

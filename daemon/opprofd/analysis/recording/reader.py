@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from opprofd.analysis.errors import LimitError
 from opprofd.analysis.recording import blocks
 from opprofd.analysis.recording.opening import open_read_only, reading
-from opprofd.analysis.recording.schema import MAX_EVENTS_BYTES, Block
+from opprofd.analysis.recording.schema import EVENTS_TOO_LARGE, MAX_EVENTS_BYTES, Block
 from opprofd.analysis.recording.stack_store import StackReader
 from opprofd.analysis.recording.validation import check_numbers, check_stack_indices
 from opprofd.analysis.units import SECOND
@@ -112,7 +112,7 @@ class Recording:
             if row is None:
                 return None
             if row[1] > MAX_EVENTS_BYTES:
-                raise LimitError(f"a traced window is over the limit of {MAX_EVENTS_BYTES >> 20} MiB")
+                raise LimitError(*EVENTS_TOO_LARGE)
         [(data,)] = self._rows((bytes,), "SELECT data FROM events WHERE rowid = ?", row[0])
         return bytes(data)
 

@@ -180,7 +180,7 @@ class _File:
 
     def add_events(self, capture_id: str, data: bytes) -> None:
         if len(data) > schema.MAX_EVENTS_BYTES:
-            raise LimitError(f"a traced window is over the limit of {schema.MAX_EVENTS_BYTES >> 20} MiB")
+            raise LimitError(*schema.EVENTS_TOO_LARGE)
         self._database.execute("INSERT OR IGNORE INTO events VALUES (?, ?)", (capture_id, data))
 
     def add_windows(self, windows: list[Window]) -> None:

@@ -84,9 +84,7 @@ def decode(data: bytes) -> Parts:
             "upgrade opprofd",
         )
     if size > MAX_DECODED_BYTES:
-        raise LimitError(
-            f"the stored events take more than {MAX_DECODED_BYTES // 2**30} GiB", "trace fewer steps a window"
-        )
+        raise _too_large()
     try:
         inflater = zlib.decompressobj()
         packed = inflater.decompress(data[_PREFIX.size :], size + 1)
@@ -104,7 +102,7 @@ def _from_document(document: _Document) -> Parts:
     if len(document.columns.get("kind", b"")) != document.count:
         raise ValueError("their count is wrong")
     if document.count * ROW.itemsize > MAX_DECODED_BYTES:
-        raise ValueError("there are too many")
+        raise _too_large()
     frames = [Frame(*frame) for frame in document.frames]
     if any(not 0 <= index < len(frames) for stack in document.stacks for index in stack):
         raise ValueError("a stack names a frame that is not there")
@@ -140,6 +138,11 @@ def _check(events: Parts) -> None:
         column = events.rows[name]
         if len(column) and not 0 <= int(column.min()) <= int(column.max()) < limit:
             raise ValueError(f"column {name} is out of range")
+
+
+def _too_large() -> LimitError:
+    cause = f"the stored events take more than {MAX_DECODED_BYTES // 2**30} GiB, which is the limit"
+    return LimitError(cause, "trace fewer steps a window")
 
 
 def _damaged(why: str) -> OpprofdError:

@@ -50,7 +50,8 @@ def read_notes(file: BinaryIO) -> tuple[Notes, Ints]:
     file.seek(0)
     data = file.read(MAX_NOTES_BYTES + 1)
     if len(data) > MAX_NOTES_BYTES:
-        raise LimitError("the notes on a traced window are too large", "trace fewer steps")
+        cause = f"the notes on a traced window are over the limit of {MAX_NOTES_BYTES >> 20} MiB"
+        raise LimitError(cause, "trace fewer steps")
     text, _, log = data.partition(b"\n")
     try:
         # Through text, since a file name may hold a lone surrogate, which msgspec's own parser refuses.

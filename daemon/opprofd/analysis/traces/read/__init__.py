@@ -8,11 +8,11 @@ from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.read.files import TRACE_FEWER_STEPS, Text, open_regular
 from opprofd.analysis.traces.read.kineto import KinetoReader
 from opprofd.analysis.traces.read.paddle import PaddleReader, looks_like_paddle
-from opprofd.analysis.traces.read.scanner import Scanner, not_a_trace
+from opprofd.analysis.traces.read.scanner import TOO_DEEP, TOO_LARGE, Scanner, not_a_trace
 
 MAX_EVENTS = 20_000_000
 _FOREIGN_AFTER_RECORDS = 500_000
-"""So many records with none that we know: it is some other program's trace."""
+"""So many records with none that we know: it is most likely some other program's trace."""
 
 
 def is_trace(path: str | os.PathLike[str]) -> bool:
@@ -43,9 +43,18 @@ def _read(text: Text, max_events: int) -> EventList:
         reader.add(batch)
         records += len(batch)
         if reader.count > max_events:
-            raise LimitError(f"{text.name} holds more than {max_events:,} events", TRACE_FEWER_STEPS)
+            raise LimitError(
+                f"{text.name} holds more than {max_events:,} events, which is the limit", TRACE_FEWER_STEPS
+            )
         if not reader.count and records + scanner.losses.total() > _FOREIGN_AFTER_RECORDS:
-            break
+            if scanner.losses.total() > records:
+                break
+            raise LimitError(
+                f"{text.name} has no PyTorch or Paddle event within the limit of {_FOREIGN_AFTER_RECORDS:,} records",
+                "if it is their trace, put its events before its flows and metadata",
+            )
+    if not reader.count and (limit := min(scanner.losses.keys() & {TOO_DEEP, TOO_LARGE}, default="")):
+        raise LimitError(f"{text.name} holds only {limit}", "export it again")
     if not reader.count and scanner.losses:
         raise OpprofdError(
             f"{text.name} is damaged, and none of its events can be read", "copy or export it again"

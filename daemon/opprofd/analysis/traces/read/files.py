@@ -39,10 +39,11 @@ def open_regular(path: str | os.PathLike[str]) -> BinaryIO:
 class Text:
     """Iterates over UTF-8 chunks. Where compressed data is cut off or corrupt, it ends and sets `broken`."""
 
-    def __init__(self, file: BinaryIO, name: str) -> None:
+    def __init__(self, file: BinaryIO, name: str, max_bytes: int = MAX_TEXT_BYTES) -> None:
         self.name = name
         self.broken = False
         self._file = file
+        self._max_bytes = max_bytes
 
     def __iter__(self) -> Iterator[bytes]:
         chunks = self._inflated()
@@ -59,7 +60,7 @@ class Text:
     def _inflated(self) -> Iterator[bytes]:
         file = self._file
         try:
-            if file.seek(0, os.SEEK_END) > MAX_TEXT_BYTES:
+            if file.seek(0, os.SEEK_END) > self._max_bytes:
                 raise self._too_large()
             file.seek(0)
             compressed = file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
@@ -67,11 +68,11 @@ class Text:
             total = 0
             for chunk in self._gunzip() if compressed else iter(lambda: file.read(CHUNK_BYTES), b""):
                 total += len(chunk)
-                if total > MAX_TEXT_BYTES:
+                if total > self._max_bytes:
                     raise self._too_large()
                 if total > _FREE_EXPANSION_BYTES + MAX_EXPANSION * file.tell():
                     raise LimitError(
-                        f"{self.name} expands to more than {MAX_EXPANSION} times its size",
+                        f"{self.name} expands to more than {MAX_EXPANSION} times its size, which is the limit",
                         "if it is a real trace, unpack it with gunzip first",
                     )
                 yield chunk
@@ -93,6 +94,5 @@ class Text:
         yield bytes(chunk)
 
     def _too_large(self) -> LimitError:
-        return LimitError(
-            f"{self.name} holds more than {MAX_TEXT_BYTES // 2**30} GiB of JSON", TRACE_FEWER_STEPS
-        )
+        cause = f"{self.name} holds more than {self._max_bytes / 2**30:g} GiB of JSON, which is the limit"
+        return LimitError(cause, TRACE_FEWER_STEPS)

@@ -10,6 +10,7 @@ from opprofd.analysis.text import storable
 from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.events import ABSENT, Event, Header, Kind, Thread
 from opprofd.analysis.traces.read.files import Text
+from opprofd.analysis.traces.read.scanner import TOO_DEEP, UNREADABLE
 
 MAX_TEXT_BYTES = 512 * 2**20
 _MOST_EXPORTED = 1_000_000
@@ -70,23 +71,23 @@ def read_jax(file: BinaryIO, origin_unix_ns: int) -> EventList:
 
 
 def _records(file: BinaryIO, events: EventList) -> list[_Record]:
-    text = bytearray()
-    for chunk in Text(file, "JAX's trace"):
-        text += chunk
-        if len(text) > MAX_TEXT_BYTES:
-            raise LimitError("JAX's trace is too large")
+    text = b"".join(Text(file, "JAX's trace", MAX_TEXT_BYTES))
     try:
         raw = msgspec.json.decode(text.decode(errors="replace"), type=_Trace).records
-    except (msgspec.DecodeError, RecursionError):
+    except RecursionError:
+        raise LimitError(f"JAX's trace holds {TOO_DEEP}", "trace it again") from None
+    except msgspec.DecodeError:
         raise OpprofdError("JAX's trace is damaged") from None
     if len(raw) >= _MOST_EXPORTED:
-        events.header.partial_reason = "JAX exports no more than a million events"
+        events.header.partial_reason = (
+            "JAX exports no more than its limit of a million events: trace fewer steps"
+        )
     decode, records = msgspec.json.Decoder(_Record).decode, []
     for item in raw:
         try:
             records.append(decode(item))
         except (msgspec.DecodeError, RecursionError):
-            events.lose("unreadable events")
+            events.lose(UNREADABLE)
     return records
 
 

@@ -1,6 +1,7 @@
 """Parsing traces in a child process: they are large and untrusted, and the daemon must not stall or swell."""
 
 import os
+import signal
 import stat
 import subprocess
 import sys
@@ -16,6 +17,10 @@ from opprofd.daemon.sources.trace.loading.link import close_all
 MAX_FILE_BYTES = 2 * 2**30
 MAX_WAITING = 64
 TIMEOUT_S = 300
+MAX_MEMORY_BYTES = 8 * 2**30
+OUT_OF_MEMORY = (
+    f"reading the trace took more memory than is free, or than its limit of {MAX_MEMORY_BYTES >> 30} GiB"
+)
 _BATCH = 16
 
 
@@ -105,7 +110,9 @@ class Parser:
             raise OpprofdError(f"the trace's reader could not be started: {error.strerror}") from None
         output, _ = child.communicate()  # it ends itself after TIMEOUT_S
         if child.returncode != 0:
-            raise LimitError("reading the trace took too much time or memory", "trace fewer steps")
+            too_long = f"reading the trace took longer than its limit of {TIMEOUT_S} s"
+            cause = too_long if child.returncode == -signal.SIGALRM else OUT_OF_MEMORY
+            raise LimitError(cause, "trace fewer steps")
         return msgspec.msgpack.decode(output, type=list[Parsed])
 
 
@@ -115,5 +122,5 @@ def _checked_size(descriptors: Sequence[int]) -> int:
         raise OpprofdError("the agent sent something other than a trace and its notes")
     size_bytes = sum(file.st_size for file in files)
     if size_bytes > MAX_FILE_BYTES:
-        raise LimitError(f"a trace was larger than {MAX_FILE_BYTES // 2**30} GiB", "trace fewer steps")
+        raise LimitError(f"a trace was over the limit of {MAX_FILE_BYTES >> 30} GiB", "trace fewer steps")
     return size_bytes

@@ -13,9 +13,8 @@ import msgspec
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.traces import summarize
 from opprofd.analysis.traces.capture import read_capture
-from opprofd.daemon.sources.trace.parsing import TIMEOUT_S, Parsed
+from opprofd.daemon.sources.trace.parsing import MAX_MEMORY_BYTES, OUT_OF_MEMORY, TIMEOUT_S, Parsed
 
-_MAX_MEMORY_BYTES = 8 * 2**30
 _NICENESS = 5
 
 
@@ -27,7 +26,7 @@ def parse(trace: int, notes: int) -> Parsed:
     except OpprofdError as error:
         return Parsed(cause=error.cause, remedy=error.remedy)
     except MemoryError:
-        return Parsed(cause="reading the trace took too much memory", remedy="trace fewer steps")
+        return Parsed(cause=OUT_OF_MEMORY, remedy="trace fewer steps")
     except Exception as error:
         traceback.print_exc()
         return Parsed(cause=f"internal error: {type(error).__name__}", remedy="please report it with the log")
@@ -38,7 +37,7 @@ def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.nice(_NICENESS)
     with contextlib.suppress(ValueError):  # the limit is lower already
-        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
+        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     descriptors = list(map(int, sys.argv[1:]))
     results, spent_ns = [], 0
     for trace, notes in zip(descriptors[::2], descriptors[1::2], strict=True):
