@@ -82,9 +82,9 @@ def test_the_daemon_hears_of_the_jobs_exit(hooked):
 def test_its_thread_takes_no_signal(hooked):
     job = hooked()
     (thread,) = wait_until(lambda: agent_threads(job.pid), "the agent's thread")
-    blocked = int(procfs.read_fields(f"/proc/{job.pid}/task/{thread}/status")["SigBlk"], 16)
+    blocked = procfs.read_status(job.pid, thread).number("SigBlk", 16)
     assert all(blocked >> (number - 1) & 1 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2))
-    assert int(procfs.read_fields(f"/proc/{job.pid}/status")["SigBlk"], 16) == 0
+    assert procfs.read_status(job.pid).number("SigBlk", 16) == 0
     job.finish()
 
 

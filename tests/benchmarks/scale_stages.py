@@ -60,7 +60,7 @@ def _as_brief_worker(model):
 
 
 def _status_mb(name):
-    return int(procfs.read_fields("/proc/self/status")[name].split()[0]) * 1024 / 1e6
+    return procfs.read_status("self").number(name) * 1024 / 1e6
 
 
 def main():

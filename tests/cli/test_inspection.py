@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from opprofd.daemon.targets.procfs import read_fields
+from opprofd.daemon.targets import procfs
 from tests.support.cli import Served, opprofd, opprofd_json, source
 from tests.support.jobs import JOBS, wait_until
 from tests.support.needs import need_python, need_root, need_tool
@@ -34,7 +34,7 @@ def gone(process):
 
 def is_tied(spy):
     """A daemon that is stopped in the instant after a start has not tied py-spy to itself yet."""
-    flags = read_fields(f"/proc/{spy.pid}/fdinfo/0").get("flags", "0")
+    flags = "".join(procfs.Status(procfs.read(spy.pid, "fdinfo/0")).words("flags")) or "0"
     return bool(int(flags, 8) & os.O_ASYNC)
 
 

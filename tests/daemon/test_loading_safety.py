@@ -131,7 +131,7 @@ def test_tries_at_a_blocked_job_share_one_stop(start_case):
     for _ in range(3):
         with pytest.raises(OpprofdError, match="ran no Python"):
             connect(target, 0.1)
-        switches.append(procfs.read_fields(f"/proc/{job.pid}/status")["voluntary_ctxt_switches"])
+        switches.append(procfs.read_status(job.pid).numbers("voluntary_ctxt_switches")[0])
     assert switches[1] == switches[2]
     threading.Timer(1, job.process.send_signal, [signal.SIGUSR1]).start()
     link = connect(target, PATIENCE_S)

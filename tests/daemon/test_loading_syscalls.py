@@ -49,7 +49,7 @@ def refusal(job):
 
 
 def sleeps(job):
-    return procfs.read_fields(f"/proc/{job.pid}/status")["voluntary_ctxt_switches"]
+    return procfs.read_status(job.pid).numbers("voluntary_ctxt_switches")[0]
 
 
 @pytest.mark.parametrize("call", [*FAILING, "masked", "io_getevents"])

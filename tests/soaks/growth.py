@@ -12,12 +12,12 @@ MB = 10**6
 
 def holdings(pid):
     """Memory is the anonymous part: the kernel drops and rereads mapped files as it likes."""
-    status = procfs.read_fields(f"/proc/{pid}/status")
+    status = procfs.read_status(pid)
     return {
         "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
-        "threads": int(status["Threads"]),
+        "threads": status.number("Threads"),
         "mappings": procfs.read_bytes(f"/proc/{pid}/maps").count(b"\n"),
-        "memory, MB": int(status["RssAnon"].split()[0]) * 1024 / MB,
+        "memory, MB": status.number("RssAnon") * 1024 / MB,
     }
 
 

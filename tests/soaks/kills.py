@@ -124,7 +124,7 @@ def _find_injector(daemon_pid):
 
 
 def _in_call(job):
-    return procfs.read_fields(f"/proc/{job.pid}/status").get("SigBlk") == _ALL_BLOCKED
+    return procfs.read_status(job.pid).words("SigBlk") == [_ALL_BLOCKED]
 
 
 def _walk_into_a_call(injector, job, further):
@@ -138,7 +138,7 @@ def _walk_into_a_call(injector, job, further):
 
 
 def _place(job, injector):
-    if injector and procfs.read_fields(f"/proc/{job.pid}/status")["TracerPid"] == str(injector):
+    if injector and procfs.read_status(job.pid).number("TracerPid") == injector:
         return IN_CALL if _in_call(job) else "loading: the main thread was held, outside a call"
     if injector:
         return "loading: the injector was running"

@@ -18,8 +18,8 @@ def wait_until_dormant(pid):
     """Until the agent's thread, if there is one, sleeps through several of the ticks of a session."""
 
     def activity():
-        statuses = (procfs.read_fields(f"/proc/{pid}/task/{tid}/status") for tid in agent_threads(pid))
-        return [(status.get("State", "")[:1], status.get("voluntary_ctxt_switches")) for status in statuses]
+        statuses = (procfs.read_status(pid, tid) for tid in agent_threads(pid))
+        return [(status.state, status.number("voluntary_ctxt_switches")) for status in statuses]
 
     def dormant():
         before = activity()

@@ -2,9 +2,10 @@
 
 import pwd
 from dataclasses import dataclass
-from pathlib import Path
 
 from opprofd.analysis.errors import DeniedError, UsageError
+from opprofd.daemon.targets import procfs
+from opprofd.daemon.targets.permissions import read_credentials
 
 
 def user_id(user: str) -> int:
@@ -26,24 +27,14 @@ def cgroup_path(path: str) -> str:
 
 def belongs_to(pid: int, uids: frozenset[int]) -> bool:
     """Real, effective and saved user must all be listed: a setuid program is not its caller's own."""
-    for line in _proc_lines(pid, "status"):
-        if line.startswith("Uid:"):
-            return set(map(int, line.split()[1:4])) <= uids
-    return False
+    theirs = read_credentials(pid).uids
+    return bool(theirs) and theirs <= uids
 
 
 def is_in_cgroup(pid: int, cgroups: tuple[str, ...]) -> bool:
     """In one of them or below it."""
-    paths = [line.split(":", 2)[-1] + "/" for line in _proc_lines(pid, "cgroup") if line]
+    paths = [line.split(":", 2)[-1] + "/" for line in procfs.cgroups(pid).split("\n") if line]
     return any(path.startswith(cgroup + "/") for path in paths for cgroup in cgroups)
-
-
-def _proc_lines(pid: int, name: str) -> list[str]:
-    try:
-        # Only \n ends a line: the kernel escapes that one in a process's name, but not \r.
-        return Path(f"/proc/{pid}/{name}").read_bytes().decode(errors="replace").split("\n")
-    except OSError:
-        return []
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from opprofd.analysis.errors import LimitError, OpprofdError, UsageError
 from opprofd.analysis.settings import Time, make_settings
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _SCAN_PERIOD_S = 2
 _SCAN_CORES = 0.01
-_COMMAND_BYTES = 4096
+_COMMAND_CHARS = 4096
 
 
 class _SettingsSpec(msgspec.Struct, forbid_unknown_fields=True):
@@ -70,15 +71,8 @@ class Rule:
     def matches(self, pid: int, uses_gpu: bool) -> bool:
         if (self.gpu and not uses_gpu) or not self.owners.covers(pid):
             return False
-        return self.command is None or bool(self.command.search(_command_line(pid)))
-
-
-def _command_line(pid: int) -> str:
-    try:
-        with open(f"/proc/{pid}/cmdline", "rb") as file:
-            return file.read(_COMMAND_BYTES).rstrip(b"\0").replace(b"\0", b" ").decode(errors="replace")
-    except OSError:
-        return ""
+        command_line = " ".join(procfs.command_line(pid)).rstrip()[:_COMMAND_CHARS] if self.command else ""
+        return self.command is None or bool(self.command.search(command_line))
 
 
 def load_rules(path: Path, policy: Policy) -> list[Rule]:
@@ -178,5 +172,5 @@ def _job_of(candidate: Candidate) -> Hashable:
 
 
 def _ancestors(pid: int) -> Iterator[int]:
-    while (stat := procfs.read_stat(pid)) is not None and (pid := stat.parent_pid):
+    while pid := procfs.ask(pid, psutil.Process.ppid) or 0:
         yield pid

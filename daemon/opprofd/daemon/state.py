@@ -1,6 +1,5 @@
 """The daemon's state folder, and the list in it from which attachments resume after a restart."""
 
-import contextlib
 import fcntl
 import hashlib
 import itertools
@@ -14,6 +13,7 @@ import msgspec
 from opprofd.analysis.errors import OpprofdError, UsageError
 from opprofd.daemon.node import Node
 from opprofd.daemon.policy import Policy
+from opprofd.daemon.targets import procfs
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1 import service_pb2
 
@@ -64,9 +64,7 @@ class _SavedList(msgspec.Struct):
 
 def _boot_id() -> str:
     """PIDs and start times mean nothing after a reboot."""
-    with contextlib.suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return ""
+    return procfs.read("sys", "kernel/random/boot_id").decode().strip()
 
 
 class SavedAttachments:

@@ -150,7 +150,7 @@ WORDS = st.one_of(
 
 @pytest.fixture(scope="module")
 def own_space():
-    return AddressSpace(SELF)
+    return AddressSpace(os.getpid())
 
 
 @settings(max_examples=200)

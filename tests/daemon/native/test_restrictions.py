@@ -10,6 +10,7 @@ import pytest
 from opprofd.daemon.sources.native import check
 from opprofd.daemon.sources.native.barriers import is_traced
 from opprofd.daemon.sources.native.standalone.threads import has_schedstat
+from opprofd.daemon.targets import procfs
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK
 from tests.support.jobs import PATIENCE_S
 from tests.support.native import METHODS, Sampling, helpers_of, need_method
@@ -64,13 +65,12 @@ def test_where_perf_is_barred_ptrace_takes_over_and_says_so(start_job, observe):
     job.finish()
 
 
-def test_our_own_helper_is_not_taken_for_a_debugger(start_job, tmp_path):
+def test_our_own_helper_is_not_taken_for_a_debugger(start_job):
     job = start_job("numpy_loop.py")
     with Sampling(job.pid, "ptrace") as sampling:
         sampling.take(1)
         for tracer, is_debugger in (helpers_of(os.getpid())[-1].pid, False), (job.pid, True), (0, False):
-            (tmp_path / "status").write_text(f"Name:\tpython\nTracerPid:\t{tracer}\n")
-            assert is_traced(tmp_path) == is_debugger
+            assert is_traced(procfs.Status(b"Name:\tpython\nTracerPid:\t%d\n" % tracer)) == is_debugger
     job.finish()
 
 

@@ -86,7 +86,7 @@ def _own_code():
     mappings = parse_mappings((_SELF / "maps").read_bytes())
     names = "libc.", "libpython", Path(sys.executable).resolve().name
     code = [mapping for mapping in mappings if Path(mapping.path).name.startswith(names)]
-    return AddressSpace(_SELF), sorted(code, key=lambda mapping: mapping.path)
+    return AddressSpace(os.getpid()), sorted(code, key=lambda mapping: mapping.path)
 
 
 def stack_seeds(_):

@@ -2,6 +2,8 @@
 
 import contextlib
 
+import psutil
+
 from opprofd.analysis.errors import NotFoundError
 from opprofd.analysis.text import storable
 from opprofd.daemon.sources.nvml import gpu_processes
@@ -17,7 +19,7 @@ from opprofd.protos.v1.inspect_pb2 import Candidate
 def list_candidates() -> list[Candidate]:
     """Parents before their children."""
     targets = []
-    for pid in procfs.numbered_entries("/proc"):
+    for pid in psutil.pids():
         if (stat := procfs.read_stat(pid)) is not None and not stat.is_kernel_thread:
             with contextlib.suppress(NotFoundError):
                 targets.append(Target(pid))

@@ -1,8 +1,10 @@
 """What the kernel says of a process: CPU, memory, I/O, each thread's share, and the cgroup's limit."""
 
+import contextlib
 import os
 import time
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from opprofd.analysis.text import storable
 from opprofd.analysis.windows import OTHER, Draft, add_reading
@@ -22,7 +24,8 @@ class _Reading(NamedTuple):
     monotonic_ns: int
     stat: procfs.Stat
     cpu_ns: int
-    io: dict[str, str]
+    io: Any  # psutil's counters, or None
+    rss_bytes: int | None
     limit: CpuLimit
 
 
@@ -34,8 +37,6 @@ class HostSource(Source):
         self._last: _Reading | None = None
         self._clocks: ThreadClocks | None = None
         self._switches: dict[int, int] = {}
-        self._cgroups = ""
-        self._cgroup_folders: list[str] = []
         self._unexplained_ns = 0
 
     def start(self, plan: Plan) -> None:
@@ -67,16 +68,15 @@ class HostSource(Source):
 
     def _read(self) -> _Reading | None:
         pid = self._target.pid
-        cpu_ns, io = procfs.process_cpu_ns(pid), procfs.read_fields(f"/proc/{pid}/io")
-        if (cgroups := procfs.read_text(f"/proc/{pid}/cgroup")) != self._cgroups:
-            self._cgroups = cgroups
-            self._cgroup_folders = _cgroup_folders(cgroups)
+        cpu_ns, io = procfs.process_cpu_ns(pid), procfs.ask(pid, lambda process: process.io_counters())
+        rss_bytes = procfs.ask(pid, lambda process: process.memory_info().rss)
+        limit = read_cpu_limit(_cgroup_folders(procfs.cgroups(pid)))
         stat = self._target.stat()  # last, as it proves that the PID was still this process's
         if stat is None:
             return None
         if cpu_ns is None:
             cpu_ns = (stat.user_ticks + stat.system_ticks) * procfs.TICK_NS
-        return _Reading(time.monotonic_ns(), stat, cpu_ns, io, read_cpu_limit(self._cgroup_folders))
+        return _Reading(time.monotonic_ns(), stat, cpu_ns, io, rss_bytes, limit)
 
     def _write_last_moments(self, figures: HostFigures, before: _Reading) -> bool:
         """The process has left /proc, so its CPU time is known only up to its last sighting."""
@@ -90,12 +90,12 @@ class HostSource(Source):
         return True
 
     def _write_levels(self, figures: HostFigures, now: _Reading) -> None:
-        if now.stat.ended:
+        if now.stat.ended or now.rss_bytes is None:
             return
         weight_ns, unix_ns = figures.observed_ns, now_ns()
-        add_reading(figures.rss_bytes, now.stat.rss_pages * procfs.PAGE_BYTES, weight_ns, unix_ns)
-        if file_rss := procfs.read_fields(f"/proc/{self._target.pid}/status").get("RssFile"):
-            add_reading(figures.file_rss_bytes, int(file_rss.split()[0]) * 1024, weight_ns, unix_ns)
+        add_reading(figures.rss_bytes, now.rss_bytes, weight_ns, unix_ns)
+        if (file_kib := procfs.read_status(self._target.pid).number("RssFile")) is not None:
+            add_reading(figures.file_rss_bytes, file_kib * 1024, weight_ns, unix_ns)
         add_reading(figures.thread_count, now.stat.thread_count, weight_ns, unix_ns)
         if allowed := self._allowed_cores():
             add_reading(figures.usable_cores, min(allowed, now.limit.cores or allowed), weight_ns, unix_ns)
@@ -104,10 +104,8 @@ class HostSource(Source):
         """Over the busy threads, since OpenMP may bind each one to a core of its own."""
         cores: set[int] = set()
         for tid in self._switches.keys() | {self._target.pid}:
-            try:
+            with contextlib.suppress(OSError):
                 cores |= os.sched_getaffinity(tid)
-            except OSError:
-                continue
         return len(cores)
 
     def _write_threads(
@@ -144,28 +142,25 @@ class HostSource(Source):
         return by_use[:MOST_THREAD_ROWS]
 
     def _read_switches(self, tids: list[int]) -> dict[int, int]:
-        counts = {}
-        for tid in tids:
-            status = procfs.read_bytes(f"/proc/{self._target.pid}/task/{tid}/status")
-            if words := status.partition(b"\nvoluntary_ctxt_switches:")[2].split(maxsplit=1):
-                counts[tid] = int(words[0])
-        return counts
+        statuses = ((tid, procfs.read_status(self._target.pid, tid)) for tid in tids)
+        return {tid: count for tid, status in statuses for count in status.numbers("voluntary_ctxt_switches")}
 
 
 def check(target: Target | None) -> CheckItem:
     pid = os.getpid() if target is None else target.pid
     figures = ["CPU", "memory"]
-    if procfs.read_bytes(f"/proc/{pid}/io"):
+    if procfs.ask(pid, lambda process: process.io_counters()):
         figures.append("I/O")
     if any(times.run_queue_ns is not None for times in ThreadClocks(pid).totals.values()):
         figures.append("run-queue time")
-    if cores := read_cpu_limit(_cgroup_folders(procfs.read_text(f"/proc/{pid}/cgroup"))).cores:
+    if cores := read_cpu_limit(_cgroup_folders(procfs.cgroups(pid))).cores:
         figures.append(f"throttling by the cgroup's quota of {cores:g} cores")
     return CheckItem(name=HostSource.name, state=SOURCE_STATE_OK, detail=", ".join(figures))
 
 
+@lru_cache(maxsize=256)
 def _cgroup_folders(cgroups: str) -> list[str]:
-    return cpu_cgroup_folders(cgroups, procfs.read_text("/proc/self/mountinfo"))
+    return cpu_cgroup_folders(cgroups, procfs.read_text(procfs.path("self", "mountinfo")))
 
 
 def _write_counters(figures: HostFigures, before: _Reading, now: _Reading) -> None:
@@ -174,9 +169,9 @@ def _write_counters(figures: HostFigures, before: _Reading, now: _Reading) -> No
     user_ticks = now.stat.user_ticks - before.stat.user_ticks
     _write_cpu(figures, cpu_ns, user_ticks, now.stat.system_ticks - before.stat.system_ticks)
     figures.major_faults = now.stat.major_faults - before.stat.major_faults
-    for name in ("read_bytes", "write_bytes"):
-        if name in before.io and name in now.io:
-            setattr(figures, name, max(0, int(now.io[name]) - int(before.io[name])))
+    if before.io and now.io:
+        figures.read_bytes = max(0, now.io.read_bytes - before.io.read_bytes)
+        figures.write_bytes = max(0, now.io.write_bytes - before.io.write_bytes)
     same_limit = before.limit.cores == now.limit.cores  # or the two counts may be of different cgroups
     if same_limit and before.limit.throttled_ns is not None and now.limit.throttled_ns is not None:
         figures.throttled_ns = max(0, now.limit.throttled_ns - before.limit.throttled_ns)

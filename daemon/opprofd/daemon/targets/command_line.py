@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from opprofd.daemon.targets import procfs
-
 INTERPRETER_NAME = re.compile(r"(?:python|platform-python)(\d\.\d+|\d)?[a-z]{0,2}")
 
 
@@ -41,10 +39,6 @@ _BY_CODE = (
     ("from opprofd.daemon", Command("opprofd", Kind.OPPROFD_DAEMON)),
 )
 _OPTIONS_WITH_VALUE = "cmWX"
-
-
-def read_command(pid: int, kernel_name: str) -> Command:
-    return parse_command(procfs.read_text(f"/proc/{pid}/cmdline").rstrip("\0").split("\0"), kernel_name)
 
 
 def parse_command(words: Sequence[str], kernel_name: str) -> Command:

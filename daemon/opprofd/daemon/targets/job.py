@@ -148,7 +148,7 @@ def resolve(pid: int) -> Target:
         raise UsageError(f"{pid} is not a process id", LIST_REMEDY)
     stat = procfs.read_stat(pid)
     if stat is not None and stat.is_thread:
-        pid = int(procfs.read_fields(f"/proc/{pid}/status").get("Tgid", pid))
+        pid = procfs.read_status(pid).number("Tgid") or pid
     elif stat is not None and stat.ended:
         raise NotFoundError(
             f"process {pid} has ended, and is a zombie until its parent collects it", LIST_REMEDY

@@ -38,8 +38,7 @@ class Ranks(NamedTuple):
 
 
 def read_environment(pid: int) -> dict[str, str]:
-    entries = (entry.partition("=") for entry in procfs.read_text(f"/proc/{pid}/environ").split("\0"))
-    return {name: value for name, _, value in entries if name in _KEPT}
+    return {name: value for name, value in procfs.environment(pid).items() if name in _KEPT}
 
 
 def ranks_from(environment: Mapping[str, str]) -> Ranks:
@@ -55,9 +54,9 @@ def ranks_from(environment: Mapping[str, str]) -> Ranks:
 
 
 def read_labels(pid: int, environment: Mapping[str, str]) -> dict[str, str]:
-    labels = labels_from(procfs.read_text(f"/proc/{pid}/cgroup"), environment)
-    if uids := procfs.read_fields(f"/proc/{pid}/status").get("Uid"):
-        labels["user"] = user_name(int(uids.split()[0]))
+    labels = labels_from(procfs.cgroups(pid), environment)
+    if uids := procfs.read_status(pid).numbers("Uid"):
+        labels["user"] = user_name(uids[0])
     return labels
 
 

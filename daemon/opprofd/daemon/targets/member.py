@@ -5,7 +5,7 @@ import time
 from opprofd.analysis.classify.rules import RoleHint
 from opprofd.analysis.units import MS, SECOND
 from opprofd.daemon.targets import procfs
-from opprofd.daemon.targets.command_line import Command, Kind, read_command
+from opprofd.daemon.targets.command_line import Command, Kind, parse_command
 from opprofd.daemon.targets.labels import Ranks, ranks_from, read_environment, read_labels
 from opprofd.daemon.targets.runtime import DEEP_LEARNING_FRAMEWORKS, Runtime, read_runtime
 from opprofd.daemon.targets.target import Target
@@ -67,8 +67,7 @@ class Member:
         pid = self.target.pid
         gap_ns = stat.age_ns() // _LOOKS_PER_AGE
         self._next_look_ns = now_ns + min(gap_ns, _LONGEST_GAP_NS)
-        executable = procfs.read_link(f"/proc/{pid}/exe").removesuffix(procfs.DELETED)
-        program = (executable, read_command(pid, stat.name))
+        program = (procfs.executable(pid), parse_command(procfs.command_line(pid), stat.name))
         if program != self._program:
             self._begin_program(program, stat.forked)
         if stat.name == _DATA_WORKER_NAME:

@@ -3,7 +3,6 @@
 import os
 import shlex
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,27 +26,24 @@ class Credentials(NamedTuple):
         return bool(self.capabilities & _CAP_SYS_PTRACE)
 
 
-def read_credentials(pid: int) -> Credentials:
-    return _credentials(procfs.read_fields(f"/proc/{pid}/status"), "CapPrm")
+def read_credentials(pid: procfs.Pid, capability_set: str = "CapPrm") -> Credentials:
+    status = procfs.read_status(pid)
+    uids, gids = (frozenset(status.numbers(name)[:3]) for name in ("Uid", "Gid"))
+    return Credentials(uids, gids, status.number(capability_set, 16) or 0)
 
 
 def own_credentials() -> Credentials:
-    return _credentials(procfs.read_fields("/proc/self/status"), "CapEff")
-
-
-def _credentials(status: Mapping[str, str], capability_set: str) -> Credentials:
-    uids, gids = (frozenset(map(int, status.get(name, "").split()[:3])) for name in ("Uid", "Gid"))
-    return Credentials(uids, gids, int(status.get(capability_set, "0"), 16))
+    return read_credentials("self", "CapEff")
 
 
 def yama_scope() -> int:
-    return procfs.read_int("/proc/sys/kernel/yama/ptrace_scope") or 0
+    return procfs.kernel_setting("yama/ptrace_scope") or 0
 
 
 def may_read_memory(pid: int) -> bool:
     """The kernel guards `personality` by the same test as memory, so this asks without touching the job."""
     try:
-        descriptor = os.open(f"/proc/{pid}/personality", os.O_RDONLY)
+        descriptor = os.open(procfs.path(pid, "personality"), os.O_RDONLY)
     except PermissionError:
         return own_credentials().may_trace_any  # the file's mode refused us, and the test was not made
     except OSError:
@@ -63,16 +59,14 @@ def may_read_memory(pid: int) -> bool:
 
 def may_use_perf(pid: int) -> bool:
     """perf asks less than reading memory does: Yama lets it by."""
-    paranoia = procfs.read_int("/proc/sys/kernel/perf_event_paranoid")
-    return (
-        paranoia is not None and paranoia < _LAXEST_BAR_ON_PERF and bool(procfs.read_link(f"/proc/{pid}/exe"))
-    )
+    paranoia = procfs.kernel_setting("perf_event_paranoid")
+    return paranoia is not None and paranoia < _LAXEST_BAR_ON_PERF and bool(procfs.executable(pid))
 
 
 def denial(pid: int, command: str = "attach") -> DeniedError:
     """Why reading `pid` was refused. The remedy repeats `command`."""
     try:
-        dumpable = os.stat(f"/proc/{pid}/status").st_uid == os.geteuid()
+        dumpable = os.stat(procfs.path(pid, "status")).st_uid == os.geteuid()
     except OSError:
         dumpable = True
     return explain_denial(pid, own_credentials(), read_credentials(pid), yama_scope(), dumpable, command)

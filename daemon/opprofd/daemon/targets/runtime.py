@@ -27,11 +27,10 @@ class Runtime(NamedTuple):
 
 def read_runtime(pid: int) -> Runtime | None:
     """None if the process is not Python."""
-    executable = procfs.read_link(f"/proc/{pid}/exe").removesuffix(procfs.DELETED)
     # Of another user's process only the command line can be read.
-    program = executable or procfs.read_text(f"/proc/{pid}/cmdline").partition("\0")[0]
+    program = procfs.executable(pid) or "".join(procfs.command_line(pid)[:1])
     named = INTERPRETER_NAME.fullmatch(os.path.basename(program))
-    maps = procfs.read_bytes(f"/proc/{pid}/maps")
+    maps = procfs.read(pid, "maps")
     mapped = _LIBPYTHON.search(maps) or _EXTENSION.search(maps)
     if mapped:
         version = (b"%s.%s%s" % mapped.groups()).decode()
@@ -53,10 +52,7 @@ def _framework(pid: int, maps: bytes) -> tuple[str, str]:
 
 def _installed_version(pid: int, site: str, distribution: str) -> str:
     """From the names in the folder alone, so that no file of the job's is opened."""
-    try:
-        names = os.listdir(f"/proc/{pid}/root{site}")
-    except OSError:
-        return ""
+    names = procfs.list_folder(pid, f"root{site}")
     pattern = re.compile(rf"{distribution}-(\d[\w.+!]*?)(-py[\d.]+)?\.(dist|egg)-info", re.ASCII)
     versions = {match[1] for match in map(pattern.fullmatch, names) if match}
     return versions.pop() if len(versions) == 1 else ""

@@ -1,7 +1,6 @@
 """One process, known in a way that a reused PID cannot confuse."""
 
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 from opprofd.analysis.classify.rules import RoleHint
@@ -20,7 +19,6 @@ class Sighting(NamedTuple):
 class Target:
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self.proc = Path(f"/proc/{pid}")
         stat = procfs.read_stat(pid)
         if stat is None:
             raise NotFoundError(f"there is no process {pid}", LIST_REMEDY)
@@ -42,6 +40,12 @@ class Target:
     def alive(self) -> bool:
         stat = self.stat()
         return stat is not None and not stat.ended
+
+    def status(self) -> procfs.Status:
+        status = procfs.read_status(self.pid)
+        if not status.state or not self.alive():
+            raise NotFoundError(f"process {self.pid} has ended")
+        return status
 
     def sight(self) -> bool:
         """Notes its CPU time so far. False if that cannot be had, most likely because it has gone."""

@@ -1,4 +1,4 @@
-"""Each thread's CPU and run-queue time, at one small read a thread."""
+"""Each thread's CPU and run-queue time, at one small read a thread. psutil has ticks alone."""
 
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ class ThreadClocks:
 
 
 def _read_times(pid: int, tid: int) -> ThreadTimes | None:
-    fields = procfs.read_bytes(f"/proc/{pid}/task/{tid}/schedstat").split()
+    fields = procfs.read(pid, f"task/{tid}/schedstat").split()
     if len(fields) == 3 and fields[2] != b"0":  # a kernel that keeps no such figures has no file, or zeros
         return ThreadTimes(int(fields[0]), int(fields[1]))
     stat = procfs.read_stat(pid, tid)

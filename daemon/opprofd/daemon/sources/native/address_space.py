@@ -12,6 +12,7 @@ from opprofd.analysis.units import SECOND
 from opprofd.daemon.sources.native.elf import DamagedError
 from opprofd.daemon.sources.native.library import NO_RULE, Library, Site, shared_library
 from opprofd.daemon.sources.native.mappings import Mapping, open_mapped, parse_mappings
+from opprofd.daemon.targets import procfs
 
 _MOST_RETURNS = 20_000
 # After reading the maps again, wait this many times as long as it took.
@@ -20,9 +21,9 @@ _LONGEST_TRUST_NS = 10 * SECOND  # a library can be replaced by another at the s
 
 
 class AddressSpace:
-    def __init__(self, proc: Path) -> None:
+    def __init__(self, pid: int) -> None:
         """Raises OSError if the process's maps cannot be read."""
-        self.proc = proc
+        self.pid = pid
         self.returns: dict[int, Site] = {}
         """The return addresses seen so far."""
         self.unreadable: set[str] = set()
@@ -91,7 +92,7 @@ class AddressSpace:
             self.refresh()
 
     def _read_maps(self) -> bool:
-        mappings = parse_mappings((self.proc / "maps").read_bytes())
+        mappings = parse_mappings(procfs.read_maps(self.pid))
         # A process that has ended has none, but its last samples are still to be named.
         changed = bool(mappings) and mappings != self._mappings
         if changed:
@@ -119,7 +120,7 @@ class AddressSpace:
         return self._loaded[mapping]
 
     def _open(self, mapping: Mapping) -> tuple[Library, int] | None:
-        fd = open_mapped(self.proc, mapping)
+        fd = open_mapped(Path(procfs.path(self.pid)), mapping)
         if fd is None:
             self.unreadable.add(mapping.path)
             return None

@@ -3,12 +3,12 @@
 import errno
 import os
 import platform
-import re
 import sys
-from pathlib import Path
 
 from opprofd.daemon.sources.native.ptrace_helper import is_helper
 from opprofd.daemon.sources.native.sampler import Problem
+from opprofd.daemon.targets import procfs
+from opprofd.daemon.targets.permissions import yama_scope
 
 _STRICTEST_USABLE_PARANOIA = 2
 
@@ -31,7 +31,7 @@ def unreadable_process() -> Problem:
 def perf_barrier(error: Exception) -> Problem:
     if not isinstance(error, OSError):
         return Problem("there is no lockable memory left for perf", "raise `ulimit -l`")
-    paranoia = _setting("perf_event_paranoid")
+    paranoia = procfs.kernel_setting("perf_event_paranoid") or 0
     if error.errno == errno.EACCES and paranoia > _STRICTEST_USABLE_PARANOIA:
         return Problem(
             f"kernel.perf_event_paranoid is {paranoia}",
@@ -42,10 +42,10 @@ def perf_barrier(error: Exception) -> Problem:
     return Problem(f"perf is not available ({error.strerror})")
 
 
-def ptrace_refusal(proc: Path) -> Problem:
-    if is_traced(proc):
+def ptrace_refusal(pid: int) -> Problem:
+    if is_traced(procfs.read_status(pid)):
         return Problem("a debugger or strace is tracing the job, so ptrace cannot", "detach it")
-    if (scope := _setting("yama/ptrace_scope")) and os.geteuid() != 0:
+    if (scope := yama_scope()) and os.geteuid() != 0:
         return Problem(
             f"kernel.yama.ptrace_scope is {scope}, which bars ptrace",
             "run opprofd as root, or start the job with `opprofd run`",
@@ -53,21 +53,11 @@ def ptrace_refusal(proc: Path) -> Problem:
     return Problem("ptrace is barred", "give opprofd CAP_SYS_PTRACE, and allow the ptrace system call")
 
 
-def is_traced(proc: Path) -> bool:
+def is_traced(status: procfs.Status) -> bool:
     """By anything but a helper of opprofd's, which lets go at once."""
-    try:
-        tracer = re.search(rb"^TracerPid:\s*([1-9]\d*)", (proc / "status").read_bytes(), re.MULTILINE)
-    except OSError:
-        return False
-    return tracer is not None and not is_helper(int(tracer[1]))
+    tracer = status.number("TracerPid")
+    return bool(tracer and not is_helper(tracer))
 
 
 def pausing(barrier: Problem) -> Problem:
     return Problem(f"{barrier.reason}, so each sample stops one thread briefly by ptrace", barrier.remedy)
-
-
-def _setting(name: str) -> int:
-    try:
-        return int(Path("/proc/sys/kernel", name).read_text())
-    except (OSError, ValueError):
-        return 0

@@ -1,7 +1,6 @@
 """Whether operators can be sampled, found out without stopping anything."""
 
 import os
-from pathlib import Path
 
 from opprofd.daemon.sources.native import barriers
 from opprofd.daemon.sources.native.perf_event import (
@@ -12,6 +11,7 @@ from opprofd.daemon.sources.native.perf_event import (
     may_sample_kernel,
 )
 from opprofd.daemon.sources.native.sampler import Problem
+from opprofd.daemon.targets import procfs
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.inspect_pb2 import (
     SOURCE_STATE_DEGRADED,
@@ -28,11 +28,10 @@ def check(target: Target | None) -> CheckItem:
 
 
 def _outlook(pid: int) -> tuple[SourceState.ValueType, Problem]:
-    proc = Path(f"/proc/{pid}")
     if problem := barriers.unsupported_machine():
         return SOURCE_STATE_OFF, problem
-    if not _may_open(proc / "maps"):
-        problem = barriers.unreadable_process() if proc.exists() else Problem("the process has ended")
+    if not _may_open(pid, "maps"):
+        problem = barriers.unreadable_process() if procfs.read_stat(pid) else Problem("the process has ended")
         return SOURCE_STATE_OFF, problem
     try:
         with_kernel = may_sample_kernel(pid)
@@ -42,15 +41,16 @@ def _outlook(pid: int) -> tuple[SourceState.ValueType, Problem]:
     else:
         kernel_note = "" if with_kernel else "; time in the kernel, but for page faults, is one row"
         return SOURCE_STATE_OK, Problem(f"operators by perf, without stopping the job{kernel_note}")
-    if barriers.is_traced(proc) or not _may_open(proc / "mem"):  # it takes the same permission as ptrace
-        refusal = barriers.ptrace_refusal(proc)
+    # Opening its memory takes the same permission as ptrace.
+    if barriers.is_traced(procfs.read_status(pid)) or not _may_open(pid, "mem"):
+        refusal = barriers.ptrace_refusal(pid)
         return SOURCE_STATE_OFF, Problem(f"{barrier.reason}, and {refusal.reason}", refusal.remedy)
     return SOURCE_STATE_DEGRADED, barriers.pausing(barrier)
 
 
-def _may_open(path: Path) -> bool:
+def _may_open(pid: int, name: str) -> bool:
     try:
-        os.close(os.open(path, os.O_RDONLY))
+        os.close(os.open(procfs.path(pid, name), os.O_RDONLY))
     except OSError:
         return False
     return True

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from opprofd.daemon.targets import procfs
+
 _EXECUTABLE = re.compile(rb"^(\w+)-(\w+) ..x. (\w+) (\w+):(\w+) (\d+) *(.*)$", re.MULTILINE)
 
 
@@ -62,7 +64,7 @@ def open_mapped(proc: Path, mapping: Mapping) -> int | None:
                     and inode in (None, found.st_ino)
                     and device in (None, found.st_dev)
                 ):
-                    return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
+                    return os.open(procfs.path("self", f"fd/{handle}"), os.O_RDONLY | os.O_NONBLOCK)
             finally:
                 os.close(handle)
     return None

@@ -9,15 +9,13 @@ import threading
 from pathlib import Path
 
 from opprofd.daemon.sources.native.standalone.protocol import ORDER, NoteRing, new_ring_file
+from opprofd.daemon.targets import procfs
 
 _COMMAND = ("-E", "-S", "-m", "standalone.helper")
 
 
 def is_helper(pid: int) -> bool:
-    try:
-        return "\0".join(_COMMAND).encode() in Path(f"/proc/{pid}/cmdline").read_bytes()
-    except OSError:
-        return False
+    return "\0".join(_COMMAND) in "\0".join(procfs.command_line(pid))
 
 
 class PtraceHelper:

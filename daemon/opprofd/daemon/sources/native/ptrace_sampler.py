@@ -42,7 +42,7 @@ class PtraceSampler:
         self._link.receive()
         quality = self.sink.quality
         if quality.refused > _REFUSED_SHARE * (quality.refused + self.sink.tally.samples):
-            quality.problem = ptrace_refusal(self.target.proc)
+            quality.problem = ptrace_refusal(self.target.pid)
 
     def close(self) -> None:
         self.set_period(0)

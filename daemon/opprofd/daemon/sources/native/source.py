@@ -84,7 +84,7 @@ class NativeSource(Source):
             self._threads = Threads(self._target.pid)
             if not self._target.alive():
                 return Problem("")
-            self._sink = self._sink or Sink(AddressSpace(self._target.proc))
+            self._sink = self._sink or Sink(AddressSpace(self._target.pid))
             self._sink.space.refresh_if_old()
             remark = self._choose_sampler(self._threads, self._sink)
         except (FileNotFoundError, ProcessLookupError):

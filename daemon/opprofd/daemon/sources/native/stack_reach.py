@@ -1,14 +1,12 @@
 """Making perf copy more of a process's stacks, when its samples cannot be named from what it does copy."""
 
-import contextlib
-import os
 import re
 import time
-from pathlib import Path
 
 from opprofd.daemon.sources.native.perf_event import DEEP_STACK_BYTES, USUAL_STACK_BYTES
 from opprofd.daemon.sources.native.sampler import Sink
 from opprofd.daemon.sources.native.unwind import Snapshot
+from opprofd.daemon.targets import procfs
 
 _PRIVATE_MEMORY = re.compile(rb"^(\w+)-(\w+) rw-p 0+ 00:00 0 ", re.MULTILINE)
 _TOLERABLY_UNNAMED = 0.01
@@ -28,20 +26,18 @@ class StackReach:
                 self.stack_bytes = DEEP_STACK_BYTES
         elif time.monotonic_ns() >= self._next_touch_ns:
             began_ns = time.thread_time_ns()
-            _touch_stack(self._sink.space.proc, snapshot.sp)
+            _touch_stack(self._sink.space.pid, snapshot.sp)
             self._rest_per_cost = min(2 * self._rest_per_cost, _LONGEST_REST_PER_COST)
             self._next_touch_ns = (
                 time.monotonic_ns() + (time.thread_time_ns() - began_ns) * self._rest_per_cost
             )
 
 
-def _touch_stack(proc: Path, sp: int) -> None:
+def _touch_stack(pid: int, sp: int) -> None:
     """Reads the stack above `sp`, since perf's copy ends at the first page that nobody has touched.
 
     The kernel then maps its shared page of zeros there, which changes nothing for the job.
     """
-    with contextlib.suppress(OSError):
-        for start, end in _PRIVATE_MEMORY.findall((proc / "maps").read_bytes()):
-            if int(start, 16) <= sp < int(end, 16):
-                with open(proc / "mem", "rb", buffering=0) as memory:
-                    os.pread(memory.fileno(), min(DEEP_STACK_BYTES, int(end, 16) - sp), sp)
+    for start, end in _PRIVATE_MEMORY.findall(procfs.read(pid, "maps")):
+        if int(start, 16) <= sp < int(end, 16):
+            procfs.read_memory(pid, sp, min(DEEP_STACK_BYTES, int(end, 16) - sp))

@@ -3,8 +3,9 @@
 Outside the host's PID namespace that depends on the driver, and a host PID can equal one of ours by chance.
 """
 
-import os
 from typing import NamedTuple
+
+from opprofd.daemon.targets import procfs
 
 PROC_PID_INIT_INO = 0xEFFFFFFC
 _TRANSLATES_LIST_FROM = 550
@@ -17,10 +18,7 @@ class PidTrust(NamedTuple):
 
 
 def in_host_pid_namespace() -> bool:
-    try:
-        return os.stat("/proc/self/ns/pid").st_ino == PROC_PID_INIT_INO
-    except OSError:
-        return False
+    return procfs.read_link("self", "ns/pid") == f"pid:[{PROC_PID_INIT_INO}]"
 
 
 def pid_trust(driver_version: str, on_host: bool) -> PidTrust:

@@ -25,7 +25,7 @@ def explain(target: Target, printed: bytes, command: str = "attach") -> OpprofdE
     runtime = read_runtime(target.pid)
     if runtime is None:
         return NotFoundError("the process does not run Python")
-    maps = procfs.read_bytes(f"/proc/{target.pid}/maps")
+    maps = procfs.read(target.pid, "maps")
     if "valid UTF-8" in message:
         return OpprofdError(
             "the job has mapped a file whose path is not UTF-8, which py-spy cannot get past",

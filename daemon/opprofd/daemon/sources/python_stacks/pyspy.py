@@ -25,7 +25,7 @@ from opprofd.daemon.sources.python_stacks.punctual import punctual_children
 from opprofd.daemon.targets import procfs
 
 _RESULT_DESCRIPTOR = 3
-RESULT_PATH = f"/proc/self/fd/{_RESULT_DESCRIPTOR}"
+RESULT_PATH = procfs.path("self", f"fd/{_RESULT_DESCRIPTOR}")
 MOST_RESULT_BYTES = 64 << 20
 _HANDLER_PATIENCE_S = 1.0
 _MFD_CLOEXEC = 1
@@ -141,8 +141,8 @@ class PySpy:
         self._descriptors.close()
 
     def _handles_interrupt(self) -> bool:
-        caught = procfs.read_bytes(f"/proc/{self._pid}/status").partition(b"SigCgt:")[2].split(maxsplit=1)
-        return not caught or bool(int(caught[0], 16) >> (signal.SIGINT - 1) & 1)
+        caught = procfs.read_status(self._pid).number("SigCgt", 16) if self._pid else None
+        return caught is None or bool(caught >> (signal.SIGINT - 1) & 1)
 
     def _reap(self) -> None:
         if self._pid is None:

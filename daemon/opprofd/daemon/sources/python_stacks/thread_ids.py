@@ -1,8 +1,7 @@
 """From the ids by which py-spy knows a thread to the kernel's id as the daemon sees it."""
 
-import os
 import platform
-import struct
+import sys
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from opprofd.daemon.targets import procfs
 MAIN_THREAD = "MainThread"
 # Before 3.11 Python keeps only the address of `struct pthread`. This is where glibc and musl put `tid` in it.
 _TID_OFFSETS = {"x86_64": (0x2D0, 0x30), "aarch64": (0xD0, 0x20)}.get(platform.machine(), ())
-_TID = struct.Struct("i")
+_TID_BYTES = 4
 
 
 class Thread(NamedTuple):
@@ -44,19 +43,9 @@ class ThreadIds:
         return threads
 
     def _read_tid(self, pthread: int, outer_ids: dict[int, int]) -> int:
-        try:
-            memory = os.open(f"/proc/{self._pid}/mem", os.O_RDONLY)
-        except OSError:
-            return 0
-        try:
-            for offset in _TID_OFFSETS:
-                if tid := outer_ids.get(_TID.unpack(os.pread(memory, _TID.size, pthread + offset))[0]):
-                    return tid
-        except (OSError, OverflowError, struct.error):
-            pass
-        finally:
-            os.close(memory)
-        return 0
+        words = (procfs.read_memory(self._pid, pthread + offset, _TID_BYTES) for offset in _TID_OFFSETS)
+        tids = (int.from_bytes(word, sys.byteorder) for word in words)
+        return next((outer_ids[tid] for tid in tids if tid in outer_ids), 0)
 
     def _name(self, tid: int) -> str:
         """For a thread that `threading` does not know."""
@@ -65,5 +54,5 @@ class ThreadIds:
 
 def _inner_id(pid: int, tid: int) -> tuple[int, bool]:
     """The thread's id in its own PID namespace, and whether that is another than ours."""
-    ids = procfs.read_fields(f"/proc/{pid}/task/{tid}/status").get("NSpid", "").split() or [str(tid)]
-    return int(ids[-1]), len(ids) > 1
+    ids = procfs.read_status(pid, tid).numbers("NSpid") or [tid]
+    return ids[-1], len(ids) > 1

@@ -18,7 +18,6 @@ from opprofd.daemon.sources.trace.loading.bootstrap import bootstrap_text, spell
 from opprofd.daemon.sources.trace.loading.injector import Refusal
 from opprofd.daemon.sources.trace.loading.injector.memory import Memory
 from opprofd.daemon.sources.trace.loading.lock_waits import lock_wait, selector_wait
-from opprofd.daemon.sources.trace.loading.status import Status
 from opprofd.daemon.targets.target import Target
 
 _START_INJECTOR = "import sys; sys.path.append(sys.argv[1]); from injector.main import main; main()"
@@ -35,7 +34,7 @@ class _Unanswered:
     count: int = 0
     deadline_address: int = 0
     deadline_text: bytes = b""
-    context_switches: int = -1
+    asleep_at: list[int] | None = None
 
 
 _unanswered: "weakref.WeakKeyDictionary[Target, _Unanswered]" = weakref.WeakKeyDictionary()
@@ -54,7 +53,7 @@ def queued_by_ptrace(target: Target, deadline_unix_ns: int) -> Iterator[None]:
     if not _extend_deadline(target, earlier, deadline_text):
         if earlier.count >= _MAX_UNANSWERED:
             raise Refusal(f"{earlier.count} earlier tries went unanswered", "attach again once the job runs")
-        text = bootstrap_text(Status(target).own_pid, deadline_unix_ns, "ptrace")
+        text = bootstrap_text(target.status().own_pid, deadline_unix_ns, "ptrace")
         timeout_s = max(0, deadline_unix_ns - time.time_ns()) / SECOND
         answer = _run_injector(
             timeout_s,
@@ -69,8 +68,7 @@ def queued_by_ptrace(target: Target, deadline_unix_ns: int) -> Iterator[None]:
     try:
         yield
     except Refusal:
-        status = Status(target)
-        earlier.context_switches = status.context_switches if status.state != "R" else -1
+        earlier.asleep_at = _asleep_at(target)
         raise
     del _unanswered[target]
 
@@ -82,10 +80,16 @@ def wake_from_lock_wait(target: Target) -> None:
             _run_injector(timeout_s=0, pid=target.pid, start_ticks=target.start_ticks, wait=wait)
 
 
+def _asleep_at(target: Target) -> list[int] | None:
+    """The main thread's counts of context switches, unless it runs."""
+    status = target.status()
+    counts = status.numbers("voluntary_ctxt_switches") + status.numbers("nonvoluntary_ctxt_switches")
+    return None if status.state == "R" else counts
+
+
 def _extend_deadline(target: Target, earlier: _Unanswered, deadline_text: bytes) -> bool:
     """A main thread that has not run since we gave up still has our call in its queue."""
-    status = Status(target)
-    if status.state == "R" or status.context_switches != earlier.context_switches:
+    if earlier.asleep_at is None or earlier.asleep_at != _asleep_at(target):
         return False
     with Memory(target.pid, writable=True) as memory:
         if memory.read(earlier.deadline_address, len(deadline_text)) != earlier.deadline_text:

@@ -17,9 +17,10 @@ from opprofd.daemon.sources.trace.loading.bootstrap import bootstrap_text
 from opprofd.daemon.sources.trace.loading.injector import Refusal
 from opprofd.daemon.sources.trace.loading.injector.interpreter import Interpreter
 from opprofd.daemon.sources.trace.loading.injector.memory import Memory
-from opprofd.daemon.sources.trace.loading.status import Status
+from opprofd.daemon.targets import procfs
 from opprofd.daemon.targets.target import Target
 
+_FOR_FILES = 3  # after the real, effective and saved ids
 _COOKIE = b"xdebugpy"
 # _Py_DebugOffsets is fixed from a minor version's first final release on. Each layout picks out: the cookie and
 # the version; the runtime's finalizing and interpreters_head; an interpreter's id, next and threads_main; the six
@@ -105,7 +106,7 @@ def queued_by_remote_exec(target: Target, interpreter: Interpreter, deadline_uni
 
 @contextlib.contextmanager
 def _script(target: Target, deadline_unix_ns: int) -> Iterator[str]:
-    status = Status(target)
+    status = target.status()
     name = f"opprofd-{secrets.token_hex(8)}.py"
     for folder_path, folder in _safe_folders(target):
         path = f"{folder_path}/{name}"
@@ -121,14 +122,14 @@ def _script(target: Target, deadline_unix_ns: int) -> Iterator[str]:
     raise NoFolderError
 
 
-def _write(folder: int, name: str, text: str, status: Status) -> bool:
+def _write(folder: int, name: str, text: str, status: procfs.Status) -> bool:
     """Leaves a file that only the job's user can read, and that it can remove if we are killed."""
     try:
         with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400, dir_fd=folder), "wb") as file:
             file.write(text.encode())
             os.fchmod(file.fileno(), 0o400)
-            if status.file_uid != os.geteuid():
-                os.fchown(file.fileno(), status.file_uid, status.file_gid)
+            if (uid := status.numbers("Uid")[_FOR_FILES]) != os.geteuid():
+                os.fchown(file.fileno(), uid, status.numbers("Gid")[_FOR_FILES])
     except OSError:  # read-only, full, or not ours to write
         return False
     return True
@@ -136,11 +137,11 @@ def _write(folder: int, name: str, text: str, status: Status) -> bool:
 
 def _safe_folders(target: Target) -> Iterator[tuple[str, int]]:
     """The job's folders that it can enter and in which no third user can swap a file. No link is followed."""
-    owners = (0, os.geteuid(), job_uid := Status(target).file_uid)
+    owners = (0, os.geteuid(), job_uid := target.status().numbers("Uid")[_FOR_FILES])
     for path in _FOLDERS:
         with contextlib.ExitStack() as stack:
             try:
-                folder = os.open(target.proc / "root", os.O_PATH | os.O_DIRECTORY)
+                folder = os.open(procfs.path(target.pid, "root"), os.O_PATH | os.O_DIRECTORY)
                 stack.callback(os.close, folder)
                 safe = _guarded(os.fstat(folder), owners, job_uid)
                 for part in path.split("/")[1:]:

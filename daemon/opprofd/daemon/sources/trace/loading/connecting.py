@@ -21,7 +21,7 @@ from opprofd.daemon.targets.target import Target
 # A younger process may not have its libraries, its interpreter or its start-up hook's agent yet.
 _SETTLED_S = 1.0
 _HOOK_SETTLED_S = 10.0
-_HOOK_VARIABLE = b"OPPROFD_JOB_AGENT="
+_HOOK_VARIABLE = "OPPROFD_JOB_AGENT"
 # From the bootstrap's deadline to the agent's socket, on a busy machine.
 _LATE_S = 1.0
 _SHORTEST_HANDSHAKE_S = 2.0
@@ -67,7 +67,7 @@ def explained(target: Target) -> Iterator[None]:
 def _await_start(target: Target, deadline: float) -> AgentAddress | None:
     if address := find_agent(target):
         return address
-    hooked = _HOOK_VARIABLE in procfs.read_bytes(f"{target.proc}/environ")
+    hooked = _HOOK_VARIABLE in procfs.environment(target.pid)
     age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - target.start_ticks * procfs.TICK_NS / SECOND
     wait_s = (_HOOK_SETTLED_S if hooked else _SETTLED_S) - age_s
     # Half of the time stays for loading: `python -I` ignores the hook.

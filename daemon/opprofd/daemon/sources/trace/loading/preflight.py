@@ -13,7 +13,6 @@ from opprofd.daemon.sources.trace.loading.injector.interpreter import Interprete
 from opprofd.daemon.sources.trace.loading.injector.libc import find_libc
 from opprofd.daemon.sources.trace.loading.injector.memory import Memory, read_mappings
 from opprofd.daemon.sources.trace.loading.lock_waits import lock_wait
-from opprofd.daemon.sources.trace.loading.status import Status
 from opprofd.daemon.targets import procfs
 from opprofd.daemon.targets.target import Target
 
@@ -32,7 +31,7 @@ class Way:
 
 def choose_way(target: Target, remote_exec: bool = True) -> Way:
     """Raises Refusal, or OSError if the process cannot be read."""
-    status = Status(target)
+    status = target.status()
     if status.state == "T":
         raise Refusal("it is stopped", "continue it first")
     with Memory(target.pid) as memory:
@@ -46,7 +45,7 @@ def choose_way(target: Target, remote_exec: bool = True) -> Way:
         require_ptrace_host()
         if interpreter.image.machine != EM_X86_64 or not (3, 8) <= interpreter.version <= _NEWEST_FOR_PTRACE:
             raise Refusal("its Python is not one that we know how to enter", USE_RUN)
-        if status.shadow_stack:
+        if "shstk" in status.words("x86_Thread_features"):
             raise Refusal("it runs with a shadow stack, which forbids a call from outside", USE_RUN)
         find_libc(memory, mappings)
     _require_no_debugger(target)
@@ -64,9 +63,9 @@ def require_ptrace_host() -> None:
 
 def _require_no_debugger(target: Target) -> None:
     for _ in range(_TRACER_LOOKS):
-        if not (tracer := Status(target).tracer_pid):
+        if not (tracer := target.status().number("TracerPid") or 0):
             return
-        if procfs.read_link(f"/proc/{tracer}/exe") == procfs.read_link("/proc/self/exe"):
+        if procfs.executable(tracer) == procfs.executable("self"):
             return  # a helper of ours, and the injector retries
         time.sleep(_TRACER_LOOK_S)
     name = printable(procfs.thread_name(tracer, tracer)) or "a debugger"

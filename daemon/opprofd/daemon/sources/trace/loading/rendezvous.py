@@ -6,12 +6,10 @@ import os
 import re
 import socket
 import struct
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from opprofd.analysis.errors import DeniedError
-from opprofd.daemon.sources.trace.loading.status import Status
 from opprofd.daemon.targets import procfs
 from opprofd.daemon.targets.target import Target
 
@@ -33,11 +31,12 @@ class AgentAddress:
 
 def find_agent(target: Target) -> AgentAddress | None:
     """It touches nothing. Anybody can bind such a name, so only a socket of the process itself counts."""
-    sockets = procfs.read_bytes(f"{target.proc}/net/unix")
+    sockets = procfs.read(target.pid, "net/unix")
     if b"@opprofd-agent-" not in sockets:
         return None
-    for inode, name, doorbell in re.findall(_LISTENER % Status(target).own_pid, sockets, re.MULTILINE):
-        if f"socket:[{int(inode)}]" in _open_files(target):
+    for inode, name, doorbell in re.findall(_LISTENER % target.status().own_pid, sockets, re.MULTILINE):
+        files = (procfs.read_link(target.pid, f"fd/{fd}") for fd in procfs.list_folder(target.pid, "fd"))
+        if f"socket:[{int(inode)}]" in files:
             return AgentAddress(b"\0" + name, int(doorbell))
     return None
 
@@ -54,11 +53,6 @@ def reach_agent(target: Target, address: AgentAddress) -> socket.socket:
             f"the agent in process {target.pid} cannot be reached: {error.strerror or error}",
             "run opprofd as root, or inside the job's container",
         ) from None
-
-
-def _open_files(target: Target) -> Iterator[str]:
-    for number in procfs.numbered_entries(f"{target.proc}/fd"):
-        yield procfs.read_link(f"{target.proc}/fd/{number}")
 
 
 def _ring(target: Target, address: AgentAddress) -> socket.socket:
@@ -82,7 +76,7 @@ def _ring(target: Target, address: AgentAddress) -> socket.socket:
 
 
 def _knock(target: Target, address: AgentAddress) -> socket.socket:
-    if os.readlink(target.proc / "ns" / "net") == os.readlink("/proc/thread-self/ns/net"):
+    if os.readlink(procfs.path(target.pid, "ns/net")) == procfs.read_link("thread-self", "ns/net"):
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     else:
         with ThreadPoolExecutor(1) as throwaway:  # a thread has a network namespace of its own
@@ -98,7 +92,7 @@ def _knock(target: Target, address: AgentAddress) -> socket.socket:
 
 
 def _socket_in_namespace_of(target: Target) -> socket.socket:
-    with open(target.proc / "ns" / "net", "rb") as namespace:
+    with open(procfs.path(target.pid, "ns/net"), "rb") as namespace:
         _checked(_libc.setns(namespace.fileno(), _CLONE_NEWNET))
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
