@@ -116,7 +116,7 @@ def test_json_fields(cli, holds, job, serve):
     }
     listing, top = printed("ps", *at), printed("top", "-d", "1", *at)
     found["ps"] = shape(listing | {"processes": [row for row in listing["processes"] if row["pid"] == pid]})
-    found["top"] = dict.fromkeys(top, 1) | {"nodes": shape(top["nodes"])}
+    found["top"] = dict.fromkeys(top, 1) | {"nodes": dict.fromkeys(top["nodes"][0], 1)}
     found["trace"] = shape(printed("trace", *at))
     found["detach"] = shape(printed("detach", "--all", *at))
     holds("json_fields", found)
