@@ -1,9 +1,12 @@
 """The one way into NVML. A call that fails gives None and a recorded cause, never a made-up value."""
 
 import ctypes
+import sys
 import time
 from collections.abc import Container
 from enum import IntEnum
+from functools import cache
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from opprofd.analysis.errors import OpprofdError
@@ -69,13 +72,22 @@ def library_present() -> bool:
     return True
 
 
+@cache
+def _pynvml() -> ModuleType:
+    """By its file: the distribution named pynvml, before version 12, hides it behind a package that lacks much."""
+    from importlib import machinery, metadata
+
+    path = metadata.distribution("nvidia-ml-py").locate_file("pynvml.py")
+    module = sys.modules["nvidia_ml_py"] = ModuleType("nvidia_ml_py")  # it looks itself up there
+    machinery.SourceFileLoader(module.__name__, str(path)).exec_module(module)
+    return module
+
+
 class Gate:
     """For one thread. Other threads may read `calling`, to learn where it is stuck."""
 
     def __init__(self, hung: Container[Call] = ()) -> None:
-        import pynvml
-
-        self.nvml: Any = pynvml
+        self.nvml: Any = _pynvml()
         self.calling: tuple[Call, float] | None = None
         """The call under way, and the monotonic time at which it began."""
         self.code: int = Return.SUCCESS
