@@ -5,12 +5,12 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-import typer
+import click
 
 from opprofd.analysis.errors import OpprofdError, UsageError
 from opprofd.analysis.text import printable
 from opprofd.cli.environment import quieten_grpc
-from opprofd.cli.options import expand_groups
+from opprofd.cli.signatures import as_command
 
 # In the order of --help. Each is a function of that name in a module of that name.
 _COMMANDS = (
@@ -19,22 +19,21 @@ _COMMANDS = (
 )
 
 
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # not sorted
+
+
 def run_app(extra_commands: Sequence[Callable[..., None]] = ()) -> None:
     quieten_grpc()
-    app = typer.Typer(
+    app = _Commands(
         help="See which operators and lines take a running training job's time. Start with `opprofd demo`.",
-        no_args_is_help=True,
-        add_completion=False,
-        rich_markup_mode=None,  # rich would double the time that --help takes
-        pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-    app.callback()(_global_options)
-    for name in _COMMANDS:
-        command = getattr(importlib.import_module(f"opprofd.cli.commands.{name}"), name)
-        app.command(context_settings={"allow_interspersed_args": name != "run"})(expand_groups(command))
-    for command in extra_commands:
-        app.command()(expand_groups(command))
+    click.version_option(package_name="opprofd", message="%(prog)s %(version)s")(app)
+    functions = [getattr(importlib.import_module(f"opprofd.cli.commands.{name}"), name) for name in _COMMANDS]
+    for function in (*functions, *extra_commands):
+        app.add_command(as_command(function, allow_interspersed_args=function.__name__ != "run"))
     try:
         app(prog_name="opprofd")
     except OpprofdError as error:
@@ -50,19 +49,3 @@ def _fail(cause: str, remedy: str, code: int) -> None:
         if text:
             print(prefix + "\n".join(map(printable, text.split("\n"))), file=sys.stderr)
     sys.exit(code)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"opprofd {version('opprofd')}")
-        raise typer.Exit
-
-
-def _global_options(
-    version: bool = typer.Option(
-        False, "--version", callback=_print_version, help="Show the version and exit."
-    ),
-) -> None:
-    pass

@@ -1,16 +1,11 @@
-"""Flags that several commands share. A parameter typed as a dataclass stands for all of its fields."""
+"""Flags that several commands share."""
 
-import dataclasses
-import functools
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Option
+from typing import TYPE_CHECKING, Annotated
 
 from opprofd.analysis.errors import UsageError
+from opprofd.analysis.flags import Option
 
 if TYPE_CHECKING:
     from opprofd.client import Client, Credentials
@@ -139,26 +134,3 @@ ConfigFile = Annotated[
     Path | None,
     Option("--config", metavar="FILE", help="Settings as JSON, Paddle's form included; flags win."),
 ]
-
-
-def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """`command` as typer must see it: with each option group replaced by its fields."""
-    groups: dict[str, Any] = {}
-    flat: list[inspect.Parameter] = []
-    for parameter in inspect.signature(command, eval_str=True).parameters.values():
-        if dataclasses.is_dataclass(parameter.annotation):
-            groups[parameter.name] = parameter.annotation
-            flat += inspect.signature(groups[parameter.name]).parameters.values()
-        else:
-            flat.append(parameter)
-
-    @functools.wraps(command)
-    def expanded(**flags: Any) -> None:
-        for name, group in groups.items():
-            flags[name] = group(**{field.name: flags.pop(field.name) for field in dataclasses.fields(group)})
-        command(**flags)
-
-    keyword_only = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in flat]
-    expanded.__signature__ = inspect.Signature(keyword_only)  # type: ignore[attr-defined]
-    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
-    return expanded

@@ -1,7 +1,6 @@
 from typing import Annotated
 
-from typer import Argument
-
+from opprofd.analysis.flags import Argument
 from opprofd.cli import options
 
 

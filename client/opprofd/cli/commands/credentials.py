@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from opprofd.analysis.flags import Argument, Option
 
 
 def credentials(

@@ -1,8 +1,7 @@
 from typing import Annotated
 
-from typer import Argument, Option
-
 from opprofd.analysis.errors import NotFoundError, UsageError
+from opprofd.analysis.flags import Argument, Option
 from opprofd.cli.options import Connection, Json
 
 

@@ -1,8 +1,7 @@
 from typing import Annotated
 
-from typer import Argument, Exit, Option
-
 from opprofd.analysis.errors import UsageError
+from opprofd.analysis.flags import Argument, Option
 from opprofd.cli.options import Connection, NeverPause, Ranks, Reporting, Sampling, Tracing
 
 _DURATION = "12s"
@@ -53,4 +52,4 @@ def diagnose(
 
             sampling = Sampling(duration=duration or _DURATION, rank=rank, never_pause=never_pause)
             outcome = diagnose_job(client, pids, sampling, tracing, reporting)
-    raise Exit(_EXIT_CODES[outcome])
+    raise SystemExit(_EXIT_CODES[outcome])

@@ -1,7 +1,6 @@
 from typing import Annotated
 
-from typer import Argument, Exit, Option
-
+from opprofd.analysis.flags import Argument, Option
 from opprofd.cli import options
 
 _REGRESSED = 3
@@ -69,4 +68,4 @@ def diff(
     else:
         print_diff(changes, make_console(), top, unit)
     if changes.failed:
-        raise Exit(_REGRESSED)
+        raise SystemExit(_REGRESSED)

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
-
+from opprofd.analysis.flags import Argument, Option
 from opprofd.cli.options import Force, Ranks, Top
 
 _TIME_HELP = "A clock time, or an offset such as 10m."

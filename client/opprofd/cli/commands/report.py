@@ -1,7 +1,6 @@
 from typing import Annotated
 
-from typer import Argument, Option
-
+from opprofd.analysis.flags import Argument, Option
 from opprofd.cli import options
 
 _VIEWS = (

@@ -1,9 +1,8 @@
 import sys
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
-
 from opprofd.analysis.errors import OpprofdError
+from opprofd.analysis.flags import Argument
 from opprofd.cli.options import ConfigFile, Reporting, Sampling, Tracing
 
 if TYPE_CHECKING:

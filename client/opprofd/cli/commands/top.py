@@ -1,7 +1,6 @@
 from typing import Annotated
 
-from typer import Option
-
+from opprofd.analysis.flags import Option
 from opprofd.cli.options import Connection, Duration, Jsonl, Reporting
 
 

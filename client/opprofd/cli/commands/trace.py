@@ -1,8 +1,7 @@
 from typing import Annotated
 
-from typer import Option
-
 from opprofd.analysis.errors import NotFoundError
+from opprofd.analysis.flags import Option
 from opprofd.cli.options import Connection, Json
 
 

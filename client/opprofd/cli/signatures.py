@@ -1,0 +1,96 @@
+"""A click command from a function's signature. A parameter typed as a dataclass stands for all of its fields.
+
+typer does much the same, but installing it upgrades a job's pydantic and rich.
+"""
+
+import dataclasses
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
+
+import click
+
+from opprofd.analysis.flags import Argument, Option
+
+_INTERRUPTED = 130
+
+
+class _Command(click.Command):
+    """It has help for its arguments too."""
+
+    def __init__(self, name: str, arguments: list[Argument], **settings: Any) -> None:
+        super().__init__(name, **settings)
+        self._rows = [(argument.metavar or "", argument.help or "") for argument in arguments]
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["[OPTIONS]", *(metavar for metavar, _ in self._rows)]
+
+    def format_help_text(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        super().format_help_text(ctx, formatter)
+        if self._rows:
+            with formatter.section("Arguments"):
+                formatter.write_dl(self._rows)
+
+
+def as_command(function: Callable[..., None], **context_settings: Any) -> click.Command:
+    groups: dict[str, Any] = {}
+    parameters: list[inspect.Parameter] = []
+    for parameter in inspect.signature(function, eval_str=True).parameters.values():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[parameter.name] = parameter.annotation
+            parameters += inspect.signature(groups[parameter.name]).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    def call(**given: Any) -> None:
+        flags = {
+            name: list(value) or None if type(value) is tuple else value for name, value in given.items()
+        }
+        for name, group in groups.items():
+            flags[name] = group(**{field.name: flags.pop(field.name) for field in dataclasses.fields(group)})
+        try:
+            function(**flags)
+        except KeyboardInterrupt:  # which click would call a failure
+            sys.exit(_INTERRUPTED)
+
+    forms = [get_args(parameter.annotation)[1] for parameter in parameters]
+    return _Command(
+        function.__name__,
+        [form for form in forms if not isinstance(form, Option)],
+        callback=call,
+        params=list(map(_as_parameter, parameters)),
+        help=inspect.getdoc(function),
+        context_settings=context_settings,
+    )
+
+
+def _as_parameter(parameter: inspect.Parameter) -> click.Parameter:
+    kind, form = get_args(parameter.annotation)
+    if get_origin(kind) in (Union, UnionType):  # with None
+        kind = get_args(kind)[0]
+    if many := get_origin(kind) is list:
+        (kind,) = get_args(kind)
+    settings: dict[str, Any] = {"metavar": form.metavar, "required": parameter.default is parameter.empty}
+    if not settings["required"] and not many:
+        settings["default"] = parameter.default
+    if kind is Path:
+        settings["type"] = click.Path(path_type=Path)
+    elif kind is not bool:
+        settings["type"] = kind if form.min is None else click.IntRange(form.min, form.max)
+    if not isinstance(form, Option):
+        return click.Argument([parameter.name], nargs=-1 if many else 1, **settings)
+    spellings = filter(None, [form.name or f"--{parameter.name.replace('_', '-')}", form.alias])
+    return click.Option(
+        [parameter.name, *spellings],
+        help=form.help,
+        hidden=form.hidden,
+        envvar=form.envvar,
+        show_envvar=True,
+        show_default=bool(settings.get("default")),
+        multiple=many,
+        **({"is_flag": True} if kind is bool else {}),
+        **settings,
+    )
