@@ -12,7 +12,8 @@ from opprofd.analysis.merge import merge
 from opprofd.analysis.report import build_report
 from opprofd.analysis.stacks import Frame
 from opprofd.analysis.tables import VIEWS, operators, table
-from opprofd.analysis.tables.layout import Field, Layout
+from opprofd.analysis.tables.fields import Field
+from opprofd.analysis.tables.layout import Layout
 from opprofd.analysis.tables.views import View
 from opprofd.cli.views.pages import page
 from opprofd.cli.views.report import ReportOptions, print_views

@@ -60,7 +60,12 @@ def _show(report: Report, reporting: Reporting, dumps: Sequence[JobDump] = ()) -
         print_json(report.top(reporting.top))
     else:
         from opprofd.cli.views.console import make_console
-        from opprofd.cli.views.diagnosis import print_diagnosis
+        from opprofd.cli.views.dump import print_hang
+        from opprofd.cli.views.summary import print_diagnosis
 
-        print_diagnosis(report, dumps, make_console())
+        console = make_console()
+        print_diagnosis(report, console)
+        if dumps:
+            console.print()
+            print_hang(dumps[-1], console)
     return report.verdict.outcome if report.verdict else "cannot_tell"

@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.text import Text
 
 from opprofd.analysis.report.fields import present
-from opprofd.analysis.tables.layout import Field, Layout
+from opprofd.analysis.tables.fields import Field
+from opprofd.analysis.tables.layout import Layout
 from opprofd.analysis.text import printable
 from opprofd.analysis.windows import role_name
 from opprofd.cli.views.tables import aligned

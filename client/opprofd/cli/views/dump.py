@@ -9,11 +9,18 @@ from rich.text import Text
 
 from opprofd.analysis.classify.rules import Phase
 from opprofd.analysis.classify.user_code import IMPORT_MACHINERY, short_path, user_frames
-from opprofd.analysis.dumps import Dump, DumpedProcess, DumpedThread, StackGroup
+from opprofd.analysis.dumps import Dump, DumpedProcess, DumpedThread, StackGroup, group_dumps
+from opprofd.analysis.loading_times import local_time
 from opprofd.analysis.text import printable
 from opprofd.analysis.wording import counted, runs_of
+from opprofd.protos.v1.inspect_pb2 import JobDump
 
 _MOST_NAMED = 4
+
+
+def print_hang(dump: JobDump, console: Console) -> None:
+    console.print(f"stacks saved by --on-hang at {local_time(dump.unix_ns)}", style="bold")
+    print_dump(group_dumps([dump]), console)
 
 
 def print_dump(dump: Dump, console: Console) -> None:

@@ -8,8 +8,6 @@ from rich.text import Text
 
 from opprofd.analysis.text import printable
 
-WIDEST = 120
-
 
 def line(*parts: str | tuple[str, str]) -> Text:
     """One line that is cut off rather than wrapped. A part is text, or text and its style."""

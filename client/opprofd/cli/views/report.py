@@ -7,7 +7,6 @@ import msgspec
 
 from opprofd.analysis.dumps import group_dumps
 from opprofd.analysis.errors import UsageError
-from opprofd.analysis.loading_times import local_time
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.report import Report, build_report
 from opprofd.analysis.report.document import iso_time
@@ -16,7 +15,7 @@ from opprofd.analysis.tables.layout import sort_key, unit_name
 from opprofd.analysis.text import printable
 from opprofd.cli.output import print_json
 from opprofd.cli.views.console import make_console
-from opprofd.cli.views.dump import print_dump
+from opprofd.cli.views.dump import print_hang
 from opprofd.cli.views.summary import print_summary
 from opprofd.cli.views.tables import print_tables
 
@@ -102,8 +101,7 @@ def _print_hangs(profile: Profile, newest: int) -> None:
     for index, dump in enumerate(dumps[-newest:]):
         if index:
             console.print()
-        console.print(f"Stacks saved on a hang at {local_time(dump.unix_ns)}", style="bold")
-        print_dump(group_dumps([dump]), console)
+        print_hang(dump, console)
     if len(dumps) > newest:
         console.print(f"\n{len(dumps) - newest} saved earlier; --view {_HANGS} shows them", style="dim")
 

@@ -71,13 +71,13 @@ def _phases(report: Report, width: int) -> list[Text]:
     return [line(*parts)]
 
 
-def figures(report: Report, width: int, layout: Layout, most_gpus: int = 8) -> list[Text]:
+def figures(report: Report, width: int, layout: Layout, most_gpus: int = 8, timer: bool = True) -> list[Text]:
     gauges, gpus = overview.gauges(report, layout.show_ms), overview.gpu_gauges(report)
     lines = _phases(report, width) + [line("   ".join(gauges))] * bool(gauges)
     lines += [line((f"GPU {index}  ", "bold"), "  ".join(gpu)) for index, gpu in enumerate(gpus[:most_gpus])]
     if len(gpus) > most_gpus:
         lines[-1] = line(f"{len(gpus) - most_gpus + 1} more GPUs: see `opprofd report --view gpu`")
-    return [*lines, *map(line, overview.timer(report, layout.show_ms))]
+    return [*lines, *map(line, overview.timer(report, layout.show_ms))] if timer else lines
 
 
 def source_notes(report: Report, with_remedies: bool) -> list[Text]:

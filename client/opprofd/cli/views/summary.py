@@ -1,4 +1,4 @@
-"""The summary: printed when profiling ends, and by `opprofd report`."""
+"""The summary: printed when profiling ends, and by `opprofd report`. `diagnose` prints its upper part."""
 
 from rich.console import Console
 
@@ -7,17 +7,18 @@ from opprofd.analysis.tables.code import stack_summary
 from opprofd.analysis.tables.layout import Layout
 from opprofd.analysis.tables.views import summary_tables
 from opprofd.cli.views import sections
-from opprofd.cli.views.layout import WIDEST, line, print_blocks, wrapped
+from opprofd.cli.views.layout import line, print_blocks, wrapped
 from opprofd.cli.views.tables import summary_lines
 
 _STACKS = 3
+_WIDEST = 120
 
 
 def print_summary(
     report: Report, console: Console, top: int | None = None, brief: bool = False, unit: str | None = None
 ) -> None:
     """`brief` leaves out all but the first tables, for progress on a pipe."""
-    width, layout = min(console.width, WIDEST), Layout("summary", unit=unit, top=top)
+    width, layout = min(console.width, _WIDEST), Layout("summary", unit=unit, top=top)
     head = [sections.header(report, width), *map(wrapped, sections.verdict(report))]
     blocks = [
         head if brief else head + sections.findings(report, width),
@@ -32,4 +33,15 @@ def print_summary(
             blocks[-1].append(
                 line(("add --trace for exact calls, shapes, call sites and GPU kernels", "dim"))
             )
+    print_blocks(console, width, blocks)
+
+
+def print_diagnosis(report: Report, console: Console) -> None:
+    width = min(console.width, _WIDEST)
+    blocks = [
+        [sections.header(report, width)],
+        [*map(wrapped, sections.verdict(report)), *sections.findings(report, width)],
+        sections.figures(report, width, Layout("summary"), timer=False),
+        sections.source_notes(report, with_remedies=True),
+    ]
     print_blocks(console, width, blocks)

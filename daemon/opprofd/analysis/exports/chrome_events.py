@@ -54,22 +54,8 @@ class CaptureWriter:
         self._write_flows("fwdbwd", events.of_kind(Kind.OPERATOR) & ~backward, np.flatnonzero(backward))
 
     def _write_row(self, row: tuple[int, ...], link: int) -> None:
-        (
-            kind,
-            name,
-            thread,
-            start,
-            duration,
-            _,
-            backward,
-            shapes,
-            dtypes,
-            module,
-            stack,
-            size,
-            held,
-            detail,
-        ) = row
+        kind, name, thread, start, duration, _, backward = row[:7]
+        shapes, dtypes, module, stack, size, held, detail = row[7:]
         strings, out = self._events.strings, self._out
         args = [self._inputs[shapes, dtypes]] if shapes or dtypes else []
         timing, own = f'"dur":{microseconds(duration)}', None

@@ -1,26 +1,16 @@
-"""What the tables of traced calls share: their columns of times, and calls added up by a key."""
+"""Traced calls, added up by what they have in common."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-from opprofd.analysis.report.fields import ratio
 from opprofd.analysis.report.traced import CallRow
-from opprofd.analysis.tables.layout import Field
-
-CALLS = Field("calls", "count", "calls", "calls")
-SELF = Field("self", "time", "self_ms", "self", additive=True)
-SHARE = Field("share", "share", "share", additive=True)
-TOTAL = Field("total", "time", "total_ms", "total")
-AVG = Field("avg", "time", lambda row: ratio(row.total_ms, row.calls), "avg")
-MIN = Field("min", "time", "min_ms", "min")
-MAX = Field("max", "time", "max_ms", "max")
-GPU = Field("GPU", "time", "gpu_ms", "gpu")
+from opprofd.analysis.tables.fields import Field
 
 
 class CallGroup:
     def __init__(self, key: Any, members: list[CallRow]) -> None:
-        self.key, self.members = key, members
+        self.key, self.members, self.first = key, members, members[0]
         self.calls = sum(call.calls for call in members)
         self.self_ms = sum(call.self_ms for call in members)
         self.total_ms = sum(call.total_ms for call in members)
@@ -43,3 +33,9 @@ def call_groups(key_of: Callable[[CallRow], Hashable], calls: Iterable[CallRow])
     """The most self time first."""
     groups = (CallGroup(*item) for item in calls_by(key_of, calls).items())
     return sorted(groups, key=lambda group: -group.self_ms)
+
+
+def grouped(fields: Sequence[Field], calls: Iterable[CallRow]) -> tuple[list[CallGroup], list[Field]]:
+    """The calls that agree in those fields, and the same fields as they are read from a group."""
+    groups = call_groups(lambda call: tuple(field.of(call) for field in fields), calls)
+    return groups, [field.within("first") for field in fields]

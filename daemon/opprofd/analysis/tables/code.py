@@ -7,14 +7,15 @@ from opprofd.analysis.report import Report
 from opprofd.analysis.report.fields import ratio
 from opprofd.analysis.report.stacks import StackRow
 from opprofd.analysis.stacks import Stack
-from opprofd.analysis.tables.calls import AVG, CALLS, GPU, MAX, MIN, SHARE, TOTAL, call_groups
+from opprofd.analysis.tables.calls import call_groups
 from opprofd.analysis.tables.empty import filled, why_not_sampled, why_not_traced
+from opprofd.analysis.tables.fields import AVG, CALLS, GPU, MAX, MIN, NAME, SHARE, TOTAL, Field
 from opprofd.analysis.tables.job import main_processes
-from opprofd.analysis.tables.layout import Field, Layout
+from opprofd.analysis.tables.layout import Layout
 from opprofd.analysis.tables.model import Table
 from opprofd.analysis.wording import place
 
-RANGE_FIELDS = (Field("name", "text", "name", "name"), CALLS, TOTAL, AVG, MIN, MAX, GPU)
+RANGE_FIELDS = (NAME, CALLS, TOTAL, AVG, MIN, MAX, GPU)
 _WALL = Field("wall", "time", "wall_ms", "total", additive=True)
 _DEEPEST = 8
 

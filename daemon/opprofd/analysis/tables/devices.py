@@ -4,11 +4,11 @@ from typing import Any
 
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.fields import ratio
-from opprofd.analysis.tables.calls import CALLS, GPU
 from opprofd.analysis.tables.code import RANGE_FIELDS
 from opprofd.analysis.tables.empty import filled, why_not_sampled, why_not_traced
+from opprofd.analysis.tables.fields import CALLS, GPU, Field
 from opprofd.analysis.tables.job import IDENTITY, phase_share
-from opprofd.analysis.tables.layout import Field, Layout
+from opprofd.analysis.tables.layout import Layout
 from opprofd.analysis.tables.model import Table
 
 KERNEL_FIELDS = (

@@ -1,7 +1,8 @@
 """The tables of a comparison."""
 
 from opprofd.analysis.diff import RowDiff, TableDiff
-from opprofd.analysis.tables.layout import Field, Layout
+from opprofd.analysis.tables.fields import Field
+from opprofd.analysis.tables.layout import Layout
 from opprofd.analysis.tables.model import Table
 
 _MOST_ROWS = 10

@@ -5,7 +5,8 @@ from opprofd.analysis.report.fields import ratio
 from opprofd.analysis.report.processes import ProcessRow
 from opprofd.analysis.report.steps import TimelinePoint
 from opprofd.analysis.tables.empty import why_not_sampled
-from opprofd.analysis.tables.layout import Field, Layout
+from opprofd.analysis.tables.fields import NAME, Field
+from opprofd.analysis.tables.layout import Layout
 from opprofd.analysis.tables.model import Table
 
 IDENTITY = (
@@ -64,7 +65,7 @@ def ranks(report: Report, layout: Layout) -> list[Table]:
         _STEP,
         Field("cores", "number", "cpu", "self"),
         _RSS,
-        Field("name", "text", "name", "name"),
+        NAME,
     )
     shares = tuple(map(share_of, _PHASES))
     if layout.medium != "terminal":

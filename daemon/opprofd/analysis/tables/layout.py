@@ -1,14 +1,13 @@
 """From a report's rows to a table: choosing the columns, the order, the unit and how many rows."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal
 
 from opprofd.analysis.errors import UsageError
-from opprofd.analysis.tables.model import Column, ColumnKind, Table, Value
-
-_Row = TypeVar("_Row")
+from opprofd.analysis.tables.fields import Field, in_order
+from opprofd.analysis.tables.model import Column, Table, Value
 
 PER_MS = {"s": 1e-3, "ms": 1.0, "us": 1e3, "ns": 1e6}
 SORT_KEYS = ("self", "total", "calls", "avg", "max", "min", "gpu", "gpu_avg", "gpu_max", "gpu_min", "name")
@@ -27,28 +26,6 @@ _NEVER_DROPPED = ("kernel", "name")
 Medium = Literal["file", "terminal", "summary", "page"]
 """Where a table goes. A file gets every column. A terminal gets several narrow tables in place of a wide
 one. The summary and the live screen get a last row that sums up what was cut."""
-
-
-class Field(NamedTuple):
-    name: str
-    kind: ColumnKind
-    read: str | Callable[[Any], Value]
-    """A function of the row, or a dotted path in it, which gives None if any step does."""
-    sort: str = ""
-    """The sort key that means this field. Where several share one, the first with values wins."""
-    group: str = ""
-    additive: bool = False
-
-    def of(self, row: Any) -> Value:
-        if not isinstance(self.read, str):
-            return self.read(row)
-        for step in self.read.split("."):
-            row = None if row is None else getattr(row, step)
-        return row  # type: ignore[no-any-return]
-
-    def within(self, part: str, group: str = "") -> "Field":
-        """The same field of a part of the row, which may be missing."""
-        return self._replace(read=lambda row: (inner := getattr(row, part)) and self.of(inner), group=group)
 
 
 def sort_key(spelled: str | None) -> str | None:
@@ -72,16 +49,6 @@ def unit_name(spelled: str | None) -> str | None:
     return unit
 
 
-def in_order(rows: Sequence[_Row], fields: Iterable[Field], key: str | None) -> list[_Row] | None:
-    """Largest first and unknown last, or names from A to Z. None if no field has values for the key."""
-    for field in fields:
-        if field.sort == key and any(field.of(row) is not None for row in rows):
-            read: Callable[[Any], Any] = field.of
-            known = sorted((row for row in rows if read(row) is not None), key=read, reverse=key != "name")
-            return known + [row for row in rows if read(row) is None]
-    return None
-
-
 @dataclass
 class Layout:
     medium: Medium
@@ -102,21 +69,18 @@ class Layout:
         ordered = in_order(rows, fields, self.sort)
         self.has_sorted |= ordered is not None
         rows = ordered or rows
-        top = self.top or (usual_rows if self.medium in ("terminal", "summary") else None)
+        top = usual_rows if self.top is None and self.medium in ("terminal", "summary") else self.top
         if self.medium == "summary" and top == len(rows) - 1:  # the last row takes no more room than a sum
             top = None
-        shown, rest = rows[:top], rows[top or len(rows) :]
-        cells = {field: [self._value(field, field.of(row)) for row in shown] for field in fields}
-        if self.medium != "file":
-            cells = {field: values for field, values in cells.items() if _is_informative(field, values, rows)}
-        table = Table(
-            title, list(map(self._column, cells)), list(zip(*cells.values(), strict=True)), len(rows), note
-        )
-        if self.medium == "terminal":
-            table.optional_columns = self._optional([field for field in fields if field in cells], fields[:2])
-        elif self.medium == "summary" and rest:
-            table.rows.append((f"({len(rest)} more)", *(self._sum(field, rest) for field in list(cells)[1:])))
-        return table
+        cells = {field: [self._value(field, field.of(row)) for row in rows[:top]] for field in fields}
+        shown = [
+            field for field in fields if self.medium == "file" or _is_informative(field, cells[field], rows)
+        ]
+        values = list(zip(*(cells[field] for field in shown), strict=True))
+        if self.medium == "summary" and (rest := rows[len(values) :]):
+            values.append((f"({len(rest)} more)", *(self._sum(field, rest) for field in shown[1:])))
+        optional = self._optional(shown, fields[:2]) if self.medium == "terminal" else []
+        return Table(title, list(map(self._column, shown)), values, len(rows), note, optional)
 
     def show_ms(self, ms: float) -> str:
         """A time as a cell would have it."""
@@ -136,12 +100,10 @@ class Layout:
 
     def _optional(self, shown: list[Field], leading: Sequence[Field]) -> list[str]:
         """Never the texts that name a row, nor the figures by which the rows are sorted."""
-        first = [field for name in _DROPPED_FIRST for field in shown if field.name == name]
-        texts = [field for field in shown if self._column(field).is_text][:0:-1]
-        last = [
-            field for field in texts if field not in (*leading, *first) and field.name not in _NEVER_DROPPED
-        ]
-        return [field.name for field in first + last if field.sort != self.sort]
+        texts = [field.name for field in shown if self._column(field).is_text]
+        kept = {*texts[:1], *(field.name for field in leading), *_NEVER_DROPPED}
+        droppable = {field.name for field in shown if field.sort != self.sort} - kept
+        return [name for name in dict.fromkeys([*_DROPPED_FIRST, *reversed(texts)]) if name in droppable]
 
 
 def _is_informative(field: Field, shown: list[Value], rows: Sequence[Any]) -> bool:

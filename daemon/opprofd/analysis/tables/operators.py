@@ -8,21 +8,10 @@ from opprofd.analysis.report.fields import ratio
 from opprofd.analysis.report.operators import OperatorRow
 from opprofd.analysis.report.traced import CallRow
 from opprofd.analysis.stacks import Frame
-from opprofd.analysis.tables.calls import (
-    AVG,
-    CALLS,
-    GPU,
-    MAX,
-    MIN,
-    SELF,
-    SHARE,
-    TOTAL,
-    CallGroup,
-    call_groups,
-    calls_by,
-)
+from opprofd.analysis.tables.calls import CallGroup, calls_by, grouped
 from opprofd.analysis.tables.empty import why_not_sampled, why_not_traced
-from opprofd.analysis.tables.layout import Field, Layout, in_order
+from opprofd.analysis.tables.fields import AVG, CALLS, GPU, MAX, MIN, SELF, SHARE, TOTAL, Field, in_order
+from opprofd.analysis.tables.layout import Layout
 from opprofd.analysis.tables.model import Table
 from opprofd.analysis.wording import dtypes_text, file_and_line, place, shapes_text
 
@@ -53,14 +42,15 @@ def _caller(call: CallRow) -> Frame | None:
 
 
 _CALL_TIMES = (CALLS, SELF, TOTAL, AVG, MIN, MAX, GPU)
-CALL_FIELDS = (
-    Field("operator", "text", "operator", "name"),
-    *_CALL_TIMES,
+_OPERATOR = Field("operator", "text", "operator", "name")
+_SHAPES = Field("shapes", "text", lambda call: shapes_text(call.shapes))
+_DTYPES = Field("dtypes", "text", lambda call: dtypes_text(call.dtypes))
+_SITE = (
     Field("called from", "frame", _caller),
     Field("phase", "text", "phase"),
     Field("module", "text", "module"),
-    Field("shapes", "text", lambda row: shapes_text(row.shapes)),
 )
+CALL_FIELDS = (_OPERATOR, *_CALL_TIMES, *_SITE, _SHAPES)
 
 
 def _calls_per_step(name: str, steps: int) -> Field:
@@ -143,26 +133,15 @@ def with_details(report: Report, layout: Layout) -> Table:
 
 
 def _details(calls: list[CallRow], kernels: dict[str, tuple[int, float]]) -> list[Table]:
-    def site(call: CallRow) -> tuple[object, ...]:
-        return shapes_text(call.shapes), dtypes_text(call.dtypes), _caller(call), call.module, call.phase
-
-    site_fields = (
-        Field("input shapes", "text", lambda row: row.key[0]),
-        Field("types", "text", lambda row: row.key[1]),
-        Field("called from", "frame", lambda row: row.key[2]),
-        Field("module", "text", lambda row: row.key[3]),
-        Field("phase", "text", lambda row: row.key[4]),
-    )
+    sites, site_fields = grouped((_SHAPES, _DTYPES, *_SITE), calls)
+    times = CALLS, TOTAL, AVG, GPU
     kernel_fields = (
         Field("kernel", "text", lambda name: name),
         CALLS._replace(read=lambda name: kernels[name][0]),
         GPU._replace(read=lambda name: kernels[name][1]),
     )
-    sites = call_groups(site, calls)
     tables = (
-        Layout("page", "total", top=_MOST_SITES).table(
-            "Sites", sites, (*site_fields, CALLS, TOTAL, AVG, GPU)
-        ),
+        Layout("page", "total", top=_MOST_SITES).table("Sites", sites, (*site_fields, *times)),
         Layout("page", "gpu").table("Kernels", list(kernels), kernel_fields),
     )
     return [table for table in tables if table.rows]
@@ -170,16 +149,8 @@ def _details(calls: list[CallRow], kernels: dict[str, tuple[int, float]]) -> lis
 
 def shapes(report: Report, layout: Layout) -> list[Table]:
     calls = report.calls if any(call.shapes for call in report.calls) else []
-    rows = call_groups(
-        lambda call: (call.operator, shapes_text(call.shapes), dtypes_text(call.dtypes)), calls
-    )
-    fields = (
-        Field("operator", "text", lambda row: row.key[0], "name"),
-        Field("shapes", "text", lambda row: row.key[1]),
-        *_CALL_TIMES,
-        Field("dtypes", "text", lambda row: row.key[2]),
-        Field("called from", "text", _main_site),
-    )
+    rows, (operator, dims, dtypes) = grouped((_OPERATOR, _SHAPES, _DTYPES), calls)
+    fields = (operator, dims, *_CALL_TIMES, dtypes, Field("called from", "text", _main_site))
     how = "`opprofd attach PID --trace` records them; PyTorch's own profiler needs record_shapes=True."
     note = "" if rows else why_not_traced(report, "input shapes", how)
     return [layout.table("Operators by input shapes, traced", rows, fields, note)]

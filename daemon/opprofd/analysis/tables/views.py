@@ -10,7 +10,8 @@ import msgspec
 from opprofd.analysis.errors import UsageError
 from opprofd.analysis.report import Report
 from opprofd.analysis.tables import code, devices, job, operators
-from opprofd.analysis.tables.layout import Layout, Medium, in_order, sort_key, unit_name
+from opprofd.analysis.tables.fields import in_order
+from opprofd.analysis.tables.layout import Layout, Medium, sort_key, unit_name
 from opprofd.analysis.tables.model import Table
 
 _PAGE_ROWS = 2000

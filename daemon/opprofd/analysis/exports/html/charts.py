@@ -1,7 +1,6 @@
 """What the page draws over time."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -23,11 +22,6 @@ class Chart(Struct):
     """Milliseconds from the report's start, and the value."""
 
 
-class _Point(NamedTuple):
-    offset_ms: float
-    value: float | None
-
-
 def charts(report: Report, history: Sequence[Window]) -> list[Chart]:
     if not history or not report.processes:
         return []
@@ -36,26 +30,26 @@ def charts(report: Report, history: Sequence[Window]) -> list[Chart]:
     windows = [window for window in history if (window.host, window.process.pid) == (first.host, first.pid)]
     rows = [((end_unix_ns(window) - start_ns) / MS, process_row(window)) for window in windows]
     whose = f"pid {first.pid}" if first.rank is None else f"rank {first.rank}"
-    load = [_Point(point.offset_ms, point.gpu_utilization) for point in report.timeline]
+    load = [(point.offset_ms, point.gpu_utilization) for point in report.timeline]
     whole_devices = any(gpu.device_level_only for gpu in report.gpus)
     drawn = [
         _steps(report, windows, start_ns),
         _chart("GPU load", "device-level" if whole_devices else "mean of the job's GPUs", "share", load),
-        _chart("CPU", f"cores, {whose}", "number", (_Point(at, row.cpu) for at, row in rows)),
-        _chart("Memory", f"resident, {whose}", "bytes", (_Point(at, row.rss_bytes) for at, row in rows)),
+        _chart("CPU", f"cores, {whose}", "number", ((at, row.cpu) for at, row in rows)),
+        _chart("Memory", f"resident, {whose}", "bytes", ((at, row.rss_bytes) for at, row in rows)),
     ]
     return [chart for chart in drawn if len(chart.points) > 1]
 
 
 def _steps(report: Report, windows: Sequence[Window], start_ns: int) -> Chart:
     """A short profile has few intervals, so there each step is drawn."""
-    means = [_Point(point.offset_ms, point.step_ms) for point in report.timeline]
+    means = [(point.offset_ms, point.step_ms) for point in report.timeline]
     steps = [step for window in windows for step in window.steps.step_series]
     if len(means) < _ENOUGH_POINTS and len(means) < len(steps) <= _MAX_SINGLE_STEPS:
-        points = (_Point((step.end_unix_ns - start_ns) / MS, step.duration_ns / MS) for step in steps)
+        points = (((step.end_unix_ns - start_ns) / MS, step.duration_ns / MS) for step in steps)
         return _chart("Step time", "each counted step", "time", points)
     return _chart("Step time", f"mean, {report.steps.method}" if report.steps else "mean", "time", means)
 
 
-def _chart(title: str, note: str, kind: str, points: Iterable[_Point]) -> Chart:
+def _chart(title: str, note: str, kind: str, points: Iterable[tuple[float, float | None]]) -> Chart:
     return Chart(title, note, kind, sorted((max(at, 0), value) for at, value in points if value is not None))
