@@ -44,7 +44,7 @@ def main() -> None:
                 )
                 answer["address"] = injection.queue(
                     lambda: time.monotonic() < deadline and os.getppid() == daemon,
-                    request["retried"] and Syscall(*request["retried"]),
+                    Syscall(*request["retried"]) if request.get("retried") else None,
                 )
     except Refusal as refusal:
         answer["refusal"] = refusal.args
