@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opprofd.analysis.errors import UsageError
-from opprofd.analysis.settings import make_settings
+from opprofd.analysis.settings import SETTINGS, check_settings, make_settings, parse_ranks
 from opprofd.analysis.units import SECOND, parse_duration, parse_share, parse_size
 from opprofd.protos.v1.service_pb2 import Settings
 
@@ -41,3 +41,22 @@ def test_nothing_is_traced_unless_it_was_asked_for():
     assert not make_settings(rate=5, on_hang="60s").HasField("trace")
     assert make_settings(trace=True).HasField("trace")
     assert make_settings(on_slow="1.5x", trace_steps=2).trace.on_request
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 9)), min_size=1))
+def test_ranks_are_the_union_of_their_ranges(spans):
+    text = ",".join(f"{first}-{first + more}" for first, more in spans)
+    assert parse_ranks(text) == sorted({first + i for first, more in spans for i in range(more + 1)})
+
+
+def test_a_rank_flag_replaces_the_ranks_of_a_config_and_zero_is_a_rank():
+    assert make_settings(Settings(ranks=[1, 2]), rank=[0]).ranks == [0]
+
+
+@pytest.mark.parametrize("key", [key for key, setting in SETTINGS.items() if setting.range])
+def test_the_daemon_checks_each_range_too(key):
+    fields = -1
+    for name in reversed(SETTINGS[key].field.split(".")):
+        fields = {name: fields}
+    with pytest.raises(UsageError, match=f"{SETTINGS[key].flag} is out of range"):
+        check_settings(Settings(**fields))

@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -9,10 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opprofd.analysis.errors import UsageError
-from opprofd.analysis.settings import make_settings
+from opprofd.analysis.settings import SETTINGS, make_settings
 from opprofd.cli.config import load_config
-from opprofd.cli.config.flags import FLAG_READERS
-from opprofd.cli.options import Sampling, Tracing
 from tests.support.agent import agent_threads
 from tests.support.cli import opprofd, opprofd_json
 from tests.support.jobs import Job
@@ -111,8 +108,6 @@ def test_schedules_give_the_states_that_paddle_gave(load):
 
 
 def test_our_keys_are_the_flags(load):
-    flags = {field.name.rstrip("_") for group in (Sampling, Tracing) for field in dataclasses.fields(group)}
-    assert set(FLAG_READERS) == flags
     config = load(
         {
             **{"duration": 90, "every": "5m", "for": 0.5, "rate": 20, "rank": [3, 0], "never-pause": True},
@@ -149,17 +144,20 @@ def test_a_file_from_windows_means_the_same(load, encoding):
         (b"", "line 1, column 1"),
         (b'{\n"rate": 5 // fast\n}', "line 2, column 11"),
         (b'{"rate": 5, "rate": 6}', "rate: given twice"),
-        (b'{"rate": NaN}', "rate: expected a number"),
+        (b'{"rate": NaN}', "rate is out of range"),
         (b"[" * 500_000, "c.json: "),
-        ([], "expected an object"),
+        ([], "expected `object`, got `array`"),
         ({"schedular": [1, 2]}, "schedular: unknown key (did you mean scheduler?)"),
         ({"\x1b[2J": 1}, "\\x1b[2J: unknown key"),
         ({"scheduler": [4, 4]}, "scheduler[1]: expected a whole number from 5"),
         ({"scheduler": [1.5, 4]}, "scheduler[0]"),
         ({"scheduler": [True, 4]}, "scheduler[0]"),
-        ({"scheduler": {"make_scheduler": {"kwargs": {"record": 1}}}}, "kwargs lacks closed, ready"),
+        (
+            {"scheduler": {"make_scheduler": {"kwargs": {"record": 1}}}},
+            "missing required field `closed`",
+        ),
         ({"scheduler": {"make_scheduler": {"module": "this"}}}, "make_scheduler.module"),
-        ({"targets": "CPU"}, "targets: expected a list"),
+        ({"targets": "CPU"}, "targets: expected `array`"),
         (exporter(), "dir_name is missing"),
         (exporter(args=["a"], kwargs={"dir_name": "b"}), "kwargs.dir_name: also given in args"),
         (exporter(args=["a", "../b"]), "args[1]: expected a short name"),
@@ -182,7 +180,7 @@ def test_a_fault_is_named_with_its_place(load, content, words):
 
 
 KEYS = st.sampled_from(
-    [*FLAG_READERS, "output", "targets", "scheduler", "on_trace_ready", "timer_only", "make_scheduler"]
+    [*SETTINGS, "output", "targets", "scheduler", "on_trace_ready", "timer_only", "make_scheduler"]
 ) | st.sampled_from(["export_protobuf", "module", "args", "kwargs", "dir_name", "record"])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(),

@@ -11,6 +11,7 @@ from opprofd.analysis.errors import UsageError
 from opprofd.client import Client
 from opprofd.daemon.policy import Policy
 from opprofd.daemon.rules import load_rules
+from opprofd.protos.v1.service_pb2 import Settings
 from tests.support.cli import Served, opprofd, opprofd_json
 from tests.support.jobs import wait_until
 from tests.support.needs import need_root
@@ -63,7 +64,10 @@ def test_a_gpu_rule_takes_only_the_processes_on_a_gpu(start_job, tmp_path):
         ({}, "every process"),
         ({"command": "("}, "regular expression"),
         ({"user": "no-such-user"}, "no user"),
-        ({"gpu": True, "settings": {"evry": "5m"}}, "$.rules[0].settings"),
+        (
+            {"gpu": True, "settings": {"evry": "5m"}},
+            "$.rules[0].settings.evry: unknown key (did you mean every?)",
+        ),
         ({"gpu": True, "settings": {"every": "5m"}}, "go together"),
     ],
 )
@@ -71,6 +75,27 @@ def test_a_bad_rule_is_refused_with_its_place(tmp_path, rule, words):
     with pytest.raises(UsageError) as caught:
         load_rules(rules_file(tmp_path, {"name": "r", **rule}), Policy())
     assert words in str(caught.value) and "rules.json" in caught.value.cause
+
+
+def test_a_rule_takes_every_setting(tmp_path):
+    settings = {"force_ptrace": True, "trace_with": "nsight", "rank": 3, "trace-steps": 4.0, "rate": None}
+    path = rules_file(tmp_path, {"name": "r", "user": 0, "settings": settings})
+    (rule,) = load_rules(path, Policy(allow_trace=True))
+    assert rule.settings == Settings(force_ptrace=True, ranks=[3], trace={"nsight": True, "steps": 4})
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"rules": [\n  {"name": "é",\n   "gpu": yes}\n]}', "line 3, column 11"),
+        ('{"rules": [\n  {"name": "r", "command": "a\\.py"}]}', "line 2, column 30"),
+        ('{"rules": [{"name": "r", "user": "ada", "user": 0}]}', "user: given twice"),
+    ],
+)
+def test_a_fault_in_the_text_of_the_rules_is_named(tmp_path, text, words):
+    (tmp_path / "rules.json").write_text(text, encoding="utf-8")
+    with pytest.raises(UsageError, match=words):
+        load_rules(tmp_path / "rules.json", Policy())
 
 
 def start_ranks(start_job, word):

@@ -1,13 +1,13 @@
 """The two ways of `opprofd diagnose`. Each prints its verdict and returns the outcome."""
 
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from opprofd.analysis.report import Report
 from opprofd.analysis.settings import parse_ranks
 from opprofd.analysis.units import MS, SECOND, format_ms
-from opprofd.cli.options import Reporting, Sampling, Tracing
+from opprofd.cli.options import Reporting
 from opprofd.cli.output import note, print_json
 from opprofd.protos.v1.inspect_pb2 import JobDump
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def diagnose_job(
-    client: "Client", pids: Sequence[int], sampling: Sampling, tracing: Tracing, reporting: Reporting
+    client: "Client", pids: Sequence[int], flags: Mapping[str, Any], reporting: Reporting
 ) -> str:
     from opprofd.analysis.recording import RecordingWriter
     from opprofd.cli.displays import Display
@@ -25,7 +25,7 @@ def diagnose_job(
     from opprofd.cli.session import Session
     from opprofd.client import Fleet
 
-    settings = read_flags(sampling, tracing, reporting).settings
+    settings = read_flags(flags, reporting).settings
     with Interruptions().from_signals() as interruptions:
         attachment_id, joined = attach_or_join(client, pids, settings)
         if sys.stderr.isatty():

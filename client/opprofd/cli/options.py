@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, NewType
 
 from opprofd.analysis.errors import UsageError
 from opprofd.analysis.flags import Option
@@ -19,9 +19,8 @@ Duration = Annotated[
 Ranks = Annotated[str | None, Option("--rank", metavar="0,3", help="Only these ranks.")]
 Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Where to save the recording.")]
 Force = Annotated[bool, Option("--overwrite", "--force", help="Overwrite the output file if it exists.")]
-NeverPause = Annotated[
-    bool, Option("--never-pause", help="Go without operators where sampling them would need a ptrace stop.")
-]
+SettingFlags = NewType("SettingFlags", dict[str, Any])
+"""Stands for a flag for each setting that the command does not declare itself. Holds those that were given."""
 
 
 @dataclass(frozen=True)
@@ -72,54 +71,6 @@ class Connection:
         if not addresses:
             raise UsageError("no daemon was named", "give --address, or start one with `opprofd serve`")
         return [Client(address, credentials) for address in addresses]
-
-
-@dataclass(frozen=True)
-class Sampling:
-    duration: Duration = None
-    rate: Annotated[
-        float | None,
-        Option(
-            "--rate", "-r", metavar="HZ", help="Samples a second. Default: 50 for stacks, 100 for operators."
-        ),
-    ] = None
-    every: Annotated[str | None, Option(metavar="TIME", help="Sample once in this time; needs --for.")] = None
-    for_: Annotated[str | None, Option("--for", metavar="TIME", help="How long to sample each time.")] = None
-    no_children: Annotated[bool, Option("--no-children", help="Leave out the processes' descendants.")] = (
-        False
-    )
-    rank: Ranks = None
-    never_pause: NeverPause = False
-    force_ptrace: Annotated[bool, Option("--force-ptrace", help="Sample operators by ptrace, not perf.")] = (
-        False
-    )
-    on_slow: Annotated[
-        str | None, Option(metavar="1.5x", help="Take a traced window when steps slow down this much.")
-    ] = None
-    on_hang: Annotated[
-        str | None,
-        Option(metavar="TIME", help="Save every rank's stacks when the job stands still this long."),
-    ] = None
-
-
-@dataclass(frozen=True)
-class Tracing:
-    trace: Annotated[
-        bool, Option("--trace", help="Load an agent into the job, for exact calls, shapes and GPU kernels.")
-    ] = False
-    trace_steps: Annotated[int | None, Option(metavar="N", help="Steps in each traced window.")] = None
-    trace_every: Annotated[str | None, Option(metavar="TIME", help="Time between traced windows.")] = None
-    trace_memory: Annotated[bool, Option("--trace-memory", help="Also trace allocations.")] = False
-    trace_gpu: Annotated[
-        bool | None,
-        Option("--trace-gpu/--no-trace-gpu", help="Trace GPU activity. Default: only for PyTorch with CUDA."),
-    ] = None
-    trace_with: Annotated[
-        str | None, Option(metavar="nsight", help="Start and stop an Nsight capture instead.")
-    ] = None
-    max_overhead: Annotated[
-        str | None, Option(metavar="2%", help="The share of the job's time that tracing may cost.")
-    ] = None
 
 
 @dataclass(frozen=True)

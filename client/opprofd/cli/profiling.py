@@ -2,10 +2,11 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from opprofd.analysis.errors import OpprofdError, UsageError
 from opprofd.analysis.recording import RecordingWriter, default_path, tidy_recordings
@@ -14,7 +15,7 @@ from opprofd.analysis.settings import make_settings
 from opprofd.analysis.units import SECOND
 from opprofd.cli.displays import Display
 from opprofd.cli.interruptions import Interruptions
-from opprofd.cli.options import Reporting, Sampling, Tracing
+from opprofd.cli.options import Reporting
 from opprofd.cli.output import note
 from opprofd.cli.session import Session, TraceHandler
 from opprofd.client import Client, Fleet
@@ -28,9 +29,7 @@ class Request:
     on_trace_ready: TraceHandler | None = None
 
 
-def read_flags(
-    sampling: Sampling, tracing: Tracing, reporting: Reporting, config_file: Path | None = None
-) -> Request:
+def read_flags(flags: Mapping[str, Any], reporting: Reporting, config_file: Path | None = None) -> Request:
     """Whatever is wrong with them is refused here, before the job is touched."""
     base, on_trace_ready = None, None
     if config_file is not None:
@@ -39,7 +38,7 @@ def read_flags(
         config = load_config(config_file)
         base, on_trace_ready = config.settings, config.on_trace_ready
         reporting = dataclasses.replace(reporting, output=reporting.output or config.output)
-    settings = make_settings(base, **dataclasses.asdict(sampling), **dataclasses.asdict(tracing))
+    settings = make_settings(base, **flags)
     check_output(reporting.output, reporting.force)
     return Request(settings, reporting, on_trace_ready)
 

@@ -9,11 +9,13 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Annotated, Any, Union, get_args, get_origin
 
 import click
 
 from opprofd.analysis.flags import Argument, Option
+from opprofd.analysis.settings import SETTINGS, Setting
+from opprofd.cli.options import SettingFlags
 
 _INTERRUPTED = 130
 
@@ -36,21 +38,24 @@ class _Command(click.Command):
 
 
 def as_command(function: Callable[..., None], **context_settings: Any) -> click.Command:
-    groups: dict[str, Any] = {}
+    groups: dict[str, tuple[Callable[..., Any], list[inspect.Parameter]]] = {}
     parameters: list[inspect.Parameter] = []
-    for parameter in inspect.signature(function, eval_str=True).parameters.values():
-        if dataclasses.is_dataclass(parameter.annotation):
-            groups[parameter.name] = parameter.annotation
-            parameters += inspect.signature(groups[parameter.name]).parameters.values()
-        else:
-            parameters.append(parameter)
+    declared = inspect.signature(function, eval_str=True).parameters
+    for name, parameter in declared.items():
+        group: Any = parameter.annotation
+        if group is SettingFlags:
+            others = [setting for setting in SETTINGS.values() if setting.keyword not in declared]
+            groups[name] = _given_settings, list(map(_setting_parameter, others))
+        elif isinstance(group, type) and dataclasses.is_dataclass(group):
+            groups[name] = group, list(inspect.signature(group).parameters.values())
+        parameters += groups[name][1] if name in groups else [parameter]
 
     def call(**given: Any) -> None:
         flags = {
             name: list(value) or None if type(value) is tuple else value for name, value in given.items()
         }
-        for name, group in groups.items():
-            flags[name] = group(**{field.name: flags.pop(field.name) for field in dataclasses.fields(group)})
+        for name, (build, members) in groups.items():
+            flags[name] = build(**{member.name: flags.pop(member.name) for member in members})
         try:
             function(**flags)
         except KeyboardInterrupt:  # which click would call a failure
@@ -65,6 +70,25 @@ def as_command(function: Callable[..., None], **context_settings: Any) -> click.
         help=inspect.getdoc(function),
         context_settings=context_settings,
     )
+
+
+def _setting_parameter(setting: Setting) -> inspect.Parameter:
+    has_opposite = setting.type.in_flags is bool and setting.default is None
+    option = Option(
+        f"{setting.flag}/--no-{setting.flag[2:]}" if has_opposite else setting.flag,
+        setting.short_flag,
+        metavar=setting.type.metavar,
+        help=f"{setting.help} Default: {setting.unset}." if setting.unset else setting.help,
+    )
+    annotation = Annotated[setting.type.in_flags, option]  # type: ignore[name-defined]
+    return inspect.Parameter(
+        setting.keyword, inspect.Parameter.KEYWORD_ONLY, default=setting.default, annotation=annotation
+    )
+
+
+def _given_settings(**flags: Any) -> dict[str, Any]:
+    defaults = {setting.keyword: setting.default for setting in SETTINGS.values()}
+    return {keyword: value for keyword, value in flags.items() if value != defaults[keyword]}
 
 
 def _as_parameter(parameter: inspect.Parameter) -> click.Parameter:

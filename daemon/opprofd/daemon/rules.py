@@ -7,12 +7,19 @@ import time
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import psutil
 
 from opprofd.analysis.errors import LimitError, OpprofdError, UsageError
-from opprofd.analysis.settings import Time, make_settings
+from opprofd.analysis.settings_files import (
+    SETTING_READERS,
+    convert,
+    parse_json,
+    read_keys,
+    settings_from_keys,
+)
 from opprofd.analysis.text import read_text
 from opprofd.daemon.inspection.candidates import list_candidates
 from opprofd.daemon.node import Node
@@ -28,31 +35,13 @@ _SCAN_CORES = 0.01
 _COMMAND_CHARS = 4096
 
 
-class _SettingsSpec(msgspec.Struct, forbid_unknown_fields=True):
-    duration: Time | None = None
-    rate: float | None = None
-    every: Time | None = None
-    for_: Time | None = msgspec.field(default=None, name="for")
-    no_children: bool = False
-    rank: str | list[int] | None = None
-    never_pause: bool = False
-    on_slow: str | float | None = None
-    on_hang: Time | None = None
-    trace: bool = False
-    trace_steps: int | None = None
-    trace_every: Time | None = None
-    trace_memory: bool = False
-    trace_gpu: bool | None = None
-    max_overhead: str | float | None = None
-
-
 class _RuleSpec(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     command: str | None = None
     user: str | int | None = None
     cgroup: str | None = None
     gpu: bool = False
-    settings: _SettingsSpec = msgspec.field(default_factory=_SettingsSpec)
+    settings: dict[str, Any] = {}
 
 
 class _RulesFile(msgspec.Struct, forbid_unknown_fields=True):
@@ -76,21 +65,24 @@ class Rule:
 
 
 def load_rules(path: Path, policy: Policy) -> list[Rule]:
+    text = read_text(path, "the rules file")
     try:
-        specs = msgspec.json.decode(read_text(path, "the rules file"), type=_RulesFile).rules
-    except msgspec.DecodeError as error:
-        raise UsageError(f"{path}: {error}", "docs/cluster.md describes the rules file") from None
-    rules = []
-    for spec in specs:
-        try:
-            rules.append(_rule(spec, policy))
-        except UsageError as error:
-            raise UsageError(f"{path}: rule {spec.name!r}: {error.cause}", error.remedy) from None
-    return rules
+        specs = convert(parse_json(text), "$", _RulesFile).rules
+        return [_named_rule(spec, f"$.rules[{index}]", policy) for index, spec in enumerate(specs)]
+    except UsageError as error:
+        remedy = error.remedy or "docs/cluster.md describes the rules file"
+        raise UsageError(f"{path}: {error.cause}", remedy) from None
 
 
-def _rule(spec: _RuleSpec, policy: Policy) -> Rule:
-    settings = make_settings(**msgspec.structs.asdict(spec.settings))
+def _named_rule(spec: _RuleSpec, place: str, policy: Policy) -> Rule:
+    given = read_keys(spec.settings, SETTING_READERS, f"{place}.settings")
+    try:
+        return _rule(spec, settings_from_keys(given), policy)
+    except UsageError as error:
+        raise UsageError(f"rule {spec.name!r}: {error.cause}", error.remedy) from None
+
+
+def _rule(spec: _RuleSpec, settings: Settings, policy: Policy) -> Rule:
     uids = frozenset() if spec.user is None else frozenset([user_id(str(spec.user))])
     cgroups = () if spec.cgroup is None else (cgroup_path(spec.cgroup),)
     if not (spec.command or uids or cgroups or spec.gpu):

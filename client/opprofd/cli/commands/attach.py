@@ -2,15 +2,14 @@ from typing import Annotated
 
 from opprofd.analysis.errors import UsageError
 from opprofd.analysis.flags import Argument, Option
-from opprofd.cli.options import ConfigFile, Connection, Jsonl, Reporting, Sampling, Tracing
+from opprofd.cli.options import ConfigFile, Connection, Jsonl, Reporting, SettingFlags
 
 
 def attach(
     pids: Annotated[
         list[int], Argument(metavar="PID...", min=1, max=2**22, help="Trainers, or their launcher.")
     ],
-    sampling: Sampling,
-    tracing: Tracing,
+    flags: SettingFlags,
     reporting: Reporting,
     connection: Connection,
     config: ConfigFile = None,
@@ -34,7 +33,7 @@ def attach(
         from opprofd.cli.output import print_json
         from opprofd.cli.profiling import profile_job, read_flags
 
-        request = read_flags(sampling, tracing, reporting, config)
+        request = read_flags(flags, reporting, config)
         if background:
             attachment_id = client.attach(pids, request.settings).id
             print_json({"id": attachment_id}) if reporting.json else print(attachment_id)

@@ -1,11 +1,11 @@
 from typing import Annotated
 
 from opprofd.analysis.flags import Option
-from opprofd.cli.options import Reporting, Sampling, Tracing
+from opprofd.cli.options import Reporting, SettingFlags
 
 
 def demo(
-    tracing: Tracing,
+    flags: SettingFlags,
     reporting: Reporting,
     duration: Annotated[str, Option("--duration", "-d", metavar="TIME", help="How long it trains.")] = "10s",
 ) -> None:
@@ -18,7 +18,7 @@ def demo(
     from opprofd.client import Client
     from opprofd.demo import training_job
 
-    request = read_flags(Sampling(duration=duration), tracing, reporting)
+    request = read_flags({**flags, "duration": duration}, reporting)
     with Interruptions().from_signals() as interruptions, Client() as client:
         with training_job(environment_for_job(client, request.settings), note) as pid:
             session, error = profile_job(

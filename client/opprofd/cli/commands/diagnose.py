@@ -2,7 +2,7 @@ from typing import Annotated
 
 from opprofd.analysis.errors import UsageError
 from opprofd.analysis.flags import Argument, Option
-from opprofd.cli.options import Connection, NeverPause, Ranks, Reporting, Sampling, Tracing
+from opprofd.cli.options import Connection, Ranks, Reporting, SettingFlags
 
 _DURATION = "12s"
 _LARGEST_PID = 2**22
@@ -13,14 +13,13 @@ def diagnose(
     targets: Annotated[
         list[str], Argument(metavar="PID|FILE...", help="A running job, or recordings or trace files.")
     ],
-    tracing: Tracing,
+    flags: SettingFlags,
     reporting: Reporting,
     connection: Connection,
     duration: Annotated[
         str | None,
         Option("--duration", "-d", metavar="TIME", help=f"How long to watch. Default: {_DURATION}."),
     ] = None,
-    never_pause: NeverPause = False,
     rank: Ranks = None,
     since: Annotated[
         str | None, Option(metavar="TIME", help="In a file: from 03:00, or from 10m in.")
@@ -33,9 +32,10 @@ def diagnose(
     """
     pids = [int(target) for target in targets if target.isascii() and target.isdigit() and len(target) < 20]
     if not pids:
-        if duration or never_pause or reporting.output or tracing != Tracing():
+        if duration or flags or reporting.output:
             raise UsageError(
-                "a file takes no flags for profiling", "choose its part with --since and --until"
+                "a file takes no flags for profiling",
+                "give a running job's PID, or choose a part of the file with --since and --until",
             )
         from opprofd.cli.diagnosis import diagnose_files
 
@@ -50,6 +50,6 @@ def diagnose(
         with connection.client() as client:  # first, so that a private daemon starts during the imports
             from opprofd.cli.diagnosis import diagnose_job
 
-            sampling = Sampling(duration=duration or _DURATION, rank=rank, never_pause=never_pause)
-            outcome = diagnose_job(client, pids, sampling, tracing, reporting)
+            given = {**flags, "duration": duration or _DURATION, "rank": rank}
+            outcome = diagnose_job(client, pids, given, reporting)
     raise SystemExit(_EXIT_CODES[outcome])

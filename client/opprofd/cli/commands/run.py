@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.flags import Argument
-from opprofd.cli.options import ConfigFile, Reporting, Sampling, Tracing
+from opprofd.cli.options import ConfigFile, Reporting, SettingFlags
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
@@ -12,8 +12,7 @@ if TYPE_CHECKING:
 
 def run(
     command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="Such as: python train.py")],
-    sampling: Sampling,
-    tracing: Tracing,
+    flags: SettingFlags,
     reporting: Reporting,
     config: ConfigFile = None,
 ) -> None:
@@ -22,12 +21,10 @@ def run(
         raise OpprofdError("processes can be profiled only on Linux", "run the job there")
     from opprofd.cli.job import run_job
 
-    run_job(command, lambda parent: _profile(parent, sampling, tracing, reporting, config), reporting.json)
+    run_job(command, lambda parent: _profile(parent, flags, reporting, config), reporting.json)
 
 
-def _profile(
-    parent: "Connection", sampling: Sampling, tracing: Tracing, reporting: Reporting, config: "Path | None"
-) -> None:
+def _profile(parent: "Connection", flags: SettingFlags, reporting: Reporting, config: "Path | None") -> None:
     """In a process of its own. See cli/job.py."""
     import threading
     from contextlib import nullcontext, suppress
@@ -41,7 +38,7 @@ def _profile(
     from opprofd.client import Client
 
     try:
-        request = read_flags(sampling, tracing, reporting, config)
+        request = read_flags(flags, reporting, config)
     except OpprofdError as refusal:
         return parent.send(refusal)
     interruptions, job_ended, session = Interruptions(), threading.Event(), None

@@ -6,20 +6,33 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from opprofd.analysis.errors import OpprofdError, UsageError
 from opprofd.analysis.recording import RecordingWriter
 from opprofd.analysis.recording.schema import SUFFIX
+from opprofd.analysis.settings_files import convert, refusal
 from opprofd.analysis.units import SECOND
-from opprofd.cli.config.values import Value
 from opprofd.protos.v1.traced_pb2 import Capture
 from opprofd.protos.v1.window_pb2 import Window
 
 
-def output_path(value: Value) -> Path:
+def file_name(value: Any, place: str) -> str:
+    name: str = convert(value, place, str)
+    if not name.strip() or re.search(r"[\x00-\x1f\x7f-\x9f]", name):
+        raise refusal(
+            place, "expected text with no control characters", "in JSON a backslash is written \\\\"
+        )
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError:
+        raise refusal(place, "this locale cannot spell the name", "set LC_ALL=C.UTF-8") from None
+    return name
+
+
+def output_path(value: Any, place: str) -> Path:
     """Relative to the working folder, as in Paddle and on the command line."""
-    return Path(os.path.expanduser(value.file_name()))
+    return Path(os.path.expanduser(file_name(value, place)))
 
 
 @dataclass(frozen=True)

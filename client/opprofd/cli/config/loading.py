@@ -1,28 +1,34 @@
 """From a file to a Config, or to a refusal that lists what is wrong and where."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from opprofd.analysis.errors import UsageError
+from opprofd.analysis.settings import SETTINGS
+from opprofd.analysis.settings_files import (
+    SETTING_READERS,
+    Reader,
+    convert,
+    parse_json,
+    read_keys,
+    settings_from_keys,
+)
 from opprofd.analysis.text import read_text
-from opprofd.cli.config.flags import FLAG_READERS, apply_flags
 from opprofd.cli.config.handlers import ChromeFiles, WindowFiles, output_path
 from opprofd.cli.config.paddle import read_on_trace_ready, read_scheduler, read_targets
-from opprofd.cli.config.values import Value, parse_json
 from opprofd.protos.v1.service_pb2 import Settings
 from opprofd.protos.v1.tracing_pb2 import TraceSettings
 
-_PADDLE_READERS: dict[str, Callable[[Value], object]] = {
+_PADDLE_READERS: dict[str, Reader] = {
     "targets": read_targets,
     "scheduler": read_scheduler,
     "on_trace_ready": read_on_trace_ready,
-    "timer_only": Value.boolean,
+    "timer_only": partial(convert, to=bool, remedy="give true or false"),
 }
-_READERS = {**_PADDLE_READERS, **FLAG_READERS, "output": output_path}
+_READERS = {**_PADDLE_READERS, **SETTING_READERS, "output": output_path}
 _PADDLES_DEFAULT_FOLDER = Path("profiler_log")
-_MOST_FAULTS = 8
 
 
 @dataclass(frozen=True)
@@ -36,31 +42,9 @@ class Config:
 def load_config(path: str | Path) -> Config:
     text = read_text(Path(path), "the config")
     try:
-        return _combine(_read_keys(parse_json(text)))
+        return _combine(read_keys(parse_json(text), _READERS))
     except UsageError as error:
         raise UsageError(f"{path}: {error.cause}", error.remedy or "see docs/config.md") from None
-
-
-def _read_keys(document: Value) -> dict[str, Any]:
-    given: dict[str, Any] = {}
-    faults: list[UsageError] = []
-    for spelled, value in document.members().items():
-        key = spelled.replace("-", "_")
-        try:
-            if key not in _READERS:
-                raise value.unknown(key, _READERS)
-            if key in given:
-                raise value.refuse("given twice", "keep one")
-            if value.data is not None:
-                given[key] = _READERS[key](value)
-        except UsageError as fault:
-            faults.append(fault)
-            if len(faults) == _MOST_FAULTS:
-                break
-    if faults:
-        remedies = dict.fromkeys(fault.remedy for fault in faults if fault.remedy)
-        raise UsageError("; ".join(fault.cause for fault in faults), "; ".join(remedies))
-    return given
 
 
 def _combine(given: dict[str, Any]) -> Config:
@@ -81,7 +65,7 @@ def _combine(given: dict[str, Any]) -> Config:
         handler = ChromeFiles(_PADDLES_DEFAULT_FOLDER, "", "on_trace_ready")
     if handler is not None and not base.trace.timer_only:
         handler.check_folder()
-    return Config(apply_flags(base, given), output, handler)
+    return Config(settings_from_keys(given, base), output, handler)
 
 
 def _refuse_conflicts(paddle: dict[str, Any], flags: dict[str, Any]) -> None:
@@ -89,14 +73,11 @@ def _refuse_conflicts(paddle: dict[str, Any], flags: dict[str, Any]) -> None:
     clashes: list[tuple[str, str]] = [
         (key, "scheduler") for key in ("trace_steps", "trace_every") if key in flags and "scheduler" in paddle
     ]
+    starters = [key for key in flags if SETTINGS[key].starts_tracing and flags[key]]
     if paddle.get("timer_only"):
-        clashes += [(key, "timer_only") for key in ("trace", "trace_memory", "trace_with") if flags.get(key)]
+        clashes += [(key, "timer_only") for key in starters]
     elif flags.get("trace") is False:
-        clashes += [
-            ("trace", key)
-            for key in [*paddle, "trace_memory", "trace_with"]
-            if key in paddle or flags.get(key)
-        ]
+        clashes += [("trace", key) for key in [*paddle, *starters]]
     if {paddle.get("targets"), flags.get("trace_gpu")} == {True, False}:
         clashes.append(("trace_gpu", "targets"))
     if clashes:
