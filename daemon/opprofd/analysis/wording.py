@@ -7,6 +7,8 @@ from typing import Any
 from opprofd.analysis.stacks import Frame
 from opprofd.analysis.windows import union
 
+_compact_json = json.JSONEncoder(separators=(",", ":")).encode
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
@@ -28,7 +30,7 @@ def place(frame: Frame) -> str:
 
 def shapes_text(shapes: list[Any]) -> str | None:
     """Like [256,768]x[768,512]. The scalars that follow the last tensor say nothing, and are left out."""
-    parts = [json.dumps(shape, separators=(",", ":")) for shape in shapes]
+    parts = list(map(_compact_json, shapes))
     while len(parts) > 1 and parts[-1] == "[]":
         parts.pop()
     return "x".join(parts) or None

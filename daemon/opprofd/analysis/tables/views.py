@@ -109,7 +109,7 @@ def summary_tables(report: Report, layout: Layout) -> list[Table]:
 def screen_tables(report: Report, height: int) -> list[Table]:
     """The summary's tables in that many lines, their headings and the gaps between them included."""
     builders = {view.summary: view.screen_weight for view in VIEWS.values() if view.summary}
-    sizes = {build: size for build in builders if (size := build(report, Layout("summary", top=1)).all_rows)}
+    sizes = {build: size for build in builders if (size := build(report, Layout("summary", top=0)).all_rows)}
     # Rows are dealt out in turn, so what a short table cannot use goes to the others.
     turns = [(row / builders[build], build) for build in sizes for row in range(min(sizes[build], height))]
     turns.sort(key=lambda turn: turn[0])
