@@ -29,6 +29,10 @@ def test_lines_are_followed_and_nothing_is_disturbed(version):
     )
     assert found == {
         "batch_is_released": True,
+        "locals_are_left_alone": True,
+        "put_back": [True, True],
+        "a_debugger_sees_an_old_generators_lines": True,
+        "stacks_survive_raising_handlers": 0,
         "lost_signals": 0,
         "visited": True,
         "interrupted": ["asked", "the training thread ended"],

@@ -12,8 +12,8 @@ def test_the_end_of_an_import_is_watched_for_closely(monkeypatch):
     monkeypatch.setitem(sys.modules, "paddle", SimpleNamespace(__spec__=SimpleNamespace(_initializing=True)))
     session = Session(lambda *_: None)
     session.handle({"type": "watch", "memory": False, "gpu": None, "nsight": False, "longest_step_ns": 1})
-    assert not session.hurried
+    usual_s = session.tick_s
     monkeypatch.setitem(sys.modules, frameworks.Paddle.needs, SimpleNamespace())
-    assert session.hurried
+    assert session.tick_s < usual_s / 10
     session.close()
-    assert not session.hurried
+    assert session.tick_s == usual_s

@@ -1,10 +1,13 @@
 """Schedules, the choice of the optimizer that marks the steps, and patches."""
 
+import collections
 import json
 import traceback
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from opprofd.agent.tracing.patches import Patches
 from opprofd.agent.tracing.schedule import Schedule
@@ -12,6 +15,10 @@ from opprofd.agent.tracing.steps import StepCounter
 from opprofd.cli.config import load_config
 
 RECORDED = json.loads((Path(__file__).parent.parent / "fixtures/paddle/schedules.json").read_text())
+
+
+class Optimizer:
+    pass
 
 
 def states(schedule):
@@ -48,10 +55,28 @@ def test_the_states_of_pytorchs_schedule(case):
     ],
 )
 def test_the_optimizer_that_runs_most_often_marks_the_steps(start, cycle, steps):
+    counter, optimizers = StepCounter(), collections.defaultdict(Optimizer)
+    for name in start + cycle * 20:
+        counter.ends_step(optimizers[name])
+    assert [sum(counter.ends_step(optimizers[name]) for name in cycle) for _ in range(3)] == [steps] * 3
+
+
+@given(st.lists(st.tuples(st.integers(2, 20), st.booleans()), min_size=1, max_size=30))
+def test_a_sweep_loses_no_step_whether_its_optimizers_are_kept_or_dropped(trials):
+    counter, kept = StepCounter(), []
+    for steps, keep in trials:
+        optimizer = Optimizer()
+        kept += [optimizer] * keep
+        for _ in range(steps):
+            if counter.ends_step(optimizer):
+                counter.end(traced=False)
+                counter.begin()
+    assert counter.count == len(counter.rows) == sum(steps for steps, _ in trials) - 1
+
+
+def test_a_new_optimizer_for_every_step_counts_each():
     counter = StepCounter()
-    for source in start + cycle * 20:
-        counter.ends_step(source)
-    assert [sum(map(counter.ends_step, cycle)) for _ in range(3)] == [steps] * 3
+    assert all(counter.ends_step(Optimizer()) for _ in range(100))
 
 
 def test_a_patch_under_somebody_elses_goes_quiet_and_leaves_theirs():
@@ -72,3 +97,6 @@ def test_a_patch_under_somebody_elses_goes_quiet_and_leaves_theirs():
     theirs.wrap(Loader, "fetch", lambda *_: seen.append("theirs"))
     ours.undo()
     assert Loader().fetch(3) == 2 and seen[2:] == ["theirs"]
+
+    theirs.undo()  # which puts ours back
+    assert Loader().fetch(3) == 2 and Loader.fetch is original

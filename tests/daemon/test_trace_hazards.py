@@ -1,13 +1,14 @@
 """What a job may do during a window, and the ways in which a request yields nothing."""
 
 import os
+import re
 
 import pytest
 
 from opprofd.analysis.units import SECOND
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF
-from tests.support.jobs import Job
+from tests.support.jobs import JOBS, Job
 from tests.support.tracing import Tracing, calls_of, line_of, said
 
 SCRIPT = "traced_torch.py"
@@ -121,7 +122,8 @@ def test_a_job_that_ends_in_a_window_still_delivers_it(start_job, word, code):
     assert job.process.wait() == code
     assert tracing.reasons == {f"the job ended during a traced window: it exited with code {code}"}
     assert [capture.partial_reason for capture in tracing.captures] == ["the job ended"]
-    assert "opprofd" not in job.stderr
+    files = re.findall(r'File "(.*)", line', job.stderr)
+    assert all(file == str(JOBS / SCRIPT) or "/site-packages/torch/" in file for file in files)
     assert job.stderr.endswith("ZeroDivisionError: division by zero\n") if word == "raise" else not job.stderr
 
 

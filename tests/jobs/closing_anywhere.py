@@ -9,11 +9,11 @@ import signal
 import socket
 import sys
 
-from opprofd.agent import server, tracing  # noqa: F401  (an import in a session would open files)
+from opprofd.agent import server, tracing  # here, as an import in a session would open files
 
 TICKS = 2
 UNHARMED, HARMED, OVER = 0, 1, 2
-server._TICK_S = server._LAST_WORDS_S = 0.001
+server._TICK_S = server._LAST_WORDS_S = tracing.session._TICK_S = 0.001
 
 
 def close_before_line(number):

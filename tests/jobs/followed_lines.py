@@ -1,6 +1,7 @@
 """Follows its own lines as a window would, on any Python, and prints what it found."""
 
 import json
+import os
 import signal
 import sys
 import threading
@@ -12,7 +13,9 @@ from opprofd.agent.tracing.lines import LineLog
 
 
 class Batch:
-    pass
+    @staticmethod
+    def touch():
+        pass
 
 
 def follow():
@@ -20,7 +23,7 @@ def follow():
         reasons.append(reason)
         log.stop()
 
-    log = LineLog(lambda code: None, end, reasons.append)
+    log = LineLog(lambda code: None, "", end, reasons.append)
     log.follow()
     log.begin()
     return log
@@ -44,6 +47,83 @@ def batch_is_released():
     log.stop()
     del batch
     return reference() is None
+
+
+def locals_are_left_alone():
+    def loop(step, loss):
+        seen = []
+        for name in locals():
+            seen.append(name)
+        return seen
+
+    def forward(step, loss):
+        arguments = locals()
+        return sorted(arguments)
+
+    def scribble():
+        value = 1
+        locals()["value"] = 2
+        return value
+
+    def deleting():
+        batch = Batch()
+        reference = weakref.ref(batch)
+        del batch
+        return reference() is None
+
+    def results():
+        return [loop(1, 2), forward(1, 2), scribble(), deleting()]
+
+    bare = results()
+    log = follow()
+    followed = results()
+    log.stop()
+    return followed == bare
+
+
+def put_back():
+    """The job saves our function, traces for itself, and restores ours: within the window, and after it."""
+    log = follow()
+    saved = sys.gettrace()
+    sys.settrace(lambda *_: None)
+    sys.settrace(saved)
+    next(numbers())
+    resumed = numbers.__code__.co_firstlineno + 1 in log.entries[1::2]
+    sys.settrace(lambda *_: None)
+    log.stop()
+    sys.settrace(saved)
+    next(numbers())
+    return [resumed, sys.gettrace() is None]
+
+
+def a_debugger_sees_an_old_generators_lines():
+    log = follow()
+    walk = os.walk(os.path.dirname(__file__))  # the standard library's lines are not followed
+    next(walk)
+    log.stop()
+    return walk.gi_frame.f_trace_lines and walk.gi_frame.f_trace is None
+
+
+def stacks_survive_raising_handlers():
+    def interrupt(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, interrupt)
+    log, wrong = follow(), 0
+    depth = depth_of(log)
+    for _ in range(200):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.0001)
+            while True:
+                Batch.touch()
+        except TimeoutError:
+            wrong += len(log._open) != depth - 1
+    log.stop()
+    return wrong
+
+
+def depth_of(log):
+    return len(log._open)
 
 
 def lost_signals():
@@ -85,5 +165,7 @@ def interrupted():
 
 
 reasons = []
-found = {check.__name__: check() for check in (lines, batch_is_released, lost_signals, visited, interrupted)}
+checks = [lines, batch_is_released, locals_are_left_alone, put_back, a_debugger_sees_an_old_generators_lines]
+checks += [stacks_survive_raising_handlers, lost_signals, visited, interrupted]
+found = {check.__name__: check() for check in checks}
 print(json.dumps({**found, "still_tracing": sys.gettrace() is not None}))

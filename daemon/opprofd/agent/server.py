@@ -16,7 +16,6 @@ from .channel import Channel
 from .doors import Doors
 
 _TICK_S = 0.08
-_HURRIED_TICK_S = 0.004
 _FIRST_LEASE_S = 10.0
 _LONGEST_LEASE_S = 60.0
 # A longer gap between ticks means that the job stood still, perhaps together with its daemon.
@@ -35,7 +34,10 @@ class Server:
         self._session: Any = None
         self._lease_s = 0.0
         self._ticked_at = 0.0
-        self.stopping = self._hurried = False
+        self._tick_s = _TICK_S
+        self._closed_sessions: list[Any] = []
+        """Those that still have hooks in the job."""
+        self.stopping = False
         self._running = _thread.allocate_lock()
         self._running.acquire()
 
@@ -50,6 +52,8 @@ class Server:
         finally:
             self.release()
             self._running.release()
+        while not self.stopping and not self._clean_up():
+            time.sleep(_TICK_S)
 
     def stop(self, timeout_s: float) -> None:
         """From another thread: ends the session, and waits for its last messages to go out."""
@@ -71,8 +75,8 @@ class Server:
             poll.register(fd, select.POLLIN)
         if self._channel:
             poll.register(self._channel.end.fd, select.POLLIN | (select.POLLOUT * self._channel.backlog))
-        tick_s = _HURRIED_TICK_S if self._hurried else _TICK_S
-        ready = [fd for fd, _ in poll.poll(tick_s * 1000 if self._channel else None)]
+        dormant = self._clean_up() and not self._channel
+        ready = [fd for fd, _ in poll.poll(None if dormant else self._tick_s * 1000)]
         if self.stopping or not self._doors.intact():
             return False
         if self._channel:  # first, so that a daemon that has gone makes room for the one at the door
@@ -114,14 +118,14 @@ class Server:
                     break
                 self._obey(*packet)
             if self._lease_s <= 0:
-                self._end_session("the agent's lease ran out")
+                self._end_session("the agent's lease ran out", heard=False)
                 return
-            self._hurried = self._session.hurried  # first, so that an import cannot end unseen
+            self._tick_s = self._session.tick_s  # first, so that an import cannot end unseen
             self._session.tick()
             link.flush()
             link.report_losses()
         except EOFError:
-            self._end_session("")
+            self._end_session("", heard=False)
         except Exception as error:
             self._end_session(f"the agent failed: {error!r}")
 
@@ -133,12 +137,22 @@ class Server:
         else:
             raise ValueError(f"unknown command {kind!r}")
 
-    def _end_session(self, cause: str) -> None:
+    def _clean_up(self) -> bool:
+        for session in self._closed_sessions[:]:
+            with contextlib.suppress(Exception):
+                if not session.clean_up():
+                    continue
+            self._closed_sessions.remove(session)
+        return not self._closed_sessions
+
+    def _end_session(self, cause: str, heard: bool = True) -> None:
         """Goes dormant. `cause` is for the daemon, and empty if that has gone."""
         link, session, self._session = self._channel, self._session, None
         if session is not None:
+            self._tick_s = _TICK_S
+            self._closed_sessions.append(session)
             with contextlib.suppress(Exception):
-                session.close()
+                session.close(heard)
         if link is None:
             return
         if cause:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Hashable, Sequence
+from typing import Any, Sequence
 
 from . import frameworks
 from .frameworks.base import Framework, Options
@@ -59,10 +59,10 @@ class Block:
             os.lseek(descriptor, 0, os.SEEK_SET)
         return descriptors[0], descriptors[1]
 
-    def ran(self, _framework: Framework, source: Hashable) -> None:
+    def ran(self, _framework: Framework, source: object) -> None:
         window = self._window
         if window and window.on_own_thread and not window.closed.is_set() and self.steps.ends_step(source):
-            window.recording.steps.append(self.steps.end(traced=True))
+            window.recording.steps += self.steps.end(traced=True)
             self.steps.begin()
 
     def reading(self) -> None:

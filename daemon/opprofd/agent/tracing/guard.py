@@ -6,6 +6,7 @@ import contextlib
 import signal
 import sys
 import traceback
+from types import CodeType
 from typing import Any, Callable
 
 # The job's compiler must never take our functions for the model's. This is its switch, once it has one.
@@ -36,6 +37,14 @@ def raised_by_job(error: Exception) -> bool:
     handlers += [type(handler).__call__ for handler in handlers if callable(handler)]
     codes = {id(getattr(handler, "__code__", None)) for handler in handlers}
     return any(id(frame.f_code) in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def running_code() -> dict[int, list[CodeType]]:
+    """Each thread's functions, innermost first. A frame that we held would keep its variables alive."""
+    return {
+        thread: [frame.f_code for frame, _ in traceback.walk_stack(top)]
+        for thread, top in sys._current_frames().items()
+    }
 
 
 def guarded(function: Callable[..., Any], on_error: Callable[[Exception], None]) -> Callable[..., Any]:

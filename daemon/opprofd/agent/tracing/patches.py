@@ -16,17 +16,16 @@ After = Callable[[Any, Any], Any]
 
 def _template(original: Any, hooks: list[Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        before, after = hooks
+        before, after, through = hooks
         token = before(args, kwargs) if before else None
         result = FAILED
         try:
-            result = original(*args, **kwargs)
+            result = (through or original)(*args, **kwargs)
             return result
         except BaseException as error:
-            if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
-                error.__traceback__ = (
-                    error.__traceback__.tb_next
-                )  # the job's traceback shows no frame of ours
+            # The job's traceback shows no frame of ours.
+            if error.__traceback__ is not None:
+                error.__traceback__ = None if through else error.__traceback__.tb_next
             raise
         finally:
             if after:
@@ -45,44 +44,47 @@ class Patches:
     """A set of replaced attributes. Any thread may undo them, at any time."""
 
     def __init__(self) -> None:
-        self._replaced: dict[tuple[int, str], tuple[Any, str, Any, Any, list[Any]]] = {}
+        self._undoers: dict[tuple[int, str], Callable[[], None]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._replaced)
-
-    def wrap(self, owner: Any, name: str, before: Before | None = None, after: After | None = None) -> None:
+    def wrap(
+        self,
+        owner: Any,
+        name: str,
+        before: Before | None = None,
+        after: After | None = None,
+        through: Callable[..., Any] | None = None,
+    ) -> None:
         """Calls `before(args, kwargs)` and `after(what before gave, result)` around an attribute of `owner`.
 
-        Neither may raise or be compiled: see `guarded`.
+        Neither may raise or be compiled: see `guarded`. `through` is called in place of a native function.
         An attribute that `owner` does not itself define is left alone.
         """
         stored = vars(owner).get(name)
-        if stored is None or (id(owner), name) in self._replaced:
+        if stored is None or (id(owner), name) in self._undoers:
             return
         original = getattr(owner, name)
-        hooks = [before, after]
+        hooks = [before, after, through]
         wrapper = _template(original, hooks)
         wrapper.__code__ = _WRAPPER_CODE
         functools.update_wrapper(
             wrapper, original, updated=() if isinstance(original, type) else ("__dict__",)
         )
         uncompiled(wrapper)
-        self.replace(
-            owner, name, staticmethod(wrapper) if isinstance(stored, staticmethod) else wrapper, hooks
-        )
+        replacement = staticmethod(wrapper) if isinstance(stored, staticmethod) else wrapper
 
-    def replace(self, owner: Any, name: str, replacement: Any, hooks: list[Any]) -> None:
-        """`hooks` are what the replacement calls, and are set to None on undoing."""
-        self._replaced[id(owner), name] = (owner, name, vars(owner)[name], replacement, hooks)
+        def undo(*_: Any) -> None:
+            # The job may have put its own over ours. If it ever puts ours back, the next call takes it out.
+            hooks[:] = undo, None, None
+            if vars(owner).get(name) is replacement:
+                setattr(owner, name, stored)
+
+        self._undoers[id(owner), name] = uncompiled(undo)
         setattr(owner, name, replacement)
 
     def undo(self) -> None:
-        replaced, self._replaced = self._replaced, {}
-        for owner, name, stored, replacement, hooks in replaced.values():
-            # Someone may have kept our wrapper, or put theirs over it: from now on it only passes calls on.
-            hooks[:] = [None] * len(hooks)
-            if vars(owner).get(name) is replacement:
-                setattr(owner, name, stored)
+        undoers, self._undoers = self._undoers, {}
+        for undo in undoers.values():
+            undo()
 
 
 def family(base: type) -> list[type]:

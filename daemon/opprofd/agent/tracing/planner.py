@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from time import monotonic_ns, time_ns
-from typing import Callable, Hashable
+from typing import Callable
 
+from . import memory
 from .frameworks.base import Framework, Options
 from .guard import raised_by_job
 from .schedule import Schedule, State
@@ -81,14 +81,14 @@ class Planner:
     def quiet(self) -> bool:
         return not self.plans and self.window is None
 
-    def ran(self, framework: Framework, source: Hashable) -> None:
+    def ran(self, framework: Framework, source: object) -> None:
         if os.getpid() == self._pid and self._deciding.acquire(blocking=False):
             try:
-                began_ns, was_quiet, self.steps.shortcut = monotonic_ns(), self.quiet, None
+                began_ns, was_quiet, self.steps.shortcut = monotonic_ns(), self.quiet, False
                 if self.steps.ends_step(source):
                     self._boundary(framework)
                     if was_quiet and self.quiet:
-                        self.steps.shortcut = source
+                        self.steps.shortcut = True
                         self.steps.spent_ns += monotonic_ns() - began_ns
             finally:
                 self._deciding.release()
@@ -116,7 +116,7 @@ class Planner:
         """A user's schedule outlasts a pause, so it is not begun again when it is sent again."""
         if plan.warms_up or all(other.warms_up for other in self.plans):
             self.plans.append(plan)
-            self.steps.shortcut = None
+            self.steps.shortcut = False
 
     def wind_down(self, reason: str, patience_ns: int = _FINISH_STEP_NS) -> None:
         """Opens no more windows, and lets an open one finish its step if that is soon."""
@@ -139,7 +139,7 @@ class Planner:
     def tick(self, frameworks: list[Framework], imported_late: bool) -> None:
         now_ns, window = monotonic_ns(), self.window
         if not self.quiet:  # a step that ended just as a plan came may have opened it again
-            self.steps.shortcut = None
+            self.steps.shortcut = False
         if window is not None:
             self._bound(window, now_ns)
             return
@@ -170,9 +170,11 @@ class Planner:
         )
 
     def _bound(self, window: Window, now_ns: int) -> None:
-        if not window.framework.any_thread and window.recording.thread not in sys._current_frames():
+        if window.orphaned:
             window.forsake()
             self._emit({"type": "abandoned", "request": window.request, "reason": "its thread vanished"}, ())
+        elif not window.has_room():
+            window.discard(memory.SHORT)
         elif window.timed and window.recording.started and self._has_enough(window, _TIMED_NS):
             window.end_soon("")
         elif self._ending and now_ns >= self._ending[1]:
@@ -190,18 +192,18 @@ class Planner:
 
     def _boundary(self, framework: Framework) -> None:
         window = self.window
-        step = self.steps.end(traced=window is not None)
+        steps = self.steps.end(traced=window is not None)
         self._first_boundary_ns = self._first_boundary_ns or monotonic_ns()
         try:
             if window is not None and window.on_own_thread and self._plan is not None:
-                self._end_step(window, self._plan, step)
+                self._end_step(window, self._plan, steps)
             for plan in self.plans[:] if not self._ending else ():
                 if plan.step >= 0 or self._may_begin(plan, framework):
                     self._begin_step(plan, framework)
         finally:
             self.steps.begin()
 
-    def _end_step(self, window: Window, plan: Plan, step: tuple[int, int]) -> None:
+    def _end_step(self, window: Window, plan: Plan, steps: list[tuple[int, int]]) -> None:
         window.progress_ns = monotonic_ns()
         if window.timed:
             if window.framework.any_thread:
@@ -212,7 +214,7 @@ class Planner:
             self.plans += [] if plan in self.plans else [plan]
             return
         if window.recording.started:
-            window.recording.steps.append(step)
+            window.recording.steps += steps
         state = plan.schedule.state(plan.step)
         if state is State.RECORD_LAST or (
             state is State.RECORD and plan.flexible and self._has_enough(window, _ENOUGH_NS)
@@ -248,7 +250,7 @@ class Planner:
         try:
             self._visits.cancel()
             plan = self._due_plan()
-            if plan is None or self.window or not framework.switchable() or compiling(sys._getframe()):
+            if plan is None or self.window or not framework.switchable() or compiling():
                 return
             plan.step += plan.schedule.period
             plan.at_unix_ns = time_ns() + _TIMED_SPACING_NS

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import contextlib
 import json
 import os
@@ -31,7 +30,9 @@ class Recording:
         self.profiler = NsightGate() if options.nsight else framework.profiler(options)
         self.lines: LineLog | None = None
         if not framework.any_thread and sys.gettrace() is None:
-            self.lines = LineLog(self.profiler.watcher_for, end, framework.listener.failed)
+            self.lines = LineLog(
+                self.profiler.watcher_for, framework.sublayers, end, framework.listener.failed
+            )
         self.started = False
         self.start_unix_ns = self.end_unix_ns = 0
         self.stall_ns = 0
@@ -80,12 +81,12 @@ class Recording:
             notes = os.path.join(folder, "notes")
             with open(notes, "wb") as file:
                 file.write(json.dumps(self._notes(partial_reason)).encode() + b"\n")
-                array.array("q", self.lines.entries if self.lines else ()).tofile(file)
+                file.write(self.lines.entries if self.lines else b"")
             with open(trace, "rb") as first, open(notes, "rb") as second:
                 return os.dup(first.fileno()), os.dup(second.fileno())
 
     def release(self) -> None:
-        """Lets go of the events and of the job's objects, whoever may still hold this."""
+        """Lets go of the events, whoever may still hold this."""
         self.profiler.release()
         if self.lines:
             self.lines.release()
@@ -94,8 +95,6 @@ class Recording:
         return round(len(self.lines.entries) / 2 * self.lines.entry_cost_ns) if self.lines else 0
 
     def _notes(self, partial_reason: str) -> dict[str, Any]:
-        places = self.lines.places if self.lines else []
-        names = _layer_names([layer for _, layer in places if layer is not None], self.framework.sublayers)
         return {
             "framework": self.framework.name,
             "tid": self._tid,
@@ -103,10 +102,7 @@ class Recording:
             "end_unix_ns": self.end_unix_ns,
             "steps": self.steps,
             "partial_reason": partial_reason,
-            "places": [
-                (code.co_name, code.co_filename, code.co_firstlineno, names.get(id(layer), ""))
-                for code, layer in places
-            ],
+            "places": list(self.lines.places if self.lines else ()),
             **self.profiler.notes(),
         }
 
@@ -117,18 +113,6 @@ class Recording:
             yield
         finally:
             self.stall_ns += monotonic_ns() - began_ns
-
-
-def _layer_names(layers: list[Any], sublayers: str) -> dict[int, str]:
-    """Names such as `Net.head (Linear)`, by identity. `layers` come in the order of their first calls."""
-    names: dict[int, str] = {}
-    for root in layers:
-        pending = [(root, type(root).__name__)]
-        for layer, path in pending:
-            if layer is not None and id(layer) not in names:
-                names[id(layer)] = path if layer is root else f"{path} ({type(layer).__name__})"
-                pending += [(child, f"{path}.{key}") for key, child in vars(layer).get(sublayers, {}).items()]
-    return names
 
 
 @contextlib.contextmanager

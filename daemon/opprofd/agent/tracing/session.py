@@ -15,6 +15,9 @@ from .schedule import Schedule
 from .windows import Emit, failure
 
 _ROWS_IN_MESSAGE = 400
+_TICK_S = 0.08
+_IMPORTING_TICK_S = 0.004  # a short script may be over moments after its imports
+_WINDOW_TICK_S = 0.02  # the heap can grow by a gigabyte a second
 _QUIET_MESSAGE_GAP_S = 0.3
 _CLOSE_WAIT_S = 1.0
 _DETACHED = "profiling ended"
@@ -30,6 +33,8 @@ class Session:
         self._planner: Planner | None = None
         self._known: list[Framework] = []
         self._watched: list[Framework] = []
+        self._hooked: list[Framework] = []
+        """Those that may still have a hook of ours."""
         self._watching = self._pausing = self._imported_late = False
         self._waiting: str | None = None
         self._sent_at = 0.0
@@ -60,13 +65,20 @@ class Session:
             raise ValueError(f"unknown command {kind!r}")
 
     @property
-    def hurried(self) -> bool:
-        """Whether to tick sooner than usual: a short script may be over moments after its imports."""
-        return self._watching and frameworks.nearly_imported(self._known)
+    def tick_s(self) -> float:
+        if self._watching and frameworks.nearly_imported(self._known):
+            return _IMPORTING_TICK_S
+        return _WINDOW_TICK_S if self._planner and self._planner.window else _TICK_S
 
     def tick(self) -> None:
         planner = self._planner
         if planner is None or not self._watching:
+            return
+        if self._pausing and planner.settled():
+            self._send_steps(planner)
+            self._say_why_waiting(planner)
+            if self._unwatch():
+                self._emit({"type": "paused"}, ())
             return
         self._imported_late |= self._watch_new_frameworks(planner)
         for framework in self._watched:
@@ -75,32 +87,43 @@ class Session:
         if not planner.quiet or self._pausing or time.monotonic() > self._sent_at + _QUIET_MESSAGE_GAP_S:
             self._send_steps(planner)
         self._say_why_waiting(planner)
-        if self._pausing and planner.settled():
-            self._unwatch()
-            self._emit({"type": "paused"}, ())
 
-    def close(self) -> None:
+    def close(self, heard: bool = True) -> None:
+        """Unless the daemon still listens, an open window is not saved. Call `clean_up` afterwards."""
         planner = self._planner
         if planner is None:
             return
         planner.wind_down(_DETACHED, patience_ns=0)
-        planner.settled(_CLOSE_WAIT_S)
+        planner.settled(_CLOSE_WAIT_S * heard)
         window = planner.window
         if window is not None:
+            window.keep = window.keep and heard
             window.end_soon(_DETACHED)
-            window.closed.wait(_CLOSE_WAIT_S)
+            window.closed.wait(_CLOSE_WAIT_S * heard)
         self._send_steps(planner)
         if self._watching:
             self._say_why_waiting(planner)
-        # A window that is still open ends at its thread's next line, unless an exception has ended the
-        # following of lines: then only the hooks can end it.
-        if planner.window is None or planner.window.followed:
-            self._unwatch()
+        self.clean_up()
+
+    def clean_up(self) -> bool:
+        """Whether nothing of a closed session is left in the job.
+
+        A window's thread may be blocked or saving, and until it is done the hooks protect the job.
+        """
+        planner = self._planner
+        if planner is not None and not planner.settled():
+            window = planner.window
+            if window is not None:
+                window.keep = False  # nobody would read it
+            planner.tick([], False)
+            return False
+        return self._unwatch()
 
     def _watch_new_frameworks(self, planner: Planner) -> bool:
         found = frameworks.imported(self._known, planner)
         for framework in found:
             self._known.append(framework)
+            self._hooked.append(framework)
             try:
                 framework.watch()
                 self._watched.append(framework)
@@ -110,11 +133,12 @@ class Session:
                 self._emit(failure(0, error), ())
         return bool(found)
 
-    def _unwatch(self) -> None:
-        watched, self._watched, self._known = self._watched, [], []
-        self._watching = self._pausing = False
-        for framework in watched:
-            framework.unwatch()
+    def _unwatch(self) -> bool:
+        self._watched, self._known = [], []
+        self._hooked = [framework for framework in self._hooked if not framework.unwatch()]
+        if not self._hooked:
+            self._watching = self._pausing = False
+        return not self._hooked
 
     def _send_steps(self, planner: Planner) -> None:
         unsent = planner.steps.rows

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ctypes
 import sys
 import threading
-import traceback
+from types import CodeType
 from typing import Any, Callable
 
 from .frameworks.base import COMPILER_FILE, Framework
-from .guard import uncompiled
+from .guard import running_code, uncompiled
 from .patches import Patches
 
 _IMPORT_FILE = "importlib._bootstrap>"
@@ -47,12 +47,12 @@ def ask_main_thread(task: Callable[[], Any]) -> None:
         _errand.task = None
 
 
-def compiling(frame: Any) -> bool:
-    return _runs_file(frame, COMPILER_FILE)
+def compiling() -> bool:
+    return any(_runs_file(stack, COMPILER_FILE) for stack in running_code().values())
 
 
-def _runs_file(top: Any, ending: str) -> bool:
-    return any(frame.f_code.co_filename.endswith(ending) for frame, _ in traceback.walk_stack(top))
+def _runs_file(stack: list[CodeType], ending: str) -> bool:
+    return any(code.co_filename.endswith(ending) for code in stack)
 
 
 class Visits:
@@ -65,15 +65,15 @@ class Visits:
     def seek(self, framework: Framework, even_without_layers: bool) -> None:
         """To be called again and again until it has worked."""
         self.cancel()
-        stacks = sys._current_frames()
-        if any(map(compiling, stacks.values())):
+        if compiling():
             return
+        stacks = running_code()
         arrive = framework.guarded(lambda *_: self._arrive(framework))
-        in_layers = {thread for thread, top in stacks.items() if _runs_file(top, framework.layer_file)}
+        in_layers = {thread for thread, stack in stacks.items() if _runs_file(stack, framework.layer_file)}
         main = threading.main_thread().ident or 0
         even_without_layers &= main in stacks and not _runs_file(stacks[main], _IMPORT_FILE)
         # A main thread that waits for the others would never come, and has no operators to show.
-        even_without_layers = even_without_layers and stacks[main].f_code.co_filename != threading.__file__
+        even_without_layers = even_without_layers and stacks[main][0].co_filename != threading.__file__
         if main in in_layers or (even_without_layers and not in_layers):
             ask_main_thread(arrive)
         elif in_layers or "torch._dynamo" not in sys.modules:

@@ -12,6 +12,7 @@ from typing import Any, Callable, Sequence
 from .frameworks.base import USERS_PROFILER, Framework, Options
 from .guard import TracingError, explain, guarded, raised_by_job
 from .lines import JOB_ENDED, LineLog
+from .memory import SHORT, MemoryGuard
 from .recording import Recording
 
 Emit = Callable[[dict, Sequence[int]], None]  # type: ignore[type-arg]
@@ -20,6 +21,7 @@ _GIVE_WAY_S = 2.0
 _EXPORT_S = 30.0
 
 _in_process: weakref.WeakSet[Window] = weakref.WeakSet()
+_thread_life = threading.local()
 
 
 class Window:
@@ -34,6 +36,10 @@ class Window:
         self.keep = True
         self.recording = Recording(framework, options, self.end_soon)
         self._emit = emit
+        self._memory = MemoryGuard()
+        self.has_room = self._memory.has_room
+        # A thread's locals go with it, even if it never returns to Python.
+        self._thread_is_alive = weakref.ref(vars(_thread_life).setdefault("mark", set()))
         self._closing = threading.Lock()
         self._at_exit = guarded(lambda: self.end_soon(JOB_ENDED), lambda _: None)
 
@@ -44,7 +50,13 @@ class Window:
             raise TracingError(
                 "a debugger or a coverage tool is tracing the training thread", "run without it"
             )
-        self.recording.prepare()
+        if not self.has_room():
+            raise TracingError(SHORT, "tracing resumes when there is room; sampling needs none")
+        try:
+            self.recording.prepare()
+        except BaseException:
+            self.recording.release()
+            raise
         _in_process.add(self)
         atexit.register(self._at_exit)
         self._emit({"type": "opened", "request": self.request}, ())
@@ -62,9 +74,8 @@ class Window:
         return self.framework.any_thread or threading.get_ident() == self.recording.thread
 
     @property
-    def followed(self) -> bool:
-        """Whether the thread's lines still reach us."""
-        return self.recording.lines is not None and self.recording.lines.following
+    def orphaned(self) -> bool:
+        return not self.framework.any_thread and self._thread_is_alive() is None
 
     @property
     def own_lines(self) -> LineLog | None:
@@ -77,6 +88,11 @@ class Window:
             self.close(reason)
         elif self.recording.lines:
             self.recording.lines.interrupt(reason)
+
+    def discard(self, reason: str) -> None:
+        """Saving takes the job's time and memory."""
+        self.keep = False
+        self.end_soon(reason)
 
     def give_way(self, reason: str) -> None:
         self.end_soon(reason)
@@ -102,6 +118,7 @@ class Window:
                 raise
         finally:
             self.recording.release()
+            self._memory.close()
             self.closed.set()
             if partial_reason != JOB_ENDED:  # atexit may be going through its list
                 atexit.unregister(self._at_exit)

@@ -5,15 +5,12 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from time import monotonic_ns
-from typing import Any, Callable, ClassVar, Hashable, NamedTuple, Protocol
+from typing import Any, Callable, ClassVar, NamedTuple, Protocol
 
 from ..guard import guarded, uncompiled
 from ..patches import FAILED, Patches
 from ..profiler import Profiler
 from ..steps import StepCounter
-
-BACKWARD = "backward"
-"""The source of steps in a job that has no optimizer."""
 
 COMPILER_FILE = "torch/_dynamo/convert_frame.py"
 USERS_PROFILER = "the job's own profiler started"
@@ -31,7 +28,7 @@ class Listener(Protocol):
 
     steps: StepCounter
 
-    def ran(self, framework: Framework, source: Hashable) -> None:
+    def ran(self, framework: Framework, source: object) -> None:
         """An optimizer, a program or a backward pass has returned, and the profiler may be switched."""
 
     def reading(self) -> None:
@@ -74,9 +71,11 @@ class Framework(ABC):
     def refresh(self) -> None:  # noqa: B027
         """Adapts the hooks to what the job has defined and done so far."""
 
-    def unwatch(self) -> None:
+    def unwatch(self) -> bool:
+        """Whether every hook is out. If not, what is left does nothing, and another call may remove it."""
         self.patches.undo()
         self.backward_patch.undo()
+        return True
 
     def trains(self) -> bool:
         """Whether the job has an optimizer, so that steps are to be expected."""
@@ -108,7 +107,7 @@ class Framework(ABC):
             nested, thread.reading = getattr(thread, "reading", False), True
             if nested:
                 return None
-            if steps.shortcut is None:
+            if not steps.shortcut:
                 reading()
                 return monotonic_ns()
             began_ns = monotonic_ns()
@@ -119,7 +118,7 @@ class Framework(ABC):
             if began_ns is not None:
                 ended_ns, thread.reading = monotonic_ns(), False
                 steps.add_reading(ended_ns - began_ns)
-                if steps.shortcut is None:
+                if not steps.shortcut:
                     read()
                 else:
                     steps.spent_ns += monotonic_ns() - ended_ns
@@ -130,6 +129,6 @@ class Framework(ABC):
     def watch_backward(self, owner: Any, marks_steps: Callable[[], bool]) -> None:
         def after(_token: None, result: Any) -> None:
             if result is not FAILED and marks_steps() and self.switchable():
-                self.listener.ran(self, BACKWARD)
+                self.listener.ran(self, owner)
 
         self.backward_patch.wrap(owner, "backward", after=self.guarded(after))

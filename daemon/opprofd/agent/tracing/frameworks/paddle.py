@@ -21,7 +21,7 @@ from ..lines import Watcher
 from ..patches import FAILED, WRAPPER_FILE, Patches, family
 from ..profiler import Profiler, in_use
 from .base import USERS_PROFILER, Framework, Listener, Options
-from .paddle_notes import CallNotes, describe_program
+from .paddle_notes import CallNotes, ProgramNotes
 
 _TRACE_CPU, _TRACE_GPU = 1, 2
 _GLOG_LEVEL = "_ZN3fLI17FLAGS_minloglevelE"
@@ -38,8 +38,8 @@ class Paddle(Framework):
         super().__init__(module, listener)
         self.core = module.base.core
         self.log_level = LogLevel("libpaddle.so", _GLOG_LEVEL, _GLOG_ERROR)
-        self.runs: list[tuple[Any, int, int]] | None = None
-        """During a window: each program that ran, with its start and end."""
+        self.runs: ProgramNotes | None = None
+        """During a window."""
         self.creating = False
         self._has_optimizer: bool | None = None
 
@@ -92,17 +92,17 @@ class Paddle(Framework):
     def profiler(self, options: Options) -> Profiler:
         return PaddleProfiler(self, options)
 
-    def _entering(self, args: tuple[Any, ...], _kwargs: Any) -> int | None:
+    def _entering(self, args: tuple[Any, ...], _kwargs: Any) -> Any:
         if getattr(self._thread, "stepping", False) or not self.module.in_dynamic_mode():
             return None
         self._thread.stepping = self._has_optimizer = True
-        return id(args[0])
+        return args[0]
 
-    def _stepped(self, optimizer_id: int | None, result: Any) -> None:
-        if optimizer_id is not None:
+    def _stepped(self, optimizer: Any, result: Any) -> None:
+        if optimizer is not None:
             self._thread.stepping = False
             if result is not FAILED and self.switchable():
-                self.listener.ran(self, optimizer_id)
+                self.listener.ran(self, optimizer)
 
     def _running(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, int]:
         program = args[1] if len(args) > 1 else kwargs.get("program")
@@ -112,9 +112,9 @@ class Paddle(Framework):
         if run is None or result is FAILED:
             return
         if self.runs is not None:
-            self.runs.append((*run, time_ns()))
+            self.runs.add(*run, time_ns())
         if run[0] is not self.module.static.default_startup_program() and self.switchable():
-            self.listener.ran(self, id(run[0]))
+            self.listener.ran(self, run[0])
 
 
 class PaddleProfiler(Profiler):
@@ -124,7 +124,7 @@ class PaddleProfiler(Profiler):
         self._memory = options.memory
         self._patches = Patches()
         self._calls = CallNotes(framework.module, framework.guarded)
-        self._runs: list[tuple[Any, int, int]] = []
+        self._runs = ProgramNotes()
         self._profiler: Any = None
         self._result: Any = None
         if framework.uses_gpu(options):  # on any error of CUPTI's, Paddle ends the job
@@ -184,13 +184,11 @@ class PaddleProfiler(Profiler):
         return None
 
     def notes(self) -> dict[str, Any]:
-        programs = {id(program): program for program, _, _ in self._runs}
-        order = list(programs)
         return {
             "calls": self._calls.calls,
             "gradients": self._calls.gradients,
-            "programs": [describe_program(program) for program in programs.values()],
-            "runs": [(order.index(id(program)), start, end) for program, start, end in self._runs],
+            "programs": self._runs.programs,
+            "runs": self._runs.runs,
         }
 
     def _begin_range(self, args: tuple[Any, ...], _kwargs: Any) -> None:

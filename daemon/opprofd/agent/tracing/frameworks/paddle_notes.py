@@ -7,6 +7,7 @@ from time import time_ns
 from types import BuiltinFunctionType
 from typing import Any, Callable
 
+from ..identity import ById, remember
 from ..patches import Patches
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "pow", "mod", "matmul")
@@ -65,8 +66,24 @@ class CallNotes:
             self.gradients.append((time_ns(), call))
 
 
-def describe_program(program: Any) -> list[dict[str, Any]]:
-    """In static mode: a program's operators in order. Values are numbered, to pair gradients with their forward."""
+class ProgramNotes:
+    """In static mode: which programs ran, and when."""
+
+    def __init__(self) -> None:
+        self.programs: list[list[dict[str, Any]]] = []
+        self.runs: list[tuple[int, int, int]] = []
+        """An index into `programs`, a start and an end."""
+        self._indices: ById[int] = {}
+
+    def add(self, program: Any, start_ns: int, end_ns: int) -> None:
+        if id(program) not in self._indices:
+            self.programs.append(_describe(program))
+            remember(self._indices, program, len(self.programs) - 1)
+        self.runs.append((self._indices[id(program)][0], start_ns, end_ns))
+
+
+def _describe(program: Any) -> list[dict[str, Any]]:
+    """A program's operators in order. Values are numbered, to pair gradients with their forward."""
     program = getattr(program, "_program", None) or program  # a CompiledProgram
     numbers: dict[int, int] = {}
     described = []

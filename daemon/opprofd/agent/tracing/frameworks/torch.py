@@ -11,19 +11,19 @@ import gc
 import os
 import sys
 import time
-import traceback
 import weakref
 from time import monotonic_ns
 from types import CodeType, FrameType
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 from ..cuda import cupti_refusal
-from ..guard import TracingError, uncompiled
+from ..guard import TracingError, running_code, uncompiled
 from ..libraries import LogLevel, without_c_line
 from ..lines import Watcher
 from ..patches import family
 from ..profiler import Profiler, in_use
 from .base import COMPILER_FILE, USERS_PROFILER, Framework, Listener, Options
+from .torch_swaps import Swaps
 
 _KINETO_LOG_LEVEL = "_ZN9libkineto6Logger14severityLevel_E"
 _KINETO_SILENT = 6
@@ -32,6 +32,7 @@ _C10_LOG_LEVEL = "FLAGS_caffe2_log_level"
 _C10_ERROR = 2
 _NO_GRAPH_TASK = -1
 _HOOK_ATTEMPTS = 200
+_NO_SHAPES = "shapes are not recorded, because with this build of PyTorch that would make swap_tensors fail"
 
 
 class Torch(Framework):
@@ -46,6 +47,7 @@ class Torch(Framework):
         self.users_profilers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._optimizers = sys.modules[self.needs]
         self._hook: Any = None
+        self._hooking = False
         self._has_optimizer = False
         self._steps_from: CodeType | None = None
         self._steps_in_backward = False
@@ -57,17 +59,28 @@ class Torch(Framework):
         self.time_loader(sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter)
         stepped, steps = self.guarded(self._stepped), self.listener.steps
 
+        hooks = self._optimizers._global_optimizer_post_hooks
+
         def hook(optimizer: Any, _args: Any, _kwargs: Any) -> None:
             now_ns, step = monotonic_ns(), sys._getframe(1)
+            if not self._hooking:
+                if next(reversed(hooks.values()), None) is hook:  # the job saved its hooks and put them back
+                    hooks.popitem()
+                return
+            # It lives as long as the optimizer, and the hooks' own handles refer to it weakly.
+            source = optimizer._optimizer_step_post_hooks
             # Called from the same code as before, it is neither inside another step nor in a backward pass.
             as_before = getattr(step.f_back, "f_code", None) is self._steps_from
-            if self._hook is not None and not (as_before and steps.took_shortcut(id(optimizer), now_ns)):
-                stepped(id(optimizer), step)
+            if not (as_before and steps.took_shortcut(source, now_ns)):
+                stepped(source, step)
 
         uncompiled(type(steps).took_shortcut)
         uncompiled(hook)
-        self._hook = self._change_hooks(lambda: self._optimizers.register_optimizer_step_post_hook(hook), 0)
-        self.refresh()
+        for _ in range(_HOOK_ATTEMPTS):
+            if self._can_change_hooks(0):
+                self._hooking, self._hook = True, self._optimizers.register_optimizer_step_post_hook(hook)
+                return self.refresh()
+        raise TracingError("the job is always inside its own optimizer hooks")
 
     def refresh(self) -> None:
         if self._backward_marks_steps():
@@ -75,12 +88,13 @@ class Torch(Framework):
         else:
             self.backward_patch.undo()
 
-    def unwatch(self) -> None:
+    def unwatch(self) -> bool:
         super().unwatch()
-        hook, self._hook = self._hook, None
-        if hook is not None:
-            with contextlib.suppress(TracingError):  # then it stays, and does nothing
-                self._change_hooks(hook.remove, 1)
+        self._hooking = False
+        if self._hook is not None and self._can_change_hooks(1):
+            self._hook.remove()
+            self._hook = None
+        return self._hook is None
 
     def trains(self) -> bool:
         if not self._has_optimizer:  # the first instance of each class marks its `step`
@@ -106,7 +120,7 @@ class Torch(Framework):
     def _backward_marks_steps(self) -> bool:
         return self._steps_in_backward or not self.trains()
 
-    def _stepped(self, optimizer_id: int, caller: FrameType) -> None:
+    def _stepped(self, source: object, caller: FrameType) -> None:
         frame = caller.f_back
         while frame is not None:
             if frame.f_code is caller.f_code:  # one optimizer's step inside another's
@@ -114,22 +128,18 @@ class Torch(Framework):
             frame = frame.f_back
         if self.switchable():
             self._steps_from = getattr(caller.f_back, "f_code", None)
-            self.listener.ran(self, optimizer_id)
+            self.listener.ran(self, source)
         elif self.module._C._current_graph_task_id() != _NO_GRAPH_TASK:
             self._steps_in_backward = True
 
-    def _change_hooks(self, change: Callable[[], Any], ours: int) -> Any:
+    def _can_change_hooks(self, ours: int) -> bool:
         """A step raises if the hooks change while it runs any of them but the last."""
-        for _ in range(_HOOK_ATTEMPTS):
-            if len(self._optimizers._global_optimizer_post_hooks) <= ours or not self._may_be_in_hooks():
-                return change()
-            time.sleep(0.005)
-        raise TracingError("the job is always inside its own optimizer hooks")
-
-    def _may_be_in_hooks(self) -> bool:
+        if len(self._optimizers._global_optimizer_post_hooks) <= ours:
+            return True
+        time.sleep(0.005)  # afterwards the GIL is ours for a whole turn, so the answer holds
         file = self._optimizers.__file__
-        frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
-        return any(frame.f_code.co_name == "wrapper" and frame.f_code.co_filename == file for frame in frames)
+        codes = (code for stack in running_code().values() for code in stack)
+        return not any(code.co_name == "wrapper" and code.co_filename == file for code in codes)
 
     def _watch_users_profiler(self) -> None:
         profiler = self.module.autograd.profiler
@@ -166,7 +176,10 @@ class Kineto(Profiler):
         self._framework = framework
         self._torch = framework.module
         self._options = options
-        self._ranges: list[Any] = []
+        self._open_ranges: dict[int, Any] = {}
+        self._ending_ranges: list[Any] = []
+        self._swaps = Swaps(self._torch)
+        self._profile: Any = None
         self._result: Any = None
         self._while_recording = contextlib.ExitStack()
         if framework.uses_gpu(options):
@@ -179,7 +192,10 @@ class Kineto(Profiler):
         if enabled or self._framework.users_profilers:
             raise in_use()
         base = autograd.profiler.profile
-        settings: dict[str, Any] = {"record_shapes": True, "profile_memory": self._options.memory}
+        shapes = self._swaps.allow()
+        if not shapes:
+            self.caveat = self.caveat or _NO_SHAPES
+        settings: dict[str, Any] = {"record_shapes": shapes, "profile_memory": self._options.memory}
         if self.gpu:  # `use_cuda` warns wherever it has been superseded, which was in 2.4
             modern = self._torch.__version__ >= "2.4"
             settings.update({"use_device": "cuda"} if modern else {"use_cuda": True})
@@ -216,37 +232,53 @@ class Kineto(Profiler):
                 self._torch.cuda.synchronize()
         finally:
             # Not `__exit__`, which in some versions also builds every event in Python.
-            with self._silenced():
+            with self._silenced(), self._swaps.releasing:
                 self._result = autograd._disable_profiler()
             if hasattr(autograd.profiler, "_run_on_profiler_stop"):
                 autograd.profiler._run_on_profiler_stop()
 
     def save(self, folder: str) -> str:
         path = os.path.join(folder, "trace.json")
-        result, self._result = self._result, None
-        with self._silenced():
-            result.save(path)
+        with self._silenced(), self._swaps.releasing:
+            self._result.save(path)
         return path
+
+    def release(self) -> None:
+        swaps = self._swaps
+        with swaps.releasing:
+            super().release()
+        swaps.close()
 
     def watcher_for(self, code: CodeType) -> Watcher | None:
         if code.co_name == "_call_impl" and code.co_filename.endswith(Torch.layer_file):
             return lambda frame: frame.f_locals["self"]
-        if code is getattr(self._torch.autograd.profiler.record_function.__enter__, "__code__", None):
-            return lambda frame: self._ranges.append(frame.f_locals["self"])
+        user_range = self._torch.autograd.profiler.record_function
+        if code is getattr(user_range.__enter__, "__code__", None):
+            return lambda frame: self._entering(frame.f_locals["self"])
+        if code is getattr(user_range.__exit__, "__code__", None):
+            return lambda frame: self._leaving(frame.f_locals["self"])
         if code.co_name == "_compile" and code.co_filename.endswith(COMPILER_FILE):
             return lambda _: self._framework.listener.give_way("torch.compile began to compile")
         return None
+
+    def _entering(self, user_range: Any) -> None:
+        self._open_ranges[id(user_range)] = user_range
+
+    def _leaving(self, user_range: Any) -> None:
+        """The job's object is let go. Its record may yet end later, when a future does."""
+        if self._open_ranges.pop(id(user_range), None) is not None:
+            self._ending_ranges.append(getattr(user_range, "record", None))
 
     def _end_open_ranges(self) -> None:
         """A range that ended under a later profiler would write into this one's freed events.
 
         Ending one twice does nothing.
         """
-        ranges, self._ranges = self._ranges, []
-        for user_range in reversed(ranges):
-            if getattr(user_range, "record", None) is not None:
+        still_open = [getattr(user_range, "record", None) for user_range in self._open_ranges.values()]
+        for record in reversed(still_open + self._ending_ranges):
+            if record is not None:
                 with self._torch._C.DisableTorchFunctionSubclass():
-                    self._torch.ops.profiler._record_function_exit._RecordFunction(user_range.record)
+                    self._torch.ops.profiler._record_function_exit._RecordFunction(record)
 
     @contextlib.contextmanager
     def _silenced(self) -> Iterator[None]:
