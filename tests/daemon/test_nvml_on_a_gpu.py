@@ -13,7 +13,7 @@ from opprofd.analysis.merge import merge
 from opprofd.analysis.report.gpus import gpu_rows
 from opprofd.daemon.sources.nvml.gate import Gate, library_present
 from opprofd.daemon.sources.nvml.poller import PERIOD_NS
-from opprofd.daemon.sources.nvml.session import Session
+from opprofd.daemon.sources.nvml.session import NvmlSession
 from tests.support.nvml_probe import Probe
 
 pytestmark = pytest.mark.gpu
@@ -63,7 +63,7 @@ class TimedGate(Gate):
 
 def test_the_calls_of_one_reading_fit_in_the_period(matmul):
     gate = TimedGate()
-    session = Session(gate)
+    session = NvmlSession(gate)
     gate.seconds.clear()
     for _ in range(READINGS):
         session.read([lambda reading: matmul.pid in reading.processes])

@@ -11,9 +11,9 @@ from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.stacks import Frame
 from opprofd.daemon.sources.python_stacks.formats import ThreadKey, parse_dump, parse_record
 from opprofd.daemon.targets.cgroup import cpu_cgroup_folders, read_cpu_limit
-from opprofd.daemon.targets.command_line import Kind, parse_command
+from opprofd.daemon.targets.command_line import Program, parse_command
 from opprofd.daemon.targets.labels import Ranks, labels_from, ranks_from
-from opprofd.daemon.targets.permissions import Credentials, explain_denial
+from opprofd.daemon.targets.permissions import ProcessCredentials, explain_denial
 from opprofd.daemon.targets.procfs import parse_stat
 
 FRAMES = [
@@ -63,16 +63,16 @@ def test_stat_with_any_name_or_any_damage(name, broken):
 @pytest.mark.parametrize(
     ("line", "name", "kind"),
     [
-        ("/v/bin/python3.12 -u -W ignore -X dev /w/train.py -m x", "train.py", Kind.SCRIPT),
-        ("python -um pkg.train --key secret", "pkg.train", Kind.SCRIPT),
-        ("python -c secret", "python -c", Kind.SCRIPT),
-        ("python /w/pkg/__main__.py", "pkg", Kind.SCRIPT),
-        ("python - secret", "python", Kind.SCRIPT),
-        ("python /v/bin/torchrun train.py", "torchrun", Kind.LAUNCHER),
-        ("python -mpaddle.distributed.launch", "paddle.distributed.launch", Kind.LAUNCHER),
-        ("python /s/torch/_inductor/compile_worker/__main__.py", "compile_worker", Kind.HELPER),
-        ("python -m opprofd serve --private", "opprofd", Kind.OPPROFD_DAEMON),
-        ("ray::Trainer secret", "kernel-name", Kind.SCRIPT),
+        ("/v/bin/python3.12 -u -W ignore -X dev /w/train.py -m x", "train.py", Program.SCRIPT),
+        ("python -um pkg.train --key secret", "pkg.train", Program.SCRIPT),
+        ("python -c secret", "python -c", Program.SCRIPT),
+        ("python /w/pkg/__main__.py", "pkg", Program.SCRIPT),
+        ("python - secret", "python", Program.SCRIPT),
+        ("python /v/bin/torchrun train.py", "torchrun", Program.LAUNCHER),
+        ("python -mpaddle.distributed.launch", "paddle.distributed.launch", Program.LAUNCHER),
+        ("python /s/torch/_inductor/compile_worker/__main__.py", "compile_worker", Program.HELPER),
+        ("python -m opprofd serve --private", "opprofd", Program.OPPROFD_DAEMON),
+        ("ray::Trainer secret", "kernel-name", Program.SCRIPT),
     ],
 )
 def test_command_lines(line, name, kind):
@@ -127,7 +127,7 @@ def test_the_tightest_quota_of_version_2_counts(tmp_path):
 
 
 def user(uid, capabilities=0):
-    return Credentials(frozenset([uid]), frozenset([uid]), capabilities)
+    return ProcessCredentials(frozenset([uid]), frozenset([uid]), capabilities)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from opprofd.analysis.windows import add_reading
 from opprofd.daemon.schedule import BRISK_NS, SETTLED_INTERVALS
 from opprofd.daemon.sources.base import Plan
 from opprofd.daemon.sources.native.backward_passes import BackwardPasses
-from opprofd.daemon.sources.native.unwind import Stack
+from opprofd.daemon.sources.native.unwind import NativeStack
 from opprofd.daemon.thrift import thrifty_plan
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
 from tests.support.made_windows import INTERVAL_NS, START_NS, blank
@@ -101,7 +101,9 @@ class _Perf:
         period_ms = self._second_ms / hz
         labels = _IN_BACKWARD if phase_of(piece.stack) == "backward" else ()
         while self._due_ms < end_ms - start_ms:
-            self._passes.add(Stack(labels, True), int((start_ms + self._due_ms) * MS), int(period_ms * MS))
+            self._passes.add(
+                NativeStack(labels, True), int((start_ms + self._due_ms) * MS), int(period_ms * MS)
+            )
             self._due_ms += period_ms
         self._due_ms -= end_ms - start_ms
         self.cpu_ms += end_ms - start_ms

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from opprofd.analysis.errors import NotFoundError, OpprofdError, UsageError
 from opprofd.analysis.loading_times import Span, local_time, parse_time
-from opprofd.analysis.profile import InMemory, Part, Profile
+from opprofd.analysis.profile import InMemory, Profile, ProfilePart
 from opprofd.analysis.recording import Recording, latest
 from opprofd.analysis.recording.excerpt import Excerpt, Seen
 from opprofd.analysis.recording.opening import is_sqlite
@@ -48,7 +48,7 @@ def load(
     span = min(start for start, _ in spans), max(end for _, end in spans)
     start, end = _time_range(since, until, span)
 
-    parts: list[tuple[str, Part]] = []
+    parts: list[tuple[str, ProfilePart]] = []
     notes, known_ranks = [], set()
     seen: dict[str, Seen] = {}
     owners: dict[object, object] = {}

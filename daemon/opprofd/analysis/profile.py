@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from opprofd.analysis.traces import EventList
 
 
-class Part(Protocol):
+class ProfilePart(Protocol):
     """What one file gives."""
 
     def totals(self) -> Iterable[Window]: ...
@@ -57,7 +57,7 @@ class Profile:
     """
 
     def __init__(
-        self, parts: Sequence[tuple[str, Part]], name: str = "the profile", notes: Sequence[str] = ()
+        self, parts: Sequence[tuple[str, ProfilePart]], name: str = "the profile", notes: Sequence[str] = ()
     ) -> None:
         self._parts = parts
         self.name = name

@@ -11,17 +11,17 @@ from opprofd.analysis.endpoints import CONTROL_UNIT
 from opprofd.analysis.errors import DeniedError, UnauthenticatedError
 
 
-class Role(enum.IntEnum):
+class AccessRole(enum.IntEnum):
     READ = 1
     CONTROL = 2
 
 
 class Caller(NamedTuple):
-    role: Role
+    role: AccessRole
     name: str
     """For the audit log. It never holds the token."""
 
-    def require(self, role: Role) -> None:
+    def require(self, role: AccessRole) -> None:
         if self.role < role:
             raise DeniedError(
                 "these credentials may only read", "use the control token or a control certificate"
@@ -29,7 +29,7 @@ class Caller(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Gate:
+class Authenticator:
     control_tokens: Sequence[str] = ()
     read_tokens: Sequence[str] = ()
 
@@ -46,13 +46,13 @@ class Gate:
         if certificate_pem:
             return _by_certificate(certificate_pem)
         if on_unix_socket and not self.has_tokens:
-            return Caller(Role.CONTROL, "the socket's owner")
+            return Caller(AccessRole.CONTROL, "the socket's owner")
         raise UnauthenticatedError("this daemon needs a token", "give --token-file")
 
     def _by_token(self, authorization: str) -> Caller:
         scheme, _, token = authorization.partition(" ")
         sent = token.strip().encode(errors="replace")
-        for role, tokens in ((Role.CONTROL, self.control_tokens), (Role.READ, self.read_tokens)):
+        for role, tokens in ((AccessRole.CONTROL, self.control_tokens), (AccessRole.READ, self.read_tokens)):
             if scheme.lower() == "bearer" and any(
                 hmac.compare_digest(sent, known.encode()) for known in tokens
             ):
@@ -68,5 +68,6 @@ def _by_certificate(pem: bytes) -> Caller:
     subject = x509.load_pem_x509_certificate(pem).subject
     units = {unit.value for unit in subject.get_attributes_for_oid(x509.NameOID.ORGANIZATIONAL_UNIT_NAME)}
     return Caller(
-        Role.CONTROL if CONTROL_UNIT in units else Role.READ, f"certificate {subject.rfc4514_string()}"
+        AccessRole.CONTROL if CONTROL_UNIT in units else AccessRole.READ,
+        f"certificate {subject.rfc4514_string()}",
     )

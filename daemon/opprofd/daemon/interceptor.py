@@ -10,7 +10,7 @@ import grpc
 
 from opprofd.analysis.errors import REMEDY_KEY, STATUS_NAMES, DeniedError, OpprofdError, UnauthenticatedError
 from opprofd.daemon.audit import Audit
-from opprofd.daemon.auth import Gate, Role
+from opprofd.daemon.auth import AccessRole, Authenticator
 
 CALLER: contextvars.ContextVar[str] = contextvars.ContextVar("caller")
 
@@ -20,7 +20,7 @@ _READ_SERVICES = ("/grpc.health.", "/grpc.reflection.")
 
 
 class Boundary(grpc.aio.ServerInterceptor):
-    def __init__(self, gate: Gate, audit: Audit) -> None:
+    def __init__(self, gate: Authenticator, audit: Audit) -> None:
         self._gate = gate
         self._audit = audit
 
@@ -66,7 +66,9 @@ class Boundary(grpc.aio.ServerInterceptor):
             caller = self._gate.identify(authorization, certificate, on_unix_socket=peer.startswith("unix:"))
             who = f"{caller.name} at {peer}"
             caller.require(
-                Role.READ if name in _READ_METHODS or method.startswith(_READ_SERVICES) else Role.CONTROL
+                AccessRole.READ
+                if name in _READ_METHODS or method.startswith(_READ_SERVICES)
+                else AccessRole.CONTROL
             )
             CALLER.set(who)
             yield

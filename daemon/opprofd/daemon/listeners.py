@@ -12,7 +12,7 @@ import grpc
 from opprofd.analysis.endpoints import Endpoint, parse_endpoint, read_tokens
 from opprofd.analysis.errors import OpprofdError, UsageError
 from opprofd.analysis.text import read_text
-from opprofd.daemon.auth import Gate
+from opprofd.daemon.auth import Authenticator
 from opprofd.daemon.options import ServeOptions
 
 _SHORTEST_TOKEN = 16
@@ -21,7 +21,7 @@ _MAKE_THEM = "`opprofd credentials DIR` makes tokens and certificates"
 
 @dataclass(frozen=True)
 class Security:
-    gate: Gate
+    gate: Authenticator
     grpc_tls: grpc.ServerCredentials | None
     http_tls: ssl.SSLContext | None
     needs_certificates: bool
@@ -42,7 +42,7 @@ class Security:
 
 
 def load_security(options: ServeOptions) -> Security:
-    gate = Gate(_tokens(options.token_file), _tokens(options.read_token_file))
+    gate = Authenticator(_tokens(options.token_file), _tokens(options.read_token_file))
     if set(gate.control_tokens) & set(gate.read_tokens):
         raise UsageError("a read-only token is also a control token", f"use different ones; {_MAKE_THEM}")
     if options.tls_cert is None or options.tls_key is None:

@@ -30,7 +30,7 @@ _DETACH_PATIENCE_S = 55
 
 
 @dataclass
-class Entry:
+class NodeEntry:
     attachment: Attachment
     request: service_pb2.AttachRequest
     roots: list[Target]
@@ -51,10 +51,10 @@ class Node:
         self.on_change: Callable[[], None] = lambda: None
         self.stopping = False
         self._lock = threading.Lock()
-        self._entries: dict[str, Entry] = {}
-        self._ending: dict[str, Entry] = {}
+        self._entries: dict[str, NodeEntry] = {}
+        self._ending: dict[str, NodeEntry] = {}
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[NodeEntry]:
         return list(self._entries.values())
 
     def has(self, attachment_id: str) -> bool:
@@ -96,7 +96,7 @@ class Node:
             )
             roots = [Target(pid) for pid in request.pids]
             attachment = self._assemble(spec, watcher, owners)
-            self._entries[spec.id] = Entry(attachment, request, roots, who, owners)
+            self._entries[spec.id] = NodeEntry(attachment, request, roots, who, owners)
         self.audit.record(
             "resume" if resumed else "attach",
             who,
@@ -152,7 +152,7 @@ class Node:
             self.stopping = True
         self.detach(None, "daemon", DAEMON_STOPPING)
 
-    def _find(self, attachment_ids: Sequence[str] | None) -> list[Entry]:
+    def _find(self, attachment_ids: Sequence[str] | None) -> list[NodeEntry]:
         entries = dict(self._entries)
         for attachment_id in attachment_ids or ():
             if attachment_id not in entries:

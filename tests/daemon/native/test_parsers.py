@@ -21,7 +21,7 @@ from opprofd.daemon.sources.native.elf import PT_GNU_EH_FRAME, DamagedError, Elf
 from opprofd.daemon.sources.native.interpreter import find_unnamed
 from opprofd.daemon.sources.native.library import Library, shared_library
 from opprofd.daemon.sources.native.mappings import Mapping, open_mapped, parse_mappings
-from opprofd.daemon.sources.native.tally import Tally
+from opprofd.daemon.sources.native.tally import OperatorTally
 from opprofd.daemon.sources.native.unwind import Snapshot, unwind
 from tests.support.needs import need_python
 
@@ -156,7 +156,7 @@ def own_space():
 @settings(max_examples=200)
 @given(WORDS, WORDS, st.lists(WORDS, max_size=100), st.binary(max_size=7), st.booleans())
 def test_a_damaged_snapshot_still_gets_a_row(own_space, ip, bp, words, tail, cut):
-    tally = Tally()
+    tally = OperatorTally()
     stack = struct.pack(f"<{len(words)}Q", *words) + tail
     tally.add(unwind(own_space, Snapshot(ip, BASE, bp, stack, cut)), False, 10)
     assert (tally.samples, tally.total_ns) == (1, 10)

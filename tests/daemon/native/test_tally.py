@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from opprofd.analysis.classify.frameworks import label_symbol
 from opprofd.analysis.classify.frameworks.runtimes import BINDING, BYTECODE, COLLECTOR
 from opprofd.analysis.classify.labels import Label, LabelKind
-from opprofd.daemon.sources.native.tally import MOST_ROWS, Tally
-from opprofd.daemon.sources.native.unwind import Stack
+from opprofd.daemon.sources.native.tally import MOST_ROWS, OperatorTally
+from opprofd.daemon.sources.native.unwind import NativeStack
 from opprofd.protos.v1.native_pb2 import NativeSamples
 
 MM, LINEAR, TANH = (Label(LabelKind.OPERATOR, name) for name in ("mm", "linear", "tanh"))
@@ -14,9 +14,9 @@ GEMM, MKL = Label(LabelKind.ROUTINE, "cblas_sgemm"), Label(LabelKind.LIBRARY, "(
 
 
 def rows_of(*samples, tally=None):
-    tally, table = tally or Tally(), NativeSamples()
+    tally, table = tally or OperatorTally(), NativeSamples()
     for labels, ns in samples:
-        tally.add(Stack(tuple(labels), whole=True), False, ns)
+        tally.add(NativeStack(tuple(labels), whole=True), False, ns)
     tally.move_to(table)
     return {row.name: (row.samples, row.self_ns, row.total_ns) for row in table.operators}
 
@@ -37,7 +37,7 @@ def test_python_and_collection_inside_an_operator_are_their_own_rows():
 
 
 def test_pool_work_follows_the_parallel_regions_also_into_the_next_window():
-    tally, work = Tally(), ([MKL, OPENMP], 40)
+    tally, work = OperatorTally(), ([MKL, OPENMP], 40)
     rows = rows_of(
         ([OPENMP, MM], 30), ([MKL, OPENMP, TANH], 10), ([LINEAR], 50), ([OPENMP], 7), work, tally=tally
     )

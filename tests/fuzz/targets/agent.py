@@ -11,7 +11,7 @@ from opprofd.agent.server import Server
 from opprofd.analysis.units import SECOND
 from opprofd.analysis.windows import Draft
 from opprofd.daemon.sources.trace import messages
-from opprofd.daemon.sources.trace.connection import Connection
+from opprofd.daemon.sources.trace.connection import AgentConnection
 from opprofd.daemon.sources.trace.loading.link import END, MESSAGE, PACKET_BYTES, AgentLink
 from opprofd.daemon.sources.trace.pacing import Pacing
 from opprofd.daemon.sources.trace.parsing import Parser
@@ -76,7 +76,7 @@ def read_reports(data, _):
     """Under Nsight a capture comes without files, which the `capture` target covers."""
     shared = Shared(threading.Condition(), _WATCH, Pacing(TraceSettings()), Parser(), lambda *_: None)
     source = TraceSource(_trainer(), shared)
-    source._connection = Connection(_trainer(), source.receive, lambda: None)  # never opened
+    source._connection = AgentConnection(_trainer(), source.receive, lambda: None)  # never opened
     with _having_been_sent(data) as (receiver, _):
         link = AgentLink(receiver)
         try:

@@ -16,7 +16,7 @@ from opprofd.daemon.sources.native.elf import PF_X, DamagedError, ElfFile
 from opprofd.daemon.sources.native.interpreter import find_unnamed
 from opprofd.daemon.sources.native.library import Library
 from opprofd.daemon.sources.native.mappings import parse_mappings
-from opprofd.daemon.sources.native.tally import Tally
+from opprofd.daemon.sources.native.tally import OperatorTally
 from opprofd.daemon.sources.native.unwind import Snapshot, unwind
 from opprofd.daemon.sources.trace.loading.injector.image import Image
 from opprofd.daemon.sources.trace.loading.injector.memory import Memory
@@ -136,7 +136,7 @@ def read_stack(data, _):
     )
     stack = struct.pack(f"<{len(words)}Q", *words) + data[whole:]
     for cut in (False, True):
-        tally = Tally()
+        tally = OperatorTally()
         tally.add(unwind(space, Snapshot(ip, _STACK_BASE, bp, stack, cut)), False, 10)
         assert tally.samples == 1
 

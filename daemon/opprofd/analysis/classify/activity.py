@@ -6,11 +6,7 @@ from typing import NamedTuple
 from opprofd.analysis.classify.agent import AGENT_FOLDER
 from opprofd.analysis.classify.matching import meaning_of
 from opprofd.analysis.classify.phases import own_frames, phase_of
-from opprofd.analysis.classify.rules import (
-    WAITS,
-    Activity,
-    Phase,
-)
+from opprofd.analysis.classify.rules import WAITS, Activity, Phase
 from opprofd.analysis.classify.user_code import user_frames
 from opprofd.analysis.stacks import Frame, Stack
 

@@ -3,10 +3,7 @@
 from functools import lru_cache
 
 from opprofd.analysis.classify.matching import meaning_of
-from opprofd.analysis.classify.rules import (
-    Mark,
-    Phase,
-)
+from opprofd.analysis.classify.rules import Mark, Phase
 from opprofd.analysis.classify.user_code import IMPORT_MACHINERY, is_user_file
 from opprofd.analysis.stacks import Frame, Stack
 

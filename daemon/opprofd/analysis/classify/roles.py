@@ -4,10 +4,7 @@ from collections.abc import Iterable
 
 from opprofd.analysis.classify.matching import meaning_of
 from opprofd.analysis.classify.phases import own_frames, phase_of
-from opprofd.analysis.classify.rules import (
-    Phase,
-    RoleHint,
-)
+from opprofd.analysis.classify.rules import Phase, RoleHint
 from opprofd.analysis.stacks import Stack
 
 # An optimizer proves no training: a launcher may build one for its ranks.

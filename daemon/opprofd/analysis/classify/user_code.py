@@ -4,10 +4,7 @@ import re
 from functools import lru_cache
 
 from opprofd.analysis.classify.matching import meaning_of
-from opprofd.analysis.classify.rules import (
-    PACKAGE,
-    Mark,
-)
+from opprofd.analysis.classify.rules import PACKAGE, Mark
 from opprofd.analysis.stacks import Frame, Stack
 
 IMPORT_MACHINERY = "<frozen importlib."

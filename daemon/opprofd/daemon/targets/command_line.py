@@ -9,7 +9,7 @@ from typing import NamedTuple
 INTERPRETER_NAME = re.compile(r"(?:python|platform-python)(\d\.\d+|\d)?[a-z]{0,2}")
 
 
-class Kind(Enum):
+class Program(Enum):
     SCRIPT = auto()
     LAUNCHER = auto()
     HELPER = auto()
@@ -22,7 +22,7 @@ class Kind(Enum):
 
 class Command(NamedTuple):
     name: str
-    kind: Kind
+    kind: Program
 
 
 _LAUNCHER = re.compile(
@@ -32,11 +32,11 @@ _LAUNCHER = re.compile(
 )
 _HELPER = re.compile(r"tensorboard(\.main)?|wandb(-service)?|pip3?|nvitop|gpustat|debugpy(\..*)?")
 _BY_CODE = (
-    ("multiprocessing.spawn", Command("multiprocessing", Kind.SPAWNED)),
-    ("multiprocess.spawn", Command("multiprocessing", Kind.SPAWNED)),
-    (".forkserver import", Command("forkserver", Kind.FORK_SERVER)),
-    (".resource_tracker import", Command("resource_tracker", Kind.HELPER)),
-    ("from opprofd.daemon", Command("opprofd", Kind.OPPROFD_DAEMON)),
+    ("multiprocessing.spawn", Command("multiprocessing", Program.SPAWNED)),
+    ("multiprocess.spawn", Command("multiprocessing", Program.SPAWNED)),
+    (".forkserver import", Command("forkserver", Program.FORK_SERVER)),
+    (".resource_tracker import", Command("resource_tracker", Program.HELPER)),
+    ("from opprofd.daemon", Command("opprofd", Program.OPPROFD_DAEMON)),
 )
 _OPTIONS_WITH_VALUE = "cmWX"
 
@@ -44,12 +44,14 @@ _OPTIONS_WITH_VALUE = "cmWX"
 def parse_command(words: Sequence[str], kernel_name: str) -> Command:
     if not words or not INTERPRETER_NAME.fullmatch(os.path.basename(words[0])):
         # An embedding program, or a title that the process gave itself and that may hold its arguments.
-        return Command(kernel_name, Kind.HELPER if _HELPER.match(kernel_name) else Kind.SCRIPT)
+        return Command(kernel_name, Program.HELPER if _HELPER.match(kernel_name) else Program.SCRIPT)
     option, program, arguments = _split(words[1:])
     if option == "c":
-        return next((found for mark, found in _BY_CODE if mark in program), Command("python -c", Kind.SCRIPT))
+        return next(
+            (found for mark, found in _BY_CODE if mark in program), Command("python -c", Program.SCRIPT)
+        )
     if "_inductor/compile_worker" in program:
-        return Command("compile_worker", Kind.HELPER)
+        return Command("compile_worker", Program.HELPER)
     name = program if option == "m" else _script_name(program)
     return Command(name or "python", _kind(name, arguments))
 
@@ -73,13 +75,13 @@ def _script_name(path: str) -> str:
     return os.path.basename(folder) or name if name == "__main__.py" else name
 
 
-def _kind(name: str, arguments: Sequence[str]) -> Kind:
+def _kind(name: str, arguments: Sequence[str]) -> Program:
     if name == "opprofd":
-        return Kind.OPPROFD_DAEMON if "serve" in arguments[:1] else Kind.OPPROFD_CLIENT
+        return Program.OPPROFD_DAEMON if "serve" in arguments[:1] else Program.OPPROFD_CLIENT
     if name.startswith(("opprofd.daemon", "opprofd.analysis")):
-        return Kind.OPPROFD_DAEMON
+        return Program.OPPROFD_DAEMON
     if name.endswith("loky.backend.popen_loky_posix"):
-        return Kind.SPAWNED
+        return Program.SPAWNED
     if _LAUNCHER.fullmatch(name):
-        return Kind.LAUNCHER
-    return Kind.HELPER if _HELPER.fullmatch(name) else Kind.SCRIPT
+        return Program.LAUNCHER
+    return Program.HELPER if _HELPER.fullmatch(name) else Program.SCRIPT

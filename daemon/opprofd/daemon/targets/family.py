@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from opprofd.analysis.errors import NotFoundError
 from opprofd.daemon.targets.births import Births
-from opprofd.daemon.targets.command_line import Kind
+from opprofd.daemon.targets.command_line import Program
 from opprofd.daemon.targets.member import Member
 from opprofd.daemon.targets.roles import label
 from opprofd.daemon.targets.target import Target
@@ -46,7 +46,7 @@ class Family:
             return False
         target = self._roots.pop(pid, None)
         if target is None:
-            if parent is None or parent.command.kind == Kind.OPPROFD_DAEMON or not parent.target.alive():
+            if parent is None or parent.command.kind == Program.OPPROFD_DAEMON or not parent.target.alive():
                 return False
             try:
                 target = Target(pid)

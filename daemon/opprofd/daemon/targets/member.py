@@ -5,7 +5,7 @@ import time
 from opprofd.analysis.classify.rules import RoleHint
 from opprofd.analysis.units import MS, SECOND
 from opprofd.daemon.targets import procfs
-from opprofd.daemon.targets.command_line import Command, Kind, parse_command
+from opprofd.daemon.targets.command_line import Command, Program, parse_command
 from opprofd.daemon.targets.labels import Ranks, ranks_from, read_environment, read_labels
 from opprofd.daemon.targets.runtime import DEEP_LEARNING_FRAMEWORKS, Runtime, read_runtime
 from opprofd.daemon.targets.target import Target
@@ -25,7 +25,7 @@ class Member:
     def __init__(self, target: Target, parent: "Member | None") -> None:
         self.target = target
         self.parent = parent
-        self.command = Command("", Kind.SCRIPT)
+        self.command = Command("", Program.SCRIPT)
         self.runtime: Runtime | None = None
         """None while it is not Python."""
         self.ranks = Ranks()
@@ -40,7 +40,7 @@ class Member:
 
     @property
     def is_ours(self) -> bool:
-        return self.command.kind in (Kind.OPPROFD_CLIENT, Kind.OPPROFD_DAEMON)
+        return self.command.kind in (Program.OPPROFD_CLIENT, Program.OPPROFD_DAEMON)
 
     @property
     def has_framework(self) -> bool:

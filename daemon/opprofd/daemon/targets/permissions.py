@@ -16,7 +16,7 @@ YAMA_NOBODY = 3
 _LAXEST_BAR_ON_PERF = 3
 
 
-class Credentials(NamedTuple):
+class ProcessCredentials(NamedTuple):
     uids: frozenset[int]
     gids: frozenset[int]
     capabilities: int
@@ -26,13 +26,13 @@ class Credentials(NamedTuple):
         return bool(self.capabilities & _CAP_SYS_PTRACE)
 
 
-def read_credentials(pid: procfs.Pid, capability_set: str = "CapPrm") -> Credentials:
+def read_credentials(pid: procfs.Pid, capability_set: str = "CapPrm") -> ProcessCredentials:
     status = procfs.read_status(pid)
     uids, gids = (frozenset(status.numbers(name)[:3]) for name in ("Uid", "Gid"))
-    return Credentials(uids, gids, status.number(capability_set, 16) or 0)
+    return ProcessCredentials(uids, gids, status.number(capability_set, 16) or 0)
 
 
-def own_credentials() -> Credentials:
+def own_credentials() -> ProcessCredentials:
     return read_credentials("self", "CapEff")
 
 
@@ -73,7 +73,12 @@ def denial(pid: int, command: str = "attach") -> DeniedError:
 
 
 def explain_denial(
-    pid: int | str, ours: Credentials, theirs: Credentials, yama: int, dumpable: bool, command: str
+    pid: int | str,
+    ours: ProcessCredentials,
+    theirs: ProcessCredentials,
+    yama: int,
+    dumpable: bool,
+    command: str,
 ) -> DeniedError:
     """Follows the kernel's __ptrace_may_access, but begins with the rules that sudo would not get round."""
     sudo = sudo_command(f"{command} {pid}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from opprofd.analysis.classify.rules import RoleHint
 from opprofd.analysis.text import storable
-from opprofd.daemon.targets.command_line import Kind
+from opprofd.daemon.targets.command_line import Program
 from opprofd.daemon.targets.labels import Ranks
 from opprofd.daemon.targets.member import Member
 from opprofd.daemon.targets.runtime import Runtime
@@ -66,7 +66,7 @@ def label(members: Iterable[Member]) -> None:
 
 def runs_parents_code(member: Member) -> bool:
     """Whether it was forked or started by multiprocessing, so that its command line says nothing of it."""
-    return member.command.kind == Kind.SPAWNED or member.forked
+    return member.command.kind == Program.SPAWNED or member.forked
 
 
 def _parent_place(member: Member, places: dict[Member, _Place]) -> _Place | None:
@@ -77,17 +77,17 @@ def _parent_place(member: Member, places: dict[Member, _Place]) -> _Place | None
 
 
 def _is_fork_server(member: Member) -> bool:
-    return member.command.kind == Kind.FORK_SERVER and not member.forked
+    return member.command.kind == Program.FORK_SERVER and not member.forked
 
 
 def _is_launcher_program(member: Member) -> bool:
     """Unless it has been seen to run the training in its own process."""
-    is_one = member.command.kind == Kind.LAUNCHER and not member.forked
+    is_one = member.command.kind == Program.LAUNCHER and not member.forked
     return is_one and member.target.role_hint != RoleHint.TRAINS
 
 
 def _is_helper(member: Member) -> bool:
-    return member.command.kind == Kind.HELPER or _is_fork_server(member)
+    return member.command.kind == Program.HELPER or _is_fork_server(member)
 
 
 def _role(place: _Place) -> Role.ValueType:

@@ -1,13 +1,6 @@
 """Hugging Face: Transformers, Accelerate, Datasets, Tokenizers and Safetensors."""
 
-from opprofd.analysis.classify.rules import (
-    PACKAGE,
-    Activity,
-    Fallback,
-    Mark,
-    Phase,
-    Rule,
-)
+from opprofd.analysis.classify.rules import PACKAGE, Activity, Fallback, Mark, Phase, Rule
 
 RULES = (
     Rule(Mark.LIBRARY, PACKAGE, "transformers|accelerate|datasets"),

@@ -3,14 +3,7 @@
 import re
 
 from opprofd.analysis.classify.labels import EXECUTOR, Label, LabelKind, identifier_at, snake_case
-from opprofd.analysis.classify.rules import (
-    PACKAGE,
-    Activity,
-    Fallback,
-    Mark,
-    Phase,
-    Rule,
-)
+from opprofd.analysis.classify.rules import PACKAGE, Activity, Fallback, Mark, Phase, Rule
 
 RULES = (
     Rule(Mark.LIBRARY, PACKAGE, "jax|jaxlib|flax|optax|orbax"),

@@ -1,13 +1,6 @@
 """DeepSpeed, data libraries, and the tools that start a job or run beside it."""
 
-from opprofd.analysis.classify.rules import (
-    PACKAGE,
-    Activity,
-    Fallback,
-    Mark,
-    Phase,
-    Rule,
-)
+from opprofd.analysis.classify.rules import PACKAGE, Activity, Fallback, Mark, Phase, Rule
 
 RULES = (
     Rule(Mark.LIBRARY, PACKAGE, "deepspeed|horovod|ray|tensorflow|keras|pandas|sklearn|PIL|joblib|tqdm"),

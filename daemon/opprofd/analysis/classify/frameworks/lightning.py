@@ -1,12 +1,6 @@
 """Lightning and Fabric, under their old and new package names."""
 
-from opprofd.analysis.classify.rules import (
-    PACKAGE,
-    Fallback,
-    Mark,
-    Phase,
-    Rule,
-)
+from opprofd.analysis.classify.rules import PACKAGE, Fallback, Mark, Phase, Rule
 
 _ROOT = "(lightning/(pytorch|fabric)|pytorch_lightning|lightning_fabric)"
 _STRATEGY = rf"{_ROOT}/strategies/strategy\.py"

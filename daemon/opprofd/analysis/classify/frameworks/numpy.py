@@ -3,13 +3,7 @@
 import re
 
 from opprofd.analysis.classify.labels import PYTHON, Label, LabelKind
-from opprofd.analysis.classify.rules import (
-    PACKAGE,
-    Activity,
-    Mark,
-    Phase,
-    Rule,
-)
+from opprofd.analysis.classify.rules import PACKAGE, Activity, Mark, Phase, Rule
 
 RULES = (
     Rule(Mark.LIBRARY, PACKAGE, "numpy|scipy"),

@@ -4,13 +4,7 @@ import re
 
 from opprofd.analysis.classify import labels
 from opprofd.analysis.classify.labels import Label, LabelKind
-from opprofd.analysis.classify.rules import (
-    KERNEL,
-    OPERATOR,
-    Mark,
-    Phase,
-    Rule,
-)
+from opprofd.analysis.classify.rules import KERNEL, OPERATOR, Mark, Phase, Rule
 
 RULES = (
     Rule(Phase.COMMUNICATION, KERNEL, "(void )?(nccl|rccl|mscclKernel).*"),

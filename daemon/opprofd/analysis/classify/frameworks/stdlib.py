@@ -1,11 +1,6 @@
 """Python's standard library, in which most waits happen."""
 
-from opprofd.analysis.classify.rules import (
-    Activity,
-    Mark,
-    RoleHint,
-    Rule,
-)
+from opprofd.analysis.classify.rules import Activity, Mark, RoleHint, Rule
 
 _LOCKS = r"(threading|multiprocessing/(synchronize|process|popen_fork)|subprocess)\.py"
 RULES = (

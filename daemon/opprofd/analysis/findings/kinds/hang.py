@@ -213,11 +213,7 @@ def _blocker(
         spot = hottest(stopped.training)
         return stopped, spot, f"{who(stopped)}, which was stopped by a signal or a debugger{at(spot)}"
     worker = busiest_worker(stalled, helpers, stuck=True)
-    return worker and (
-        worker.process,
-        worker.spot,
-        f"{worker.name}, which is stuck{at(worker.spot)}",
-    )
+    return worker and (worker.process, worker.spot, f"{worker.name}, which is stuck{at(worker.spot)}")
 
 
 def _ended_early(helper: ProcessStats, stalled: ProcessStats) -> bool:

@@ -5,10 +5,7 @@ import re
 import numpy as np
 
 from opprofd.analysis.classify.matching import meaning_of
-from opprofd.analysis.classify.rules import (
-    KERNEL,
-    Phase,
-)
+from opprofd.analysis.classify.rules import KERNEL, Phase
 from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.events import GPU_KINDS, Ints, Kind, Mask
 from opprofd.analysis.traces.nesting import NOWHERE, last_with_link, of_parent

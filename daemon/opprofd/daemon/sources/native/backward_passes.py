@@ -1,7 +1,7 @@
 """When one thread's backward passes began, for the estimate of the step time."""
 
 from opprofd.analysis.classify.labels import AUTOGRAD, Label, LabelKind
-from opprofd.daemon.sources.native.unwind import Stack
+from opprofd.daemon.sources.native.unwind import NativeStack
 from opprofd.protos.v1.native_pb2 import BackwardPass
 
 _ENGINE = Label(LabelKind.AREA, AUTOGRAD)
@@ -18,7 +18,7 @@ class BackwardPasses:
         # A thread of the engine's own, as for a GPU, never leaves it, so its passes cannot be told apart.
         self._leaves_engine = False
 
-    def add(self, stack: Stack, time_ns: int, period_ns: int) -> None:
+    def add(self, stack: NativeStack, time_ns: int, period_ns: int) -> None:
         inside = _ENGINE in stack.labels
         if not inside and not stack.whole:
             return
@@ -36,7 +36,7 @@ class BackwardPasses:
         self._last_ns = time_ns
 
 
-def _runs_a_node(stack: Stack) -> bool:
+def _runs_a_node(stack: NativeStack) -> bool:
     return any(
         label.kind == LabelKind.OPERATOR and ("Backward" in label.name or label.name.endswith("_grad"))
         for label in stack.labels

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Protocol
 
 from opprofd.daemon.sources.native.address_space import AddressSpace
-from opprofd.daemon.sources.native.tally import Tally
+from opprofd.daemon.sources.native.tally import OperatorTally
 from opprofd.protos.v1.common_pb2 import Timing
 
 
@@ -27,7 +27,7 @@ class Sink:
 
     def __init__(self, space: AddressSpace) -> None:
         self.space = space
-        self.tally = Tally()
+        self.tally = OperatorTally()
         self.quality = Quality()
         self.missed_at_ns = -(1 << 62)
         """The end of the last window in which a telling share of the time had no samples."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from opprofd.analysis.classify.labels import KERNEL, POOL_WORK, PYTHON, Label, LabelKind
 from opprofd.analysis.text import storable
 from opprofd.analysis.windows import OTHER
-from opprofd.daemon.sources.native.unwind import Stack
+from opprofd.daemon.sources.native.unwind import NativeStack
 from opprofd.protos.v1.native_pb2 import BackwardPass, NativeSamples
 
 MOST_ROWS = 500
@@ -25,7 +25,7 @@ class Charge(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def charge_of(stack: Stack, in_kernel: bool) -> Charge:
+def charge_of(stack: NativeStack, in_kernel: bool) -> Charge:
     kinds = [label.kind for label in stack.labels]
     if (
         LabelKind.PRELUDE in kinds
@@ -33,7 +33,7 @@ def charge_of(stack: Stack, in_kernel: bool) -> Charge:
     ):
         opened = kinds.index(LabelKind.OPERATOR, prelude)
         labels = stack.labels[:prelude] + stack.labels[opened + 1 :]
-        return charge_of(Stack(labels, stack.whole), in_kernel)
+        return charge_of(NativeStack(labels, stack.whole), in_kernel)
     under_python = LabelKind.BYTECODE in kinds
     inner = stack.labels[: kinds.index(LabelKind.BYTECODE)] if under_python else stack.labels
     operators = frozenset(label.name for label in stack.labels if label.kind == LabelKind.OPERATOR)
@@ -60,7 +60,7 @@ def _first(labels: tuple[Label, ...], *kinds: LabelKind) -> str | None:
     return next((label.name for label in labels if label.kind in kinds), None)
 
 
-class Tally:
+class OperatorTally:
     """One process's samples since the last window."""
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ class Tally:
     def total_ns(self) -> int:
         return self._ns.total()
 
-    def add(self, stack: Stack, in_kernel: bool, weight_ns: int) -> bool:
+    def add(self, stack: NativeStack, in_kernel: bool, weight_ns: int) -> bool:
         charge = charge_of(stack, in_kernel)
         self._ns[charge] += weight_ns
         self._samples[charge.row] += 1

@@ -35,13 +35,13 @@ class Snapshot(NamedTuple):
     """The stack goes on beyond the copy."""
 
 
-class Stack(NamedTuple):
+class NativeStack(NamedTuple):
     labels: tuple[Label, ...]
     """Innermost first, without immediate repeats."""
     whole: bool
 
 
-def unwind(space: AddressSpace, snapshot: Snapshot) -> Stack:
+def unwind(space: AddressSpace, snapshot: Snapshot) -> NativeStack:
     ip, base, first_bp, stack, _ = snapshot
     words = memoryview(stack)[: len(stack) - len(stack) % _WORD].cast("Q")
     site = space.site(ip)
@@ -51,18 +51,18 @@ def unwind(space: AddressSpace, snapshot: Snapshot) -> Stack:
     labels: list[Label] = []
     end, sp, bp, frames = _walk(space, words, base, site, 0, first_bp - base, labels)
     if end in (_AT_ROOT, _OFF_THE_END):
-        return Stack(tuple(labels), end == _AT_ROOT)
+        return NativeStack(tuple(labels), end == _AT_ROOT)
     if end == _NOT_CODE:
         if space.refresh(on_a_hunch=True):
             return unwind(space, snapshot)
         if _is_convincing(labels, frames):  # as at the bottom of a greenlet's stack
-            return Stack(tuple(labels), False)
+            return NativeStack(tuple(labels), False)
         # Some assembly has rules that are wrong, so only the innermost frame is sure.
         labels, sp, bp = [site[-1]] if site[-1] else [], 0, first_bp - base
     end, outer = _recover(space, words, snapshot, sp, bp) or (end, [])
     if end != _AT_ROOT and not labels and not outer and (generated := space.generated_label(ip)):
         labels = [generated]
-    return Stack((*labels, *outer), end == _AT_ROOT)
+    return NativeStack((*labels, *outer), end == _AT_ROOT)
 
 
 def _walk(

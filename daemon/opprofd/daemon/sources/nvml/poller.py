@@ -17,7 +17,7 @@ from opprofd.analysis.units import MS, SECOND
 from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.nvml.device import Reading
 from opprofd.daemon.sources.nvml.gate import NO_GPU, Call, Gate, library_present
-from opprofd.daemon.sources.nvml.session import Session
+from opprofd.daemon.sources.nvml.session import NvmlSession
 
 PERIOD_NS = 500 * MS
 _JITTER = 0.2  # so that a periodic loop is not read in phase
@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class GpuSnapshot:
     unix_ns: int
     weight_ns: int
     """The time that it stands for."""
@@ -43,13 +43,13 @@ class Snapshot:
 
 
 @dataclass(eq=False)
-class Listener:
+class PollListener:
     """Gets every snapshot, with the figures of the devices that `pid` uses or `uuids` names, or of all."""
 
     pid: int | None = None
     uuids: frozenset[str] = frozenset()
     all_devices: bool = False
-    snapshots: deque[Snapshot] = field(default_factory=lambda: deque(maxlen=_MAX_WAITING_SNAPSHOTS))
+    snapshots: deque[GpuSnapshot] = field(default_factory=lambda: deque(maxlen=_MAX_WAITING_SNAPSHOTS))
     answered: threading.Event = field(default_factory=threading.Event)
     """Set once there is a snapshot, or a reason why not."""
 
@@ -66,7 +66,7 @@ class _Worker:
 class Poller:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._listeners: set[Listener] = set()
+        self._listeners: set[PollListener] = set()
         self._worker: _Worker | None = None
         self._hung: set[Call] = set()
         self._failure: OpprofdError | None = None
@@ -77,14 +77,14 @@ class Poller:
         """Why NVML cannot be used at all."""
         return self._failure
 
-    def listen(self, listener: Listener) -> None:
+    def listen(self, listener: PollListener) -> None:
         with self._lock:
             self._listeners.add(listener)
         self.supervise()
         if self._failure:
             listener.answered.set()
 
-    def forget(self, listener: Listener) -> None:
+    def forget(self, listener: PollListener) -> None:
         with self._lock:
             self._listeners.discard(listener)
 
@@ -117,7 +117,7 @@ class Poller:
         failure = None
         try:
             worker.gate = Gate(self._hung)
-            session = Session(worker.gate)
+            session = NvmlSession(worker.gate)
             try:
                 self._poll(worker, session)
             finally:
@@ -135,7 +135,7 @@ class Poller:
                 for listener in self._listeners:
                     listener.answered.set()
 
-    def _poll(self, worker: _Worker, session: Session) -> None:
+    def _poll(self, worker: _Worker, session: NvmlSession) -> None:
         cpu_ns, read_unix_ns = 0, now_ns() - PERIOD_NS
         while True:
             with self._lock:
@@ -151,7 +151,7 @@ class Poller:
                     return  # part of it is from before the hang
                 before_unix_ns, read_unix_ns = read_unix_ns, now_ns()
                 before_cpu_ns, cpu_ns = cpu_ns, time.thread_time_ns()
-                snapshot = Snapshot(
+                snapshot = GpuSnapshot(
                     read_unix_ns,
                     min(read_unix_ns - before_unix_ns, 2 * PERIOD_NS),
                     (cpu_ns - before_cpu_ns) // len(listeners),

@@ -14,7 +14,7 @@ NVML_EVENT_TYPE_XID_CRITICAL_ERROR = 0x8
 _MAX_EVENTS_PER_READ = 256
 
 
-class Session:
+class NvmlSession:
     def __init__(self, gate: Gate) -> None:
         gate.open()
         self._gate = gate

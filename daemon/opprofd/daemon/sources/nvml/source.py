@@ -8,7 +8,7 @@ from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.windows import Draft, add_reading
 from opprofd.daemon.sources.base import Plan, Source
 from opprofd.daemon.sources.nvml.device import Reading
-from opprofd.daemon.sources.nvml.poller import PERIOD_NS, POLLER, Listener, Snapshot
+from opprofd.daemon.sources.nvml.poller import PERIOD_NS, POLLER, GpuSnapshot, PollListener
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Gauge
 from opprofd.protos.v1.gpu_pb2 import Gpu
@@ -27,7 +27,7 @@ _DRIVER_LOG = "look for Xid lines in `dmesg`"
 _EXTRAS = {"GPM", "load by process", "XID errors"}
 
 
-class _Health(NamedTuple):
+class _DeviceHealth(NamedTuple):
     state: SourceState.ValueType = SOURCE_STATE_OK
     reason: str = ""
     remedy: str = ""
@@ -38,8 +38,8 @@ class NvmlSource(Source):
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._listener = Listener(target.pid)
-        self._health = _Health()
+        self._listener = PollListener(target.pid)
+        self._health = _DeviceHealth()
         self._waited = False
 
     def start(self, plan: Plan) -> None:
@@ -71,9 +71,11 @@ class NvmlSource(Source):
             self._health = _health_of(snapshots[-1], listener)
         health = self._health
         if stuck_in:
-            health = _Health(SOURCE_STATE_DEGRADED, f"the driver did not answer {stuck_in}", _DRIVER_LOG)
+            health = _DeviceHealth(
+                SOURCE_STATE_DEGRADED, f"the driver did not answer {stuck_in}", _DRIVER_LOG
+            )
         elif not snapshots and (failure := POLLER.failure):
-            health = _Health(SOURCE_STATE_OFF, failure.cause, failure.remedy)
+            health = _DeviceHealth(SOURCE_STATE_OFF, failure.cause, failure.remedy)
         status = self.add_status(draft, *health)
         if health.state != SOURCE_STATE_OFF:
             status.samples = len(snapshots)
@@ -94,7 +96,7 @@ class NvmlSource(Source):
         )
 
 
-def _write(row: Gpu, reading: Reading, snapshot: Snapshot, pid: int) -> None:
+def _write(row: Gpu, reading: Reading, snapshot: GpuSnapshot, pid: int) -> None:
     def add(gauge: Gauge, value: float) -> None:
         add_reading(gauge, value, snapshot.weight_ns, snapshot.unix_ns)
 
@@ -117,10 +119,10 @@ def _row_with(table: Any, field: str, key: object) -> Any:
     return table.add(**{field: key}) if found is None else found
 
 
-def _health_of(snapshot: Snapshot, listener: Listener) -> _Health:
+def _health_of(snapshot: GpuSnapshot, listener: PollListener) -> _DeviceHealth:
     readings = list(filter(listener.wants, snapshot.readings))
     if lost := [reading.uuid for reading in readings if reading.lost]:
-        return _Health(SOURCE_STATE_DEGRADED, f"the driver has lost {', '.join(lost)}", _DRIVER_LOG)
+        return _DeviceHealth(SOURCE_STATE_DEGRADED, f"the driver has lost {', '.join(lost)}", _DRIVER_LOG)
     missing = {figure: cause for reading in readings for figure, cause in reading.missing.items()}
     notes = [_list_missing(missing)] if missing else []
     degraded, remedy = bool(missing.keys() - _EXTRAS), ""
@@ -132,14 +134,14 @@ def _health_of(snapshot: Snapshot, listener: Listener) -> _Health:
     elif listener.all_devices and listener.pid is not None:
         degraded = True
         notes.insert(0, "device-level figures only: NVML lists this process on no GPU")
-    return _Health(SOURCE_STATE_DEGRADED if degraded else SOURCE_STATE_OK, "; ".join(notes), remedy)
+    return _DeviceHealth(SOURCE_STATE_DEGRADED if degraded else SOURCE_STATE_OK, "; ".join(notes), remedy)
 
 
 def _list_missing(missing: dict[str, str]) -> str:
     return "without " + ", ".join(f"{figure} ({cause})" for figure, cause in sorted(missing.items()))
 
 
-def _read_once(listener: Listener) -> Snapshot:
+def _read_once(listener: PollListener) -> GpuSnapshot:
     POLLER.listen(listener)
     try:
         if not POLLER.supervise():
@@ -153,7 +155,7 @@ def _read_once(listener: Listener) -> Snapshot:
 
 
 def check(target: Target | None) -> CheckItem:
-    listener = Listener(target.pid if target else None, all_devices=True)
+    listener = PollListener(target.pid if target else None, all_devices=True)
     try:
         snapshot = _read_once(listener)
     except OpprofdError as error:
@@ -177,7 +179,7 @@ def _count_by_name(readings: Sequence[Reading]) -> str:
 def gpu_processes() -> dict[int, list[str]]:
     """The UUIDs of the devices that each PID uses. Empty where NVML cannot say."""
     try:
-        snapshot = _read_once(Listener())
+        snapshot = _read_once(PollListener())
     except OpprofdError:
         return {}
     uuids: dict[int, list[str]] = {}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.units import SECOND
-from opprofd.daemon.sources.python_stacks.run import Recording
+from opprofd.daemon.sources.python_stacks.run import SpyOutput
 
 # Above this share of failed moments, the time that they stand for is not given to the others.
 _MOST_FAILED_SHARE = 0.25
@@ -22,7 +22,7 @@ _BEHIND = OpprofdError("py-spy could not keep up with the rate", "lower --rate, 
 
 
 class Leg(NamedTuple):
-    recording: Recording
+    recording: SpyOutput
     start_ns: int
     duration_ns: int
     hz: int

@@ -22,7 +22,7 @@ _SUMMARY = re.compile(rb"Samples: \d+ Errors: (\d+)")
 _OPTIONS = ("--nonblocking", "--idle", "--threads", "--full-filenames", "--format", "speedscope")
 
 
-class Recording(NamedTuple):
+class SpyOutput(NamedTuple):
     threads: list[ThreadSamples]
     failed: int
     """Moments at which no stack could be read."""
@@ -70,8 +70,8 @@ class Run:
     def seconds_since_stop(self) -> float:
         return time.monotonic() - self._stopped_at
 
-    def read(self) -> Recording:
+    def read(self) -> SpyOutput:
         summary = _SUMMARY.search(self.spy.output)
         if summary is None:
             raise OpprofdError("py-spy was killed or hung, and a window of its samples was lost")
-        return Recording(parse_record(self.spy.result()), int(summary[1]), _LATE in self.spy.output)
+        return SpyOutput(parse_record(self.spy.result()), int(summary[1]), _LATE in self.spy.output)

@@ -16,7 +16,7 @@ from opprofd.daemon.sources.python_stacks.pyspy import find_program
 from opprofd.daemon.sources.python_stacks.relay import Relay
 from opprofd.daemon.sources.python_stacks.snapshot import take_snapshot
 from opprofd.daemon.sources.python_stacks.tally import OTHER_STACK, Tally
-from opprofd.daemon.sources.python_stacks.thread_ids import Thread, ThreadIds
+from opprofd.daemon.sources.python_stacks.thread_ids import PythonThread, ThreadIds
 from opprofd.daemon.sources.python_stacks.training_thread import TrainingThread
 from opprofd.daemon.targets.target import Target
 from opprofd.daemon.targets.threads import ThreadClocks
@@ -65,8 +65,12 @@ class PythonSource(Source):
         self._gil.close()
 
     def _write_stacks(
-        self, draft: Draft, legs: list[Leg], threads: Mapping[ThreadKey, Thread], cpu_ns: Mapping[int, int]
-    ) -> Thread | None:
+        self,
+        draft: Draft,
+        legs: list[Leg],
+        threads: Mapping[ThreadKey, PythonThread],
+        cpu_ns: Mapping[int, int],
+    ) -> PythonThread | None:
         """Returns the training thread, which only a trainer has."""
         tally, python = Tally(), draft.window.python
         for leg in legs:
@@ -89,7 +93,7 @@ class PythonSource(Source):
             return False
         return role_hint >= RoleHint.IS_SPAWNED_RANK or self._target.process.role == ROLE_TRAINER
 
-    def _write_gil(self, draft: Draft, training: Thread | None, living: Mapping[int, int]) -> None:
+    def _write_gil(self, draft: Draft, training: PythonThread | None, living: Mapping[int, int]) -> None:
         if (look := self._gil.take()) is not None:
             holders, moments, each_ns = look
             tally = Tally()

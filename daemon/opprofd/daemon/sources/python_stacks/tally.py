@@ -13,16 +13,16 @@ from opprofd.analysis.stacks import Frame, Stack, StackInterner
 from opprofd.analysis.text import storable
 from opprofd.analysis.windows import OTHER
 from opprofd.daemon.sources.python_stacks.formats import ThreadKey, ThreadSamples
-from opprofd.daemon.sources.python_stacks.thread_ids import Thread
+from opprofd.daemon.sources.python_stacks.thread_ids import PythonThread
 from opprofd.protos.v1.python_pb2 import PythonStack
 
 MOST_ROWS = 512
 OTHER_STACK = (Frame(OTHER, "", 0),)
-_OTHER_THREADS = Thread(0, OTHER)
+_OTHER_THREADS = PythonThread(0, OTHER)
 
 
 class _Row(NamedTuple):
-    thread: Thread
+    thread: PythonThread
     stack: Stack
     samples: int
     wall_ns: int
@@ -31,11 +31,11 @@ class _Row(NamedTuple):
 
 class Tally:
     def __init__(self) -> None:
-        self.samples: dict[Thread, Counter[Stack]] = defaultdict(Counter)
-        self._wall_ns: dict[Thread, Counter[Stack]] = defaultdict(Counter)
+        self.samples: dict[PythonThread, Counter[Stack]] = defaultdict(Counter)
+        self._wall_ns: dict[PythonThread, Counter[Stack]] = defaultdict(Counter)
 
     def add(
-        self, recorded: Iterable[ThreadSamples], threads: Mapping[ThreadKey, Thread], each_ns: float
+        self, recorded: Iterable[ThreadSamples], threads: Mapping[ThreadKey, PythonThread], each_ns: float
     ) -> None:
         for key, stacks, series in recorded:
             samples, wall_ns = self.samples[threads[key]], self._wall_ns[threads[key]]
@@ -43,7 +43,7 @@ class Tally:
                 samples[stacks[index]] += count
                 wall_ns[stacks[index]] += int(count * each_ns)
 
-    def phases(self, thread: Thread) -> Counter[str]:
+    def phases(self, thread: PythonThread) -> Counter[str]:
         wall_ns: Counter[str] = Counter()
         for stack, stack_ns in self._wall_ns[thread].items():
             wall_ns[phase_of(stack)] += stack_ns
@@ -53,7 +53,7 @@ class Tally:
         self,
         table: RepeatedCompositeFieldContainer[PythonStack],
         interner: StackInterner,
-        training: Thread | None,
+        training: PythonThread | None,
         cpu_ns: Mapping[int, int],
     ) -> None:
         """The training thread's rows are the last to be cut, then those that used CPU."""
@@ -75,7 +75,7 @@ class Tally:
                 cpu_ns=row.cpu_ns,
             )
 
-    def _rows(self, thread: Thread, cpu_ns: int | None) -> list[_Row]:
+    def _rows(self, thread: PythonThread, cpu_ns: int | None) -> list[_Row]:
         wall_ns = self._wall_ns[thread]
         shares = {} if cpu_ns is None else share_cpu(cpu_ns, wall_ns)
         return [
@@ -91,7 +91,7 @@ def share_cpu(cpu_ns: int, wall_ns: Mapping[Stack, int]) -> dict[Stack, int]:
     return {stack: int(running.get(stack, 0) * load) for stack in wall_ns}
 
 
-def _sum_up(thread: Thread, rows: list[_Row]) -> _Row:
+def _sum_up(thread: PythonThread, rows: list[_Row]) -> _Row:
     known_ns = [row.cpu_ns for row in rows if row.cpu_ns is not None]
     samples, wall_ns = sum(row.samples for row in rows), sum(row.wall_ns for row in rows)
     return _Row(thread, OTHER_STACK, samples, wall_ns, sum(known_ns) if known_ns else None)

@@ -14,7 +14,7 @@ _TID_OFFSETS = {"x86_64": (0x2D0, 0x30), "aarch64": (0xD0, 0x20)}.get(platform.m
 _TID_BYTES = 4
 
 
-class Thread(NamedTuple):
+class PythonThread(NamedTuple):
     tid: int
     """0 where unknown."""
     name: str
@@ -26,7 +26,7 @@ class ThreadIds:
         self._nested = _inner_id(pid, pid)[1]
         self._inner_ids: dict[int, int] = {}
 
-    def resolve(self, keys: Iterable[ThreadKey], living: Collection[int]) -> dict[ThreadKey, Thread]:
+    def resolve(self, keys: Iterable[ThreadKey], living: Collection[int]) -> dict[ThreadKey, PythonThread]:
         self._inner_ids = {
             tid: self._inner_ids.get(tid) or (_inner_id(self._pid, tid)[0] if self._nested else tid)
             for tid in living
@@ -39,7 +39,7 @@ class ThreadIds:
                 tid = self._pid
             elif not tid and not self._nested and 0 < key.native_id < 2**31:
                 tid = key.native_id  # it has ended
-            threads[key] = Thread(tid, key.name or self._name(tid))
+            threads[key] = PythonThread(tid, key.name or self._name(tid))
         return threads
 
     def _read_tid(self, pthread: int, outer_ids: dict[int, int]) -> int:

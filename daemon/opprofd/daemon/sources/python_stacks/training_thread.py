@@ -7,7 +7,7 @@ from opprofd.analysis.classify.matching import is_marked
 from opprofd.analysis.classify.phases import phase_of
 from opprofd.analysis.classify.rules import Mark, Phase
 from opprofd.analysis.stacks import Stack
-from opprofd.daemon.sources.python_stacks.thread_ids import Thread
+from opprofd.daemon.sources.python_stacks.thread_ids import PythonThread
 
 # A thread that only runs a model may be evaluating or preprocessing beside the one that trains.
 _EVIDENCE = {Phase.BACKWARD: 10, Phase.OPTIMIZER: 10, Phase.FORWARD: 1}
@@ -24,11 +24,13 @@ _THREAD_START_FRAMES = 4
 class TrainingThread:
     def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._chosen: Thread | None = None
-        self._scores: dict[Thread, float] = {}
+        self._chosen: PythonThread | None = None
+        self._scores: dict[PythonThread, float] = {}
         self._main_has_worked = False
 
-    def choose(self, samples: Mapping[Thread, Counter[Stack]], cpu_ns: Mapping[int, int]) -> Thread | None:
+    def choose(
+        self, samples: Mapping[PythonThread, Counter[Stack]], cpu_ns: Mapping[int, int]
+    ) -> PythonThread | None:
         if not samples:
             return None
         self._scores = {
@@ -42,7 +44,9 @@ class TrainingThread:
             self._chosen = best
         return self._chosen
 
-    def _choose_by_cpu(self, samples: Mapping[Thread, Counter[Stack]], cpu_ns: Mapping[int, int]) -> Thread:
+    def _choose_by_cpu(
+        self, samples: Mapping[PythonThread, Counter[Stack]], cpu_ns: Mapping[int, int]
+    ) -> PythonThread:
         """For a loop that shows no framework's frames, as with NumPy and JAX."""
         busiest = max(samples, key=lambda thread: (cpu_ns.get(thread.tid, 0), samples[thread].total()))
         main = next((thread for thread in samples if thread.tid == self._pid), None)

@@ -22,7 +22,7 @@ _LONGEST_RETRY_S = 900
 _EXITING = "the job is exiting"
 
 
-class Connection:
+class AgentConnection:
     """`receive` owns the descriptors that it is given. `changed` is called when the link comes or goes."""
 
     def __init__(

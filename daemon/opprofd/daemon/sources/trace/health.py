@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from opprofd.analysis.units import SECOND
 from opprofd.analysis.windows import JOB_ENDED
 from opprofd.daemon.sources.base import now_ns
-from opprofd.daemon.sources.trace.connection import Connection
+from opprofd.daemon.sources.trace.connection import AgentConnection
 from opprofd.daemon.sources.trace.ledger import Ledger, no_kernels
 from opprofd.protos.v1.inspect_pb2 import (
     SOURCE_STATE_DEGRADED,
@@ -54,7 +54,7 @@ class Health:
     def judge(
         self,
         ledger: Ledger,
-        connection: Connection,
+        connection: AgentConnection,
         drops: int,
         due_ns: list[int],
         pausing: bool,
@@ -73,7 +73,7 @@ class Health:
             return SOURCE_STATE_DEGRADED, *problem
         return end or (SOURCE_STATE_OK, ledger.remark, "")
 
-    def _judge_end(self, connection: Connection, owed: bool) -> Judgement | None:
+    def _judge_end(self, connection: AgentConnection, owed: bool) -> Judgement | None:
         """For a process that has ended. None if that is no news."""
         code = connection.exit_code.read()
         how, remedy = _describe_exit(code), _IF_OUR_DOING if code else ""
@@ -88,7 +88,9 @@ class Health:
             return SOURCE_STATE_DEGRADED, f"{JOB_ENDED} before any step was traced{how}", ""
         return (SOURCE_STATE_OK, f"{JOB_ENDED} outside the traced windows{how}", "") if code else None
 
-    def _unanswered(self, connection: Connection, due_ns: list[int], pausing: bool) -> tuple[str, str] | None:
+    def _unanswered(
+        self, connection: AgentConnection, due_ns: list[int], pausing: bool
+    ) -> tuple[str, str] | None:
         """A request that yields nothing must not pass in silence."""
         if connection.loading:
             return ("the agent had not been loaded yet", "profile for longer") if pausing else None

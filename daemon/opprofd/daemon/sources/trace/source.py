@@ -12,7 +12,7 @@ from opprofd.analysis.text import printable
 from opprofd.analysis.windows import JOB_ENDED, Draft
 from opprofd.daemon.sources.base import Plan, Source, now_ns
 from opprofd.daemon.sources.trace import messages
-from opprofd.daemon.sources.trace.connection import Connection
+from opprofd.daemon.sources.trace.connection import AgentConnection
 from opprofd.daemon.sources.trace.costs import Costs
 from opprofd.daemon.sources.trace.health import Health
 from opprofd.daemon.sources.trace.ledger import NORMAL_ENDS, Ledger, is_blind
@@ -57,7 +57,7 @@ class TraceSource(Source):
         self.heard = False
         """Whether the agent has confirmed the latest request."""
         self._shared = shared
-        self._connection: Connection | None = None
+        self._connection: AgentConnection | None = None
         self._ledger = Ledger()
         self._health = Health()
         self._costs = Costs()
@@ -91,7 +91,7 @@ class TraceSource(Source):
 
     def follow_role(self) -> None:
         if self.running and self._connection is None and self._is_trainer:
-            self._connection = Connection(self.target, self.receive, self._link_changed)
+            self._connection = AgentConnection(self.target, self.receive, self._link_changed)
             self._connection.open()
 
     def ask(self, command: messages.Trace, due_ns: int) -> None:
@@ -129,7 +129,7 @@ class TraceSource(Source):
         elif self._opened_ns is not None:
             self._fail("profiling ended while the traced thread was blocked", "see `opprofd dump`")
 
-    def _write_status(self, draft: Draft, ledger: Ledger, connection: Connection, pausing: bool) -> None:
+    def _write_status(self, draft: Draft, ledger: Ledger, connection: AgentConnection, pausing: bool) -> None:
         drops, self._counted_drops = connection.dropped - self._counted_drops, connection.dropped
         due_ns = [] if self.in_flight else list(self.requests.values())
         if self._shared.counts_only and self._health.waiting_for:

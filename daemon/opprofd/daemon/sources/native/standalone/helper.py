@@ -16,7 +16,7 @@ import time
 from functools import cache
 
 from . import ptrace
-from .pacing import Process, Thread
+from .pacing import PacedProcess, PacedThread
 from .protocol import ORDER, Note, NoteRing
 from .threads import has_schedstat
 
@@ -48,8 +48,8 @@ class Helper:
         self._poll = select.poll()
         self._poll.register(daemon, select.POLLIN)
         self._watchdog = ptrace.Watchdog(_WATCHDOG_NS)
-        self._processes: dict[int, Process] = {}
-        self._stopping: dict[int, tuple[Thread, int]] = {}
+        self._processes: dict[int, PacedProcess] = {}
+        self._stopping: dict[int, tuple[PacedThread, int]] = {}
         self._charged_ns = 0
 
     def run(self) -> None:
@@ -69,7 +69,7 @@ class Helper:
             rest_ns = process.due_ns - time.monotonic_ns() if process else _STOP_WAIT_NS
             self._wait(min(max(rest_ns, 0), _LONGEST_SLEEP_NS))
 
-    def _next(self) -> Process | None:
+    def _next(self) -> PacedProcess | None:
         return min(self._processes.values(), key=lambda process: process.due_ns, default=None)
 
     def _take_orders(self) -> bool:
@@ -86,10 +86,10 @@ class Helper:
                 self._processes.pop(key).threads.close()
             elif period_ns:
                 with contextlib.suppress(OSError):  # it has ended already
-                    self._processes[key] = Process(key, pid, period_ns)
+                    self._processes[key] = PacedProcess(key, pid, period_ns)
         return True
 
-    def _visit(self, process: Process, now_ns: int) -> None:
+    def _visit(self, process: PacedProcess, now_ns: int) -> None:
         self._release_stopped()
         for tid, (thread, _) in self._stopping.items():  # exec cancels the request, in zap_other_threads
             if thread.process is process:
@@ -101,7 +101,7 @@ class Helper:
                 self._sample(tid, thread)
             self._release_stopped()
 
-    def _sample(self, tid: int, thread: Thread) -> None:
+    def _sample(self, tid: int, thread: PacedThread) -> None:
         self._watchdog.feed()
         if not thread.process.threads.is_running(tid):
             return
@@ -142,7 +142,7 @@ class Helper:
             note = Note(key, 0, pause_ns, thread.pay(), 0, copy.in_syscall, copy.ip, copy.sp, copy.bp)
             self._send(thread.process, note, copy.stack)
 
-    def _send(self, process: Process, note: Note, stack: bytes = b"") -> None:
+    def _send(self, process: PacedProcess, note: Note, stack: bytes = b"") -> None:
         process.noted_ns, cpu_ns = time.monotonic_ns(), time.process_time_ns()
         if self._notes.room():
             self._notes.put(note._replace(cost_ns=cpu_ns - self._charged_ns), stack)

@@ -11,18 +11,18 @@ _HEAVIEST_SAMPLE_NS = 100 * _MS
 _PERIODS_OF_CREDIT = 4
 
 
-class Process:
+class PacedProcess:
     def __init__(self, key: int, pid: int, period_ns: int) -> None:
         self.key = key
         self.threads = Threads(pid)
         self.period_ns = period_ns
         self.due_ns = self.noted_ns = 0
-        self._busy: dict[int, Thread] = {}
+        self._busy: dict[int, PacedThread] = {}
         self._may_look_ns = 0
         self._explained_ns = 0
         """What the process's clock would say if only the busy threads had run since the last look."""
 
-    def due_threads(self, now_ns: int) -> list[tuple[int, "Thread"]]:
+    def due_threads(self, now_ns: int) -> list[tuple[int, "PacedThread"]]:
         # A little faster than the period, to catch up, and never in step with the job's loop.
         self.due_ns = now_ns + int(self.period_ns * random.uniform(0.5, 1.3))
         for tid, thread in list(self._busy.items()):
@@ -48,13 +48,13 @@ class Process:
         change = self.threads.look(self._busy, self.period_ns)
         for tid in change.busy:
             self.threads.keep_open(tid)
-            thread = self._busy[tid] = Thread(self, self.threads.cpu_ns(tid) or 0, now_ns)
+            thread = self._busy[tid] = PacedThread(self, self.threads.cpu_ns(tid) or 0, now_ns)
             if tid in change.born:
                 thread.owed_ns += thread.cpu_ns
 
 
-class Thread:
-    def __init__(self, process: Process, cpu_ns: int, now_ns: int) -> None:
+class PacedThread:
+    def __init__(self, process: PacedProcess, cpu_ns: int, now_ns: int) -> None:
         self.process = process
         self.cpu_ns = cpu_ns
         self.owed_ns = -random.randrange(process.period_ns)

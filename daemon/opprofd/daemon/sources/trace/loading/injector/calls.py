@@ -27,7 +27,7 @@ def read_state(tracee: Tracee) -> ThreadState:
     return ThreadState(tracee.registers(), tracee.xstate(), tracee.signal_mask())
 
 
-class Caller:
+class RemoteCaller:
     """Made at an interrupt stop, and at one again after each call. Until the first, nothing has changed."""
 
     def __init__(self, tracee: Tracee, memory: Memory, libc: Libc) -> None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from . import USE_RUN, Refusal
-from .calls import Caller
+from .calls import RemoteCaller
 from .interpreter import find_interpreter
 from .libc import find_libc
 from .memory import Memory, read_mappings
@@ -87,7 +87,7 @@ class Injection:
                     "its main thread never left the interpreter or one of its locks, where a call is not safe",
                     USE_RUN,
                 )
-            caller = Caller(tracee, self._memory, self._libc)
+            caller = RemoteCaller(tracee, self._memory, self._libc)
             try:
                 return self._make_calls(caller)
             finally:
@@ -101,7 +101,7 @@ class Injection:
             return False
         return bool(self._memory.integer(self._interpreter.address_of("_PyRuntime") + _FINISHING_IN_3_8, 4))
 
-    def _make_calls(self, caller: Caller) -> int:
+    def _make_calls(self, caller: RemoteCaller) -> int:
         if self._is_finishing() or not caller.call(self._is_initialized):
             raise _NotNow("its Python is starting or exiting", "try again once it runs")
         if self._text_address is None:

@@ -6,7 +6,7 @@ import struct
 import time
 
 from . import USE_RUN, Refusal
-from .calls import Caller, read_state
+from .calls import RemoteCaller, read_state
 from .frame import RESTART_CODES, ThreadState
 from .libc import Libc, find_libc
 from .memory import Memory, read_mappings
@@ -47,7 +47,7 @@ def _exercise(child: int, reader: int, memory: Memory, libc: Libc) -> None:
     tracee.set_xstate(_with_live_vectors(tracee.xstate(), seed=1))
     before = read_state(tracee)
 
-    caller = Caller(tracee, memory, libc)
+    caller = RemoteCaller(tracee, memory, libc)
     if caller.allocate(4096) is None or caller.call(libc.mmap, 0, 0, 0, 0, -1, 0) != -1:
         raise _failure("a call gave the wrong result")
     tracee.set_xstate(_with_live_vectors(before.xstate, seed=2))
@@ -56,7 +56,7 @@ def _exercise(child: int, reader: int, memory: Memory, libc: Libc) -> None:
     tracee = _stop_in_read(child, reader)
     _compare(before, read_state(tracee), "after a call")
 
-    Caller(tracee, memory, libc).start(libc.plain_return)
+    RemoteCaller(tracee, memory, libc).start(libc.plain_return)
     tracee.set_xstate(_with_live_vectors(before.xstate, seed=3))
     tracee.detach()  # as our death would
     tracee = _stop_in_read(child, reader)

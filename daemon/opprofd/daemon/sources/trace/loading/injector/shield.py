@@ -6,11 +6,11 @@ recursion limit. From a pending call, that becomes a SystemError in whatever lin
 
 import mmap
 
-from .calls import Caller
+from .calls import RemoteCaller
 from .memory import Memory
 
 
-def shielded(function: int, caller: Caller, memory: Memory) -> int:
+def shielded(function: int, caller: RemoteCaller, memory: Memory) -> int:
     """The address to queue. Where the job's policy forbids a page of code, that is the function's own."""
     code = b"".join(
         (
