@@ -72,6 +72,7 @@ class Mark(Enum):
 
     LIBRARY = auto()  # not the user's code, wherever it is installed
     PROCESS_START = auto()  # a forked process inherited the frames outside it
+    SPAWNED = auto()  # what the `python -c` that multiprocessing started goes on to call
     STEP_THREAD = auto()  # starts a thread that runs a part of a step for the training thread
     BLOCKED = auto()  # as the innermost frame, it uses no CPU
     LOCK_ACQUIRE = auto()  # all that it blocks in is a lock's `acquire` or a thread handle's `join`

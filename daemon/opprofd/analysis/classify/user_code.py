@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from opprofd.analysis.classify.matching import meaning_of
+from opprofd.analysis.classify.matching import is_marked, meaning_of
 from opprofd.analysis.classify.rules import PACKAGE, Mark
 from opprofd.analysis.stacks import Frame, Stack
 
@@ -49,7 +49,7 @@ def user_frames(stack: Stack) -> Stack:
     packages = [_installed_package(frame.file) for frame in stack]
     if entry := next(filter(None, packages), None):
         return tuple(frame for frame, package in zip(stack, packages, strict=True) if package == entry)
-    if own or any(frame.file.endswith(("/spawn.py", "/forkserver.py", "_tracker.py")) for frame in stack[:2]):
+    if own or is_marked(Mark.SPAWNED, *stack[:2]):
         return own
     in_program = bool(stack) and (stack[0].file == _COMMAND_LINE_CODE)
     return tuple(frame for frame in stack if in_program and frame.file == _COMMAND_LINE_CODE)

@@ -19,14 +19,14 @@ _ELEMENT_BYTES |= {"double": 8, "long": 8, "long int": 8, "complexfloat": 8, "co
 
 def shapes_json(raw: bytes) -> str:
     """A shape for each input, or a list of shapes for a list of tensors. Empty if it is anything else."""
-    shapes = _decode(raw, _Shapes | dict[str, list[list[int]]])
+    shapes = decode_or_none(raw, _Shapes | dict[str, list[list[int]]])
     if isinstance(shapes, dict):  # Paddle's: the tensors of each named input
         shapes = [shape for tensors in shapes.values() for shape in tensors]
     return _bounded(shapes)
 
 
 def dtypes_json(raw: bytes) -> str:
-    dtypes = _decode(raw, list[str] | dict[str, list[str]])
+    dtypes = decode_or_none(raw, list[str] | dict[str, list[str]])
     if isinstance(dtypes, dict):
         dtypes = [dtype for tensors in dtypes.values() for dtype in tensors]
     return _bounded(dtypes)
@@ -34,11 +34,11 @@ def dtypes_json(raw: bytes) -> str:
 
 def parse_list(text: str) -> list[Any]:
     """Shapes or dtypes as they are stored. A recording may hold anything there."""
-    return _decode(text, _Shapes) or _decode(text, list[str]) or []
+    return decode_or_none(text, _Shapes) or decode_or_none(text, list[str]) or []
 
 
 def kernel_detail(text: str) -> KernelDetail:
-    return _decode(text, KernelDetail) or KernelDetail()
+    return decode_or_none(text, KernelDetail) or KernelDetail()
 
 
 def element_bytes(dtype: str) -> int:
@@ -50,7 +50,7 @@ def element_bytes(dtype: str) -> int:
 
 def tensor_bytes(shapes: str, dtypes: str) -> int:
     """The size of the inputs that are single tensors of a known type."""
-    pairs = zip(_decode(shapes, _Shapes) or (), _decode(dtypes, list[str]) or (), strict=False)
+    pairs = zip(decode_or_none(shapes, _Shapes) or (), decode_or_none(dtypes, list[str]) or (), strict=False)
     total = sum(
         math.prod(shape) * element_bytes(dtype)
         for shape, dtype in pairs
@@ -59,7 +59,7 @@ def tensor_bytes(shapes: str, dtypes: str) -> int:
     return total if 0 <= total < 2**56 else 0
 
 
-def _decode(text: bytes | str, form: Any) -> Any:
+def decode_or_none(text: bytes | str, form: Any) -> Any:
     try:
         return msgspec.json.decode(text, type=form, strict=False)
     except (msgspec.DecodeError, UnicodeError, RecursionError):

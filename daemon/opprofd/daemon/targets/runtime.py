@@ -4,16 +4,10 @@ import os
 import re
 from typing import NamedTuple
 
+from opprofd.analysis.classify.frameworks import INSTALLATIONS
 from opprofd.daemon.targets import procfs
 from opprofd.daemon.targets.command_line import INTERPRETER_NAME
 
-# The first that is mapped names the process: Paddle jobs often load PyTorch too, and all load NumPy.
-_FRAMEWORKS = (
-    ("paddle", (b"/paddle/base/libpaddle", b"/paddle/fluid/libpaddle"), r"paddlepaddle\w*"),
-    ("torch", (b"/torch/lib/libtorch_python", b"/torch/_C.cpython"), "torch"),
-    ("jax", (b"/jaxlib/",), "jax"),
-    ("numpy", (b"/numpy/_core/_multiarray_umath", b"/numpy/core/_multiarray_umath"), "numpy"),
-)
 DEEP_LEARNING_FRAMEWORKS = ("paddle", "torch", "jax")
 _LIBPYTHON = re.compile(rb"/libpython(\d)\.(\d+)(t?)[a-z]*\.so")
 _EXTENSION = re.compile(rb"\.cpython-(\d)(\d+)(t?)[a-z]*-")
@@ -42,7 +36,7 @@ def read_runtime(pid: int) -> Runtime | None:
 
 
 def _framework(pid: int, maps: bytes) -> tuple[str, str]:
-    for framework, marks, distribution in _FRAMEWORKS:
+    for framework, marks, distribution in INSTALLATIONS:  # the first that is mapped names the process
         for mark in marks:
             if (end := maps.find(mark)) >= 0:
                 start = maps.find(b"/", maps.rfind(b"\n", 0, end) + 1)

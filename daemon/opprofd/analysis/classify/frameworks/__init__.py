@@ -13,6 +13,8 @@ from opprofd.analysis.classify.frameworks import (
 )
 from opprofd.analysis.classify.labels import Label
 
+INSTALLATIONS = [known.INSTALLATION for known in (paddle, torch, jax, numpy)]
+"""A name, the files that a process maps, and the distribution. Paddle jobs often load PyTorch, and all NumPy."""
 _NATIVE = (torch, paddle, jax, numpy, runtimes)
 RULES = [rule for known in (*_NATIVE, huggingface, lightning, libraries, stdlib) for rule in known.RULES]
 

@@ -5,6 +5,7 @@ import re
 from opprofd.analysis.classify.labels import EXECUTOR, Label, LabelKind, identifier_at, snake_case
 from opprofd.analysis.classify.rules import PACKAGE, Activity, Fallback, Mark, Phase, Rule
 
+INSTALLATION = "jax", (b"/jaxlib/",), "jax"
 RULES = (
     Rule(Mark.LIBRARY, PACKAGE, "jax|jaxlib|flax|optax|orbax"),
     Rule(Mark.LIBRARY, "(jax/_src|optax/_src|flax/(linen|core|nnx))/.*"),

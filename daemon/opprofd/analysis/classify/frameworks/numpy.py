@@ -5,6 +5,7 @@ import re
 from opprofd.analysis.classify.labels import PYTHON, Label, LabelKind
 from opprofd.analysis.classify.rules import PACKAGE, Activity, Mark, Phase, Rule
 
+INSTALLATION = "numpy", (b"/numpy/_core/_multiarray_umath", b"/numpy/core/_multiarray_umath"), "numpy"
 RULES = (
     Rule(Mark.LIBRARY, PACKAGE, "numpy|scipy"),
     Rule(Mark.LIBRARY, "numpy/_?core/.*"),

@@ -26,6 +26,7 @@ from opprofd.analysis.classify.rules import (
 )
 
 _OPTIMIZERS = "sgd|momentum|adam[wx]?|adamax|adagrad|adadelta|rmsprop|lamb|lars_momentum|[nr]adam"
+INSTALLATION = "paddle", (b"/paddle/base/libpaddle", b"/paddle/fluid/libpaddle"), r"paddlepaddle\w*"
 RULES = (
     Rule(Mark.LIBRARY, PACKAGE, "paddle"),
     Rule(Mark.LIBRARY, ".*/(python/paddle|to_static_tmp)/.*"),

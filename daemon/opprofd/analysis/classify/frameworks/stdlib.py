@@ -18,6 +18,7 @@ RULES = (
     Rule(RoleHint.WAITS_FOR_CHILDREN, r"multiprocessing/process\.py", "join"),
     Rule(RoleHint.WAITS_FOR_CHILDREN, r"subprocess\.py", "wait|communicate"),
     Rule(Mark.PROCESS_START, r"\w*multiprocessing/process\.py", ".*_bootstrap"),
+    Rule(Mark.SPAWNED, r"(spawn|forkserver|\w*_tracker)\.py"),
     Rule(Mark.BLOCKED, r"threading\.py", "wait|_wait_for_tstate_lock|join|acquire|_shutdown"),
     Rule(Mark.BLOCKED, r"selectors\.py", "select"),
     Rule(Mark.BLOCKED, r"socket\.py", "accept|readinto"),

@@ -25,6 +25,7 @@ _VIEWS = (
     "as_strided|_?(unsafe_)?view|select|slice|t|transpose|reshape|_reshape_alias|expand|(un)?squeeze|permute"
 )
 _BOOKKEEPING = r"empty\w*|detach|alias|resize_|resolve_(conj|neg)|result_type|to|item|_local_scalar_dense"
+INSTALLATION = "torch", (b"/torch/lib/libtorch_python", b"/torch/_C.cpython"), "torch"
 RULES = (
     Rule(Mark.LIBRARY, PACKAGE, "torch(vision|audio|data|metrics)?|triton"),
     Rule(Mark.LIBRARY, rf"torch/({_CHECKOUT}).*|.*/torchinductor_[^/]*/.*"),

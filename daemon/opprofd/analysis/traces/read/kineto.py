@@ -1,7 +1,7 @@
 """The reader of PyTorch's traces, from 2021 on, and of our own timeline, which is written in their form."""
 
 import re
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from opprofd.analysis.stacks import Frame
 from opprofd.analysis.text import storable
 from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, MAX_TIME_NS, Kind, Origin
-from opprofd.analysis.traces.inputs import element_bytes, tensor_bytes
+from opprofd.analysis.traces.inputs import decode_or_none, element_bytes, tensor_bytes
 from opprofd.analysis.traces.read.autograd import AutogradLinks, sequence_key
 from opprofd.analysis.traces.read.base import Memo, Reader, Row
 from opprofd.analysis.traces.read.records import Args, OwnArgs, Record
@@ -160,7 +160,7 @@ class KinetoReader(Reader):
 
     def _own(self, raw: bytes) -> tuple[OwnArgs, int, int]:
         """With the indices of its module and stack."""
-        own = _decode_or_default(raw, OwnArgs)
+        own = decode_or_none(raw, OwnArgs) or OwnArgs()
         stack = tuple(Frame(storable(function), storable(file), line) for function, file, line in own.stack)
         return own, self._strings[own.module], self.events.stacks.index(stack)
 
@@ -170,7 +170,7 @@ class KinetoReader(Reader):
         if record.cat in ("fwdbwd", "forward_backward"):
             self._links.add_flow(record, self._threads[record.pid, record.tid, ABSENT])
         elif record.name == CAPTURE_RECORD:
-            capture = _decode_or_default(bytes(record.args.own), CaptureArgs)
+            capture = decode_or_none(bytes(record.args.own), CaptureArgs) or CaptureArgs()
             header = self.events.header
             header.framework, header.pid = storable(capture.framework), capture.pid
             for kind, count in capture.losses.items():
@@ -206,10 +206,3 @@ def _frames(names: list[str]) -> list[Frame]:
     """Of the names that are frames, as `train.py(22): forward` is and a built-in or a module is not."""
     matches = filter(None, map(_FRAME.fullmatch, names))
     return [Frame(storable(match[3]), storable(match[1]), int(match[2])) for match in matches]
-
-
-def _decode_or_default(raw: bytes, form: Any) -> Any:
-    try:
-        return msgspec.json.decode(raw, type=form)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return form()
