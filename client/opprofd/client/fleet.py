@@ -31,7 +31,7 @@ _PARALLEL_CALLS = 256
 
 
 @dataclass
-class Node:
+class RemoteNode:
     client: Client
     host: str = ""
     up: bool = False
@@ -75,7 +75,7 @@ class Node:
 
 
 class Update(NamedTuple):
-    node: Node
+    node: RemoteNode
     message: StreamWindowsResponse
 
 
@@ -87,7 +87,7 @@ class Fleet:
         addresses = expand_addresses(daemon for daemon in daemons if isinstance(daemon, str))
         clients = [daemon for daemon in daemons if isinstance(daemon, Client)]
         self.nodes = [
-            Node(client) for client in clients + [Client(address, credentials) for address in addresses]
+            RemoteNode(client) for client in clients + [Client(address, credentials) for address in addresses]
         ]
         self._updates: queue.Queue[Update] = queue.Queue(max(64, 2 * len(self.nodes)))
         self._closed = threading.Event()
@@ -128,10 +128,10 @@ class Fleet:
             if update := self.next_update(left):
                 yield update.message
 
-    def each(self, call: Callable[[Node], _Result]) -> dict[str, _Result | OpprofdError]:
+    def each(self, call: Callable[[RemoteNode], _Result]) -> dict[str, _Result | OpprofdError]:
         """Calls all nodes at once. By address: what each gave, or why it failed."""
 
-        def attempt(node: Node) -> _Result | OpprofdError:
+        def attempt(node: RemoteNode) -> _Result | OpprofdError:
             try:
                 return call(node)
             except OpprofdError as error:
@@ -143,10 +143,10 @@ class Fleet:
 
     def trace(self, steps: int | None = None) -> dict[str, list[str] | OpprofdError]:
         """Starts one traced window everywhere at the same moment."""
-        clocks = self.each(Node.synchronize)
+        clocks = self.each(RemoteNode.synchronize)
         at_ns = time.time_ns() + _TRACE_LEAD_NS
 
-        def request(node: Node) -> list[str]:
+        def request(node: RemoteNode) -> list[str]:
             if error := clocks[node.client.address]:
                 raise error
             return node.client.trace(steps=steps, at_unix_ns=at_ns + node.clock_offset_ns)
@@ -171,7 +171,7 @@ class Fleet:
         self.close()
 
     def _follow(
-        self, node: Node, attachment_id: str, parts: Sequence[Part.ValueType], started_ns: int | None
+        self, node: RemoteNode, attachment_id: str, parts: Sequence[Part.ValueType], started_ns: int | None
     ) -> None:
         latest_ns = 0
         while not self._closed.is_set():
@@ -195,7 +195,7 @@ class Fleet:
             node.up = False
             self._closed.wait(_RETRY_S)
 
-    def _deliver(self, node: Node, message: StreamWindowsResponse) -> None:
+    def _deliver(self, node: RemoteNode, message: StreamWindowsResponse) -> None:
         if node.clock_offset_ns:
             shift_clock(message, -node.clock_offset_ns)
         while not self._closed.is_set():

@@ -15,20 +15,20 @@ from opprofd.analysis.traces.events import GPU_KINDS, Mask
 from opprofd.protos.v1.window_pb2 import Window
 
 
-class ThreadKey(NamedTuple):
+class SplitKey(NamedTuple):
     host: str
     pid: int
     tid: int
     name: str
 
 
-def traced_by_thread(profile: Profile) -> dict[ThreadKey, Report]:
+def traced_by_thread(profile: Profile) -> dict[SplitKey, Report]:
     """The busiest first. A thread has the GPU work that it launched."""
-    sums: dict[ThreadKey, WindowSum] = defaultdict(WindowSum)
+    sums: dict[SplitKey, WindowSum] = defaultdict(WindowSum)
     for _, delivered, events in profile.captures():
         for index, window in _split(events):
             thread = events.threads[index]
-            sums[ThreadKey(delivered.host, delivered.process.pid, thread.tid, thread.name)].add(window)
+            sums[SplitKey(delivered.host, delivered.process.pid, thread.tid, thread.name)].add(window)
     totals = {key: total.window() for key, total in sums.items()}
     busiest = sorted(totals, key=lambda key: -sum(row.self_ns for row in totals[key].traced.operators))
     return {key: build_report([totals[key]]) for key in busiest}
@@ -59,12 +59,12 @@ def traced_by_step(profile: Profile) -> Iterator[Report]:
                 yield build_report([window])
 
 
-def sampled_by_thread(profile: Profile) -> dict[ThreadKey, Report]:
+def sampled_by_thread(profile: Profile) -> dict[SplitKey, Report]:
     """Python stacks and lines, the training threads first."""
-    windows: dict[ThreadKey, Window] = {}
+    windows: dict[SplitKey, Window] = {}
     for total in profile.totals:
         for row in sorted(total.python.stacks, key=lambda row: (not row.training, row.thread, row.tid)):
-            key = ThreadKey(total.host, total.process.pid, row.tid, row.thread)
+            key = SplitKey(total.host, total.process.pid, row.tid, row.thread)
             if key not in windows:
                 windows[key] = Window(host=total.host, process=total.process, stack_table=total.stack_table)
             rows = windows[key].python.stacks

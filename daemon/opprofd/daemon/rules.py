@@ -49,7 +49,7 @@ class _RulesFile(msgspec.Struct, forbid_unknown_fields=True):
 
 
 @dataclass(frozen=True)
-class Rule:
+class AttachRule:
     name: str
     command: re.Pattern[str] | None
     owners: Policy
@@ -64,7 +64,7 @@ class Rule:
         return self.command is None or bool(self.command.search(command_line))
 
 
-def load_rules(path: Path, policy: Policy) -> list[Rule]:
+def load_rules(path: Path, policy: Policy) -> list[AttachRule]:
     text = read_text(path, "the rules file")
     try:
         specs = convert(parse_json(text), "$", _RulesFile).rules
@@ -74,7 +74,7 @@ def load_rules(path: Path, policy: Policy) -> list[Rule]:
         raise UsageError(f"{path}: {error.cause}", remedy) from None
 
 
-def _named_rule(spec: _RuleSpec, place: str, policy: Policy) -> Rule:
+def _named_rule(spec: _RuleSpec, place: str, policy: Policy) -> AttachRule:
     given = read_keys(spec.settings, SETTING_READERS, f"{place}.settings")
     try:
         return _rule(spec, settings_from_keys(given), policy)
@@ -82,7 +82,7 @@ def _named_rule(spec: _RuleSpec, place: str, policy: Policy) -> Rule:
         raise UsageError(f"rule {spec.name!r}: {error.cause}", error.remedy) from None
 
 
-def _rule(spec: _RuleSpec, settings: Settings, policy: Policy) -> Rule:
+def _rule(spec: _RuleSpec, settings: Settings, policy: Policy) -> AttachRule:
     uids = frozenset() if spec.user is None else frozenset([user_id(str(spec.user))])
     cgroups = () if spec.cgroup is None else (cgroup_path(spec.cgroup),)
     if not (spec.command or uids or cgroups or spec.gpu):
@@ -100,13 +100,13 @@ def _rule(spec: _RuleSpec, settings: Settings, policy: Policy) -> Rule:
         raise UsageError(
             f"its command is not a regular expression: {error}", "escape special characters"
         ) from None
-    return Rule(spec.name, command, Policy(uids=uids, cgroups=cgroups), spec.gpu, settings)
+    return AttachRule(spec.name, command, Policy(uids=uids, cgroups=cgroups), spec.gpu, settings)
 
 
 class RuleWatcher:
     """The first rule that matches a process decides. A process is attached once, so a detach holds."""
 
-    def __init__(self, rules: list[Rule], node: Node) -> None:
+    def __init__(self, rules: list[AttachRule], node: Node) -> None:
         self._rules = rules
         self._node = node
         self._handled: set[tuple[int, int]] = set()
@@ -129,7 +129,7 @@ class RuleWatcher:
         self._handled = {key for pid, key in keys.items() if pid in attached or key in self._handled}
         # Ranks reach their GPUs one after another, and the first speaks for all.
         on_gpu = {_job_of(candidate) for candidate in candidates.values() if candidate.gpu_uuids}
-        matched: dict[int, Rule] = {}
+        matched: dict[int, AttachRule] = {}
         for pid, candidate in candidates.items():
             if keys[pid] not in self._handled and self._node.policy.covers(pid):
                 uses_gpu = _job_of(candidate) in on_gpu

@@ -15,12 +15,12 @@ def detach(
 ) -> None:
     """End attachments. The jobs run on."""
     from opprofd.cli.outcomes import print_outcomes
-    from opprofd.client.fleet import Fleet, Node
+    from opprofd.client.fleet import Fleet, RemoteNode
 
     if all_ == bool(ids):
         raise UsageError("say what to detach", "give attachment ids, or --all")
 
-    def detach_own(node: Node) -> list[str]:
+    def detach_own(node: RemoteNode) -> list[str]:
         own = [attachment.id for attachment in node.client.attachments() if attachment.id in (ids or ())]
         return node.client.detach(*own) if own else []
 

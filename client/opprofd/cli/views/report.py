@@ -20,7 +20,7 @@ from opprofd.cli.views.summary import print_summary
 from opprofd.cli.views.tables import print_tables
 
 if TYPE_CHECKING:
-    from opprofd.analysis.profile_splits import ThreadKey
+    from opprofd.analysis.profile_splits import SplitKey
 
 _HANGS = "hangs"
 _BY_THREAD = [name for name, view in VIEWS.items() if view.by_thread]
@@ -106,7 +106,7 @@ def _print_hangs(profile: Profile, newest: int) -> None:
         console.print(f"\n{len(dumps) - newest} saved earlier; --view {_HANGS} shows them", style="dim")
 
 
-def _threads(profile: Profile, view: str) -> "dict[ThreadKey, Report]":
+def _threads(profile: Profile, view: str) -> "dict[SplitKey, Report]":
     from opprofd.analysis.profile_splits import sampled_by_thread, traced_by_thread  # which need numpy
 
     is_sampled = VIEWS[view].by_thread == "sampled"

@@ -54,7 +54,7 @@ _CAUSES: dict[int, str] = {
 }
 
 
-class Call(NamedTuple):
+class NvmlCall(NamedTuple):
     function: str
     device_index: int | None
 
@@ -86,9 +86,9 @@ def _pynvml() -> ModuleType:
 class Gate:
     """For one thread. Other threads may read `calling`, to learn where it is stuck."""
 
-    def __init__(self, hung: Container[Call] = ()) -> None:
+    def __init__(self, hung: Container[NvmlCall] = ()) -> None:
         self.nvml: Any = _pynvml()
-        self.calling: tuple[Call, float] | None = None
+        self.calling: tuple[NvmlCall, float] | None = None
         """The call under way, and the monotonic time at which it began."""
         self.code: int = Return.SUCCESS
         """What the last call returned."""
@@ -106,7 +106,7 @@ class Gate:
         self.call("nvmlShutdown")
 
     def call(self, function: str, *args: Any, device_index: int | None = None) -> Any:
-        call = Call(function, device_index)
+        call = NvmlCall(function, device_index)
         if call in self._hung:
             self.code = Return.TIMEOUT
             return None

@@ -16,7 +16,7 @@ from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.units import MS, SECOND
 from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.nvml.device import Reading
-from opprofd.daemon.sources.nvml.gate import NO_GPU, Call, Gate, library_present
+from opprofd.daemon.sources.nvml.gate import NO_GPU, Gate, NvmlCall, library_present
 from opprofd.daemon.sources.nvml.session import NvmlSession
 
 PERIOD_NS = 500 * MS
@@ -60,7 +60,7 @@ class PollListener:
 @dataclass(eq=False)
 class _Worker:
     gate: Gate | None = None
-    stuck_in: Call | None = None
+    stuck_in: NvmlCall | None = None
 
 
 class Poller:
@@ -68,7 +68,7 @@ class Poller:
         self._lock = threading.Lock()
         self._listeners: set[PollListener] = set()
         self._worker: _Worker | None = None
-        self._hung: set[Call] = set()
+        self._hung: set[NvmlCall] = set()
         self._failure: OpprofdError | None = None
         self._failed_unix_ns = 0
 
