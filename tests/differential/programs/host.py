@@ -1,0 +1,65 @@
+"""The job: runs the programs that it is told to, one at a time, the same way whether or not it is traced.
+
+host.py SOCKET SEED FAMILY...
+"""
+
+import gc
+import importlib
+import os
+import random
+import socket
+import sys
+import traceback
+import warnings
+
+import harness
+import observe
+import torch
+
+
+def run(program, seed):
+    random.seed(seed)
+    torch.manual_seed(seed)
+    observe.note("began")
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")  # or it would matter which programs came before
+        try:
+            program()
+        except observe.UncaughtError:
+            raise
+        except Exception as error:
+            observe.note("raised", repr(error))
+            traceback.print_exc()
+    observe.note_survivors("at the end")
+
+
+def main():
+    descriptor, seed, *families = sys.argv[1:]
+    os.chdir(os.environ["JOB_FOLDER"])
+    gc.disable()
+    observe.suite = socket.socket(fileno=int(descriptor))
+    observe.suite.set_inheritable(False)
+    torch.manual_seed(int(seed))
+    programs = {
+        f"{family}/{name}": program
+        for family in families
+        for name, program in importlib.import_module(family).programs()
+    }
+    harness.ready()
+    for command in map(str.strip, observe.suite.makefile()):
+        gc.collect()
+        gc.freeze()  # so that a collection looks only at what one program made
+        if command == "list":
+            answer = list(programs)
+        elif command == "step":
+            answer = observe.next_window()
+        else:
+            answer = run(programs[command], int(seed))
+        sys.stdout.flush()
+        observe.send(answer=answer)
+
+
+try:
+    main()
+finally:
+    observe.suite.close()
