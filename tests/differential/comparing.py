@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
-from tests.differential.running import PROCESS, Setup, run_all
+from tests.differential.running import EXIT, START, Setup, run_all
 
 FAMILIES = ("modules", "optimizers", "features", "interpreter", "sharded", "compiled", "trainers", "endings")
 
@@ -47,13 +47,9 @@ def compare(python, families=FAMILIES, seed=0, pattern="", sample=None, **option
         setup = Setup(str(python), tuple(families), seed, Path(cache), **options)
         bare = again = run_all(setup, choose, traced=False)
         traced = run_all(setup, choose, traced=True)
-        if any(name in traced and bare[name].seen != traced[name].seen for name in bare):
+        if any(bare[name].seen != traced[name].seen for name in bare):
             again = run_all(setup, choose, traced=False)
-    return {
-        name: judge(name, bare[name], again[name], traced[name])
-        for name in bare
-        if name in traced and name in again
-    }
+    return {name: judge(name, bare[name], again[name], traced[name]) for name in bare}
 
 
 def judge(name, bare, again, traced):
@@ -67,7 +63,7 @@ def judge(name, bare, again, traced):
     if "raised" in bare.seen:
         return Result(Verdict.FAILS_BARE, f"{bare.seen['raised']}\n{bare.seen['stderr']}")
     inside, notes = traced.notes_in_windows, len(traced.noted_unix_ns)
-    if not inside and name != PROCESS:
+    if not inside and name not in (START, EXIT):
         return Result(Verdict.UNTRACED)
     if inside < notes:
         return Result(Verdict.PARTLY_TRACED, f"{inside} of {notes} notes were made in windows")

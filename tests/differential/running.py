@@ -9,14 +9,14 @@ import select
 import socket
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tests.support.jobs import JOBS, PATIENCE_S, Job
 from tests.support.tracing import Tracing
 
 PROGRAMS = Path(__file__).parent / "programs"
-PROCESS = "process/start and exit"
+START, EXIT = "process/start", "process/exit"
 
 _REOPEN_S = 10
 _MOST_UNREAD_WINDOWS = 16  # the daemon drops traces that come faster than it reads them
@@ -66,6 +66,7 @@ class Host:
             "HF_HUB_OFFLINE": "1",
             "TORCHINDUCTOR_CACHE_DIR": str(setup.cache),
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
+            "TORCHINDUCTOR_VEC_ISA_OK": "1",  # spares the trial compilations
             # Or only the first run would compile.
             "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
             "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
@@ -86,47 +87,56 @@ class Host:
                 memory=setup.memory,
                 tracer_options={"longest_step_ns": setup.timeout_s * 10**9},
             )
-        self.is_ready(PATIENCE_S)
-        self._process = Outcome({f"{name} at the start": text for name, text in self._new_output().items()})
+        self.start = Outcome()
+        self._await_window(self.start, PATIENCE_S)
 
     def names(self):
         return self._ask("list", Outcome())
 
-    def is_ready(self, patience_s=_REOPEN_S):
-        """Whether it lives and, if it is traced, has a window open."""
-        deadline = time.monotonic() + patience_s
-        while self._job.process.poll() is None and time.monotonic() < deadline:
-            if self._tracing and self._unread_windows() > _MOST_UNREAD_WINDOWS:
-                self._wait_for_daemon(_MOST_UNREAD_WINDOWS // 2)
-            if self._ask("step", Outcome()) is (self._tracing is not None):
-                return True
-            time.sleep(0.05)
-        return False
-
     def run(self, name):
+        """What happens as its last window closes counts as the program's too."""
         outcome = Outcome()
-        self._ask(name, outcome)
-        outcome.seen |= self._new_output()
         self._outcomes.append(outcome)
+        self._ask(name, outcome)
+        self._await_window(outcome, _REOPEN_S)
         return outcome
 
-    def finish(self):
-        """Lets the job exit in an open window, and fills in which notes were made inside windows."""
-        if self._job.process.poll() is None:
-            self._socket.shutdown(socket.SHUT_WR)
-            self._listen(self._process)
-            self._process.seen |= self._new_output()
+    def exit(self):
+        """In an open window."""
+        outcome = Outcome()
+        self._socket.shutdown(socket.SHUT_WR)
+        self._listen(outcome)
+        outcome.seen |= self._new_output()
+        return outcome
+
+    def match_windows(self):
+        """Goes by what the daemon received and read, and not by the job's word that the profiler was on."""
         if self._tracing:
             self._wait_for_daemon(0)
             self._tracing.pause()
-            self._match_windows()
-        return self._process
+            for capture in self._tracing.captures:
+                start_ns, end_ns = capture.start_unix_ns, capture.start_unix_ns + capture.duration_ns
+                for outcome in self._outcomes:
+                    outcome.notes_in_windows += sum(start_ns <= ns <= end_ns for ns in outcome.noted_unix_ns)
 
     def close(self):
         self._job.kill()
         self._socket.close()
         if self._tracing:
             self._tracing.tracer.close()
+
+    def _await_window(self, outcome, patience_s):
+        if self._tracing and self._unread_windows() > _MOST_UNREAD_WINDOWS:
+            self._wait_for_daemon(_MOST_UNREAD_WINDOWS // 2)
+        self.usable, deadline = False, time.monotonic() + patience_s
+        while "exit code" not in outcome.seen and time.monotonic() < deadline:
+            if self._ask("step", outcome) is (self._tracing is not None):
+                self.usable = True
+                break
+            time.sleep(0.05)
+        if not self.usable and "exit code" not in outcome.seen:
+            outcome.seen["afterwards"] = "no window opens any more"
+        outcome.seen |= self._new_output()
 
     def _ask(self, command, outcome):
         with contextlib.suppress(ConnectionError):
@@ -175,27 +185,21 @@ class Host:
         while self._unread_windows() > most:
             time.sleep(0.05)
 
-    def _match_windows(self):
-        """By what the daemon received and read: the job's word that the profiler was on is not taken for it."""
-        for capture in self._tracing.captures:
-            start_ns, end_ns = capture.start_unix_ns, capture.start_unix_ns + capture.duration_ns
-            for outcome in self._outcomes:
-                outcome.notes_in_windows += sum(start_ns <= ns <= end_ns for ns in outcome.noted_unix_ns)
-
 
 def run_all(setup, choose, traced):
     """The outcome of each program in `choose(names)`. A job that ends or can no longer be traced is replaced."""
     outcomes, waiting = {}, None
     while waiting != []:
         with contextlib.closing(Host(setup, traced)) as host:
-            waiting = list(choose(host.names())) if waiting is None else waiting
-            while waiting:
+            if waiting is None:
+                outcomes[START], waiting = host.start, [*choose(host.names()), EXIT]
+            while True:
                 name = waiting.pop(0)
                 log.info("%s: %s", "traced" if traced else "bare", name)
-                outcomes[name] = host.run(name)
-                if not host.is_ready():
+                outcomes[name] = host.exit() if name == EXIT else host.run(name)
+                if not (waiting and host.usable):
                     break
-            process = host.finish()
-            if "exit code" in process.seen:
-                outcomes[PROCESS] = process
+            host.match_windows()
+        families = {name.partition("/")[0] for name in waiting}
+        setup = replace(setup, families=tuple(family for family in setup.families if family in families))
     return outcomes

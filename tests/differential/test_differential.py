@@ -19,4 +19,6 @@ def test_each_kind_of_difference_is_found():
         "raises": Verdict.FAILS_BARE,
         "hides": Verdict.PARTLY_TRACED,
         "exits": Verdict.DIFFERS,
+        "start": Verdict.SAME,
+        "exit": Verdict.SAME,
     }

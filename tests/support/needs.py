@@ -29,7 +29,7 @@ def need_python(version):
 
 
 def need_torch_python(version):
-    """3.10 or 3.14, with PyTorch, Transformers and Lightning. 3.10 has Paddle too."""
+    """3.10 or 3.14, with PyTorch, Transformers and Lightning."""
     return _need_environment(f"torch{version}")
 
 

@@ -3,11 +3,13 @@
 import contextlib
 
 import torch
+import torch._inductor.config
 from observe import mlp, next_window, note, note_survivors, public_functions, train, watch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 
 programs = public_functions(globals())
+torch._inductor.config.cpp_cache_precompile_headers = False  # which pays only for many kernels
 
 
 @contextlib.contextmanager

@@ -148,6 +148,12 @@ def uses_other_layouts():
         next_window()
 
 
+def drops_tensors_of_other_layouts():
+    sparse, compressed = torch.eye(4).to_sparse(), torch.eye(4).to_sparse_csr()
+    sparse.sin(), compressed.sin()
+    watch(coo_values=sparse.values(), csr_values=compressed.values())
+
+
 def passes_unusual_arguments():
     note("large", torch.zeros(2, dtype=torch.uint64).fill_(2**63 + 5))
     note("not finite", torch.ones(2).add(float("nan")).clamp(max=float("inf")))

@@ -13,13 +13,20 @@ import traceback
 import warnings
 
 import harness
+import numpy as np
 import observe
 import torch
 
 
-def run(program, seed):
+def seed_generators(seed):
     random.seed(seed)
+    np.random.seed(seed)
     torch.manual_seed(seed)
+
+
+def run(program, seed):
+    seed_generators(seed)
+    observe.replace_metronome()
     observe.note("began")
     with warnings.catch_warnings():
         warnings.simplefilter("always")  # or it would matter which programs came before
@@ -39,12 +46,11 @@ def main():
     gc.disable()
     observe.suite = socket.socket(fileno=int(descriptor))
     observe.suite.set_inheritable(False)
-    torch.manual_seed(int(seed))
-    programs = {
-        f"{family}/{name}": program
-        for family in families
-        for name, program in importlib.import_module(family).programs()
-    }
+    programs = {}
+    for family in families:
+        module = importlib.import_module(family)
+        seed_generators(int(seed))
+        programs |= {f"{family}/{name}": program for name, program in module.programs()}
     harness.ready()
     for command in map(str.strip, observe.suite.makefile()):
         gc.collect()

@@ -16,7 +16,7 @@ _STEPS_TO_TAKE_OVER = 64  # from a program's own optimizer, as the one that mark
 
 suite = None
 _watched = {}
-_metronome = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0)
+_metronome = None
 
 
 class UncaughtError(Exception):
@@ -25,6 +25,13 @@ class UncaughtError(Exception):
 
 def send(**message):
     suite.sendall(json.dumps(message).encode() + b"\n")
+
+
+def replace_metronome():
+    """It is the optimizer that `next_window` steps. A new one soon yields to a program's own."""
+    global _metronome
+    _metronome = None
+    _metronome = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0)
 
 
 def next_window():
@@ -113,3 +120,6 @@ def _digest(tensor):
     bits = hashlib.sha256(flat.view(torch.uint8).numpy()).hexdigest()[:16]
     kind = f"{type(tensor).__name__} {tensor.dtype} {type(tensor.grad_fn).__name__} {tensor.requires_grad}"
     return f"{kind} {list(plain.shape)} {plain.stride()} {bits}"
+
+
+replace_metronome()
