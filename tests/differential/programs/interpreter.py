@@ -243,7 +243,8 @@ def steps_close_to_the_recursion_limit():
     def descend(levels):
         return descend(levels - 1) if levels else [optimizer.step() for _ in range(40)]
 
-    descend(sys.getrecursionlimit() - len(inspect.stack(0)) - 14)
+    room = 14 if sys.version_info >= (3, 11) else 22  # calls of C functions counted too
+    descend(sys.getrecursionlimit() - len(inspect.stack(0)) - room)
     train(mlp())
 
 
