@@ -52,7 +52,7 @@ def sleeps(job):
     return procfs.read_status(job.pid).numbers("voluntary_ctxt_switches")[0]
 
 
-@pytest.mark.parametrize("call", [*FAILING, "masked", "io_getevents"])
+@pytest.mark.parametrize("call", [*FAILING, "masked", "io_getevents", "zeros", "getrandom"])
 def test_a_call_that_a_stop_lands_in_is_restarted(start_calling, call):
     job = start_calling(call, 1)
     for _ in range(STOPS):

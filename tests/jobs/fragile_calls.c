@@ -1,12 +1,14 @@
 /* System calls that a ptrace stop makes fail or return short, made by code that does not retry them. */
 #define _GNU_SOURCE
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/aio_abi.h>
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/random.h>
 #include <sys/sem.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -16,7 +18,7 @@
 #define IS(name) !strcmp(call, name)
 
 static char block[1 << 18], other_block[1 << 16];
-static int epoll, quiet[2], busy[2], listener, semaphores = -1;
+static int epoll, quiet[2], busy[2], listener, zeros, semaphores = -1;
 static aio_context_t aio;
 
 static void *drain(void *unused) {
@@ -32,6 +34,7 @@ static void *feed(void *unused) {
 int prepare(const char *call) {
     pthread_t peer;
     struct sockaddr_un any = {AF_UNIX};
+    zeros = open("/dev/zero", O_RDONLY);
     epoll = epoll_create1(0);
     listener = socket(AF_UNIX, SOCK_STREAM, 0);
     if (bind(listener, (void *)&any, sizeof any.sun_family) || listen(listener, 1)) return -1;
@@ -64,6 +67,8 @@ int make(const char *call, int ms) {
     if (IS("read")) return read(quiet[0], block, 1) < 0 && errno == EAGAIN;
     if (IS("recv")) return recv(quiet[0], block, 1, 0) < 0 && errno == EAGAIN;
     if (IS("accept")) return accept(listener, NULL, NULL) < 0 && errno == EAGAIN;
+    if (IS("zeros")) return read(zeros, block, sizeof block) == sizeof block;
+    if (IS("getrandom")) return getrandom(block, sizeof block, 0) == sizeof block;
     if (IS("write")) return write(busy[0], block, sizeof block) == sizeof block;
     if (IS("waitall")) return recv(busy[0], block, sizeof block, MSG_WAITALL) == sizeof block;
     return 0;

@@ -1,5 +1,6 @@
 """One thread under ptrace, on x86-64."""
 
+import contextlib
 import ctypes
 import enum
 import errno
@@ -21,8 +22,9 @@ _NT_X86_XSTATE = 0x202
 _WALL = 0x40000000
 _LARGEST_XSTATE = 32 * 1024
 _SIGSET_BYTES = 8
-_SYS_CLOSE = 3
-ERESTARTNOHAND = 514
+_SYS_READ, _SYS_CLOSE, _SYS_GETRANDOM = 0, 3, 318
+_ENDLESS_FILES = ("/dev/zero", "/dev/random", "/dev/urandom")
+ERESTARTNOINTR, ERESTARTNOHAND = 513, 514
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
@@ -82,7 +84,16 @@ class Tracee:
         )
         if failed and not retries(registers.orig_rax, registers.rsp):
             self.set_registers(registers.replace(rax=-ERESTARTNOHAND))
+        elif self._filled_part(registers):
+            self.set_registers(registers.replace(rax=-ERESTARTNOINTR))
         return stop
+
+    def _filled_part(self, registers: Registers) -> bool:
+        """With zeros or random bytes. Such a call never sleeps, so it cannot be seen coming, but it can be repeated."""
+        if registers.orig_rax == _SYS_READ and 0 < registers.rax < registers.rdx:
+            with contextlib.suppress(FileNotFoundError):
+                return os.readlink(f"/proc/{self._tid}/fd/{registers.rdi}") in _ENDLESS_FILES
+        return bool(registers.orig_rax == _SYS_GETRANDOM and 0 < registers.rax < registers.rsi)
 
     def wait(self) -> Stop:
         # Without WNOWAIT the kernel forgets the signal of this stop, and our death would lose it.
