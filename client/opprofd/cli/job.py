@@ -144,7 +144,7 @@ def _run_and_exit(profile: Callable[[Connection], None], pipe: Connection) -> No
         sys.stdout.flush()
     except (EOFError, ConnectionError):  # our parent has gone, or the reader of our output
         pass
-    except (OpprofdError, OSError) as error:
+    except OpprofdError as error:
         note(f"opprofd: {error}")
     except Exception as error:
         note(f"opprofd: the profiler failed: {error!r} (set OPPROFD_DEBUG=1 to see where)")
