@@ -1,6 +1,7 @@
 """Noticing at once that a process has ended, so that its last window is not stretched, and learning how."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import select
@@ -8,13 +9,16 @@ import struct
 
 from opprofd.daemon.targets.target import Target
 
+_SYS_PIDFD_OPEN = 434  # the same on every architecture
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 _PIDFD_INFO = struct.Struct("=Q52xi")  # mask, exit_code
 
+_libc = ctypes.CDLL(None)
 
-def _open_pidfd(target: Target) -> int | None:
-    with contextlib.suppress(OSError, AttributeError):
-        pidfd = os.pidfd_open(target.pid)
+
+def open_pidfd(target: Target) -> int | None:
+    pidfd: int = _libc.syscall(_SYS_PIDFD_OPEN, target.pid, 0)  # portable builds of Python lack os.pidfd_open
+    if pidfd >= 0:
         if target.alive():  # or else the pidfd may be of a newer process with the same PID
             return pidfd
         os.close(pidfd)
@@ -26,7 +30,7 @@ class ExitCode:
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._pidfd = _open_pidfd(target)
+        self._pidfd = open_pidfd(target)
 
     def read(self) -> int | None:
         """Of a process that has ended. As in `subprocess`, a signal's number is negative."""
@@ -54,7 +58,7 @@ class ExitWatch:
         self._asked: list[Target] = []
 
     def add(self, target: Target) -> None:
-        if (pidfd := _open_pidfd(target)) is None:
+        if (pidfd := open_pidfd(target)) is None:
             self._asked.append(target)
         else:
             self._by_pidfd[pidfd] = target

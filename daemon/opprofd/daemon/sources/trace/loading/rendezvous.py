@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from opprofd.analysis.errors import DeniedError
+from opprofd.daemon.exits import open_pidfd
 from opprofd.daemon.targets import procfs
 from opprofd.daemon.targets.target import Target
 
-_SYS_PIDFD_OPEN = 434  # the same on every architecture
-_SYS_PIDFD_GETFD = 438
+_SYS_PIDFD_GETFD = 438  # the same on every architecture
 _CLONE_NEWNET = 0x40000000
 _UCRED = struct.Struct("iII")
 # A line of /proc/net/unix whose flags are __SO_ACCEPTCON: a listener.
@@ -57,7 +57,8 @@ def reach_agent(target: Target, address: AgentAddress) -> socket.socket:
 
 def _ring(target: Target, address: AgentAddress) -> socket.socket:
     with contextlib.ExitStack() as stack:
-        pidfd = _checked(_libc.syscall(_SYS_PIDFD_OPEN, target.pid, 0))
+        if (pidfd := open_pidfd(target)) is None:
+            raise ProcessLookupError
         stack.callback(os.close, pidfd)
         fd = _checked(_libc.syscall(_SYS_PIDFD_GETFD, pidfd, address.doorbell_fd, 0))
         stack.callback(os.close, fd)
