@@ -41,8 +41,8 @@ def start_job():
 
 @pytest.fixture
 def simulated_gpu(tmp_path):
-    """Gives the environment of a daemon that sees a PID on a busy, throttled GPU."""
-    return lambda pid: StandIn(tmp_path, Gpu(processes={pid: GIB}, throttling=["sw_thermal"])).env
+    """Gives the environment of a daemon that sees a PID on a busy, throttled GPU, after one that none has."""
+    return lambda pid: StandIn(tmp_path, Gpu(processes={2**22: GIB, pid: GIB}, throttling=["sw_thermal"])).env
 
 
 @pytest.hookimpl(wrapper=True)

@@ -209,8 +209,12 @@ def test_every_module_and_each_name_in_the_manual_can_be_imported(installed, whe
     )
 
 
-def test_the_demo_runs(installed):
-    report = installed.report("demo", "-d", "3")
+def test_the_demo_runs_on_a_terminal(installed):
+    on_a_terminal = "import pty, sys; sys.exit(bool(pty.spawn(sys.argv[1:])))"
+    command = [installed.script, "demo", "-d", "3"]
+    screen = run(sys.executable, "-c", on_a_terminal, *command, env=os.environ | {"TERM": "xterm"})
+    assert "\x1b[?25l" in screen and "matmul" in screen  # a live view hides the cursor
+    report = installed.report("report")
     assert report["processes"][0]["framework"] == "numpy"
     assert any("matmul" in row["name"] for row in report["operators"][:3])
     assert report["lines"][0]["frame"]["file"].endswith("train.py")
@@ -235,7 +239,9 @@ def test_a_job_is_traced_by_config_and_then_reported_and_exported(installed, sta
     methods = {row["name"]: row["method"] for row in report["sources"]}
     assert (methods["python"], methods["native"], methods["trace"]) == ("py-spy", "ptrace", "ptrace")
     assert any(row["name"].startswith("aten::") and row["sampled"] for row in report["operators"])
-    assert report["steps"]["traced"] == 2 and report["gpus"][0]["memory_used_bytes"] == 61 * 2**30
+    assert report["steps"]["traced"] == 2
+    (gpu,) = report["gpus"]
+    assert (gpu["pids"], gpu["device_level_only"], gpu["memory_used_bytes"]) == ([job.pid], False, 61 * 2**30)
     assert "[256,512]" in installed.opprofd("report", "run.opprof", "--view", "overview,shapes,gpu,stacks")
     assert "aten::mm" in installed.opprofd("report", "profiler_log")
     assert not installed.report("diff", "run.opprof", "run.opprof", "--fail-above", "1%")["failed"]
