@@ -30,6 +30,7 @@ def test_lines_are_followed_and_nothing_is_disturbed(version):
     assert found == {
         "batch_is_released": True,
         "locals_are_left_alone": True,
+        "resizes_in_place": [True, 8, True],
         "put_back": [True, True],
         "a_debugger_sees_an_old_generators_lines": True,
         "stacks_survive_raising_handlers": 0,

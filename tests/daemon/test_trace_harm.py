@@ -1,6 +1,7 @@
 """Tracing holds nothing of the job's, leaves nothing in it, and does not cost it its memory."""
 
 import contextlib
+import json
 import signal
 import subprocess
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 
 from tests.support.cli import OPPROFD, opprofd_json
 from tests.support.jobs import JOBS
-from tests.support.needs import need_root, need_torch_python
+from tests.support.needs import need_module, need_root, need_torch_python
 from tests.support.tracing import Tracing, calls_of, line_of, said
 
 SCRIPT = "harm.py"
@@ -39,6 +40,34 @@ def test_dropped_objects_are_freed_at_once_and_not_mistaken_for_their_successors
     assert said(job, "noticed") == [[]]
     layers = {(call.module, shapes[2][1]) for call, shapes, _ in calls_of(window, "aten::addmm")}
     assert layers == {("Linear", 8), ("Other", 3)}
+
+
+@pytest.mark.parametrize(
+    ("seconds", "caveat", "sines", "shapes"),
+    [(0, "transforms are left out", False, [8]), (0.1, "shapes are not recorded", True, None)],
+)
+def test_the_inputs_of_transforms_are_not_kept(start_job, seconds, caveat, sines, shapes):
+    job = start_job(SCRIPT, "transforms", seconds)
+    with Tracing(job.pid, schedule={"record": 2, "repeat": 2}) as tracing:
+        tracing.until_captures(2)
+    job.finish()
+    assert said(job, "kept") == [[False]]
+    assert any(caveat in reason for reason in tracing.reasons)
+    events = list(tracing.events(tracing.captures[1]))
+    assert any(event.name == "aten::sin" for event in events) == sines
+    product = next(event for event in events if event.name == "aten::addmm")
+    assert (json.loads(product.shapes)[0] if product.shapes else None) == shapes
+
+
+@pytest.mark.parametrize(
+    ("framework", "stride"), [("torch", 13), pytest.param("paddle", 401, marks=pytest.mark.matrix)]
+)
+def test_a_signal_handler_may_raise_anywhere_in_a_window(start_job, framework, stride):
+    need_module(framework)
+    job = start_job("raising_anywhere.py", framework, stride)
+    job.finish(silent=framework == "torch")
+    ((tries, harmful),) = said(job, "tries")
+    assert tries > 50 and not harmful
 
 
 @pytest.mark.matrix

@@ -8,7 +8,10 @@ import threading
 import time
 import weakref
 
-from opprofd.agent.tracing import visits
+import numpy
+
+from opprofd.agent.tracing import resizes, visits
+from opprofd.agent.tracing.cuda import NsightGate
 from opprofd.agent.tracing.lines import LineLog
 
 
@@ -23,7 +26,7 @@ def follow():
         reasons.append(reason)
         log.stop()
 
-    log = LineLog(lambda code: None, "", end, reasons.append)
+    log = LineLog(NsightGate(), "", end, reasons.append)
     log.follow()
     log.begin()
     return log
@@ -79,6 +82,21 @@ def locals_are_left_alone():
     followed = results()
     log.stop()
     return followed == bare
+
+
+def resizes_in_place():
+    class Picture:
+        def resize(self, size):
+            return size
+
+    follow()
+    array, sizes = numpy.arange(4), []
+    sizes.append(Picture().resize((1, 2)))
+    followed_past_a_picture = sys.gettrace() is not None
+    array.resize(len(sizes) * 8)
+    sys.settrace(None)
+    ended = [reasons.pop()] if reasons else []
+    return [followed_past_a_picture, len(array), ended == [resizes.REASON] * (sys.version_info < (3, 12))]
 
 
 def put_back():
@@ -166,6 +184,6 @@ def interrupted():
 
 reasons = []
 checks = [lines, batch_is_released, locals_are_left_alone, put_back, a_debugger_sees_an_old_generators_lines]
-checks += [stacks_survive_raising_handlers, lost_signals, visited, interrupted]
+checks += [resizes_in_place, stacks_survive_raising_handlers, lost_signals, visited, interrupted]
 found = {check.__name__: check() for check in checks}
 print(json.dumps({**found, "still_tracing": sys.gettrace() is not None}))

@@ -12,6 +12,7 @@ import weakref
 
 import harness
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import _global_optimizer_post_hooks, register_optimizer_step_post_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -100,6 +101,27 @@ def dropped_objects():
     gc.disable()
     in_each_traced_step(action)
     tell("noticed", sorted(noticed))
+
+
+def transforms():
+    """Tells whether the input of a transform was ever kept. The second argument is the time spent in one."""
+
+    def slow_sine(rows):
+        time.sleep(float(sys.argv[2]))
+        return rows.sin().sum()
+
+    def action():
+        rows = torch.ones(3, 5)
+        memory = StorageWeakRef(rows.untyped_storage())
+        torch.func.grad(slow_sine)(rows)
+        del rows
+        kept.add(not memory.expired())
+        time.sleep(0.1)
+
+    kept = set()
+    torch.func.grad(torch.sum)(torch.ones(1))
+    in_each_traced_step(action)
+    tell("kept", sorted(kept))
 
 
 def leftovers():

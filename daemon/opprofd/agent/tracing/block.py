@@ -51,6 +51,7 @@ class Block:
         window, self._window = self._window, None
         if window is not None:
             window.close("")
+            self.caveat = window.recording.profiler.caveat
             window.framework.unwatch()
         descriptors, self._descriptors = self._descriptors, ()
         if not descriptors:
@@ -61,7 +62,7 @@ class Block:
 
     def ran(self, _framework: Framework, source: object) -> None:
         window = self._window
-        if window and window.on_own_thread and not window.closed.is_set() and self.steps.ends_step(source):
+        if window and window.on_own_thread and not window.closed and self.steps.ends_step(source):
             window.recording.steps += self.steps.end(traced=True)
             self.steps.begin()
 
@@ -74,7 +75,7 @@ class Block:
             self._window.own_lines.leave_loader()
 
     def give_way(self, reason: str) -> None:
-        if self._window is not None and not self._window.closed.is_set():
+        if self._window is not None and not self._window.closed:
             self._window.give_way(reason)
 
     def failed(self, error: Exception) -> None:

@@ -32,6 +32,7 @@ class NsightGate(Profiler):
     """Tells a profiler that the job already runs under when to capture. It records nothing itself."""
 
     records = False
+    _capturing = False
 
     def prepare(self) -> None:
         for library, prefix in (("libcudart.so", "cudaProfiler"), ("libcuda.so", "cuProfiler")):
@@ -42,9 +43,14 @@ class NsightGate(Profiler):
 
     def start(self) -> None:
         self._call("Start")
+        self._capturing = True
 
     def stop(self, started: bool) -> None:
-        if started:
+        self.release()
+
+    def release(self) -> None:
+        if self._capturing:
+            self._capturing = False
             self._call("Stop")
 
     def _call(self, verb: str) -> None:

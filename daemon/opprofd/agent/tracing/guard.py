@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import sys
+import threading
 import traceback
 from types import CodeType
 from typing import Any, Callable
@@ -30,13 +31,37 @@ def explain(error: Exception) -> TracingError:
     return TracingError(f"tracing failed in the job: {type(error).__name__}: {text}")
 
 
-def raised_by_job(error: Exception) -> bool:
+def raised_by_job(error: BaseException) -> bool:
     """Whether one of the job's signal handlers raised it, in which case the job must get it."""
+    if not isinstance(error, Exception):
+        return True
     handlers = [signal.getsignal(number) for number in range(1, signal.NSIG)]
     handlers += [getattr(handler, "func", None) for handler in handlers]  # functools.partial
     handlers += [type(handler).__call__ for handler in handlers if callable(handler)]
     codes = {id(getattr(handler, "__code__", None)) for handler in handlers}
     return any(id(frame.f_code) in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def if_free(lock: threading.Lock, action: Callable[..., None], *args: Any) -> None:
+    """Runs `action` under `lock`, or not at all. A signal handler that raises cannot leave the lock held."""
+    taken: list[bool] = []
+    try:
+        taken.extend(map(lock.acquire, [False]))  # one C call, so no handler runs before the answer is kept
+        if taken[0]:
+            action(*args)
+    finally:
+        if True in taken:
+            lock.release()
+
+
+def insist(action: Callable[[], None]) -> None:
+    """Begins `action` again if the job's signal handler interrupts it, and then gives the job its exception."""
+    try:
+        action()
+    except BaseException as error:
+        if raised_by_job(error):
+            insist(action)
+        raise
 
 
 def running_code() -> dict[int, list[CodeType]]:
@@ -56,10 +81,13 @@ def guarded(function: Callable[..., Any], on_error: Callable[[Exception], None])
         try:
             return function(*args)
         except Exception as error:
-            if raised_by_job(error):
-                raise
-            with contextlib.suppress(Exception):
-                on_error(error)
+            try:
+                if raised_by_job(error):
+                    raise
+                with contextlib.suppress(Exception):
+                    on_error(error)
+            except RecursionError:  # the job is close to the limit, and has left us no room
+                pass
             return None
         finally:
             if switch:

@@ -9,18 +9,21 @@ from __future__ import annotations
 
 import array
 import contextlib
+import itertools
 import os
 import sys
 import threading
 from time import time_ns
 from types import CodeType, FrameType
-from typing import Any, Callable, Iterator, Optional, Tuple
+from typing import Callable, Iterator, Optional, Tuple
 
+from . import resizes
 from . import trace_function as events
 from .guard import guarded
 from .identity import ById, remember
 from .layers import LayerNames
 from .patches import WRAPPER_FILE
+from .profiler import Profiler, Watcher
 
 # The log holds pairs of a time and one of these, a line number, or FIRST_PLACE minus an index into `places`.
 RETURN = 0
@@ -30,29 +33,26 @@ FIRST_PLACE = -2
 MOST_ENTRIES = 1_000_000
 JOB_ENDED = "the job ended"
 _ENTRIES_FOR_A_BATCH = 10_000
+_EVENTS_BETWEEN_ATTEMPTS = 16  # a window cannot end in a backward pass, which may run much Python
 
-_IGNORED, _WITH_LINES, _WITHOUT_LINES, _WATCHED = range(4)
+_IGNORED, _WITH_LINES, _WITHOUT_LINES, _WATCHED, _RESIZING = range(5)
 _OURS = (os.path.dirname(__file__), WRAPPER_FILE)
 _STANDARD_LIBRARY = (os.path.dirname(contextlib.__file__) + os.sep, "<frozen ")
 # Much of a model's Python time goes here, and no operator is called.
 _PLUMBING = ("torch/nn/modules/module.py", "paddle/nn/layer/layers.py")
 _PROBE_CALLS = 100
 
-Watcher = Callable[[FrameType], Any]
 _Code = Tuple[int, int, Optional[Watcher]]
 """A function's kind, place and watcher."""
 _UNKNOWN: _Code = (_IGNORED, 0, None)
 
 
 class LineLog:
-    """`watcher_for(code)` may give a function to be called on entry to that code. If that function returns
-    a layer, the frame is logged as that layer's. `end(reason)` is called when the window should end, and
-    again and again until it has stopped this log.
-    """
+    """`end(reason)` is called when the window should end, and again and again until it has stopped this log."""
 
     def __init__(
         self,
-        watcher_for: Callable[[CodeType], Watcher | None],
+        profiler: Profiler,
         sublayers: str,
         end: Callable[[str], None],
         on_error: Callable[[Exception], None],
@@ -61,11 +61,12 @@ class LineLog:
         self.places: dict[tuple[str, str, int, str], int] = {}
         """The number of each function, given as its name, file, first line and the layer that it runs for."""
         self.entry_cost_ns = 0.0
-        self._watcher_for = watcher_for
+        self._profiler = profiler
         self._end = end
         self._open: list[int] = []
         """The frames that the log has entered and not left, by identity."""
         self._codes: ById[_Code] = {}
+        self._resizes: set[tuple[int, int]] = set()
         self._layers = LayerNames(sublayers)
         self._reason = "it reached the limit on events"
         self._limit = 2 * MOST_ENTRIES
@@ -84,6 +85,8 @@ class LineLog:
     def follow(self) -> None:
         """Takes hold of the calling thread, and logs nothing yet."""
         self._following = True
+        for frame in _frames(sys._getframe()):
+            self._code(frame.f_code)
         self._function.install()
 
     def begin(self) -> None:
@@ -125,24 +128,30 @@ class LineLog:
     def _handler(self, on_error: Callable[[Exception], None]) -> Callable[[slice], None]:
         """It runs for every call and line of the job, so it calls no Python code on the usual path."""
         entries, codes, open_frames, caller = self.entries, self._codes, self._open, sys._getframe
-        log = entries.fromlist
+        log, unsafe, returned = entries.fromlist, self._resizes, guarded(self._profiler.returned, on_error)
         classify, watch, skip, log_stack, overdue = (
             guarded(method, on_error)
             for method in (self._classify, self._watch, self._skip_batch, self._log_stack, self._overdue)
         )
+
+        attempts = itertools.count()
 
         def handle(event: slice) -> None:
             what, frame = event.stop & events.WHAT_MASK, caller(1)
             if what == events.LINE:
                 if self._logging:
                     log([time_ns(), frame.f_lineno or frame.f_code.co_firstlineno])
+                if unsafe and (id(frame.f_code), frame.f_lineno) in unsafe:
+                    overdue(frame, resizes.REASON)
             else:
                 known = codes.get(id(frame.f_code))
                 kind, place, _ = known[0] if known else classify(frame.f_code) or _UNKNOWN
                 if what == events.CALL:
-                    frame.f_trace_lines = kind == _WITH_LINES and not self._skipping
+                    frame.f_trace_lines = kind == _RESIZING or (kind == _WITH_LINES and not self._skipping)
                 elif what == events.RETURN:
                     frame.f_trace_lines = True  # a generator's frame outlasts the window
+                    if kind == _WATCHED:
+                        returned(frame)
                 if kind == _IGNORED:
                     return
                 if what == events.CALL:
@@ -161,7 +170,8 @@ class LineLog:
                 if what == events.RETURN and frame.f_back is None:
                     overdue(frame, JOB_ENDED if self._on_main_thread else "the training thread ended")
             if len(entries) > self._limit:
-                overdue(frame, self._reason)
+                if next(attempts) % _EVENTS_BETWEEN_ATTEMPTS == 0:
+                    overdue(frame, self._reason)
             elif len(entries) > self._skip_from and self._logging:
                 skip()
 
@@ -190,7 +200,7 @@ class LineLog:
         self._open.clear()
         for frame in reversed(list(_frames(top))):
             kind, place, _ = self._code(frame.f_code)
-            frame.f_trace_lines = kind == _WITH_LINES
+            frame.f_trace_lines = kind in (_WITH_LINES, _RESIZING)
             if kind != _IGNORED:
                 self._open.append(id(frame))
                 self.entries.fromlist([now, place, now, frame.f_lineno or frame.f_code.co_firstlineno])
@@ -205,7 +215,7 @@ class LineLog:
         return known[0] if known else self._classify(code)
 
     def _classify(self, code: CodeType) -> _Code:
-        file, watcher = code.co_filename, self._watcher_for(code)
+        file, watcher = code.co_filename, self._profiler.watcher_for(code)
         if code.co_name == "_shutdown" and file == threading.__file__:
             watcher = self._job_ends  # the last that a child of multiprocessing does before os._exit
         if watcher:
@@ -215,7 +225,9 @@ class LineLog:
         elif file.endswith(_PLUMBING) or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file):
             kind = _WITHOUT_LINES
         else:
-            kind = _WITH_LINES
+            unsafe = {(id(code), line) for line in resizes.lines_that_resize(code)}
+            self._resizes.update(unsafe)
+            kind = _RESIZING if unsafe else _WITH_LINES
         return remember(self._codes, code, (kind, self._place(code), watcher))
 
     def _watch(self, frame: FrameType) -> int | None:

@@ -7,8 +7,8 @@ from typing import Any, Callable
 
 from .guard import uncompiled
 
-WRAPPER_FILE = "<frozen opprofd>"
-"""Wrappers stay on the job's stacks while it works. Under this name no view takes them for the user's code."""
+WRAPPER_FILE = "<frozen opprofd, hidden as importlib._bootstrap is>"
+"""Wrappers stay on the job's stacks while it works. By this name, warnings and logging skip their frames."""
 
 Before = Callable[[tuple, dict], Any]  # type: ignore[type-arg]
 After = Callable[[Any, Any], Any]
@@ -82,9 +82,9 @@ class Patches:
         setattr(owner, name, replacement)
 
     def undo(self) -> None:
-        undoers, self._undoers = self._undoers, {}
-        for undo in undoers.values():
+        for key, undo in list(self._undoers.items()):
             undo()
+            self._undoers.pop(key, None)
 
 
 def family(base: type) -> list[type]:

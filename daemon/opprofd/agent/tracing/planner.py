@@ -9,7 +9,7 @@ from typing import Callable
 
 from . import memory
 from .frameworks.base import Framework, Options
-from .guard import raised_by_job
+from .guard import if_free, raised_by_job
 from .schedule import Schedule, State
 from .steps import StepCounter
 from .visits import Visits, compiling
@@ -75,23 +75,23 @@ class Planner:
     @property
     def window(self) -> Window | None:
         window = self._window
-        return None if window is None or window.closed.is_set() else window
+        return None if window is None or window.closed else window
 
     @property
     def quiet(self) -> bool:
         return not self.plans and self.window is None
 
     def ran(self, framework: Framework, source: object) -> None:
-        if os.getpid() == self._pid and self._deciding.acquire(blocking=False):
-            try:
-                began_ns, was_quiet, self.steps.shortcut = monotonic_ns(), self.quiet, False
-                if self.steps.ends_step(source):
-                    self._boundary(framework)
-                    if was_quiet and self.quiet:
-                        self.steps.shortcut = True
-                        self.steps.spent_ns += monotonic_ns() - began_ns
-            finally:
-                self._deciding.release()
+        if os.getpid() == self._pid:
+            if_free(self._deciding, self._ran, framework, source)
+
+    def _ran(self, framework: Framework, source: object) -> None:
+        began_ns, was_quiet, self.steps.shortcut = monotonic_ns(), self.quiet, False
+        if self.steps.ends_step(source):
+            self._boundary(framework)
+            if was_quiet and self.quiet:
+                self.steps.shortcut = True
+                self.steps.spent_ns += monotonic_ns() - began_ns
 
     def reading(self) -> None:
         window = self.window
@@ -171,7 +171,7 @@ class Planner:
 
     def _bound(self, window: Window, now_ns: int) -> None:
         if window.orphaned:
-            window.forsake()
+            window.abandon()
             self._emit({"type": "abandoned", "request": window.request, "reason": "its thread vanished"}, ())
         elif not window.has_room():
             window.discard(memory.SHORT)
@@ -216,9 +216,10 @@ class Planner:
         if window.recording.started:
             window.recording.steps += steps
         state = plan.schedule.state(plan.step)
-        if state is State.RECORD_LAST or (
-            state is State.RECORD and plan.flexible and self._has_enough(window, _ENOUGH_NS)
-        ):
+        enough = state is State.RECORD and plan.flexible and self._has_enough(window, _ENOUGH_NS)
+        # A signal handler that raised here at the last boundary may have kept the window from closing.
+        overdue = state is State.CLOSED or window.closing or plan not in self.plans
+        if state is State.RECORD_LAST or enough or overdue:
             window.close("")
         elif self._ending:
             window.close(self._ending[0])
@@ -245,28 +246,26 @@ class Planner:
             self._attempt(plan, window.start)
 
     def _arrive(self, framework: Framework) -> None:
-        if os.getpid() != self._pid or not self._deciding.acquire(blocking=False):
+        if os.getpid() == self._pid:
+            if_free(self._deciding, self._open_timed, framework)
+
+    def _open_timed(self, framework: Framework) -> None:
+        self._visits.cancel()
+        plan = self._due_plan()
+        if plan is None or self.window or not framework.switchable() or compiling():
             return
-        try:
-            self._visits.cancel()
-            plan = self._due_plan()
-            if plan is None or self.window or not framework.switchable() or compiling():
-                return
-            plan.step += plan.schedule.period
-            plan.at_unix_ns = time_ns() + _TIMED_SPACING_NS
-            if plan.schedule.over(plan.step + 1 + plan.schedule.skip_first):
-                self._retire(plan)
-            self._open(plan, framework, timed=True)
-            if self._window is not None and self.window is not None:
-                self._attempt(plan, self._window.start)
-        finally:
-            self._deciding.release()
+        plan.step += plan.schedule.period
+        plan.at_unix_ns = time_ns() + _TIMED_SPACING_NS
+        if plan.schedule.over(plan.step + 1 + plan.schedule.skip_first):
+            self._retire(plan)
+        self._open(plan, framework, timed=True)
+        if self._window is not None and self.window is not None:
+            self._attempt(plan, self._window.start)
 
     def _open(self, plan: Plan, framework: Framework, timed: bool) -> None:
         def open_window() -> None:
-            window = Window(framework, self._options, plan.request, timed, self._emit)
-            window.open()
-            self._window, self._plan = window, plan
+            self._window, self._plan = Window(framework, self._options, plan.request, timed, self._emit), plan
+            self._window.open()
 
         self._attempt(plan, open_window)
 
@@ -277,7 +276,7 @@ class Planner:
     def _attempt(self, plan: Plan, action: Callable[[], None]) -> None:
         try:
             action()
-        except Exception as error:
+        except BaseException as error:
             self._emit(failure(plan.request, error), ())
             if raised_by_job(error):
                 raise

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from types import CodeType
-from typing import Any, ClassVar
+from types import CodeType, FrameType
+from typing import Any, Callable, ClassVar
 
 from .guard import TracingError
-from .lines import Watcher
+
+Watcher = Callable[[FrameType], Any]
 
 
 def in_use() -> TracingError:
@@ -37,11 +38,16 @@ class Profiler(ABC):
         """Writes the raw events, and returns the file's path."""
         raise NotImplementedError
 
+    @abstractmethod
     def release(self) -> None:
-        vars(self).clear()
+        """Turns it off and drops its events, wherever the other methods, or this one, were interrupted."""
 
     def watcher_for(self, code: CodeType) -> Watcher | None:
+        """A function to be called on entry to that code. If it returns a layer, the frame is that layer's."""
         return None
+
+    def returned(self, frame: FrameType) -> None:  # noqa: B027
+        """A function that has a watcher has returned."""
 
     def notes(self) -> dict[str, Any]:
         """What we saw that the framework does not record."""

@@ -30,9 +30,7 @@ class Recording:
         self.profiler = NsightGate() if options.nsight else framework.profiler(options)
         self.lines: LineLog | None = None
         if not framework.any_thread and sys.gettrace() is None:
-            self.lines = LineLog(
-                self.profiler.watcher_for, framework.sublayers, end, framework.listener.failed
-            )
+            self.lines = LineLog(self.profiler, framework.sublayers, end, framework.listener.failed)
         self.started = False
         self.start_unix_ns = self.end_unix_ns = 0
         self.stall_ns = 0
@@ -86,10 +84,11 @@ class Recording:
                 return os.dup(first.fileno()), os.dup(second.fileno())
 
     def release(self) -> None:
-        """Lets go of the events, whoever may still hold this."""
-        self.profiler.release()
+        """Turns off whatever is still on, and lets go of the events. It may be called at any point, and again."""
         if self.lines:
+            self.lines.stop()
             self.lines.release()
+        self.profiler.release()
 
     def logging_cost_ns(self) -> int:
         return round(len(self.lines.entries) / 2 * self.lines.entry_cost_ns) if self.lines else 0

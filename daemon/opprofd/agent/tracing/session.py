@@ -99,7 +99,7 @@ class Session:
         if window is not None:
             window.keep = window.keep and heard
             window.end_soon(_DETACHED)
-            window.closed.wait(_CLOSE_WAIT_S * heard)
+            window.wait(_CLOSE_WAIT_S * heard)
         self._send_steps(planner)
         if self._watching:
             self._say_why_waiting(planner)

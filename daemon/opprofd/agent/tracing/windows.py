@@ -6,11 +6,11 @@ import atexit
 import os
 import threading
 import weakref
-from time import monotonic_ns
+from time import monotonic, monotonic_ns, sleep
 from typing import Any, Callable, Sequence
 
 from .frameworks.base import USERS_PROFILER, Framework, Options
-from .guard import TracingError, explain, guarded, raised_by_job
+from .guard import TracingError, explain, guarded, if_free, insist, raised_by_job
 from .lines import JOB_ENDED, LineLog
 from .memory import SHORT, MemoryGuard
 from .recording import Recording
@@ -19,20 +19,24 @@ Emit = Callable[[dict, Sequence[int]], None]  # type: ignore[type-arg]
 
 _GIVE_WAY_S = 2.0
 _EXPORT_S = 30.0
+_INTERRUPTED = TracingError("a signal handler of the job raised while a window was being opened or saved")
 
 _in_process: weakref.WeakSet[Window] = weakref.WeakSet()
 _thread_life = threading.local()
 
 
 class Window:
-    """Any thread may ask for it to end. It ends on its own thread, unless its framework does not mind."""
+    """Any thread may ask for it to end. It ends on its own thread, unless its framework does not mind.
+
+    A signal handler of the job's may raise anywhere in here, so every way out leads to `_clean_up`.
+    """
 
     def __init__(self, framework: Framework, options: Options, request: int, timed: bool, emit: Emit) -> None:
         self.framework = framework
         self.request = request
         self.timed = timed
         self.opened_ns = self.progress_ns = monotonic_ns()
-        self.closed = threading.Event()
+        self.closed = self.closing = False
         self.keep = True
         self.recording = Recording(framework, options, self.end_soon)
         self._emit = emit
@@ -40,34 +44,24 @@ class Window:
         self.has_room = self._memory.has_room
         # A thread's locals go with it, even if it never returns to Python.
         self._thread_is_alive = weakref.ref(vars(_thread_life).setdefault("mark", set()))
-        self._closing = threading.Lock()
+        self._switching = threading.Lock()
+        self._owes_answer = False
         self._at_exit = guarded(lambda: self.end_soon(JOB_ENDED), lambda _: None)
 
     def open(self, need_lines: bool = True) -> None:
-        if any(not other.closed.is_set() for other in _in_process):
-            raise TracingError("an earlier window is still open, because its thread is blocked")
-        if need_lines and self.recording.lines is None and not self.framework.any_thread:
-            raise TracingError(
-                "a debugger or a coverage tool is tracing the training thread", "run without it"
-            )
-        if not self.has_room():
-            raise TracingError(SHORT, "tracing resumes when there is room; sampling needs none")
-        try:
-            self.recording.prepare()
-        except BaseException:
-            self.recording.release()
-            raise
-        _in_process.add(self)
-        atexit.register(self._at_exit)
-        self._emit({"type": "opened", "request": self.request}, ())
+        self._switch(self._open, need_lines)
 
     def start(self) -> None:
-        try:
-            self.recording.start()
-        except BaseException:
-            self.keep = False
-            self.close("")
-            raise
+        self._switch(self.recording.start)
+
+    def close(self, partial_reason: str) -> None:
+        if_free(self._switching, self._close, partial_reason)
+
+    def wait(self, timeout_s: float) -> None:
+        """By polling: a signal handler that raised inside a threading.Event would leave it locked."""
+        deadline = monotonic() + timeout_s
+        while not self.closed and monotonic() < deadline:
+            sleep(0.002)
 
     @property
     def on_own_thread(self) -> bool:
@@ -97,33 +91,13 @@ class Window:
     def give_way(self, reason: str) -> None:
         self.end_soon(reason)
         if self.framework.any_thread or not self.on_own_thread:
-            self.closed.wait(_GIVE_WAY_S)
-            if self._closing.locked():
-                self.closed.wait(_EXPORT_S)
-        if reason == USERS_PROFILER and not self.closed.is_set():
+            self.wait(_GIVE_WAY_S)
+            if self.closing:
+                self.wait(_EXPORT_S)
+        if reason == USERS_PROFILER and not self.closed:
             self.keep = False  # exporting after theirs has run would crash the job
 
-    def close(self, partial_reason: str) -> None:
-        if not self._closing.acquire(blocking=False):
-            return
-        try:
-            self.recording.stop()
-            if self.keep and self.recording.started:
-                self._deliver(partial_reason)
-            else:
-                self._emit({"type": "abandoned", "request": self.request, "reason": partial_reason}, ())
-        except Exception as error:
-            self._emit(failure(self.request, error), ())
-            if raised_by_job(error):
-                raise
-        finally:
-            self.recording.release()
-            self._memory.close()
-            self.closed.set()
-            if partial_reason != JOB_ENDED:  # atexit may be going through its list
-                atexit.unregister(self._at_exit)
-
-    def forsake(self) -> None:
+    def abandon(self) -> None:
         """In a forked child, or once its thread has gone."""
         self.keep = False
         self._emit = lambda *_: None
@@ -131,8 +105,60 @@ class Window:
             self.close("")
         elif threading.get_ident() == self.recording.thread and self.recording.lines:
             self.recording.lines.stop()
-        self._closing.acquire(blocking=False)
-        self.closed.set()
+        self.closed = True
+
+    def _switch(self, action: Callable[..., None], *args: Any) -> None:
+        try:
+            action(*args)
+        except BaseException:
+            self.closing, self._owes_answer = True, False  # the caller tells of the error
+            insist(self._clean_up)
+            atexit.unregister(self._at_exit)
+            raise
+
+    def _open(self, need_lines: bool) -> None:
+        if any(not other.closed for other in _in_process):
+            raise TracingError("an earlier window is still open, because its thread is blocked")
+        if need_lines and self.recording.lines is None and not self.framework.any_thread:
+            raise TracingError(
+                "a debugger or a coverage tool is tracing the training thread", "run without it"
+            )
+        if not self.has_room():
+            raise TracingError(SHORT, "tracing resumes when there is room; sampling needs none")
+        _in_process.add(self)
+        atexit.register(self._at_exit)
+        self.recording.prepare()
+        self._emit({"type": "opened", "request": self.request}, ())
+        self._owes_answer = True
+
+    def _close(self, partial_reason: str) -> None:
+        if self.closed:
+            return
+        try:
+            again, self.closing = self.closing, True
+            if not again:
+                self.recording.stop()
+                if self.keep and self.recording.started:
+                    self._deliver(partial_reason)
+                else:
+                    self._emit({"type": "abandoned", "request": self.request, "reason": partial_reason}, ())
+                self._owes_answer = False
+        except Exception as error:
+            if raised_by_job(error):
+                raise
+            self._emit(failure(self.request, error), ())
+            self._owes_answer = False
+        finally:
+            insist(self._clean_up)
+        if partial_reason != JOB_ENDED:  # atexit may be going through its list
+            atexit.unregister(self._at_exit)
+
+    def _clean_up(self) -> None:
+        self.recording.release()
+        self._memory.close()
+        if self._owes_answer:
+            self._emit(failure(self.request, _INTERRUPTED), ())
+        self.closed, self._owes_answer = True, False
 
     def _deliver(self, partial_reason: str) -> None:
         recording, profiler = self.recording, self.recording.profiler
@@ -152,22 +178,22 @@ class Window:
         self._emit(message, descriptors)
 
 
-def failure(request: int, error: Exception) -> dict[str, Any]:
-    explained = explain(error)
+def failure(request: int, error: BaseException) -> dict[str, Any]:
+    explained = explain(error) if isinstance(error, Exception) and not raised_by_job(error) else _INTERRUPTED
     return {"type": "failed", "request": request, "cause": explained.cause, "remedy": explained.remedy}
 
 
 def _before_fork() -> None:
     """A child would go on profiling for as long as it lives, and could not safely stop CUPTI."""
     for window in list(_in_process):
-        if not window.closed.is_set():
+        if not window.closed:
             window.give_way("the job forked")
 
 
 def _after_fork() -> None:
     for window in list(_in_process):
-        if not window.closed.is_set():
-            window.forsake()
+        if not window.closed:
+            window.abandon()
 
 
 os.register_at_fork(

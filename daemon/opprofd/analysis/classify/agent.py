@@ -5,7 +5,7 @@ from opprofd.analysis.stacks import Frame, Stack
 TRACING = Frame("(opprofd tracing)", "", 0)
 AGENT_FOLDER = "/opprofd/agent/"
 _THREAD_FILE = AGENT_FOLDER + "lifecycle.py"
-_WRAPPER_FILE = "<frozen opprofd>"  # as in agent/tracing/patches.py
+_WRAPPER_FILE = "<frozen opprofd"  # the start of the name in agent/tracing/patches.py
 
 
 def is_agent_thread(stack: Stack) -> bool:
@@ -18,6 +18,6 @@ def without_agent(stack: Stack) -> Stack:
     for frame in stack:
         if AGENT_FOLDER in frame.file:
             return (*kept, TRACING)
-        if frame.file != _WRAPPER_FILE:
+        if not frame.file.startswith(_WRAPPER_FILE):
             kept.append(frame)
     return tuple(kept)

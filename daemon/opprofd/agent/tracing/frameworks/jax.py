@@ -68,6 +68,9 @@ class XlaProfiler(Profiler):
         if started:
             self._result = self._session.stop()
 
+    def release(self) -> None:
+        self._session = self._result = None  # the session stops when it is dropped
+
     def save(self, folder: str) -> str:
         self._session.export(self._result, folder)
         found = glob.glob(os.path.join(glob.escape(folder), "plugins", "profile", "*", "*.trace.json.gz"))

@@ -7,6 +7,7 @@ in whichever thread sees it change in between.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -17,9 +18,8 @@ from typing import Any
 
 from ..cuda import cupti_refusal
 from ..libraries import LogLevel
-from ..lines import Watcher
 from ..patches import FAILED, WRAPPER_FILE, Patches, family
-from ..profiler import Profiler, in_use
+from ..profiler import Profiler, Watcher, in_use
 from .base import USERS_PROFILER, Framework, Listener, Options
 from .paddle_notes import CallNotes, ProgramNotes
 
@@ -158,15 +158,25 @@ class PaddleProfiler(Profiler):
         self._profiler.start()
 
     def stop(self, started: bool) -> None:
-        profiler, self._profiler = self._profiler, None  # the slot is free once this function returns
+        if not started:
+            self._profiler.start()
+        self._result = self._profiler.stop()
+        self._turn_off()
+
+    def release(self) -> None:
+        if self._profiler is not None:
+            with contextlib.suppress(RuntimeError):  # it is not running
+                self._profiler.stop()
+            self._turn_off()
+        self._result, self._runs, self._calls.calls, self._calls.gradients = None, ProgramNotes(), [], []
+
+    def _turn_off(self) -> None:
         self._framework.runs = None
         self._patches.undo()
         self._calls.close()
-        if not started:
-            profiler.start()
-        self._result = profiler.stop()
         if self._memory:
             self._core.disable_memory_recorder()
+        self._profiler = None  # which frees the slot
 
     def save(self, folder: str) -> str:
         path = os.path.join(folder, "trace.json")
