@@ -15,10 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opprofd.agent import channel
-from opprofd.analysis.errors import OpprofdError
 from opprofd.client.launch import job_environment
-from opprofd.daemon.sources.trace.loading import AgentLink, connect, link, rendezvous
-from opprofd.daemon.targets import procfs
+from opprofd.common.errors import OpprofdError
+from opprofd.daemon.linux import procfs
+from opprofd.daemon.sources.trace.inject import AgentLink, connect, link, rendezvous
 from opprofd.daemon.targets.target import Target
 from tests.support.agent import agent_threads, assert_answers, visit, wait_until_dormant
 from tests.support.jobs import JOBS, PATIENCE_S, wait_until

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opprofd.agent.tracing.patches import Patches
+from opprofd.agent.tracing.hooks.patches import Patches
 from opprofd.agent.tracing.schedule import Schedule
 from opprofd.agent.tracing.steps import StepCounter
 from opprofd.cli.config import load_config

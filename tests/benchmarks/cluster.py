@@ -14,10 +14,10 @@ import grpc
 import psutil
 
 from opprofd.analysis.loading import load
-from opprofd.analysis.parts import TABLES_ONLY, keep_parts
 from opprofd.analysis.recording import RecordingWriter
-from opprofd.analysis.units import SECOND
+from opprofd.analysis.window.parts import TABLES_ONLY, keep_parts
 from opprofd.client import AsyncClient, Client, Credentials
+from opprofd.common.units import SECOND
 from opprofd.protos.v1 import service_pb2, service_pb2_grpc
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from tests.benchmarks.measuring import tree_cpu_s, verdict

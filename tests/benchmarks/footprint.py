@@ -14,8 +14,8 @@ import time
 
 import psutil
 
-from opprofd.analysis.units import SECOND
-from opprofd.daemon.schedule import BRISK_NS, INTERVAL_NS, SETTLED_INTERVALS
+from opprofd.common.units import SECOND
+from opprofd.daemon.attachment.schedule import BRISK_NS, INTERVAL_NS, SETTLED_INTERVALS
 from tests.benchmarks.measuring import tree_cpu_s, verdict
 from tests.support.cli import OPPROFD
 from tests.support.jobs import JOBS, Job

@@ -5,9 +5,12 @@ import statistics
 import time
 from unittest import mock
 
-from opprofd.daemon.sources.native import check, perf_sampler, perf_thread, ptrace_sampler
-from opprofd.daemon.sources.native.ptrace_sampler import PtraceSampler
-from opprofd.daemon.sources.native.unwind import unwind
+from opprofd.daemon.sources.native import check
+from opprofd.daemon.sources.native.perf import sampler as perf_sampler
+from opprofd.daemon.sources.native.perf import thread as perf_thread
+from opprofd.daemon.sources.native.ptrace import sampler as ptrace_sampler
+from opprofd.daemon.sources.native.ptrace.sampler import PtraceSampler
+from opprofd.daemon.sources.native.unwind.walk import unwind
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
 from tests.support.jobs import Job
 from tests.support.native import Sampling, compare_with_profiler, distance

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from opprofd.analysis.loading import load
 from opprofd.analysis.recording import RecordingWriter
-from opprofd.analysis.stacks import decode_stacks
-from opprofd.analysis.units import SECOND
+from opprofd.analysis.window.stacks import decode_stacks
+from opprofd.common.units import SECOND
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from tests.support.cli import opprofd
 

@@ -22,11 +22,11 @@ import psutil
 
 from opprofd.analysis.loading import load
 from opprofd.analysis.recording import RecordingWriter
-from opprofd.analysis.settings import make_settings
 from opprofd.analysis.traces.summary.operators import MAX_CALLS
 from opprofd.client import Client
-from opprofd.daemon.sources.python_stacks.formats import MOST_FRAMES
-from opprofd.daemon.sources.python_stacks.tally import MOST_ROWS
+from opprofd.common.settings import make_settings
+from opprofd.daemon.sources.python.formats import MOST_FRAMES
+from opprofd.daemon.sources.python.tally import MOST_ROWS
 from tests.benchmarks.measuring import tree_cpu_s, verdict
 from tests.soaks.growth import MB, holdings
 from tests.support.cli import Served

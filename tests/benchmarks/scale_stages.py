@@ -16,8 +16,8 @@ from opprofd.analysis.loading import load
 from opprofd.analysis.recording import RecordingWriter
 from opprofd.analysis.report import build_report
 from opprofd.client import Collector
-from opprofd.daemon.schedule import INTERVAL_NS
-from opprofd.daemon.targets import procfs
+from opprofd.daemon.attachment.schedule import INTERVAL_NS
+from opprofd.daemon.linux import procfs
 from opprofd.protos.v1.common_pb2 import ROLE_WORKER
 from opprofd.protos.v1.window_pb2 import Window
 

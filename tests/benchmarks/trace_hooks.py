@@ -10,7 +10,7 @@ import time
 
 import torch
 
-from opprofd.agent.tracing import Block, Session
+from opprofd.agent.tracing import TracedBlock, TraceSession
 
 MOST_BETWEEN_WINDOWS = 1.01
 _ROUNDS = 9
@@ -34,7 +34,7 @@ def main(steps=20):
         return (time.thread_time_ns() - began_ns) / steps / 1000
 
     def hooked_us():
-        session = Session(lambda *_: None)
+        session = TraceSession(lambda *_: None)
         session.handle(_WATCH)
         step_us()  # setting the hooks empties the interpreter's caches
         spent_us = step_us()
@@ -43,7 +43,7 @@ def main(steps=20):
         return spent_us
 
     def traced_us():
-        block = Block()
+        block = TracedBlock()
         block.begin()
         spent_us = step_us()
         for descriptor in block.end():

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opprofd.analysis.errors import UsageError
-from opprofd.analysis.settings import SETTINGS, make_settings
 from opprofd.cli.config import load_config
+from opprofd.common.errors import UsageError
+from opprofd.common.settings import SETTINGS, make_settings
 from tests.support.agent import agent_threads
 from tests.support.cli import opprofd, opprofd_json
 from tests.support.jobs import Job

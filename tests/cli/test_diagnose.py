@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.loading import load
+from opprofd.common.errors import OpprofdError
 from tests.diagnosis.cases import CASES, kill_tree
 from tests.support.cli import OPPROFD, opprofd, opprofd_json
 from tests.support.jobs import PATIENCE_S, wait_until

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from opprofd.daemon.targets import procfs
+from opprofd.daemon.linux import procfs
 from tests.support.cli import Served, opprofd, opprofd_json, source
 from tests.support.jobs import JOBS, wait_until
 from tests.support.needs import need_python, need_root, need_tool

@@ -1,7 +1,7 @@
 import json
 
-from opprofd.analysis.units import SECOND
-from opprofd.cli.displays import open_display
+from opprofd.cli.live.displays import open_display
+from opprofd.common.units import SECOND
 from opprofd.protos.v1.common_pb2 import ROLE_WORKER
 from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
 from tests.support.made_windows import sampled

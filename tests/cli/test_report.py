@@ -9,17 +9,17 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 from rich.console import Console
 
-from opprofd.analysis.errors import NotFoundError, UsageError
 from opprofd.analysis.loading import load
-from opprofd.analysis.loading_times import parse_time
+from opprofd.analysis.loading.times import parse_time
 from opprofd.analysis.recording import RecordingWriter
 from opprofd.analysis.report import build_report
-from opprofd.analysis.stacks import Frame
-from opprofd.analysis.tables import VIEWS, table
-from opprofd.analysis.text import printable
-from opprofd.analysis.units import MS, SECOND
-from opprofd.analysis.windows import add_duration
+from opprofd.analysis.views import VIEWS, table
+from opprofd.analysis.window import add_duration
+from opprofd.analysis.window.stacks import Frame
 from opprofd.cli.views.tables import print_tables
+from opprofd.common.errors import NotFoundError, UsageError
+from opprofd.common.text import printable
+from opprofd.common.units import MS, SECOND
 from tests.support.cli import opprofd, opprofd_json
 from tests.support.made_windows import OPERATORS, START_NS, arbitrary, blank, record, sampled
 

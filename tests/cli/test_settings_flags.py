@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from opprofd.analysis.settings import SETTINGS
+from opprofd.common.settings import SETTINGS
 from tests.support.cli import opprofd, opprofd_json, source
 
 

@@ -8,14 +8,14 @@ from rich.console import Console
 
 from opprofd.analysis.exports import export
 from opprofd.analysis.exports.html.content import page_content
-from opprofd.analysis.merge import merge
 from opprofd.analysis.report import build_report
-from opprofd.analysis.stacks import Frame
-from opprofd.analysis.tables import VIEWS, operators, table
-from opprofd.analysis.tables.fields import Field
-from opprofd.analysis.tables.layout import Layout
-from opprofd.analysis.tables.views import View
-from opprofd.cli.views.pages import page
+from opprofd.analysis.views import VIEWS, operators, table
+from opprofd.analysis.views.catalogue import View
+from opprofd.analysis.views.fields import Field
+from opprofd.analysis.views.layout import Layout
+from opprofd.analysis.window.merge import merge
+from opprofd.analysis.window.stacks import Frame
+from opprofd.cli.live.pages import page
 from opprofd.cli.views.report import ReportOptions, print_views
 from opprofd.cli.views.tables import print_tables
 from tests.support.cli import opprofd

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opprofd.analysis.errors import UsageError
 from opprofd.client.addresses import expand_addresses
+from opprofd.common.errors import UsageError
 
 
 @pytest.mark.parametrize(

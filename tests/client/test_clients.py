@@ -7,8 +7,8 @@ import tempfile
 import psutil
 import pytest
 
-from opprofd.analysis.errors import NotFoundError, UnreachableError, UsageError
 from opprofd.client import AsyncClient, Client, Collector, aio, make_settings
+from opprofd.common.errors import NotFoundError, UnreachableError, UsageError
 from tests.support.cli import Served
 from tests.support.jobs import wait_until
 from tests.support.running import Running
@@ -83,7 +83,7 @@ def test_the_async_client_gives_up_on_the_events_of_a_daemon_that_is_frozen(monk
 
 def test_a_frozen_subscriber_keeps_its_place_for_the_daemons_own_patience():
     impatient = (
-        "import sys, opprofd.__main__, opprofd.daemon.server as server;"
+        "import sys, opprofd.__main__, opprofd.daemon.api.server as server;"
         "server._PING_PERIOD_MS = server._PING_PATIENCE_MS = 1000;"
         "del sys.argv[1 : sys.argv.index('serve')]; opprofd.__main__.main()"
     )

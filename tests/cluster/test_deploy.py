@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from opprofd.client import Client, Collector, make_settings
-from opprofd.daemon.policy import Policy
-from opprofd.daemon.rules import load_rules
+from opprofd.daemon.access.policy import Policy
+from opprofd.daemon.node.rules import load_rules
 from tests.support.cli import Served, opprofd
 from tests.support.jobs import JOBS
 from tests.support.needs import need_python, need_root, need_tool

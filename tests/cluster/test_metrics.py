@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from opprofd.daemon.metrics.catalogue import HELP
-from opprofd.daemon.metrics.exporter import MAX_GROUPS, Exporter
-from opprofd.daemon.metrics.top_names import MAX_SHOWN
+from opprofd.daemon.api.metrics.catalogue import HELP
+from opprofd.daemon.api.metrics.exporter import MAX_GROUPS, Exporter
+from opprofd.daemon.api.metrics.top_names import MAX_SHOWN
 from opprofd.daemon.sources.nvml.device import THROTTLE_REASONS
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER
 from opprofd.protos.v1.service_pb2 import StreamWindowsResponse

@@ -8,10 +8,10 @@ import grpc
 import psutil
 import pytest
 
-from opprofd.analysis.units import SECOND
-from opprofd.analysis.windows import end_unix_ns
+from opprofd.analysis.window import end_unix_ns
 from opprofd.client import Client, Fleet, make_settings
-from opprofd.daemon.hub import QUEUE_MESSAGES
+from opprofd.common.units import SECOND
+from opprofd.daemon.api.hub import QUEUE_MESSAGES
 from opprofd.protos.v1.service_pb2 import StreamWindowsRequest
 from opprofd.protos.v1.service_pb2_grpc import ProfilerServiceStub
 from tests.support.cli import Served, opprofd

@@ -7,10 +7,10 @@ import secrets
 
 import pytest
 
-from opprofd.analysis.errors import UsageError
 from opprofd.client import Client
-from opprofd.daemon.policy import Policy
-from opprofd.daemon.rules import load_rules
+from opprofd.common.errors import UsageError
+from opprofd.daemon.access.policy import Policy
+from opprofd.daemon.node.rules import load_rules
 from opprofd.protos.v1.service_pb2 import Settings
 from tests.support.cli import Served, opprofd, opprofd_json
 from tests.support.jobs import wait_until

@@ -9,8 +9,8 @@ import psutil
 import pytest
 from google.protobuf.message_factory import GetMessageClass
 
-from opprofd.analysis.errors import DeniedError, LimitError, OpprofdError
 from opprofd.client import Client, Credentials, make_settings
+from opprofd.common.errors import DeniedError, LimitError, OpprofdError
 from opprofd.protos.v1 import service_pb2
 from tests.support.cli import Served, opprofd
 

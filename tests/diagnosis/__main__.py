@@ -9,10 +9,10 @@ from pathlib import Path
 
 from opprofd.analysis.findings import diagnose
 from opprofd.analysis.loading import load
-from opprofd.analysis.merge import merge
 from opprofd.analysis.report import build_report
-from opprofd.analysis.step_estimate import StepEstimator
-from opprofd.analysis.windows import end_unix_ns, process_key
+from opprofd.analysis.steps.estimate import StepEstimator
+from opprofd.analysis.window import end_unix_ns, process_key
+from opprofd.analysis.window.merge import merge
 from tests.diagnosis.cases import CASES, kill_tree
 from tests.support.cli import opprofd
 

@@ -5,7 +5,7 @@ import random
 
 from google.protobuf.descriptor import FieldDescriptor
 
-from opprofd.analysis.merge import is_repeated
+from opprofd.analysis.window.merge import is_repeated
 from tests.support.traces import AWKWARD_NAMES
 
 SEPARATOR = b"\n--part--\n"

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from opprofd.analysis.errors import OpprofdError, UsageError
-from opprofd.analysis.units import parse_duration, parse_share, parse_size
+from opprofd.common.errors import OpprofdError, UsageError
+from opprofd.common.units import parse_duration, parse_share, parse_size
 from opprofd.protos.v1.window_pb2 import Window
-from tests.analysis import test_captures as captures
+from tests.analysis.traces import test_captures as captures
 from tests.fuzz.catalogue import TARGETS
 from tests.fuzz.mutating import SEPARATOR
 from tests.fuzz.targets.recordings import window_seeds, with_windows

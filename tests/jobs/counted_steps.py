@@ -6,7 +6,7 @@ import harness
 import torch
 from torch.utils.data import DataLoader
 
-from opprofd.agent.tracing import Session
+from opprofd.agent.tracing import TraceSession
 
 STEPS = 10
 _WATCH = {"type": "watch", "memory": False, "gpu": None, "nsight": False, "longest_step_ns": 10**11}
@@ -19,7 +19,7 @@ class Nested(torch.optim.SGD):
 
 def count(name, step, midway=lambda: None):
     messages = []
-    session = Session(lambda message, _: messages.append(message))
+    session = TraceSession(lambda message, _: messages.append(message))
     session.handle(_WATCH)
     for number in range(1 + STEPS):  # the first began before the session
         if number == STEPS // 2:

@@ -10,9 +10,10 @@ import weakref
 
 import numpy
 
-from opprofd.agent.tracing import resizes, visits
-from opprofd.agent.tracing.cuda import NsightGate
-from opprofd.agent.tracing.lines import LineLog
+from opprofd.agent.tracing import thread_entry
+from opprofd.agent.tracing.frameworks.cuda import NsightGate
+from opprofd.agent.tracing.lines import resizes
+from opprofd.agent.tracing.lines.log import LineLog
 
 
 class Batch:
@@ -165,7 +166,7 @@ def lost_signals():
 def visited():
     threads = []
     threading.Thread(
-        target=visits.ask_main_thread, args=(lambda: threads.append(threading.get_ident()),)
+        target=thread_entry.ask_main_thread, args=(lambda: threads.append(threading.get_ident()),)
     ).start()
     while not threads:
         time.sleep(0.001)

@@ -15,8 +15,8 @@ import time
 
 import harness
 
-from opprofd.analysis.merge import merge_all
-from opprofd.analysis.windows import Draft
+from opprofd.analysis.window import Draft
+from opprofd.analysis.window.merge import merge_all
 from opprofd.daemon.sources import native
 from opprofd.daemon.sources.base import Plan
 from opprofd.daemon.targets.target import Target

@@ -12,7 +12,7 @@ import sys
 
 import harness
 
-from opprofd.agent.tracing import Session
+from opprofd.agent.tracing import TraceSession
 
 framework = importlib.import_module(sys.argv[1])
 WATCH = {"type": "watch", "memory": False, "gpu": None, "nsight": False, "longest_step_ns": 10**11}
@@ -53,7 +53,7 @@ def interrupt_at(number):
             raised.append(f"{event} in {frame.f_code.co_name}, line {frame.f_lineno}")
             raise KeyboardInterrupt
 
-    session = Session(receive)
+    session = TraceSession(receive)
     session.handle(WATCH)
     session.handle(TRACE)
     sys.setprofile(interrupt)

@@ -5,8 +5,8 @@ from collections import Counter
 
 import psutil
 
-from opprofd.analysis.settings import make_settings
 from opprofd.client import Client
+from opprofd.common.settings import make_settings
 from tests.soaks.growth import Readings, holdings, require_flat
 from tests.soaks.trainee import Trainee, start_server
 from tests.support.cli import Served

@@ -13,7 +13,7 @@ import time
 from types import SimpleNamespace
 from unittest import mock
 
-from opprofd.analysis.units import SECOND
+from opprofd.common.units import SECOND
 
 _NO_SUCH_PID = 2**22  # the kernel's limit: from here on no number can name a real process
 _MINUTE_NS = 60 * SECOND
@@ -41,8 +41,8 @@ CLOCK.install()
 
 from opprofd.__main__ import main as opprofd_main  # noqa: E402
 from opprofd.analysis.loading import load  # noqa: E402
-from opprofd.analysis.sequences import shift_clock  # noqa: E402
-from opprofd.daemon.publisher import MAX_BACKLOG, Publisher  # noqa: E402
+from opprofd.analysis.window.sequences import shift_clock  # noqa: E402
+from opprofd.daemon.attachment.publisher import MAX_BACKLOG, Publisher  # noqa: E402
 from opprofd.daemon.sources.base import Source, now_ns  # noqa: E402
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER, Process  # noqa: E402
 from opprofd.protos.v1.window_pb2 import Window  # noqa: E402
@@ -172,11 +172,11 @@ def main():
         return SimpleNamespace(of=lambda _: [PlayedSource(profile, store_events)], close=lambda: None)
 
     for name, stand_in in {
-        "node.JobWatcher": lambda *_, **__: PlayedJob(traced.process),
-        "node.JobSources": sources,
-        "node.Publisher": PatientPublisher,
-        "attachment.ExitWatch": SkippingExitWatch,
-        "attachment._TICK_NS": 2 * SECOND,
+        "node.node.JobWatcher": lambda *_, **__: PlayedJob(traced.process),
+        "node.node.JobSources": sources,
+        "node.node.Publisher": PatientPublisher,
+        "attachment.attachment.ExitWatch": SkippingExitWatch,
+        "attachment.attachment._TICK_NS": 2 * SECOND,
     }.items():
         mock.patch(f"opprofd.daemon.{name}", stand_in).start()
     del sys.argv[1 : sys.argv.index("serve")]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from statistics import median
 from typing import NamedTuple
 
-from opprofd.daemon.targets import procfs
+from opprofd.daemon.linux import procfs
 
 MB = 10**6
 

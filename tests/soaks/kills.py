@@ -18,11 +18,11 @@ import time
 
 import psutil
 
-from opprofd.analysis.settings import make_settings
 from opprofd.client import Client
-from opprofd.daemon.sources.trace.loading.injector.tracee import Stop, Tracee
-from opprofd.daemon.sources.trace.loading.rendezvous import find_agent
-from opprofd.daemon.targets import procfs
+from opprofd.common.settings import make_settings
+from opprofd.daemon.linux import procfs
+from opprofd.daemon.sources.trace.inject.injector.tracee import Stop, Tracee
+from opprofd.daemon.sources.trace.inject.rendezvous import find_agent
 from opprofd.daemon.targets.target import Target
 from tests.soaks.trainee import Trainee, start_server
 from tests.support.agent import wait_until_dormant

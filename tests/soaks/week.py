@@ -11,11 +11,11 @@ from pathlib import Path
 import psutil
 
 from opprofd.analysis.recording import RecordingWriter, files
-from opprofd.analysis.settings import make_settings
-from opprofd.analysis.units import SECOND
-from opprofd.analysis.windows import end_unix_ns
+from opprofd.analysis.window import end_unix_ns
 from opprofd.client import Client
-from opprofd.daemon.schedule import INTERVAL_NS
+from opprofd.common.settings import make_settings
+from opprofd.common.units import SECOND
+from opprofd.daemon.attachment.schedule import INTERVAL_NS
 from tests.soaks.growth import MB, Readings, holdings, require_flat
 from tests.soaks.trainee import Trainee, start_server
 from tests.support.cli import Served

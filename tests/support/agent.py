@@ -2,10 +2,10 @@
 
 import time
 
-from opprofd.analysis.units import SECOND
+from opprofd.common.units import SECOND
+from opprofd.daemon.linux import procfs
 from opprofd.daemon.sources.trace import messages
-from opprofd.daemon.sources.trace.loading import connect
-from opprofd.daemon.targets import procfs
+from opprofd.daemon.sources.trace.inject import connect
 from opprofd.daemon.targets.target import Target
 from tests.support.jobs import PATIENCE_S, wait_until
 

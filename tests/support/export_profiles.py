@@ -2,11 +2,11 @@
 
 import random
 
-from opprofd.analysis.merge import merge
 from opprofd.analysis.profile import InMemory, Profile
-from opprofd.analysis.stacks import Frame
-from opprofd.analysis.units import MS
-from opprofd.analysis.windows import add_duration, add_reading
+from opprofd.analysis.window import add_duration, add_reading
+from opprofd.analysis.window.merge import merge
+from opprofd.analysis.window.stacks import Frame
+from opprofd.common.units import MS
 from opprofd.protos.v1.common_pb2 import ROLE_WORKER
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
 from tests.support.made_windows import INTERVAL_NS, blank

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[2] / "daemon/opprofd/daemon/sources/trace/loading"))
+sys.path.append(str(Path(__file__).parents[2] / "daemon/opprofd/daemon/sources/trace/inject"))
 
 from injector.calls import Caller
 from injector.memory import Memory

@@ -6,13 +6,13 @@ import random
 import msgspec
 from hypothesis import strategies as st
 
-from opprofd.analysis.history import History
-from opprofd.analysis.merge import is_repeated, merge
 from opprofd.analysis.recording import RecordingWriter
 from opprofd.analysis.report import build_report
-from opprofd.analysis.stacks import Frame, decode_stacks
-from opprofd.analysis.units import MS, SECOND
-from opprofd.analysis.windows import Draft, add_duration, add_reading
+from opprofd.analysis.window import Draft, add_duration, add_reading
+from opprofd.analysis.window.history import History
+from opprofd.analysis.window.merge import is_repeated, merge
+from opprofd.analysis.window.stacks import Frame, decode_stacks
+from opprofd.common.units import MS, SECOND
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Gauge
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
 

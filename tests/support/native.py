@@ -8,7 +8,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from opprofd.analysis.merge import merge_all
+from opprofd.analysis.window.merge import merge_all
 from opprofd.daemon.sources.base import Plan, now_ns
 from opprofd.daemon.sources.native import NativeSource, check
 from opprofd.daemon.targets.target import Target

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from opprofd.analysis.classify.labels import AUTOGRAD, Label, LabelKind
 from opprofd.analysis.classify.phases import phase_of
-from opprofd.analysis.stacks import Frame
-from opprofd.analysis.step_estimate import StepEstimator
-from opprofd.analysis.units import MS, SECOND
-from opprofd.analysis.windows import add_reading
-from opprofd.daemon.schedule import BRISK_NS, SETTLED_INTERVALS
+from opprofd.analysis.steps.estimate import StepEstimator
+from opprofd.analysis.window import add_reading
+from opprofd.analysis.window.stacks import Frame
+from opprofd.common.units import MS, SECOND
+from opprofd.daemon.attachment.schedule import BRISK_NS, SETTLED_INTERVALS
+from opprofd.daemon.attachment.settling import thrifty_plan
 from opprofd.daemon.sources.base import Plan
-from opprofd.daemon.sources.native.backward_passes import BackwardPasses
-from opprofd.daemon.sources.native.unwind import NativeStack
-from opprofd.daemon.thrift import thrifty_plan
+from opprofd.daemon.sources.native.perf.backward_passes import BackwardPasses
+from opprofd.daemon.sources.native.unwind.walk import NativeStack
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
 from tests.support.made_windows import INTERVAL_NS, START_NS, blank
 

@@ -1,6 +1,6 @@
 """Driving one source by hand, as an attachment would."""
 
-from opprofd.analysis.windows import Draft
+from opprofd.analysis.window import Draft
 from opprofd.daemon.sources.base import now_ns
 
 

@@ -6,10 +6,10 @@ from collections import Counter
 
 import psutil
 
-from opprofd.analysis.stacks import decode_stacks
-from opprofd.analysis.windows import end_unix_ns, role_name
+from opprofd.analysis.window import end_unix_ns, role_name
+from opprofd.analysis.window.stacks import decode_stacks
 from opprofd.daemon.sources.base import Plan, now_ns
-from opprofd.daemon.sources.python_stacks import PythonSource
+from opprofd.daemon.sources.python import PythonSource
 from opprofd.daemon.targets.job import JobWatcher
 from opprofd.daemon.targets.target import Target
 from tests.support.jobs import wait_until

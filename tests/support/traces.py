@@ -4,9 +4,9 @@ import gzip
 import io
 import json
 
-from opprofd.analysis.merge import merge
 from opprofd.analysis.report import build_report
 from opprofd.analysis.traces import read_trace, summarize
+from opprofd.analysis.window.merge import merge
 
 BASE_NS = 1_790_000_000_000_000_000
 PID, MAIN, AUTOGRAD = 41, 41, 44

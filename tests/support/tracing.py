@@ -2,9 +2,9 @@
 
 import json
 
-from opprofd.analysis.merge import merge_all
-from opprofd.analysis.stacks import decode_stacks
 from opprofd.analysis.traces import EventList
+from opprofd.analysis.window.merge import merge_all
+from opprofd.analysis.window.stacks import decode_stacks
 from opprofd.daemon.sources.base import Plan, now_ns
 from opprofd.daemon.sources.trace import JobTracer
 from opprofd.daemon.targets.target import Target

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 import click
 
-from opprofd.analysis.errors import OpprofdError, UsageError
-from opprofd.analysis.text import printable
 from opprofd.cli.environment import quieten_grpc
 from opprofd.cli.signatures import as_command
+from opprofd.common.errors import OpprofdError, UsageError
+from opprofd.common.text import printable
 
 # In the order of --help. Each is a function of that name in a module of that name.
 _COMMANDS = (

@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from opprofd.analysis.endpoints import CONTROL_UNIT
-from opprofd.analysis.errors import UsageError
+from opprofd.common.endpoints import CONTROL_UNIT
+from opprofd.common.errors import UsageError
 
 _VALID = timedelta(days=365)
 _CLOCK_SLACK = timedelta(days=1)

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opprofd.analysis.report import Report
-from opprofd.analysis.settings import parse_ranks
-from opprofd.analysis.units import MS, SECOND, format_ms
 from opprofd.cli.options import Reporting
 from opprofd.cli.output import note, print_json
+from opprofd.common.settings import parse_ranks
+from opprofd.common.units import MS, SECOND, format_ms
 from opprofd.protos.v1.inspect_pb2 import JobDump
 
 if TYPE_CHECKING:
@@ -19,10 +19,10 @@ def diagnose_job(
     client: "Client", pids: Sequence[int], flags: Mapping[str, Any], reporting: Reporting
 ) -> str:
     from opprofd.analysis.recording import RecordingWriter
-    from opprofd.cli.displays import Display
-    from opprofd.cli.interruptions import Interruptions
-    from opprofd.cli.profiling import attach_or_join, read_flags
-    from opprofd.cli.session import Session
+    from opprofd.cli.live.displays import Display
+    from opprofd.cli.live.interruptions import Interruptions
+    from opprofd.cli.live.profiling import attach_or_join, read_flags
+    from opprofd.cli.live.session import Session
     from opprofd.client import Fleet
 
     settings = read_flags(flags, reporting).settings

@@ -17,9 +17,9 @@ from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import NoReturn
 
-from opprofd.analysis.errors import OpprofdError
 from opprofd.cli.environment import inherited_environment
 from opprofd.cli.output import note
+from opprofd.common.errors import OpprofdError
 
 PATIENCE_S = 30.0
 """For the profiler to get ready, and for each of the two requests that it stop."""

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NewType
 
-from opprofd.analysis.errors import UsageError
-from opprofd.analysis.flags import Option
+from opprofd.common.errors import UsageError
+from opprofd.common.flags import Option
 
 if TYPE_CHECKING:
     from opprofd.client import Client, Credentials

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from opprofd.analysis.errors import OpprofdError
-from opprofd.analysis.text import printable
 from opprofd.cli.output import note, print_json
+from opprofd.common.errors import OpprofdError
+from opprofd.common.text import printable
 
 
 def raise_failures(outcomes: Mapping[str, object]) -> None:

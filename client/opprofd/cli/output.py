@@ -5,7 +5,7 @@ import sys
 
 import msgspec
 
-from opprofd.analysis.text import printable
+from opprofd.common.text import printable
 
 
 def print_json(document: object) -> None:

@@ -13,9 +13,9 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 import click
 
-from opprofd.analysis.flags import Argument, Option
-from opprofd.analysis.settings import SETTINGS, Setting
 from opprofd.cli.options import SettingFlags
+from opprofd.common.flags import Argument, Option
+from opprofd.common.settings import SETTINGS, Setting
 
 _INTERRUPTED = 130
 

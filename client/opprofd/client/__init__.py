@@ -1,14 +1,14 @@
 """The Python API. See docs/api.md."""
 
-from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.report import Report
-from opprofd.analysis.settings import make_settings
 from opprofd.client.aio import AsyncClient
 from opprofd.client.block import ProfiledBlock, profile
 from opprofd.client.blocking import Client
 from opprofd.client.channel import Credentials
 from opprofd.client.collector import Collector
 from opprofd.client.fleet import Fleet
+from opprofd.common.errors import OpprofdError
+from opprofd.common.settings import make_settings
 
 __all__ = [
     "AsyncClient",

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from opprofd.analysis.endpoints import parse_endpoint
-from opprofd.analysis.errors import UsageError
-from opprofd.analysis.text import read_text
+from opprofd.common.endpoints import parse_endpoint
+from opprofd.common.errors import UsageError
+from opprofd.common.text import read_text
 
 MAX_DAEMONS = 4096
 _RANGES = re.compile(r"\[([\d,-]+)\]")

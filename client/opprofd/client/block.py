@@ -11,9 +11,9 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.report import Report
 from opprofd.client.launch import load_agent
+from opprofd.common.errors import OpprofdError
 from opprofd.protos.v1.window_pb2 import Window
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class ProfiledBlock:
     ) -> None:
         self._output = output
         self._tracing = importlib.import_module(f"{load_agent().__name__}.tracing")
-        self._block = self._tracing.Block(self._tracing.Options(memory=memory, gpu=gpu), framework)
+        self._block = self._tracing.TracedBlock(self._tracing.Options(memory=memory, gpu=gpu), framework)
         self._capture: tuple[Window, EventList] | None = None
         self._pid = os.getpid()
 

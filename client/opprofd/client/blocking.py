@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import grpc
 
-from opprofd.analysis.endpoints import parse_endpoint
 from opprofd.client.channel import CALL_TIMEOUT_S, Credentials, open_channel, translated_errors
 from opprofd.client.private_daemon import PrivateDaemon
+from opprofd.common.endpoints import parse_endpoint
 from opprofd.protos.v1 import inspect_pb2, service_pb2
 from opprofd.protos.v1.service_pb2 import Attachment, Part, Settings, StreamWindowsResponse
 from opprofd.protos.v1.service_pb2_grpc import ProfilerServiceStub

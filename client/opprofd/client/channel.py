@@ -9,9 +9,9 @@ from typing import Any
 
 import grpc
 
-from opprofd.analysis.endpoints import Endpoint, read_tokens
-from opprofd.analysis.errors import REMEDY_KEY, STATUS_NAMES, OpprofdError, UnreachableError, UsageError
-from opprofd.analysis.text import read_text
+from opprofd.common.endpoints import Endpoint, read_tokens
+from opprofd.common.errors import REMEDY_KEY, STATUS_NAMES, OpprofdError, UnreachableError, UsageError
+from opprofd.common.text import read_text
 
 CALL_TIMEOUT_S = 60
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from opprofd.analysis.findings import diagnose
-from opprofd.analysis.history import History
 from opprofd.analysis.report import Report, build_report
-from opprofd.analysis.running_totals import RunningTotals
+from opprofd.analysis.window.history import History
+from opprofd.analysis.window.running_totals import RunningTotals
 from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
 from opprofd.protos.v1.window_pb2 import Window
 

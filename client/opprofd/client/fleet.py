@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from opprofd.analysis.errors import OpprofdError, UnreachableError
 from opprofd.analysis.report.processes import NodeRow
-from opprofd.analysis.sequences import SeenWindows, shift_clock
-from opprofd.analysis.units import MS, SECOND
+from opprofd.analysis.window.sequences import SeenWindows, shift_clock
 from opprofd.client.addresses import expand_addresses
 from opprofd.client.blocking import Client
 from opprofd.client.channel import Credentials
+from opprofd.common.errors import OpprofdError, UnreachableError
+from opprofd.common.units import MS, SECOND
 from opprofd.protos.v1.inspect_pb2 import JobDump
 from opprofd.protos.v1.service_pb2 import Part, StreamWindowsResponse
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
-from opprofd.analysis.errors import OpprofdError
+from opprofd.common.errors import OpprofdError
 
 _STARTUP_FOLDER = str(Path(__file__).parent / "startup")
 _PACKAGE = "_opprofd_agent"

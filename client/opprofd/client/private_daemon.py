@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 
-from opprofd.analysis.errors import OpprofdError
+from opprofd.common.errors import OpprofdError
 
 _LONGEST_FOLDER = 70  # a socket's whole path must fit in 108 bytes
 _SHUTDOWN_S = 20

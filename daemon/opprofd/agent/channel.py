@@ -1,4 +1,4 @@
-"""The agent's end of one connection. The daemon's end is sources/trace/loading/link.py.
+"""The agent's end of one connection. The daemon's end is sources/trace/inject/link.py.
 
 Each packet of the SOCK_SEQPACKET socket is one byte, its kind, and then JSON.
 """

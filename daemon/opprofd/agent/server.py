@@ -13,7 +13,7 @@ from typing import Any
 
 from . import channel
 from .channel import Channel
-from .doors import Doors
+from .sockets import Doors
 
 _TICK_S = 0.08
 _FIRST_LEASE_S = 10.0
@@ -101,7 +101,7 @@ class Server:
             with self.importing:
                 from . import tracing
 
-            self._session = tracing.Session(link.emit)
+            self._session = tracing.TraceSession(link.emit)
         except Exception as error:
             self._end_session(f"the agent could not start: {error!r}")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from opprofd.analysis.flags import Option
+from opprofd.common.flags import Option
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 import statistics
 
-from opprofd.analysis.units import SECOND
+from opprofd.common.units import SECOND
 from tests.benchmarks.overhead.estimates import mean, ratio
 
 

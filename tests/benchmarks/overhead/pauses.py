@@ -1,6 +1,6 @@
 """The times at which a job that never waits was put to sleep, as the job itself saw them."""
 
-from opprofd.analysis.units import SECOND
+from opprofd.common.units import SECOND
 from tests.benchmarks.overhead.profilers import PROFILERS
 
 # The 99th percentile has an upper bound only with some hundreds of pauses.

@@ -5,7 +5,7 @@ import os
 import statistics
 from functools import partial
 
-from opprofd.analysis.units import MS, SECOND
+from opprofd.common.units import MS, SECOND
 from tests.benchmarks import operators
 from tests.benchmarks.overhead import estimates
 from tests.benchmarks.overhead.costs import JobCosts, detach_slowdown, median_factor

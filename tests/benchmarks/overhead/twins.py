@@ -6,7 +6,7 @@ import tempfile
 import time
 from multiprocessing import Pipe
 
-from opprofd.analysis.units import MS
+from opprofd.common.units import MS
 from tests.benchmarks.overhead import cores
 from tests.support.jobs import PATIENCE_S, Job
 

@@ -8,11 +8,11 @@ import socket
 import threading
 
 from opprofd.agent.server import Server
-from opprofd.analysis.units import SECOND
-from opprofd.analysis.windows import Draft
+from opprofd.analysis.window import Draft
+from opprofd.common.units import SECOND
 from opprofd.daemon.sources.trace import messages
 from opprofd.daemon.sources.trace.connection import AgentConnection
-from opprofd.daemon.sources.trace.loading.link import END, MESSAGE, PACKET_BYTES, AgentLink
+from opprofd.daemon.sources.trace.inject.link import END, MESSAGE, PACKET_BYTES, AgentLink
 from opprofd.daemon.sources.trace.pacing import Pacing
 from opprofd.daemon.sources.trace.parsing import Parser
 from opprofd.daemon.sources.trace.source import Shared, TraceSource

@@ -5,7 +5,7 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
-from opprofd.analysis.errors import OpprofdError
+from opprofd.common.errors import OpprofdError
 
 
 class Target(NamedTuple):

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from opprofd.cli.config import load_config
-from opprofd.daemon.policy import Policy
-from opprofd.daemon.rules import load_rules
+from opprofd.daemon.access.policy import Policy
+from opprofd.daemon.node.rules import load_rules
 from tests.fuzz.mutating import mutate_json
 from tests.fuzz.targets.base import Target, saved
 

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import numpy
 
-from opprofd.daemon.sources.native.address_space import AddressSpace
-from opprofd.daemon.sources.native.eh_frame import EhFrame
-from opprofd.daemon.sources.native.elf import PF_X, DamagedError, ElfFile
-from opprofd.daemon.sources.native.interpreter import find_unnamed
-from opprofd.daemon.sources.native.library import Library
-from opprofd.daemon.sources.native.mappings import parse_mappings
 from opprofd.daemon.sources.native.tally import OperatorTally
-from opprofd.daemon.sources.native.unwind import Snapshot, unwind
-from opprofd.daemon.sources.trace.loading.injector.image import Image
-from opprofd.daemon.sources.trace.loading.injector.memory import Memory
+from opprofd.daemon.sources.native.unwind.address_space import AddressSpace
+from opprofd.daemon.sources.native.unwind.eh_frame import EhFrame
+from opprofd.daemon.sources.native.unwind.elf import PF_X, DamagedError, ElfFile
+from opprofd.daemon.sources.native.unwind.interpreter import find_unnamed
+from opprofd.daemon.sources.native.unwind.library import Library
+from opprofd.daemon.sources.native.unwind.mappings import parse_mappings
+from opprofd.daemon.sources.native.unwind.walk import Snapshot, unwind
+from opprofd.daemon.sources.trace.inject.injector.image import Image
+from opprofd.daemon.sources.trace.inject.injector.memory import Memory
 from tests.fuzz.mutating import mutate_bytes
 from tests.fuzz.targets.base import Target, saved
 from tests.support.jobs import wait_until

@@ -6,10 +6,10 @@ import sysconfig
 from pathlib import Path
 
 from opprofd.analysis.classify.roles import role_hint_of
-from opprofd.analysis.windows import Draft
-from opprofd.daemon.sources.python_stacks.formats import parse_dump, parse_record
-from opprofd.daemon.sources.python_stacks.tally import Tally
-from opprofd.daemon.sources.python_stacks.thread_ids import ThreadIds
+from opprofd.analysis.window import Draft
+from opprofd.daemon.sources.python.formats import parse_dump, parse_record
+from opprofd.daemon.sources.python.tally import Tally
+from opprofd.daemon.sources.python.thread_ids import ThreadIds
 from tests.fuzz.mutating import mutate_json
 from tests.fuzz.targets.base import Target
 from tests.support.jobs import PATIENCE_S, Job

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from opprofd.analysis.merge import is_repeated
 from opprofd.analysis.recording.schema import TABLES
 from opprofd.analysis.traces import summarize
-from opprofd.analysis.windows import add_reading
+from opprofd.analysis.window import add_reading
+from opprofd.analysis.window.merge import is_repeated
 from opprofd.protos.v1.common_pb2 import Gauge
 from opprofd.protos.v1.window_pb2 import Window
 from tests.fuzz.mutating import SEPARATOR, mutate_bytes, mutate_message, mutate_tree

@@ -7,7 +7,7 @@ import zlib
 from opprofd.analysis.diff import compare
 from opprofd.analysis.exports.formats import FORMATS, export
 from opprofd.analysis.loading import load
-from opprofd.analysis.tables import VIEWS
+from opprofd.analysis.views import VIEWS
 from opprofd.cli.views.report import ReportOptions, print_document, print_views
 
 

@@ -12,13 +12,13 @@ import msgspec
 from opprofd.analysis.exports.chrome import write_capture
 from opprofd.analysis.traces import EventList, read_trace, summarize
 from opprofd.analysis.traces.capture import read_capture
-from tests.analysis import test_captures as captures
+from tests.analysis.traces import test_captures as captures
 from tests.fuzz.mutating import SEPARATOR, in_parts, mutate_bytes, mutate_json, mutate_tree
 from tests.fuzz.targets.base import Target, saved
 from tests.fuzz.targets.showing import show
 from tests.support.traces import kineto_text, training_step
 
-_DATA = Path(__file__).parents[2] / "analysis" / "data"
+_DATA = Path(__file__).parents[2] / "fixtures" / "traces"
 _PADDLE_RECORDS = 60
 
 

@@ -1,8 +1,8 @@
 from typing import Annotated
 
-from opprofd.analysis.errors import UsageError
-from opprofd.analysis.flags import Argument, Option
 from opprofd.cli.options import ConfigFile, Connection, Jsonl, Reporting, SettingFlags
+from opprofd.common.errors import UsageError
+from opprofd.common.flags import Argument, Option
 
 
 def attach(
@@ -28,10 +28,10 @@ def attach(
             "with --background no client stays to write anything", "use `opprofd top` with that flag"
         )
     with connection.client() as client:  # first, so that a private daemon starts while the rest is imported
-        from opprofd.cli.displays import open_display
-        from opprofd.cli.interruptions import Interruptions
+        from opprofd.cli.live.displays import open_display
+        from opprofd.cli.live.interruptions import Interruptions
+        from opprofd.cli.live.profiling import profile_job, read_flags
         from opprofd.cli.output import print_json
-        from opprofd.cli.profiling import profile_job, read_flags
 
         request = read_flags(flags, reporting, config)
         if background:

@@ -1,7 +1,7 @@
 from typing import Annotated
 
-from opprofd.analysis.flags import Argument
 from opprofd.cli import options
+from opprofd.common.flags import Argument
 
 
 def check(

@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from opprofd.analysis.flags import Argument, Option
+from opprofd.common.flags import Argument, Option
 
 
 def credentials(
@@ -17,9 +17,9 @@ def credentials(
     import shlex
     import socket
 
-    from opprofd.analysis.endpoints import DEFAULT_PORT, parse_endpoint
     from opprofd.cli.certificates import write_credentials
     from opprofd.client.addresses import expand_addresses
+    from opprofd.common.endpoints import DEFAULT_PORT, parse_endpoint
 
     hosts = [parse_endpoint(address).host for address in expand_addresses(host or [])] or [
         socket.gethostname()

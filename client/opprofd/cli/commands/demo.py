@@ -1,7 +1,7 @@
 from typing import Annotated
 
-from opprofd.analysis.flags import Option
 from opprofd.cli.options import Reporting, SettingFlags
+from opprofd.common.flags import Option
 
 
 def demo(
@@ -10,11 +10,11 @@ def demo(
     duration: Annotated[str, Option("--duration", "-d", metavar="TIME", help="How long it trains.")] = "10s",
 ) -> None:
     """Profile a small built-in training job: PyTorch if it is installed, else NumPy."""
-    from opprofd.cli.displays import open_display
     from opprofd.cli.environment import environment_for_job
-    from opprofd.cli.interruptions import Interruptions
+    from opprofd.cli.live.displays import open_display
+    from opprofd.cli.live.interruptions import Interruptions
+    from opprofd.cli.live.profiling import profile_job, read_flags
     from opprofd.cli.output import note
-    from opprofd.cli.profiling import profile_job, read_flags
     from opprofd.client import Client
     from opprofd.demo import training_job
 

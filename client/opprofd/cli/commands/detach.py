@@ -1,8 +1,8 @@
 from typing import Annotated
 
-from opprofd.analysis.errors import NotFoundError, UsageError
-from opprofd.analysis.flags import Argument, Option
 from opprofd.cli.options import Connection, Json
+from opprofd.common.errors import NotFoundError, UsageError
+from opprofd.common.flags import Argument, Option
 
 
 def detach(

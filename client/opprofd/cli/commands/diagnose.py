@@ -1,8 +1,8 @@
 from typing import Annotated
 
-from opprofd.analysis.errors import UsageError
-from opprofd.analysis.flags import Argument, Option
 from opprofd.cli.options import Connection, Ranks, Reporting, SettingFlags
+from opprofd.common.errors import UsageError
+from opprofd.common.flags import Argument, Option
 
 _DURATION = "12s"
 _LARGEST_PID = 2**22

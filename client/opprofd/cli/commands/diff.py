@@ -1,7 +1,7 @@
 from typing import Annotated
 
-from opprofd.analysis.flags import Argument, Option
 from opprofd.cli import options
+from opprofd.common.flags import Argument, Option
 
 _REGRESSED = 3
 
@@ -35,15 +35,15 @@ def diff(
 ) -> None:
     """Show what got slower from A to B, per step: two runs, or two time ranges or ranks of one."""
     from opprofd.analysis.diff import compare
-    from opprofd.analysis.errors import UsageError
     from opprofd.analysis.loading import load
     from opprofd.analysis.profile import Profile
-    from opprofd.analysis.settings import parse_ranks
-    from opprofd.analysis.tables.layout import unit_name
-    from opprofd.analysis.units import parse_share
+    from opprofd.analysis.views.layout import unit_name
     from opprofd.cli.output import note, print_json
     from opprofd.cli.views.console import make_console
     from opprofd.cli.views.diff import print_diff
+    from opprofd.common.errors import UsageError
+    from opprofd.common.settings import parse_ranks
+    from opprofd.common.units import parse_share
 
     def side(file: str, start: str | None, end: str | None, ranks: str | None) -> Profile:
         ranks = ranks or rank

@@ -1,10 +1,10 @@
 from typing import TYPE_CHECKING, Annotated
 
-from opprofd.analysis.flags import Argument, Option
 from opprofd.cli import options
+from opprofd.common.flags import Argument, Option
 
 if TYPE_CHECKING:
-    from opprofd.analysis.dumps import Dump
+    from opprofd.analysis.report.dump import Dump
 
 
 def dump(
@@ -24,10 +24,10 @@ def dump(
     json: options.Json = False,
 ) -> None:
     """Show every thread's stack now, for the whole job. Identical stacks are grouped."""
-    from opprofd.analysis.errors import NotFoundError, OpprofdError
     from opprofd.cli.output import print_json
     from opprofd.cli.views.console import make_console
     from opprofd.cli.views.dump import print_dump
+    from opprofd.common.errors import NotFoundError, OpprofdError
 
     document = _dump_fleet(connection) if pid is None else _dump_job(connection, pid, no_children)
     if not document.groups:
@@ -43,16 +43,16 @@ def dump(
 
 
 def _dump_job(connection: options.Connection, pid: int, no_children: bool) -> "Dump":
-    from opprofd.analysis.dumps import group_dumps
+    from opprofd.analysis.report.dump import group_dumps
 
     with connection.client() as client:
         return group_dumps([client.dump(pid, no_children)])
 
 
 def _dump_fleet(connection: options.Connection) -> "Dump":
-    from opprofd.analysis.dumps import group_dumps
-    from opprofd.analysis.errors import OpprofdError, UsageError
+    from opprofd.analysis.report.dump import group_dumps
     from opprofd.client.fleet import Fleet
+    from opprofd.common.errors import OpprofdError, UsageError
 
     if not connection.addresses():
         raise UsageError("no job was named", "give a PID from `opprofd ps`, or a daemon's --address")

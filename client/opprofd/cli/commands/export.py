@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Annotated
 
-from opprofd.analysis.flags import Argument, Option
 from opprofd.cli.options import Force, Ranks, Top
+from opprofd.common.flags import Argument, Option
 
 _TIME_HELP = "A clock time, or an offset such as 10m."
 
@@ -51,11 +51,11 @@ def export(
     force: Force = False,
 ) -> None:
     """Write an HTML report, a timeline, a flame graph's stacks or a table."""
-    from opprofd.analysis.errors import UsageError
     from opprofd.analysis.exports import Export
     from opprofd.analysis.loading import load
-    from opprofd.analysis.settings import parse_ranks
     from opprofd.cli.output import note
+    from opprofd.common.errors import UsageError
+    from opprofd.common.settings import parse_ranks
 
     names = None if columns is None else [name.strip() for name in columns.split(",")]
     request = Export(

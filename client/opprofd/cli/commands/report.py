@@ -1,7 +1,7 @@
 from typing import Annotated
 
-from opprofd.analysis.flags import Argument, Option
 from opprofd.cli import options
+from opprofd.common.flags import Argument, Option
 
 _VIEWS = (
     "overview (default), operators, shapes, calls, oneline, stacks, lines, phases, ranges, steps, threads,"
@@ -39,9 +39,9 @@ def report(
 ) -> None:
     """Show tables from recordings or trace files."""
     from opprofd.analysis.loading import load
-    from opprofd.analysis.settings import parse_ranks
     from opprofd.cli.output import note
     from opprofd.cli.views.report import ReportOptions, print_document, print_views
+    from opprofd.common.settings import parse_ranks
 
     request = ReportOptions(view or [], sort, unit, top, per_thread)
     profile = load(files or [], since, until, parse_ranks(rank) if rank is not None else ())

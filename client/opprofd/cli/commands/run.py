@@ -1,9 +1,9 @@
 import sys
 from typing import TYPE_CHECKING, Annotated
 
-from opprofd.analysis.errors import OpprofdError
-from opprofd.analysis.flags import Argument
 from opprofd.cli.options import ConfigFile, Reporting, SettingFlags
+from opprofd.common.errors import OpprofdError
+from opprofd.common.flags import Argument
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
@@ -30,11 +30,11 @@ def _profile(parent: "Connection", flags: SettingFlags, reporting: Reporting, co
     from contextlib import nullcontext, suppress
 
     from opprofd.analysis.report import build_report
-    from opprofd.cli.displays import Display
     from opprofd.cli.environment import environment_for_job
-    from opprofd.cli.interruptions import Interruptions
+    from opprofd.cli.live.displays import Display
+    from opprofd.cli.live.interruptions import Interruptions
+    from opprofd.cli.live.profiling import profile_job, read_flags
     from opprofd.cli.output import note, print_json
-    from opprofd.cli.profiling import profile_job, read_flags
     from opprofd.client import Client
 
     try:

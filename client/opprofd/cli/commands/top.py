@@ -1,7 +1,7 @@
 from typing import Annotated
 
-from opprofd.analysis.flags import Option
 from opprofd.cli.options import Connection, Duration, Jsonl, Reporting
+from opprofd.common.flags import Option
 
 
 def top(
@@ -14,14 +14,14 @@ def top(
     ] = False,
 ) -> None:
     """Watch all that one or many daemons are profiling, as one job."""
-    from opprofd.analysis.parts import TABLES_ONLY
     from opprofd.analysis.recording import RecordingWriter
-    from opprofd.analysis.units import SECOND, parse_duration
-    from opprofd.cli.displays import open_display
-    from opprofd.cli.interruptions import Interruptions
-    from opprofd.cli.profiling import check_output
-    from opprofd.cli.session import Session
+    from opprofd.analysis.window.parts import TABLES_ONLY
+    from opprofd.cli.live.displays import open_display
+    from opprofd.cli.live.interruptions import Interruptions
+    from opprofd.cli.live.profiling import check_output
+    from opprofd.cli.live.session import Session
     from opprofd.client import Fleet
+    from opprofd.common.units import SECOND, parse_duration
 
     duration_s = None if duration is None else parse_duration(duration, "--duration") / SECOND
     check_output(reporting.output, reporting.force)

@@ -1,8 +1,8 @@
 from typing import Annotated
 
-from opprofd.analysis.errors import NotFoundError
-from opprofd.analysis.flags import Option
 from opprofd.cli.options import Connection, Json
+from opprofd.common.errors import NotFoundError
+from opprofd.common.flags import Option
 
 
 def trace(
@@ -11,9 +11,9 @@ def trace(
     json: Json = False,
 ) -> None:
     """Take one traced window of all that the daemons profile, everywhere at once."""
-    from opprofd.analysis.settings import check_trace_steps
     from opprofd.cli.outcomes import print_outcomes
     from opprofd.client import Fleet
+    from opprofd.common.settings import check_trace_steps
 
     check_trace_steps(steps)
     with Fleet(connection.clients()) as fleet:

@@ -8,11 +8,11 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, ClassVar
 
-from opprofd.analysis.errors import OpprofdError, UsageError
 from opprofd.analysis.recording import RecordingWriter
 from opprofd.analysis.recording.schema import SUFFIX
-from opprofd.analysis.settings_files import convert, refusal
-from opprofd.analysis.units import SECOND
+from opprofd.common.errors import OpprofdError, UsageError
+from opprofd.common.settings_files import convert, refusal
+from opprofd.common.units import SECOND
 from opprofd.protos.v1.traced_pb2 import Capture
 from opprofd.protos.v1.window_pb2 import Window
 

@@ -5,9 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from opprofd.analysis.errors import UsageError
-from opprofd.analysis.settings import SETTINGS
-from opprofd.analysis.settings_files import (
+from opprofd.cli.config.handlers import ChromeFiles, WindowFiles, output_path
+from opprofd.cli.config.paddle import read_on_trace_ready, read_scheduler, read_targets
+from opprofd.common.errors import UsageError
+from opprofd.common.settings import SETTINGS
+from opprofd.common.settings_files import (
     SETTING_READERS,
     Reader,
     convert,
@@ -15,9 +17,7 @@ from opprofd.analysis.settings_files import (
     read_keys,
     settings_from_keys,
 )
-from opprofd.analysis.text import read_text
-from opprofd.cli.config.handlers import ChromeFiles, WindowFiles, output_path
-from opprofd.cli.config.paddle import read_on_trace_ready, read_scheduler, read_targets
+from opprofd.common.text import read_text
 from opprofd.protos.v1.service_pb2 import Settings
 from opprofd.protos.v1.tracing_pb2 import TraceSettings
 

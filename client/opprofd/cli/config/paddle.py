@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
-from opprofd.analysis.settings_files import convert, refusal
 from opprofd.cli.config.handlers import ChromeFiles, RecordingFiles, WindowFiles, file_name, output_path
+from opprofd.common.settings_files import convert, refusal
 from opprofd.protos.v1.tracing_pb2 import StepSchedule
 
 _LARGEST_STEP = 10**9

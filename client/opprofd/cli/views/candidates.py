@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.text import Text
 
 from opprofd.analysis.report.fields import present
-from opprofd.analysis.tables.fields import Field
-from opprofd.analysis.tables.layout import Layout
-from opprofd.analysis.text import printable
-from opprofd.analysis.windows import role_name
+from opprofd.analysis.views.fields import Field
+from opprofd.analysis.views.layout import Layout
+from opprofd.analysis.window import role_name
 from opprofd.cli.views.tables import aligned
+from opprofd.common.text import printable
 from opprofd.protos.v1.inspect_pb2 import Candidate
 
 

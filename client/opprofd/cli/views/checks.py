@@ -6,7 +6,7 @@ from msgspec import Struct
 from rich.console import Console
 from rich.text import Text
 
-from opprofd.analysis.text import printable
+from opprofd.common.text import printable
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OK, CheckItem
 
 _STATES = {SOURCE_STATE_OK: "ok", SOURCE_STATE_DEGRADED: "degraded"}

@@ -4,11 +4,11 @@ from rich.console import Console
 from rich.text import Text
 
 from opprofd.analysis.diff import ComparedRun, Diff, RowDiff
-from opprofd.analysis.tables.diff import diff_table, relative_change
-from opprofd.analysis.tables.layout import Layout
-from opprofd.analysis.text import printable
-from opprofd.analysis.units import format_ms
+from opprofd.analysis.views.diff import diff_table, relative_change
+from opprofd.analysis.views.layout import Layout
 from opprofd.cli.views.tables import print_tables
+from opprofd.common.text import printable
+from opprofd.common.units import format_ms
 
 _STYLES = {"slower": "bold red", "faster": "bold green", "same": "bold"}
 

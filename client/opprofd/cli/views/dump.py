@@ -9,10 +9,10 @@ from rich.text import Text
 
 from opprofd.analysis.classify.rules import Phase
 from opprofd.analysis.classify.user_code import IMPORT_MACHINERY, short_path, user_frames
-from opprofd.analysis.dumps import Dump, DumpedProcess, DumpedThread, StackGroup, group_dumps
-from opprofd.analysis.loading_times import local_time
-from opprofd.analysis.text import printable
-from opprofd.analysis.wording import counted, runs_of
+from opprofd.analysis.loading.times import local_time
+from opprofd.analysis.report.dump import Dump, DumpedProcess, DumpedThread, StackGroup, group_dumps
+from opprofd.analysis.window.wording import counted, runs_of
+from opprofd.common.text import printable
 from opprofd.protos.v1.inspect_pb2 import JobDump
 
 _MOST_NAMED = 4

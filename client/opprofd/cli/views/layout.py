@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from opprofd.analysis.text import printable
+from opprofd.common.text import printable
 
 
 def line(*parts: str | tuple[str, str]) -> Text:

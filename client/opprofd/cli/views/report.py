@@ -5,22 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from opprofd.analysis.dumps import group_dumps
-from opprofd.analysis.errors import UsageError
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.report import Report, build_report
 from opprofd.analysis.report.document import iso_time
-from opprofd.analysis.tables import VIEWS, sorted_report, table, view_name
-from opprofd.analysis.tables.layout import sort_key, unit_name
-from opprofd.analysis.text import printable
+from opprofd.analysis.report.dump import group_dumps
+from opprofd.analysis.views import VIEWS, sorted_report, table, view_name
+from opprofd.analysis.views.layout import sort_key, unit_name
 from opprofd.cli.output import print_json
 from opprofd.cli.views.console import make_console
 from opprofd.cli.views.dump import print_hang
 from opprofd.cli.views.summary import print_summary
 from opprofd.cli.views.tables import print_tables
+from opprofd.common.errors import UsageError
+from opprofd.common.text import printable
 
 if TYPE_CHECKING:
-    from opprofd.analysis.profile_splits import SplitKey
+    from opprofd.analysis.profile.splits import SplitKey
 
 _HANGS = "hangs"
 _BY_THREAD = [name for name, view in VIEWS.items() if view.by_thread]
@@ -107,7 +107,10 @@ def _print_hangs(profile: Profile, newest: int) -> None:
 
 
 def _threads(profile: Profile, view: str) -> "dict[SplitKey, Report]":
-    from opprofd.analysis.profile_splits import sampled_by_thread, traced_by_thread  # which need numpy
+    from opprofd.analysis.profile.splits import (
+        sampled_by_thread,  # which need numpy
+        traced_by_thread,  # which need numpy
+    )
 
     is_sampled = VIEWS[view].by_thread == "sampled"
     return (sampled_by_thread(profile) if is_sampled else {}) or traced_by_thread(profile)

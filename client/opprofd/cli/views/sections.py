@@ -3,8 +3,8 @@
 from rich.text import Text
 
 from opprofd.analysis.report import Report
-from opprofd.analysis.tables import overview
-from opprofd.analysis.tables.layout import Layout
+from opprofd.analysis.views import overview
+from opprofd.analysis.views.layout import Layout
 from opprofd.cli.views.layout import hanging, line, wrapped
 
 _VERDICT_LOOKS = {

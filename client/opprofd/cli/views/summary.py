@@ -3,9 +3,9 @@
 from rich.console import Console
 
 from opprofd.analysis.report import Report
-from opprofd.analysis.tables.code import stack_summary
-from opprofd.analysis.tables.layout import Layout
-from opprofd.analysis.tables.views import summary_tables
+from opprofd.analysis.views.catalogue import summary_tables
+from opprofd.analysis.views.code import stack_summary
+from opprofd.analysis.views.layout import Layout
 from opprofd.cli.views import sections
 from opprofd.cli.views.layout import line, print_blocks, wrapped
 from opprofd.cli.views.tables import summary_lines

@@ -6,9 +6,9 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from opprofd.analysis.tables import Column, Table
-from opprofd.analysis.text import printable
+from opprofd.analysis.views import Column, Table
 from opprofd.cli.views.layout import line
+from opprofd.common.text import printable
 
 _GAP = "  "
 _READABLE = 14

@@ -1,11 +1,11 @@
 """What runs inside the job to count its steps and trace a few of them.
 
-A `Session` serves one daemon, and a `Block` traces a stretch of the calling thread's own code.
+A `TraceSession` serves one daemon, and a `TracedBlock` traces a stretch of the calling thread's own code.
 """
 
-from .block import Block
+from .block import TracedBlock
 from .frameworks.base import Options
-from .guard import TracingError
-from .session import Session
+from .hooks.guard import TracingError
+from .session import TraceSession
 
-__all__ = ["Block", "Options", "Session", "TracingError"]
+__all__ = ["Options", "TraceSession", "TracedBlock", "TracingError"]

@@ -7,14 +7,14 @@ from typing import Any, Sequence
 
 from . import frameworks
 from .frameworks.base import Framework, Options
-from .guard import TracingError, explain
+from .hooks.guard import TracingError, explain
 from .steps import StepCounter
-from .windows import Window
+from .window import TraceWindow
 
 _DEFAULTS = Options()
 
 
-class Block:
+class TracedBlock:
     """Call `begin`, then `end`, on the thread that runs the model.
 
     `framework` is torch, paddle or jax. It is needed only if several are imported and the guess is wrong.
@@ -26,7 +26,7 @@ class Block:
         self._options = options
         self._name = framework
         self.steps = StepCounter()
-        self._window: Window | None = None
+        self._window: TraceWindow | None = None
         self._descriptors: Sequence[int] = ()
         self._error = TracingError("the block was not traced")
 
@@ -34,9 +34,9 @@ class Block:
         framework = self._choose()
         try:
             framework.watch()
-            window = Window(framework, self._options, 0, False, self._receive)
+            window = TraceWindow(framework, self._options, 0, False, self._receive)
             window.open(need_lines=False)
-            self._window, self.caveat = window, window.recording.profiler.caveat
+            self._window, self.caveat = window, window.recorder.profiler.caveat
             window.start()
             self.steps.begin()
         except Exception as error:
@@ -51,7 +51,7 @@ class Block:
         window, self._window = self._window, None
         if window is not None:
             window.close("")
-            self.caveat = window.recording.profiler.caveat
+            self.caveat = window.recorder.profiler.caveat
             window.framework.unwatch()
         descriptors, self._descriptors = self._descriptors, ()
         if not descriptors:
@@ -63,7 +63,7 @@ class Block:
     def ran(self, _framework: Framework, source: object) -> None:
         window = self._window
         if window and window.on_own_thread and not window.closed and self.steps.ends_step(source):
-            window.recording.steps += self.steps.end(traced=True)
+            window.recorder.steps += self.steps.end(traced=True)
             self.steps.begin()
 
     def reading(self) -> None:

@@ -9,11 +9,11 @@ from typing import Callable
 
 from . import memory
 from .frameworks.base import Framework, Options
-from .guard import if_free, raised_by_job
+from .hooks.guard import if_free, raised_by_job
 from .schedule import Schedule, State
 from .steps import StepCounter
-from .visits import Visits, compiling
-from .windows import Emit, Window, failure
+from .thread_entry import Visits, compiling
+from .window import Emit, TraceWindow, failure
 
 SECOND = 1_000_000_000
 
@@ -32,7 +32,7 @@ _BASELINE_STEPS = 8
 _BASELINE_NS = SECOND
 
 
-class Plan:
+class TracePlan:
     """A schedule, and how far it has come. A `flexible` one may record fewer steps if they are long."""
 
     def __init__(
@@ -58,7 +58,7 @@ class Planner:
 
     def __init__(self, options: Options, longest_step_ns: int, emit: Emit) -> None:
         self.steps = StepCounter()
-        self.plans: list[Plan] = []
+        self.plans: list[TracePlan] = []
         self._options = options
         self._longest_step_ns = longest_step_ns
         self._emit = emit
@@ -67,13 +67,13 @@ class Planner:
         # signal handler.
         self._deciding = threading.Lock()
         self._visits = Visits(self._arrive)
-        self._window: Window | None = None
-        self._plan: Plan | None = None
+        self._window: TraceWindow | None = None
+        self._plan: TracePlan | None = None
         self._ending: tuple[str, int] | None = None
         self._first_boundary_ns: int | None = None
 
     @property
-    def window(self) -> Window | None:
+    def window(self) -> TraceWindow | None:
         window = self._window
         return None if window is None or window.closed else window
 
@@ -112,7 +112,7 @@ class Planner:
         if os.getpid() == self._pid:
             self._emit(failure(0, error), ())
 
-    def add(self, plan: Plan) -> None:
+    def add(self, plan: TracePlan) -> None:
         """A user's schedule outlasts a pause, so it is not begun again when it is sent again."""
         if plan.warms_up or all(other.warms_up for other in self.plans):
             self.plans.append(plan)
@@ -163,19 +163,19 @@ class Planner:
             patience_ns = _PATIENCE_WITH_OPTIMIZER_NS if imported_late else _PATIENCE_WITHOUT_LAYERS_NS
             self._visits.seek(started[now_ns // SECOND % len(started)], waited_ns > patience_ns)
 
-    def _due_plan(self) -> Plan | None:
+    def _due_plan(self) -> TracePlan | None:
         now_unix_ns = time_ns()
         return next(
             (plan for plan in self.plans if not self._ending and plan.at_unix_ns <= now_unix_ns), None
         )
 
-    def _bound(self, window: Window, now_ns: int) -> None:
+    def _bound(self, window: TraceWindow, now_ns: int) -> None:
         if window.orphaned:
             window.abandon()
             self._emit({"type": "abandoned", "request": window.request, "reason": "its thread vanished"}, ())
         elif not window.has_room():
             window.discard(memory.SHORT)
-        elif window.timed and window.recording.started and self._has_enough(window, _TIMED_NS):
+        elif window.timed and window.recorder.started and self._has_enough(window, _TIMED_NS):
             window.end_soon("")
         elif self._ending and now_ns >= self._ending[1]:
             window.end_soon(self._ending[0])
@@ -185,10 +185,10 @@ class Planner:
             window.end_soon("it reached the limit on time")
 
     @staticmethod
-    def _has_enough(window: Window, enough_ns: int) -> bool:
-        lines = window.recording.lines
+    def _has_enough(window: TraceWindow, enough_ns: int) -> bool:
+        lines = window.recorder.lines
         too_many = lines is not None and len(lines.entries) > _ENOUGH_ENTRIES
-        return too_many or window.recording.elapsed_ns > enough_ns
+        return too_many or window.recorder.elapsed_ns > enough_ns
 
     def _boundary(self, framework: Framework) -> None:
         window = self.window
@@ -203,7 +203,7 @@ class Planner:
         finally:
             self.steps.begin()
 
-    def _end_step(self, window: Window, plan: Plan, steps: list[tuple[int, int]]) -> None:
+    def _end_step(self, window: TraceWindow, plan: TracePlan, steps: list[tuple[int, int]]) -> None:
         window.progress_ns = monotonic_ns()
         if window.timed:
             if window.framework.any_thread:
@@ -213,8 +213,8 @@ class Planner:
             plan.step, plan.at_unix_ns = -1, 0
             self.plans += [] if plan in self.plans else [plan]
             return
-        if window.recording.started:
-            window.recording.steps += steps
+        if window.recorder.started:
+            window.recorder.steps += steps
         state = plan.schedule.state(plan.step)
         enough = state is State.RECORD and plan.flexible and self._has_enough(window, _ENOUGH_NS)
         # A signal handler that raised here at the last boundary may have kept the window from closing.
@@ -224,7 +224,7 @@ class Planner:
         elif self._ending:
             window.close(self._ending[0])
 
-    def _may_begin(self, plan: Plan, framework: Framework) -> bool:
+    def _may_begin(self, plan: TracePlan, framework: Framework) -> bool:
         if plan.at_unix_ns > time_ns() or (plan.warms_up and self.window is not None):
             return False
         if plan.warms_up and framework.uses_gpu(self._options) and not self._options.nsight:
@@ -234,7 +234,7 @@ class Planner:
             plan.schedule = plan.schedule._replace(ready=1)
         return True
 
-    def _begin_step(self, plan: Plan, framework: Framework) -> None:
+    def _begin_step(self, plan: TracePlan, framework: Framework) -> None:
         plan.step += 1
         schedule = plan.schedule
         if not schedule.over(plan.step) and plan.begins_window() and self.window is None:
@@ -242,7 +242,7 @@ class Planner:
         window = self.window if self._plan is plan else None
         if schedule.over(plan.step) or (plan.warms_up and window is None):
             self._retire(plan)
-        elif window and not window.recording.started and schedule.state(plan.step) is not State.READY:
+        elif window and not window.recorder.started and schedule.state(plan.step) is not State.READY:
             self._attempt(plan, window.start)
 
     def _arrive(self, framework: Framework) -> None:
@@ -262,18 +262,21 @@ class Planner:
         if self._window is not None and self.window is not None:
             self._attempt(plan, self._window.start)
 
-    def _open(self, plan: Plan, framework: Framework, timed: bool) -> None:
+    def _open(self, plan: TracePlan, framework: Framework, timed: bool) -> None:
         def open_window() -> None:
-            self._window, self._plan = Window(framework, self._options, plan.request, timed, self._emit), plan
+            self._window, self._plan = (
+                TraceWindow(framework, self._options, plan.request, timed, self._emit),
+                plan,
+            )
             self._window.open()
 
         self._attempt(plan, open_window)
 
-    def _retire(self, plan: Plan) -> None:
+    def _retire(self, plan: TracePlan) -> None:
         if plan in self.plans:
             self.plans.remove(plan)
 
-    def _attempt(self, plan: Plan, action: Callable[[], None]) -> None:
+    def _attempt(self, plan: TracePlan, action: Callable[[], None]) -> None:
         try:
             action()
         except BaseException as error:

@@ -9,10 +9,10 @@ from typing import Any
 
 from . import frameworks
 from .frameworks.base import Framework, Options
-from .guard import guarded
-from .planner import Plan, Planner
+from .hooks.guard import guarded
+from .planner import Planner, TracePlan
 from .schedule import Schedule
-from .windows import Emit, failure
+from .window import Emit, failure
 
 _ROWS_IN_MESSAGE = 400
 _TICK_S = 0.08
@@ -22,10 +22,10 @@ _QUIET_MESSAGE_GAP_S = 0.3
 _CLOSE_WAIT_S = 1.0
 _DETACHED = "profiling ended"
 
-_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+_sessions: weakref.WeakSet[TraceSession] = weakref.WeakSet()
 
 
-class Session:
+class TraceSession:
     """Every method is called on the agent's thread."""
 
     def __init__(self, emit: Emit) -> None:
@@ -56,7 +56,9 @@ class Session:
             if schedule.record < 1 or min(schedule) < 0:
                 raise ValueError(f"bad schedule {schedule}")
             flags = bool(message["warms_up"]), bool(message["flexible"])
-            self._planner.add(Plan(int(message["request"]), schedule, int(message["at_unix_ns"]), *flags))
+            self._planner.add(
+                TracePlan(int(message["request"]), schedule, int(message["at_unix_ns"]), *flags)
+            )
             self._waiting = None
         elif kind == "pause" and self._planner is not None:
             self._planner.wind_down(_DETACHED)

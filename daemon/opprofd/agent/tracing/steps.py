@@ -6,7 +6,7 @@ from collections import deque
 from threading import get_ident
 from time import monotonic_ns, time_ns
 
-from .identity import ById, remember
+from .hooks.identity import ById, remember
 
 _MOST_UNSENT = 100_000
 

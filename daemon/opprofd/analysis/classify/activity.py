@@ -8,7 +8,7 @@ from opprofd.analysis.classify.matching import meaning_of
 from opprofd.analysis.classify.phases import own_frames, phase_of
 from opprofd.analysis.classify.rules import WAITS, Activity, Phase
 from opprofd.analysis.classify.user_code import user_frames
-from opprofd.analysis.stacks import Frame, Stack
+from opprofd.analysis.window.stacks import Frame, Stack
 
 
 class Site(NamedTuple):

@@ -1,11 +1,11 @@
 """Keeping the tracing agent's own code out of the job's stacks."""
 
-from opprofd.analysis.stacks import Frame, Stack
+from opprofd.analysis.window.stacks import Frame, Stack
 
 TRACING = Frame("(opprofd tracing)", "", 0)
 AGENT_FOLDER = "/opprofd/agent/"
 _THREAD_FILE = AGENT_FOLDER + "lifecycle.py"
-_WRAPPER_FILE = "<frozen opprofd"  # the start of the name in agent/tracing/patches.py
+_WRAPPER_FILE = "<frozen opprofd"  # the start of the name in agent/tracing/hooks/patches.py
 
 
 def is_agent_thread(stack: Stack) -> bool:

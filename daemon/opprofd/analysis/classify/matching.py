@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opprofd.analysis.classify.frameworks import RULES
 from opprofd.analysis.classify.rules import NOT_FILES, Activity, Fallback, Mark, RoleHint, Rule
-from opprofd.analysis.stacks import Frame
+from opprofd.analysis.window.stacks import Frame
 
 _FILES = [(re.compile(rf"/(?:{rule.file})\Z", re.DOTALL), rule) for rule in RULES]
 

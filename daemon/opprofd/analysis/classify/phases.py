@@ -5,7 +5,7 @@ from functools import lru_cache
 from opprofd.analysis.classify.matching import meaning_of
 from opprofd.analysis.classify.rules import Mark, Phase
 from opprofd.analysis.classify.user_code import IMPORT_MACHINERY, is_user_file
-from opprofd.analysis.stacks import Frame, Stack
+from opprofd.analysis.window.stacks import Frame, Stack
 
 
 @lru_cache(maxsize=2048)

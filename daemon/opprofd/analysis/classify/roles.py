@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from opprofd.analysis.classify.matching import meaning_of
 from opprofd.analysis.classify.phases import own_frames, phase_of
 from opprofd.analysis.classify.rules import Phase, RoleHint
-from opprofd.analysis.stacks import Stack
+from opprofd.analysis.window.stacks import Stack
 
 # An optimizer proves no training: a launcher may build one for its ranks.
 _BY_PHASE = dict.fromkeys((Phase.DATA, Phase.FORWARD, Phase.OPTIMIZER), RoleHint.USES_MODEL)

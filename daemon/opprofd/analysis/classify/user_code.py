@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from opprofd.analysis.classify.matching import is_marked, meaning_of
 from opprofd.analysis.classify.rules import PACKAGE, Mark
-from opprofd.analysis.stacks import Frame, Stack
+from opprofd.analysis.window.stacks import Frame, Stack
 
 IMPORT_MACHINERY = "<frozen importlib."
 

@@ -9,7 +9,7 @@ from opprofd.analysis.exports.chrome_writer import ChromeWriter
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.traces import EventList
 from opprofd.analysis.traces.events import Origin
-from opprofd.analysis.windows import process_key, rank_of
+from opprofd.analysis.window import process_key, rank_of
 from opprofd.protos.v1.window_pb2 import Window
 
 

@@ -4,8 +4,8 @@ import math
 
 from opprofd.analysis.classify.user_code import is_user_file
 from opprofd.analysis.exports.chrome_writer import ChromeWriter, microseconds, to_json
-from opprofd.analysis.stacks import Frame, decode_stacks
-from opprofd.analysis.windows import mean
+from opprofd.analysis.window import mean
+from opprofd.analysis.window.stacks import Frame, decode_stacks
 from opprofd.protos.v1.window_pb2 import Window
 
 _SAMPLED_TID = 2**22 + 1

@@ -4,8 +4,8 @@ import json
 from collections.abc import Hashable
 from typing import Any, BinaryIO
 
-from opprofd.analysis.text import printable
-from opprofd.analysis.units import SECOND
+from opprofd.common.text import printable
+from opprofd.common.units import SECOND
 
 _BUFFERED_RECORDS = 2000
 _FIRST_SPARE_PID = 2**22 + 1

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from opprofd.analysis.errors import OpprofdError, UsageError
+from opprofd.common.errors import OpprofdError, UsageError
 
 STDOUT = Path("-")
 _GZIP_LEVEL = 5

@@ -4,8 +4,8 @@ from functools import cache
 from typing import BinaryIO
 
 from opprofd.analysis.exports.weights import Measure, frame_title
-from opprofd.analysis.stacks import Frame
-from opprofd.analysis.text import printable
+from opprofd.analysis.window.stacks import Frame
+from opprofd.common.text import printable
 
 
 def write_folded(measure: Measure, file: BinaryIO) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
-from opprofd.analysis.errors import OpprofdError, UsageError
 from opprofd.analysis.exports import weights
 from opprofd.analysis.exports.destination import check_destination, open_destination
+from opprofd.common.errors import OpprofdError, UsageError
 
 if TYPE_CHECKING:
     from opprofd.analysis.profile import Profile
@@ -55,7 +55,7 @@ class Export:
             FORMATS[self.format].write(self, profile, file)
 
     def _check_view(self) -> None:
-        from opprofd.analysis.tables import view_name
+        from opprofd.analysis.views import view_name
 
         self.view = view_name(self.view or ("operators" if self.format == "csv" else _LAUNCHES), (_LAUNCHES,))
         if self.format == "kvp" and self.view != _LAUNCHES:
@@ -117,8 +117,8 @@ def _rows(request: Export, profile: "Profile", file: BinaryIO) -> None:
         from opprofd.analysis.exports.launches import write_launches
 
         return write_launches(profile, file, request.format, request.columns)
-    from opprofd.analysis.exports.views import write_view
-    from opprofd.analysis.tables import table
+    from opprofd.analysis.exports.tables import write_view
+    from opprofd.analysis.views import table
 
     tables = table(profile.report, request.view, request.sort, request.unit, request.top)
     if not any(one.rows for one in tables):

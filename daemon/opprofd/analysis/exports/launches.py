@@ -8,11 +8,9 @@ from typing import BinaryIO
 import numpy as np
 
 from opprofd.analysis.classify.user_code import user_frame
-from opprofd.analysis.errors import OpprofdError, UsageError
 from opprofd.analysis.exports.chrome_writer import microseconds
-from opprofd.analysis.exports.views import cell as inert_cell
+from opprofd.analysis.exports.tables import cell as inert_cell
 from opprofd.analysis.profile import Profile
-from opprofd.analysis.text import printable
 from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.events import Ints, KernelDetail, Kind
 from opprofd.analysis.traces.inputs import kernel_detail
@@ -20,7 +18,9 @@ from opprofd.analysis.traces.nesting import NOWHERE, Nesting, of_parent
 from opprofd.analysis.traces.read.base import Memo
 from opprofd.analysis.traces.summary.launches import Launches
 from opprofd.analysis.traces.summary.sites import PHASES, Sites
-from opprofd.analysis.windows import rank_of
+from opprofd.analysis.window import rank_of
+from opprofd.common.errors import OpprofdError, UsageError
+from opprofd.common.text import printable
 from opprofd.protos.v1.window_pb2 import Window
 
 DEFAULT_COLUMNS = (

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import cache
 
 from opprofd.analysis.exports.weights import KERNEL, OPERATOR, Measure, Owner
-from opprofd.analysis.stacks import Frame, Stack
-from opprofd.analysis.text import printable
-from opprofd.analysis.windows import spans_of, union
+from opprofd.analysis.window import spans_of, union
+from opprofd.analysis.window.stacks import Frame, Stack
+from opprofd.common.text import printable
 from opprofd.protos.pprof.v1 import profile_pb2 as pprof
 from opprofd.protos.v1.window_pb2 import Window
 

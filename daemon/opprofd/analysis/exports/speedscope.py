@@ -5,7 +5,7 @@ from typing import BinaryIO
 import msgspec
 
 from opprofd.analysis.exports.weights import KERNEL, OPERATOR, TITLES, Measure
-from opprofd.analysis.stacks import Frame
+from opprofd.analysis.window.stacks import Frame
 
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 

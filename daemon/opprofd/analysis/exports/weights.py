@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from opprofd.analysis.errors import OpprofdError
-from opprofd.analysis.stacks import Frame, Stack, decode_stacks
-from opprofd.analysis.windows import rank_of
+from opprofd.analysis.window import rank_of
+from opprofd.analysis.window.stacks import Frame, Stack, decode_stacks
+from opprofd.common.errors import OpprofdError
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER
 from opprofd.protos.v1.window_pb2 import Window
 

@@ -7,7 +7,7 @@ from opprofd.analysis.findings.evidence.hotspots import at, hottest, only, who
 from opprofd.analysis.findings.evidence.job import JobStats
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.findings.kinds.hang import Stall
-from opprofd.analysis.units import format_ms, format_share
+from opprofd.common.units import format_ms, format_share
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_CANNOT_TELL, OUTCOME_NO_BOTTLENECK, Verdict
 
 _MOST_ASKED = 8

@@ -3,7 +3,7 @@
 A false alarm costs more than a miss, so each lies well above what healthy jobs show.
 """
 
-from opprofd.analysis.units import MS, SECOND
+from opprofd.common.units import MS, SECOND
 
 MIB = 2**20
 

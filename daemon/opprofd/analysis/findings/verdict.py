@@ -26,7 +26,7 @@ from opprofd.analysis.findings.kinds import (
     straggler,
 )
 from opprofd.analysis.findings.no_finding import cannot_tell, conclude
-from opprofd.analysis.windows import end_unix_ns
+from opprofd.analysis.window import end_unix_ns
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_FINDING, OUTCOME_HUNG, Finding, Verdict
 from opprofd.protos.v1.window_pb2 import Window
 

@@ -9,10 +9,10 @@ import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from opprofd.analysis.errors import LimitError
-from opprofd.analysis.merge import merge_all
 from opprofd.analysis.recording.schema import MAX_WINDOW_BYTES, Block
 from opprofd.analysis.recording.validation import check_times
+from opprofd.analysis.window.merge import merge_all
+from opprofd.common.errors import LimitError
 from opprofd.protos.v1.common_pb2 import Stack
 from opprofd.protos.v1.window_pb2 import Window
 

@@ -11,7 +11,7 @@ from opprofd.analysis.recording.opening import reading
 from opprofd.analysis.recording.reader import EARLIEST, LATEST, Recording, StreamKey
 from opprofd.analysis.recording.schema import Block
 from opprofd.analysis.recording.selection import Run, fewest_blocks, history_blocks, runs_of
-from opprofd.analysis.windows import end_unix_ns, rank_of
+from opprofd.analysis.window import end_unix_ns, rank_of
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.inspect_pb2 import JobDump
 from opprofd.protos.v1.window_pb2 import Window

@@ -7,9 +7,9 @@ import sqlite3
 import tempfile
 from pathlib import Path
 
-from opprofd.analysis.errors import LimitError, UsageError
 from opprofd.analysis.recording.schema import CREATE
-from opprofd.analysis.units import format_bytes
+from opprofd.common.errors import LimitError, UsageError
+from opprofd.common.units import format_bytes
 
 PRIVATE = 0o600
 _SPARE_SHARE = 0.05

@@ -10,12 +10,12 @@ from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 
-from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.recording import files
 from opprofd.analysis.recording.reader import EARLIEST, LATEST, Recording, StreamKey
 from opprofd.analysis.recording.schema import LOST_CAPTURES, LOST_WINDOWS, SUFFIX
 from opprofd.analysis.recording.writer import RecordingWriter
-from opprofd.analysis.units import SECOND
+from opprofd.common.errors import OpprofdError
+from opprofd.common.units import SECOND
 from opprofd.protos.v1.window_pb2 import Window
 
 _SEGMENTS = 8

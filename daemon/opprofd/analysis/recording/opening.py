@@ -12,9 +12,9 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from opprofd.analysis.errors import LimitError, OpprofdError
 from opprofd.analysis.recording import files, schema
-from opprofd.analysis.units import format_bytes
+from opprofd.common.errors import LimitError, OpprofdError
+from opprofd.common.units import format_bytes
 
 # SQLite's file header: magic, page size, write version, page count, user version, application id.
 _HEADER = struct.Struct(">16sHB9xI28xI4xI")

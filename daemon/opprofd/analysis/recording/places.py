@@ -6,8 +6,8 @@ import re
 import time
 from pathlib import Path
 
-from opprofd.analysis.errors import NotFoundError
 from opprofd.analysis.recording.schema import SUFFIX
+from opprofd.common.errors import NotFoundError
 
 
 def recordings_folder() -> Path:

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from opprofd.analysis.errors import LimitError
 from opprofd.analysis.recording import blocks
 from opprofd.analysis.recording.opening import open_read_only, reading
 from opprofd.analysis.recording.schema import EVENTS_TOO_LARGE, MAX_EVENTS_BYTES, Block
 from opprofd.analysis.recording.stack_store import StackReader
 from opprofd.analysis.recording.validation import check_numbers, check_stack_indices
-from opprofd.analysis.units import SECOND
+from opprofd.common.errors import LimitError
+from opprofd.common.units import SECOND
 from opprofd.protos.v1.window_pb2 import Window
 
 EARLIEST = -(2**63)

@@ -4,9 +4,9 @@ import contextlib
 import os
 from pathlib import Path
 
-from opprofd.analysis.errors import UsageError
 from opprofd.analysis.recording import files, places
-from opprofd.analysis.units import format_bytes, parse_size
+from opprofd.common.errors import UsageError
+from opprofd.common.units import format_bytes, parse_size
 
 SIZE_VARIABLE = "OPPROFD_RECORDINGS_SIZE"
 _WORTH_TELLING_BYTES = 2 * 2**30

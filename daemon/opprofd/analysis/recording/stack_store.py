@@ -4,10 +4,10 @@ import sqlite3
 import zlib
 from itertools import chain
 
-from opprofd.analysis.errors import LimitError
 from opprofd.analysis.recording.blocks import pack_ids, unpack_ids
 from opprofd.analysis.recording.schema import MAX_WINDOW_BYTES, MAX_WINDOW_FRAMES
-from opprofd.analysis.text import MAX_NAME_CHARS
+from opprofd.common.errors import LimitError
+from opprofd.common.text import MAX_NAME_CHARS
 from opprofd.protos.v1.common_pb2 import StackTable
 
 _WRITER_CACHE_ROWS = 10_000

@@ -6,9 +6,9 @@ from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
 
-from opprofd.analysis.merge import is_repeated
-from opprofd.analysis.stacks import decode_stacks
-from opprofd.analysis.windows import spans_of
+from opprofd.analysis.window import spans_of
+from opprofd.analysis.window.merge import is_repeated
+from opprofd.analysis.window.stacks import decode_stacks
 from opprofd.protos.v1.window_pb2 import Window
 
 _STACK = attrgetter("stack")

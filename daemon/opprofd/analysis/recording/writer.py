@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from opprofd.analysis.errors import LimitError, OpprofdError
 from opprofd.analysis.recording import blocks, files, places, schema
 from opprofd.analysis.recording.schema import FAN_OUT, LOST_CAPTURES, LOST_WINDOWS, Block
 from opprofd.analysis.recording.stack_store import StackWriter, row_id
-from opprofd.analysis.windows import end_unix_ns
+from opprofd.analysis.window import end_unix_ns
+from opprofd.common.errors import LimitError, OpprofdError
 from opprofd.protos.v1.window_pb2 import Window
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -6,7 +6,6 @@ from datetime import datetime, timedelta, timezone
 import msgspec
 from msgspec import Struct
 
-from opprofd.analysis.merge import merge_all
 from opprofd.analysis.report import traced
 from opprofd.analysis.report.fields import ms
 from opprofd.analysis.report.gpus import GpuRow, gpu_rows
@@ -32,7 +31,8 @@ from opprofd.analysis.report.stacks import (
 )
 from opprofd.analysis.report.steps import StepSummary, TimelinePoint, step_summary, timeline
 from opprofd.analysis.report.verdict import FindingRow, VerdictLine, finding_rows, verdict_line
-from opprofd.analysis.windows import rank_of, spans_of, union
+from opprofd.analysis.window import rank_of, spans_of, union
+from opprofd.analysis.window.merge import merge_all
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.verdict_pb2 import Verdict
 from opprofd.protos.v1.window_pb2 import Window

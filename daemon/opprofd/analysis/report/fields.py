@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opprofd.analysis.units import MS
+from opprofd.common.units import MS
 
 
 def ms(ns: int) -> float:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from opprofd.analysis.merge import add_gauge
-from opprofd.analysis.windows import mean, rank_of
+from opprofd.analysis.window import mean, rank_of
+from opprofd.analysis.window.merge import add_gauge
 from opprofd.protos.v1.common_pb2 import Gauge
 from opprofd.protos.v1.gpu_pb2 import Gpu, NamedGauge
 from opprofd.protos.v1.window_pb2 import Window

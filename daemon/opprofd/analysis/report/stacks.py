@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from opprofd.analysis.classify.user_code import user_frame
 from opprofd.analysis.report.fields import ms, present_ms, ratio
-from opprofd.analysis.stacks import Frame, Stack, decode_stacks
-from opprofd.analysis.windows import rank_of
+from opprofd.analysis.window import rank_of
+from opprofd.analysis.window.stacks import Frame, Stack, decode_stacks
 from opprofd.protos.v1.window_pb2 import Window
 
 

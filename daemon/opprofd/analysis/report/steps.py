@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from opprofd.analysis.report.fields import ms, present_ms
-from opprofd.analysis.units import SECOND
-from opprofd.analysis.windows import end_unix_ns, mean
+from opprofd.analysis.window import end_unix_ns, mean
+from opprofd.common.units import SECOND
 from opprofd.protos.v1.common_pb2 import Timing
 from opprofd.protos.v1.window_pb2 import Window
 

@@ -11,9 +11,6 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from opprofd.analysis.errors import LimitError, OpprofdError
-from opprofd.analysis.stacks import Frame, Stack
-from opprofd.analysis.text import storable
 from opprofd.analysis.traces.events import (
     MAX_TIME_NS,
     ROW,
@@ -25,6 +22,9 @@ from opprofd.analysis.traces.events import (
     Thread,
     is_summable,
 )
+from opprofd.analysis.window.stacks import Frame, Stack
+from opprofd.common.errors import LimitError, OpprofdError
+from opprofd.common.text import storable
 
 VERSION = 1
 MAX_DECODED_BYTES = 2 * 2**30

@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from opprofd.analysis.stacks import Stack
-from opprofd.analysis.text import storable
 from opprofd.analysis.traces import encoding
 from opprofd.analysis.traces.events import (
     ROW,
@@ -26,6 +24,8 @@ from opprofd.analysis.traces.events import (
     Thread,
     is_summable,
 )
+from opprofd.analysis.window.stacks import Stack
+from opprofd.common.text import storable
 
 
 class EventList:

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
-from opprofd.analysis.stacks import Stack
+from opprofd.analysis.window.stacks import Stack
 
 ABSENT = -1
 """In `link`, `held_bytes` and `Thread.device`."""

@@ -4,10 +4,11 @@ import contextlib
 
 import psutil
 
-from opprofd.analysis.errors import NotFoundError
-from opprofd.analysis.text import storable
+from opprofd.common.errors import NotFoundError
+from opprofd.common.text import storable
+from opprofd.daemon.linux import procfs
 from opprofd.daemon.sources.nvml import gpu_processes
-from opprofd.daemon.targets import permissions, procfs
+from opprofd.daemon.targets import permissions
 from opprofd.daemon.targets.family import Family
 from opprofd.daemon.targets.labels import read_labels
 from opprofd.daemon.targets.member import Member

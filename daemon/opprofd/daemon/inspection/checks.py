@@ -5,11 +5,11 @@ import os
 from collections import Counter
 from collections.abc import Callable
 
-from opprofd.analysis.errors import DeniedError, NotFoundError, OpprofdError
-from opprofd.analysis.text import storable
-from opprofd.analysis.windows import role_name
-from opprofd.analysis.wording import counted
-from opprofd.daemon.sources import host, native, nvml, python_stacks, trace
+from opprofd.analysis.window import role_name
+from opprofd.analysis.window.wording import counted
+from opprofd.common.errors import DeniedError, NotFoundError, OpprofdError
+from opprofd.common.text import storable
+from opprofd.daemon.sources import host, native, nvml, python, trace
 from opprofd.daemon.targets import permissions
 from opprofd.daemon.targets.job import JobWatcher
 from opprofd.daemon.targets.target import LIST_REMEDY, Target
@@ -19,7 +19,7 @@ from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OF
 log = logging.getLogger(__name__)
 
 _SOURCES: dict[str, Callable[[Target | None], CheckItem]] = {
-    "python": python_stacks.check,
+    "python": python.check,
     "native": native.check,
     "host": host.check,
     "nvml": nvml.check,

@@ -4,14 +4,14 @@ import socket
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from opprofd.analysis.errors import OpprofdError
-from opprofd.analysis.stacks import StackInterner
-from opprofd.analysis.text import storable
+from opprofd.analysis.window.stacks import StackInterner
+from opprofd.common.errors import OpprofdError
+from opprofd.common.text import storable
+from opprofd.daemon.linux import procfs
 from opprofd.daemon.sources.base import now_ns
-from opprofd.daemon.sources.python_stacks.formats import ThreadSnapshot
-from opprofd.daemon.sources.python_stacks.snapshot import take_snapshot
-from opprofd.daemon.sources.python_stacks.thread_ids import ThreadIds
-from opprofd.daemon.targets import procfs
+from opprofd.daemon.sources.python.formats import ThreadSnapshot
+from opprofd.daemon.sources.python.snapshot import take_snapshot
+from opprofd.daemon.sources.python.thread_ids import ThreadIds
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.inspect_pb2 import JobDump, ProcessDump
 

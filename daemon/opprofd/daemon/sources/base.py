@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from opprofd.analysis.text import storable
-from opprofd.analysis.windows import Draft
+from opprofd.analysis.window import Draft
+from opprofd.common.text import storable
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK, SourceState
 from opprofd.protos.v1.window_pb2 import SourceStatus
 

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from opprofd.analysis.errors import OpprofdError
-from opprofd.analysis.windows import Draft
+from opprofd.analysis.window import Draft
+from opprofd.common.errors import OpprofdError
 from opprofd.daemon.sources.base import Plan, Source, now_ns
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
 

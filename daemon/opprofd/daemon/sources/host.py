@@ -6,13 +6,13 @@ import time
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from opprofd.analysis.text import storable
-from opprofd.analysis.windows import OTHER, Draft, add_reading
+from opprofd.analysis.window import OTHER, Draft, add_reading
+from opprofd.common.text import storable
+from opprofd.daemon.linux import procfs
+from opprofd.daemon.linux.cgroup import CpuLimit, cpu_cgroup_folders, read_cpu_limit
+from opprofd.daemon.linux.threads import ThreadClocks, ThreadTimes
 from opprofd.daemon.sources.base import Plan, Source, now_ns
-from opprofd.daemon.targets import procfs
-from opprofd.daemon.targets.cgroup import CpuLimit, cpu_cgroup_folders, read_cpu_limit
 from opprofd.daemon.targets.target import Target
-from opprofd.daemon.targets.threads import ThreadClocks, ThreadTimes
 from opprofd.protos.v1.host_pb2 import HostFigures
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK, CheckItem
 

@@ -7,7 +7,7 @@ from opprofd.daemon.sources.base import Source
 from opprofd.daemon.sources.host import HostSource
 from opprofd.daemon.sources.native import NativeSource
 from opprofd.daemon.sources.nvml import NvmlSource
-from opprofd.daemon.sources.python_stacks import PythonSource
+from opprofd.daemon.sources.python import PythonSource
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.service_pb2 import Settings
 from opprofd.protos.v1.tracing_pb2 import TraceSettings

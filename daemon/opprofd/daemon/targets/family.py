@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterable
 
-from opprofd.analysis.errors import NotFoundError
-from opprofd.daemon.targets.births import Births
+from opprofd.common.errors import NotFoundError
+from opprofd.daemon.linux.new_processes import Births
 from opprofd.daemon.targets.command_line import Program
 from opprofd.daemon.targets.member import Member
 from opprofd.daemon.targets.roles import label

@@ -5,9 +5,10 @@ import time
 from collections.abc import Collection, Iterable
 
 from opprofd.analysis.classify.rules import RoleHint
-from opprofd.analysis.errors import NotFoundError, OpprofdError, UsageError
-from opprofd.daemon.sources.python_stacks.snapshot import take_snapshot
-from opprofd.daemon.targets import permissions, procfs
+from opprofd.common.errors import NotFoundError, OpprofdError, UsageError
+from opprofd.daemon.linux import procfs
+from opprofd.daemon.sources.python.snapshot import take_snapshot
+from opprofd.daemon.targets import permissions
 from opprofd.daemon.targets.family import Family
 from opprofd.daemon.targets.member import Member
 from opprofd.daemon.targets.roles import runs_parents_code

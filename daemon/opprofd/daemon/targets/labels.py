@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from opprofd.daemon.targets import procfs
+from opprofd.daemon.linux import procfs
 
 # The launcher nearest to the process comes first: under `srun torchrun` both have set their variables.
 _RANK_VARIABLES = (

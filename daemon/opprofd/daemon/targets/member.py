@@ -3,8 +3,8 @@
 import time
 
 from opprofd.analysis.classify.rules import RoleHint
-from opprofd.analysis.units import MS, SECOND
-from opprofd.daemon.targets import procfs
+from opprofd.common.units import MS, SECOND
+from opprofd.daemon.linux import procfs
 from opprofd.daemon.targets.command_line import Command, Program, parse_command
 from opprofd.daemon.targets.labels import Ranks, ranks_from, read_environment, read_labels
 from opprofd.daemon.targets.runtime import DEEP_LEARNING_FRAMEWORKS, Runtime, read_runtime

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from opprofd.analysis.errors import DeniedError
-from opprofd.daemon.targets import procfs
+from opprofd.common.errors import DeniedError
+from opprofd.daemon.linux import procfs
 from opprofd.daemon.targets.labels import user_name
 
 _CAP_SYS_PTRACE = 1 << 19

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from opprofd.analysis.classify.rules import RoleHint
-from opprofd.analysis.text import storable
+from opprofd.common.text import storable
 from opprofd.daemon.targets.command_line import Program
 from opprofd.daemon.targets.labels import Ranks
 from opprofd.daemon.targets.member import Member

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from opprofd.analysis.classify.frameworks import INSTALLATIONS
-from opprofd.daemon.targets import procfs
+from opprofd.daemon.linux import procfs
 from opprofd.daemon.targets.command_line import INTERPRETER_NAME
 
 DEEP_LEARNING_FRAMEWORKS = ("paddle", "torch", "jax")

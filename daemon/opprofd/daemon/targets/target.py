@@ -4,8 +4,8 @@ import time
 from typing import NamedTuple
 
 from opprofd.analysis.classify.rules import RoleHint
-from opprofd.analysis.errors import NotFoundError
-from opprofd.daemon.targets import procfs
+from opprofd.common.errors import NotFoundError
+from opprofd.daemon.linux import procfs
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Process
 
 LIST_REMEDY = "list the candidates with `opprofd ps`"

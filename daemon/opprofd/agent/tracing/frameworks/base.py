@@ -7,10 +7,10 @@ from abc import ABC, abstractmethod
 from time import monotonic_ns
 from typing import Any, Callable, ClassVar, NamedTuple, Protocol
 
-from ..guard import guarded, uncompiled
-from ..patches import FAILED, Patches
-from ..profiler import Profiler
+from ..hooks.guard import guarded, uncompiled
+from ..hooks.patches import FAILED, Patches
 from ..steps import StepCounter
+from .profiler import Profiler
 
 COMPILER_FILE = "torch/_dynamo/convert_frame.py"
 USERS_PROFILER = "the job's own profiler started"

@@ -7,10 +7,10 @@ import os
 import sys
 from typing import Any
 
-from ..cuda import cupti_refusal
-from ..guard import TracingError
-from ..profiler import Profiler, in_use
+from ..hooks.guard import TracingError
 from .base import USERS_PROFILER, Framework, Options
+from .cuda import cupti_refusal
+from .profiler import Profiler, in_use
 
 
 class Jax(Framework):

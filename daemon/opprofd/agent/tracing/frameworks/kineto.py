@@ -13,11 +13,11 @@ from time import monotonic_ns
 from types import CodeType, FrameType
 from typing import Any, Iterator
 
-from ..cuda import cupti_refusal
-from ..guard import TracingError
-from ..libraries import LogLevel, without_c_line
-from ..profiler import Profiler, Watcher, in_use
+from ..hooks.guard import TracingError
+from ..hooks.libraries import LogLevel, without_c_line
 from .base import COMPILER_FILE, Framework, Options
+from .cuda import cupti_refusal
+from .profiler import Profiler, Watcher, in_use
 from .torch_swaps import Swaps
 
 _KINETO_LOG_LEVEL = "_ZN9libkineto6Logger14severityLevel_E"

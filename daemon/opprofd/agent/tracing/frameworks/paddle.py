@@ -16,12 +16,12 @@ from time import time_ns
 from types import CodeType
 from typing import Any
 
-from ..cuda import cupti_refusal
-from ..libraries import LogLevel
-from ..patches import FAILED, WRAPPER_FILE, Patches, family
-from ..profiler import Profiler, Watcher, in_use
+from ..hooks.libraries import LogLevel
+from ..hooks.patches import FAILED, WRAPPER_FILE, Patches, family
 from .base import USERS_PROFILER, Framework, Listener, Options
+from .cuda import cupti_refusal
 from .paddle_notes import CallNotes, ProgramNotes
+from .profiler import Profiler, Watcher, in_use
 
 _TRACE_CPU, _TRACE_GPU = 1, 2
 _GLOG_LEVEL = "_ZN3fLI17FLAGS_minloglevelE"

@@ -7,8 +7,8 @@ from time import time_ns
 from types import BuiltinFunctionType
 from typing import Any, Callable
 
-from ..identity import ById, remember
-from ..patches import Patches
+from ..hooks.identity import ById, remember
+from ..hooks.patches import Patches
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "pow", "mod", "matmul")
 _TENSOR_METHODS = [f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")]

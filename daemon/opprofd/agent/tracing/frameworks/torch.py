@@ -9,11 +9,11 @@ from time import monotonic_ns
 from types import CodeType, FrameType
 from typing import Any
 
-from ..guard import TracingError, running_code, uncompiled
-from ..patches import family
-from ..profiler import Profiler
+from ..hooks.guard import TracingError, running_code, uncompiled
+from ..hooks.patches import family
 from .base import USERS_PROFILER, Framework, Listener, Options
 from .kineto import Kineto, KinetoState, Ours
+from .profiler import Profiler
 
 _NO_GRAPH_TASK = -1
 _HOOK_ATTEMPTS = 200

@@ -14,7 +14,7 @@ import threading
 from functools import partial
 from typing import Any
 
-from ..patches import Patches
+from ..hooks.patches import Patches
 
 # In a c10::intrusive_ptr_target it follows the vtable pointer and the strong count. Its top bit is a flag.
 _WEAK_COUNT_OFFSET = 12

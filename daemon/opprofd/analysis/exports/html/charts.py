@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.processes import process_row
-from opprofd.analysis.units import MS
-from opprofd.analysis.windows import end_unix_ns
+from opprofd.analysis.window import end_unix_ns
+from opprofd.common.units import MS
 from opprofd.protos.v1.window_pb2 import Window
 
 _MAX_SINGLE_STEPS = 1000

@@ -9,9 +9,9 @@ from opprofd.analysis.exports.html.charts import charts
 from opprofd.analysis.exports.html.flame import flame_data
 from opprofd.analysis.exports.weights import choose, measures
 from opprofd.analysis.profile import Profile
-from opprofd.analysis.tables import Table, overview
-from opprofd.analysis.tables.views import page_tables
-from opprofd.analysis.text import printable
+from opprofd.analysis.views import Table, overview
+from opprofd.analysis.views.catalogue import page_tables
+from opprofd.common.text import printable
 
 
 def page_content(profile: Profile, weight: str | None) -> dict[str, Any]:

@@ -4,9 +4,9 @@ from typing import Any
 
 from opprofd.analysis.classify.user_code import is_user_file
 from opprofd.analysis.exports.weights import KERNEL, OPERATOR, TITLES, Measure
-from opprofd.analysis.stacks import Frame, Stack
-from opprofd.analysis.text import printable
-from opprofd.analysis.units import MS
+from opprofd.analysis.window.stacks import Frame, Stack
+from opprofd.common.text import printable
+from opprofd.common.units import MS
 
 
 class _Prefixes:

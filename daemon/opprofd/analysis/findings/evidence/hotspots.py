@@ -9,9 +9,9 @@ from typing import NamedTuple
 from opprofd.analysis.classify.activity import Site
 from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats, Shares
-from opprofd.analysis.stacks import Frame
-from opprofd.analysis.units import SECOND
-from opprofd.analysis.wording import runs_of
+from opprofd.analysis.window.stacks import Frame
+from opprofd.analysis.window.wording import runs_of
+from opprofd.common.units import SECOND
 from opprofd.protos.v1.common_pb2 import ROLE_WORKER
 from opprofd.protos.v1.verdict_pb2 import Finding
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats, SiteCache
-from opprofd.analysis.windows import ProcessKey, process_key
+from opprofd.analysis.window import ProcessKey, process_key
 from opprofd.protos.v1.common_pb2 import ROLE_LAUNCHER, ROLE_TRAINER, ROLE_WORKER
 from opprofd.protos.v1.window_pb2 import Window
 

@@ -9,9 +9,9 @@ from typing import TypeVar
 from opprofd.analysis.classify.activity import Site, classify
 from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.merge import merge_all
-from opprofd.analysis.stacks import decode_stacks
-from opprofd.analysis.windows import mean, rank_of
+from opprofd.analysis.window import mean, rank_of
+from opprofd.analysis.window.merge import merge_all
+from opprofd.analysis.window.stacks import decode_stacks
 from opprofd.protos.v1.gpu_pb2 import Gpu
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
 from opprofd.protos.v1.python_pb2 import PythonStack

@@ -9,7 +9,7 @@ from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.findings.evidence.step_times import WindowReading
-from opprofd.analysis.stacks import Stack
+from opprofd.analysis.window.stacks import Stack
 
 _NOTABLE_LINE = 0.03
 _SHRUNK = 1.3

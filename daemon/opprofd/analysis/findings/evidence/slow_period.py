@@ -16,8 +16,8 @@ from opprofd.analysis.findings.evidence.step_times import (
     step_readings,
     usual_step_ns,
 )
-from opprofd.analysis.rhythm import longest_period
-from opprofd.analysis.windows import end_unix_ns, middle_unix_ns
+from opprofd.analysis.steps.rhythm import longest_period
+from opprofd.analysis.window import end_unix_ns, middle_unix_ns
 from opprofd.protos.v1.window_pb2 import Window
 
 _RISES_TRIED = 2

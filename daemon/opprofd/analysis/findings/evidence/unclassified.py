@@ -9,7 +9,7 @@ from opprofd.analysis.classify.rules import WAITS, Activity
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import Hotspot, hottest, only
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats, Shares
-from opprofd.analysis.units import SECOND
+from opprofd.common.units import SECOND
 
 _EXPLAIN_SLEEP = (
     *WAITS,

@@ -6,7 +6,7 @@ from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, 
 from opprofd.analysis.findings.evidence.job import JobStats
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.findings.evidence.unclassified import unclassified_spot, writing, written_bytes_a_second
-from opprofd.analysis.units import format_bytes, format_share
+from opprofd.common.units import format_bytes, format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 from opprofd.protos.v1.window_pb2 import Window
 

@@ -5,7 +5,7 @@ from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, hottest, line_of, who
 from opprofd.analysis.findings.evidence.job import JobStats
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats
-from opprofd.analysis.units import format_share
+from opprofd.common.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
 _QUOTA = "Raise the container's CPU limit, or set OMP_NUM_THREADS and the workers to fit it."

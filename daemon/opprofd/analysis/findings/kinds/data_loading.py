@@ -16,7 +16,7 @@ from opprofd.analysis.findings.evidence.job import JobStats
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats, Shares
 from opprofd.analysis.findings.evidence.unclassified import blocked, unclassified_spot, writing
 from opprofd.analysis.findings.evidence.workers import busiest_worker
-from opprofd.analysis.units import format_share
+from opprofd.common.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
 _IN_TRAINER = (

@@ -6,7 +6,7 @@ from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import call_path, finding, hottest, line_of, only, place
 from opprofd.analysis.findings.evidence.job import JobStats
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats
-from opprofd.analysis.units import format_share
+from opprofd.common.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
 _ADVICE = (

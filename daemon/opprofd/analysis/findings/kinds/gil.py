@@ -6,7 +6,7 @@ from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import added, at, call_path, finding, hottest, line_of
 from opprofd.analysis.findings.evidence.job import JobStats
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats, Shares, ThreadKey
-from opprofd.analysis.units import format_share
+from opprofd.common.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
 _ADVICE = "Move this thread's work to a process of its own, or let it sleep between rounds."

@@ -6,7 +6,7 @@ from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, 
 from opprofd.analysis.findings.evidence.job import JobStats
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.findings.evidence.traced_calls import traced_sites
-from opprofd.analysis.units import format_ms, format_share
+from opprofd.common.units import format_ms, format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
 _ADVICE = "Give it more work for each launch (larger batches, torch.compile, CUDA graphs), or shorten the host's part."

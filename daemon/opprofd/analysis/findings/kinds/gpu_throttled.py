@@ -6,8 +6,8 @@ from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import finding
 from opprofd.analysis.findings.evidence.job import JobStats
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats
-from opprofd.analysis.units import format_share
-from opprofd.analysis.windows import mean
+from opprofd.analysis.window import mean
+from opprofd.common.units import format_share
 from opprofd.protos.v1.gpu_pb2 import Gpu
 from opprofd.protos.v1.verdict_pb2 import Finding
 

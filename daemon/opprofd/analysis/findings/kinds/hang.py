@@ -25,8 +25,8 @@ from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.findings.evidence.stalls import time_stalled
 from opprofd.analysis.findings.evidence.step_times import usual_step_ns
 from opprofd.analysis.findings.evidence.workers import busiest_worker
-from opprofd.analysis.units import SECOND, format_ms
-from opprofd.analysis.windows import end_unix_ns, middle_unix_ns
+from opprofd.analysis.window import end_unix_ns, middle_unix_ns
+from opprofd.common.units import SECOND, format_ms
 from opprofd.protos.v1.verdict_pb2 import Finding
 from opprofd.protos.v1.window_pb2 import Window
 

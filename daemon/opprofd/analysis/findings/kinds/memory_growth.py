@@ -9,8 +9,8 @@ from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import finding, hottest, line_of, only, place, who
 from opprofd.analysis.findings.evidence.job import JobStats
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats
-from opprofd.analysis.units import SECOND, format_bytes, format_ms
-from opprofd.analysis.windows import end_unix_ns
+from opprofd.analysis.window import end_unix_ns
+from opprofd.common.units import SECOND, format_bytes, format_ms
 from opprofd.protos.v1.verdict_pb2 import Finding
 from opprofd.protos.v1.window_pb2 import Window
 

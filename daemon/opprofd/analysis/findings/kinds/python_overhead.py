@@ -12,7 +12,7 @@ from opprofd.analysis.findings.evidence.unclassified import (
     unclassified_spot,
 )
 from opprofd.analysis.findings.evidence.workers import busiest_worker
-from opprofd.analysis.units import format_share
+from opprofd.common.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
 _INTERPRETS = (

@@ -11,7 +11,7 @@ from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.findings.evidence.slow_period import Period, SlowPeriod, slow_period
 from opprofd.analysis.findings.evidence.workers import busiest_worker
 from opprofd.analysis.findings.kinds.straggler import waiting
-from opprofd.analysis.units import format_ms, format_share
+from opprofd.common.units import format_ms, format_share
 from opprofd.protos.v1.traced_pb2 import Call
 from opprofd.protos.v1.verdict_pb2 import Finding
 from opprofd.protos.v1.window_pb2 import Window

@@ -24,7 +24,7 @@ from opprofd.analysis.findings.evidence.job import JobStats
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.findings.evidence.traced_calls import traced_sites
 from opprofd.analysis.findings.evidence.unclassified import interpreting, unclassified, unclassified_spot
-from opprofd.analysis.units import format_ms, format_share
+from opprofd.common.units import format_ms, format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
 _ADVICE = "Replace the loop with operations on whole tensors, raise the batch size, or compile the function."

@@ -9,7 +9,7 @@ from opprofd.analysis.findings.evidence.job import JobStats
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.findings.evidence.workers import busiest_worker
 from opprofd.analysis.findings.kinds.gpu_sync import synchronising
-from opprofd.analysis.units import format_share
+from opprofd.common.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
 _ADVICE = (

@@ -2,8 +2,6 @@
 
 from typing import BinaryIO
 
-from opprofd.analysis.errors import OpprofdError
-from opprofd.analysis.text import storable
 from opprofd.analysis.traces.capture.lines import add_lines
 from opprofd.analysis.traces.capture.notes import Notes, read_notes
 from opprofd.analysis.traces.capture.paddle import add_paddle_notes
@@ -11,6 +9,8 @@ from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.events import Event, Kind, Pool, Thread
 from opprofd.analysis.traces.read import read_trace
 from opprofd.analysis.traces.read.jax import read_jax
+from opprofd.common.errors import OpprofdError
+from opprofd.common.text import storable
 
 MAX_EVENTS = 5_000_000
 

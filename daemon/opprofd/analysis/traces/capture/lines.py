@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opprofd.analysis.stacks import Frame, Stack
-from opprofd.analysis.text import storable
 from opprofd.analysis.traces.capture.notes import Notes
 from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.events import MAX_TIME_NS, Event, Ints, Kind, Thread
 from opprofd.analysis.traces.summary.sites import MAX_FRAMES
+from opprofd.analysis.window.stacks import Frame, Stack
+from opprofd.common.text import storable
 
-# As in agent/tracing/lines.py. A positive entry is a line number.
+# As in agent/tracing/lines/log.py. A positive entry is a line number.
 _RETURN = 0
 _LOST = -1
 _FIRST_PLACE = -2

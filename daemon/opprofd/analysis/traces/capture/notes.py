@@ -6,8 +6,8 @@ from typing import Annotated, BinaryIO, Literal
 import msgspec
 import numpy as np
 
-from opprofd.analysis.errors import LimitError, OpprofdError
 from opprofd.analysis.traces.events import MAX_TIME_NS, Ints
+from opprofd.common.errors import LimitError, OpprofdError
 
 MAX_NOTES_BYTES = 256 * 2**20
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opprofd.analysis.stacks import Frame, Stack
-from opprofd.analysis.text import storable
 from opprofd.analysis.traces.capture.lines import moments, operators_on
 from opprofd.analysis.traces.capture.notes import Notes, ProgramOperator, Shapes
 from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.events import ABSENT, Ints, Kind
 from opprofd.analysis.traces.inputs import dtypes_json, shapes_json
 from opprofd.analysis.traces.nesting import NOWHERE, Nesting
+from opprofd.analysis.window.stacks import Frame, Stack
+from opprofd.common.text import storable
 
 _FRAME = re.compile(r'  File "(.*)", line ([0-9]{1,9}), in (.*)', re.DOTALL)
 _OLD_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}

@@ -3,12 +3,12 @@
 import os
 from typing import BinaryIO
 
-from opprofd.analysis.errors import LimitError, OpprofdError
 from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.read.files import TRACE_FEWER_STEPS, Text, open_regular
 from opprofd.analysis.traces.read.kineto import KinetoReader
 from opprofd.analysis.traces.read.paddle import PaddleReader, looks_like_paddle
 from opprofd.analysis.traces.read.scanner import TOO_DEEP, TOO_LARGE, Scanner, not_a_trace
+from opprofd.common.errors import LimitError, OpprofdError
 
 MAX_EVENTS = 20_000_000
 _FOREIGN_AFTER_RECORDS = 500_000

@@ -10,7 +10,6 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from opprofd.analysis.text import storable
 from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.events import (
     ABSENT,
@@ -27,7 +26,8 @@ from opprofd.analysis.traces.events import (
 from opprofd.analysis.traces.inputs import dtypes_json, shapes_json
 from opprofd.analysis.traces.read.records import Record
 from opprofd.analysis.traces.read.scanner import TRUNCATED, UNREADABLE, Scanner
-from opprofd.analysis.units import SECOND
+from opprofd.common.text import storable
+from opprofd.common.units import SECOND
 
 ZERO_TIMES = "GPU events with zero timestamps"
 

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from opprofd.analysis.errors import DeniedError, LimitError, NotFoundError, OpprofdError
+from opprofd.common.errors import DeniedError, LimitError, NotFoundError, OpprofdError
 
 CHUNK_BYTES = 2**17
 MAX_TEXT_BYTES = 8 * 2**30

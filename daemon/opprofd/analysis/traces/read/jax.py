@@ -5,12 +5,12 @@ from typing import Annotated, BinaryIO
 
 import msgspec
 
-from opprofd.analysis.errors import LimitError, OpprofdError
-from opprofd.analysis.text import storable
 from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.events import ABSENT, Event, Header, Kind, Thread
 from opprofd.analysis.traces.read.files import Text
 from opprofd.analysis.traces.read.scanner import TOO_DEEP, UNREADABLE
+from opprofd.common.errors import LimitError, OpprofdError
+from opprofd.common.text import storable
 
 MAX_TEXT_BYTES = 512 * 2**20
 _MOST_EXPORTED = 1_000_000

@@ -6,14 +6,14 @@ from typing import Annotated, NamedTuple
 import msgspec
 import numpy as np
 
-from opprofd.analysis.stacks import Frame
-from opprofd.analysis.text import storable
 from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, MAX_TIME_NS, Kind, Origin
 from opprofd.analysis.traces.inputs import decode_or_none, element_bytes, tensor_bytes
 from opprofd.analysis.traces.read.autograd import AutogradLinks, sequence_key
 from opprofd.analysis.traces.read.base import Memo, Reader, Row
 from opprofd.analysis.traces.read.records import Args, OwnArgs, Record
 from opprofd.analysis.traces.read.scanner import Scanner
+from opprofd.analysis.window.stacks import Frame
+from opprofd.common.text import storable
 
 CATEGORIES = {
     Kind.OPERATOR: "cpu_op",

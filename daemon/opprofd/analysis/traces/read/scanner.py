@@ -14,9 +14,9 @@ from typing import Any
 
 import msgspec
 
-from opprofd.analysis.errors import LimitError, OpprofdError
 from opprofd.analysis.traces.read.files import Text
 from opprofd.analysis.traces.read.records import Record
+from opprofd.common.errors import LimitError, OpprofdError
 
 MAX_RECORD_BYTES = 4 * 2**20
 """Also the most that is read before the events, and after them."""

@@ -3,7 +3,6 @@
 import numpy as np
 
 from opprofd.analysis.classify.rules import Phase
-from opprofd.analysis.text import storable
 from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.events import ABSENT, Ints, Kind
 from opprofd.analysis.traces.nesting import NOWHERE, Nesting, of_parent
@@ -11,7 +10,8 @@ from opprofd.analysis.traces.summary.groups import Groups
 from opprofd.analysis.traces.summary.launches import UNATTRIBUTED, Launches, communication_kernels, gpu_time
 from opprofd.analysis.traces.summary.operators import add_operators
 from opprofd.analysis.traces.summary.sites import Sites, ranges_of
-from opprofd.analysis.windows import OTHER, Draft, add_duration
+from opprofd.analysis.window import OTHER, Draft, add_duration
+from opprofd.common.text import storable
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.window_pb2 import Window
 

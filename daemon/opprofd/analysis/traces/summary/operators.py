@@ -8,7 +8,7 @@ from opprofd.analysis.traces.nesting import NOWHERE, Nesting, inherit
 from opprofd.analysis.traces.summary.groups import Groups
 from opprofd.analysis.traces.summary.launches import Launches
 from opprofd.analysis.traces.summary.sites import PHASES, Sites
-from opprofd.analysis.windows import OTHER, Draft
+from opprofd.analysis.window import OTHER, Draft
 
 MAX_OPERATORS = 2000
 MAX_CALLS = 5000

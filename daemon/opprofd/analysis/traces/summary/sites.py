@@ -6,10 +6,10 @@ from opprofd.analysis.classify import rules
 from opprofd.analysis.classify.matching import meaning_of
 from opprofd.analysis.classify.phases import phase_of
 from opprofd.analysis.classify.rules import OPERATOR, RANGE, Phase
-from opprofd.analysis.stacks import Stack
 from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.events import Ints, Kind, Mask
 from opprofd.analysis.traces.nesting import NOWHERE, Nesting, inherit, last_with_link, of_parent
+from opprofd.analysis.window.stacks import Stack
 
 MAX_FRAMES = 256
 """A deeper stack keeps its innermost frames."""

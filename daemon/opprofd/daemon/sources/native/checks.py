@@ -2,8 +2,9 @@
 
 import os
 
-from opprofd.daemon.sources.native import barriers
-from opprofd.daemon.sources.native.perf_event import (
+from opprofd.daemon.linux import procfs
+from opprofd.daemon.sources.native import permissions
+from opprofd.daemon.sources.native.perf.event import (
     SMALLEST_RING,
     NoRingError,
     Ring,
@@ -11,7 +12,6 @@ from opprofd.daemon.sources.native.perf_event import (
     may_sample_kernel,
 )
 from opprofd.daemon.sources.native.sampler import Problem
-from opprofd.daemon.targets import procfs
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.inspect_pb2 import (
     SOURCE_STATE_DEGRADED,
@@ -28,24 +28,26 @@ def check(target: Target | None) -> CheckItem:
 
 
 def _outlook(pid: int) -> tuple[SourceState.ValueType, Problem]:
-    if problem := barriers.unsupported_machine():
+    if problem := permissions.unsupported_machine():
         return SOURCE_STATE_OFF, problem
     if not _may_open(pid, "maps"):
-        problem = barriers.unreadable_process() if procfs.read_stat(pid) else Problem("the process has ended")
+        problem = (
+            permissions.unreadable_process() if procfs.read_stat(pid) else Problem("the process has ended")
+        )
         return SOURCE_STATE_OFF, problem
     try:
         with_kernel = may_sample_kernel(pid)
         Ring(pid, Setup(with_kernel=with_kernel), SMALLEST_RING).close()
     except (OSError, NoRingError) as error:
-        barrier = barriers.perf_barrier(error)
+        barrier = permissions.perf_barrier(error)
     else:
         kernel_note = "" if with_kernel else "; time in the kernel, but for page faults, is one row"
         return SOURCE_STATE_OK, Problem(f"operators by perf, without stopping the job{kernel_note}")
     # Opening its memory takes the same permission as ptrace.
-    if barriers.is_traced(procfs.read_status(pid)) or not _may_open(pid, "mem"):
-        refusal = barriers.ptrace_refusal(pid)
+    if permissions.is_traced(procfs.read_status(pid)) or not _may_open(pid, "mem"):
+        refusal = permissions.ptrace_refusal(pid)
         return SOURCE_STATE_OFF, Problem(f"{barrier.reason}, and {refusal.reason}", refusal.remedy)
-    return SOURCE_STATE_DEGRADED, barriers.pausing(barrier)
+    return SOURCE_STATE_DEGRADED, permissions.pausing(barrier)
 
 
 def _may_open(pid: int, name: str) -> bool:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Protocol
 
-from opprofd.daemon.sources.native.address_space import AddressSpace
 from opprofd.daemon.sources.native.tally import OperatorTally
+from opprofd.daemon.sources.native.unwind.address_space import AddressSpace
 from opprofd.protos.v1.common_pb2 import Timing
 
 

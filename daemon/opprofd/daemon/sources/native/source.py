@@ -3,18 +3,18 @@
 import time
 
 from opprofd.analysis.classify.labels import UNSAMPLED
-from opprofd.analysis.units import MS, SECOND
-from opprofd.analysis.windows import Draft
+from opprofd.analysis.window import Draft
+from opprofd.common.units import MS, SECOND
 from opprofd.daemon.sources.base import Plan, Source
-from opprofd.daemon.sources.native import barriers
-from opprofd.daemon.sources.native.address_space import AddressSpace
-from opprofd.daemon.sources.native.perf_event import NoRingError
-from opprofd.daemon.sources.native.perf_sampler import PerfSampler
-from opprofd.daemon.sources.native.ptrace_sampler import PtraceSampler
-from opprofd.daemon.sources.native.pump import PUMP
+from opprofd.daemon.sources.native import permissions
+from opprofd.daemon.sources.native.drain import PUMP
+from opprofd.daemon.sources.native.perf.event import NoRingError
+from opprofd.daemon.sources.native.perf.sampler import PerfSampler
+from opprofd.daemon.sources.native.ptrace.sampler import PtraceSampler
+from opprofd.daemon.sources.native.ptrace.standalone.threads import Threads
 from opprofd.daemon.sources.native.sampler import Problem, Quality, Sampler, Sink
-from opprofd.daemon.sources.native.standalone.threads import Threads
 from opprofd.daemon.sources.native.tally import Charge
+from opprofd.daemon.sources.native.unwind.address_space import AddressSpace
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK
 
@@ -53,7 +53,7 @@ class NativeSource(Source):
     def start(self, plan: Plan) -> None:
         with PUMP.lock:
             self._stop()
-            self._remark = barriers.unsupported_machine() or self._start(plan)
+            self._remark = permissions.unsupported_machine() or self._start(plan)
 
     def collect(self, draft: Draft, following: Plan | None) -> None:
         with PUMP.lock:
@@ -92,7 +92,7 @@ class NativeSource(Source):
                 raise
             return Problem("")
         except PermissionError:
-            return barriers.unreadable_process()
+            return permissions.unreadable_process()
         self._cpu_ns, self._unsampled_ns = self._threads.process_cpu_ns(), 0
         return remark
 
@@ -105,12 +105,12 @@ class NativeSource(Source):
             except ProcessLookupError:
                 raise
             except (OSError, NoRingError) as error:
-                barrier = barriers.perf_barrier(error)
+                barrier = permissions.perf_barrier(error)
         if self._never_pause:
             remedy = ", or ".join(filter(None, (barrier.remedy, "leave out --never-pause")))
             return Problem(f"{barrier.reason}, and --never-pause rules out ptrace", remedy)
         self._sampler = PtraceSampler(self._target, sink, self._period_ns)
-        return barriers.pausing(barrier)
+        return permissions.pausing(barrier)
 
     def _stop(self) -> None:
         sampler, threads, self._sampler, self._threads = self._sampler, self._threads, None, None

@@ -5,9 +5,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from opprofd.analysis.classify.labels import KERNEL, POOL_WORK, PYTHON, Label, LabelKind
-from opprofd.analysis.text import storable
-from opprofd.analysis.windows import OTHER
-from opprofd.daemon.sources.native.unwind import NativeStack
+from opprofd.analysis.window import OTHER
+from opprofd.common.text import storable
+from opprofd.daemon.sources.native.unwind.walk import NativeStack
 from opprofd.protos.v1.native_pb2 import BackwardPass, NativeSamples
 
 MOST_ROWS = 500

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from opprofd.analysis.text import storable
+from opprofd.common.text import storable
 from opprofd.daemon.sources.nvml.gate import OUT_OF_SERVICE, Gate, Return, cause_of
 from opprofd.daemon.sources.nvml.pids import PidTrust
 

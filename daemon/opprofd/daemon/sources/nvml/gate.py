@@ -9,7 +9,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from opprofd.analysis.errors import OpprofdError
+from opprofd.common.errors import OpprofdError
 
 LIBRARY = "libnvidia-ml.so.1"
 

@@ -5,7 +5,7 @@ Outside the host's PID namespace that depends on the driver, and a host PID can 
 
 from typing import NamedTuple
 
-from opprofd.daemon.targets import procfs
+from opprofd.daemon.linux import procfs
 
 PROC_PID_INIT_INO = 0xEFFFFFFC
 _TRANSLATES_LIST_FROM = 550

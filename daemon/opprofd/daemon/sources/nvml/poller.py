@@ -12,8 +12,8 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from opprofd.analysis.errors import OpprofdError
-from opprofd.analysis.units import MS, SECOND
+from opprofd.common.errors import OpprofdError
+from opprofd.common.units import MS, SECOND
 from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.nvml.device import Reading
 from opprofd.daemon.sources.nvml.gate import NO_GPU, Gate, NvmlCall, library_present

@@ -4,8 +4,8 @@ import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opprofd.analysis.errors import OpprofdError
-from opprofd.analysis.text import storable
+from opprofd.common.errors import OpprofdError
+from opprofd.common.text import storable
 from opprofd.daemon.sources.nvml.device import Device, Reading
 from opprofd.daemon.sources.nvml.gate import NO_GPU, OUT_OF_SERVICE, Gate, Return, cause_of
 from opprofd.daemon.sources.nvml.pids import in_host_pid_namespace, pid_trust

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from opprofd.analysis.errors import OpprofdError
-from opprofd.analysis.windows import Draft, add_reading
+from opprofd.analysis.window import Draft, add_reading
+from opprofd.common.errors import OpprofdError
 from opprofd.daemon.sources.base import Plan, Source
 from opprofd.daemon.sources.nvml.device import Reading
 from opprofd.daemon.sources.nvml.poller import PERIOD_NS, POLLER, GpuSnapshot, PollListener

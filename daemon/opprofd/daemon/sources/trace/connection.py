@@ -6,10 +6,10 @@ import threading
 import time
 from collections.abc import Callable
 
-from opprofd.analysis.errors import OpprofdError
-from opprofd.daemon.exits import ExitCode
-from opprofd.daemon.sources.trace import loading, messages
-from opprofd.daemon.sources.trace.loading.link import close_all
+from opprofd.common.errors import OpprofdError
+from opprofd.daemon.sources.trace import inject, messages
+from opprofd.daemon.sources.trace.inject.link import close_all
+from opprofd.daemon.targets.exits import ExitCode
 from opprofd.daemon.targets.target import Target
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class AgentConnection:
         receive: Callable[[messages.Report, list[int]], None],
         changed: Callable[[], None],
     ) -> None:
-        self.link: loading.AgentLink | None = None
+        self.link: inject.AgentLink | None = None
         self.method = ""
         self.failure: OpprofdError | None = None
         """Why there is no link. With neither, the agent is being loaded, or the job has ended."""
@@ -88,7 +88,7 @@ class AgentConnection:
         """Whether there was a link, and why there is none now."""
         link, self.entering = None, True
         try:
-            link = loading.connect(self._target, _CONNECT_TIMEOUT_S)
+            link = inject.connect(self._target, _CONNECT_TIMEOUT_S)
             self.link, self.method, self.failure, self.loading = link, link.method, None, False
             self.entering = False
             self._changed()
@@ -105,7 +105,7 @@ class AgentConnection:
             if link is not None:
                 link.close()
 
-    def _receive_one(self, link: loading.AgentLink) -> None:
+    def _receive_one(self, link: inject.AgentLink) -> None:
         dropped_before = link.dropped
         try:
             received = link.receive(_RECEIVE_TIMEOUT_S)

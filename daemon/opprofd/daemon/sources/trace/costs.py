@@ -3,7 +3,7 @@
 from collections import deque
 from statistics import median
 
-from opprofd.analysis.units import SECOND
+from opprofd.common.units import SECOND
 from opprofd.daemon.sources.trace.messages import Capture, Steps
 
 _RECENT_STEPS = 32

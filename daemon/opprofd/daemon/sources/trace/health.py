@@ -3,11 +3,11 @@
 import signal
 from dataclasses import dataclass
 
-from opprofd.analysis.units import SECOND
-from opprofd.analysis.windows import JOB_ENDED
+from opprofd.analysis.window import JOB_ENDED
+from opprofd.common.units import SECOND
 from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.trace.connection import AgentConnection
-from opprofd.daemon.sources.trace.ledger import Ledger, no_kernels
+from opprofd.daemon.sources.trace.pending import Ledger, no_kernels
 from opprofd.protos.v1.inspect_pb2 import (
     SOURCE_STATE_DEGRADED,
     SOURCE_STATE_OFF,

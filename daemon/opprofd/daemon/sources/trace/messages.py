@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from opprofd.analysis.errors import OpprofdError
+from opprofd.common.errors import OpprofdError
 
 _Ns = Annotated[int, msgspec.Meta(ge=0, lt=2**50)]
 _UnixNs = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]

@@ -1,6 +1,6 @@
 """When a job's next traced window is due. It knows no clock but the times that it is given."""
 
-from opprofd.analysis.units import SECOND
+from opprofd.common.units import SECOND
 from opprofd.protos.v1.tracing_pb2 import TraceSettings
 
 DEFAULT_MAX_OVERHEAD = 0.02

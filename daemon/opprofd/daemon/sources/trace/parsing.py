@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from opprofd.analysis.errors import LimitError, OpprofdError
-from opprofd.daemon.sources.trace.loading.link import close_all
+from opprofd.common.errors import LimitError, OpprofdError
+from opprofd.daemon.sources.trace.inject.link import close_all
 
 MAX_FILE_BYTES = 2 * 2**30
 MAX_WAITING = 64

@@ -10,9 +10,9 @@ import traceback
 
 import msgspec
 
-from opprofd.analysis.errors import OpprofdError
 from opprofd.analysis.traces import summarize
 from opprofd.analysis.traces.capture import read_capture
+from opprofd.common.errors import OpprofdError
 from opprofd.daemon.sources.trace.parsing import MAX_MEMORY_BYTES, OUT_OF_MEMORY, TIMEOUT_S, Parsed
 
 _NICENESS = 5

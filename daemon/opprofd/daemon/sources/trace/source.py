@@ -7,18 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from opprofd.analysis.errors import OpprofdError
-from opprofd.analysis.text import printable
-from opprofd.analysis.windows import JOB_ENDED, Draft
+from opprofd.analysis.window import JOB_ENDED, Draft
+from opprofd.common.errors import OpprofdError
+from opprofd.common.text import printable
 from opprofd.daemon.sources.base import Plan, Source, now_ns
 from opprofd.daemon.sources.trace import messages
 from opprofd.daemon.sources.trace.connection import AgentConnection
 from opprofd.daemon.sources.trace.costs import Costs
 from opprofd.daemon.sources.trace.health import Health
-from opprofd.daemon.sources.trace.ledger import NORMAL_ENDS, Ledger, is_blind
-from opprofd.daemon.sources.trace.loading.link import close_all
+from opprofd.daemon.sources.trace.inject.link import close_all
 from opprofd.daemon.sources.trace.pacing import Pacing
 from opprofd.daemon.sources.trace.parsing import Parsed, Parser
+from opprofd.daemon.sources.trace.pending import NORMAL_ENDS, Ledger, is_blind
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.window_pb2 import Window

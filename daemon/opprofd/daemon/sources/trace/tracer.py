@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from opprofd.analysis.units import MS, SECOND
+from opprofd.common.units import MS, SECOND
 from opprofd.daemon.sources.base import Source, now_ns
 from opprofd.daemon.sources.trace import messages
 from opprofd.daemon.sources.trace.pacing import Pacing

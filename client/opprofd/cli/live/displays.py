@@ -1,0 +1,199 @@
+"""What is shown while profiling goes on: a live screen, plain text, JSON lines, or nothing."""
+
+import contextlib
+import select
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from opprofd.analysis.report import Report, build_report
+from opprofd.analysis.report.document import iso_time
+from opprofd.analysis.window import spans_of, union
+from opprofd.analysis.window.merge import merge
+from opprofd.cli.output import note, print_json
+from opprofd.common.units import MS
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
+from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
+from opprofd.protos.v1.window_pb2 import Window
+
+_REPORT_CORES = 0.003
+_LONGEST_GAP_S = 10
+_PLAIN_GAP_S = 30
+_JSONL_GATHER_S = 2
+
+
+class Display:
+    """Shows nothing but warnings."""
+
+    def add(self, message: StreamWindowsResponse) -> None:
+        pass
+
+    def warn(self, text: str) -> None:
+        note(f"opprofd: {text}")
+
+    def announce(self, text: str) -> None:
+        """News that the report also holds."""
+        note(f"opprofd: {text}")
+
+    def refresh(self, report: Callable[[], Report], changed: bool) -> bool:
+        """Called several times a second. False if the user wants to quit."""
+        return True
+
+    def finish(self) -> None:
+        pass
+
+
+class _Paced(Display):
+    """Draws when there is news, and no more often than keeps its own CPU use small."""
+
+    shortest_gap_s = 0.3
+
+    def __init__(self) -> None:
+        self._due_s = 0.0
+        self._stale = False
+
+    def refresh(self, report: Callable[[], Report], changed: bool) -> bool:
+        self._stale |= changed
+        if self._stale and time.monotonic() >= self._due_s:
+            began_s = time.thread_time()
+            if self._draw(report()):
+                cost_s = time.thread_time() - began_s
+                self._due_s = time.monotonic() + max(
+                    min(cost_s / _REPORT_CORES, _LONGEST_GAP_S), self.shortest_gap_s, 4 * cost_s
+                )
+            self._stale = False
+        return True
+
+    def _draw(self, report: Report) -> bool:
+        """False if there was nothing to show yet."""
+        raise NotImplementedError
+
+
+class _Plain(_Paced):
+    shortest_gap_s = _PLAIN_GAP_S
+
+    def __init__(self) -> None:
+        from opprofd.cli.views.console import make_console
+        from opprofd.cli.views.summary import print_summary
+
+        super().__init__()
+        self._console, self._print = make_console(), print_summary
+
+    def refresh(self, report: Callable[[], Report], changed: bool) -> bool:
+        return not _reader_has_gone() and super().refresh(report, changed)
+
+    def _draw(self, report: Report) -> bool:
+        if report.processes:
+            self._print(report, self._console, top=5, brief=True)
+            self._console.print()
+        return bool(report.processes)
+
+
+class _Live(_Paced):
+    def __init__(self, on_stderr: bool) -> None:
+        from opprofd.cli.live.screen import LiveScreen
+        from opprofd.cli.views.console import make_console
+
+        super().__init__()
+        self.screen = LiveScreen(make_console(stderr=on_stderr))
+        self.warnings: list[str] = []
+        self._draws = 0
+
+    def warn(self, text: str) -> None:
+        self.warnings = [*self.warnings[-4:], text]
+        self._stale = True
+
+    def announce(self, text: str) -> None:
+        self._due_s = 0
+
+    def refresh(self, report: Callable[[], Report], changed: bool) -> bool:
+        return super().refresh(report, changed or not self._draws) and self.screen.poll()
+
+    def _draw(self, report: Report) -> bool:
+        self.screen.show(report, "".join(self.warnings[-1:]))
+        self._draws += 1
+        return self._draws > 4  # the first screens come as fast as the data
+
+
+class _JsonLines(Display):
+    """With `gather`, the intervals of several jobs or nodes, which do not end together, share a line."""
+
+    def __init__(self, gather: bool, top: int | None) -> None:
+        self._gather_s = _JSONL_GATHER_S if gather else 0
+        self._top = top
+        self._messages: list[StreamWindowsResponse] = []
+        self._due_s = 0.0
+
+    def add(self, message: StreamWindowsResponse) -> None:
+        if not self._messages:
+            self._due_s = time.monotonic() + self._gather_s
+        self._messages.append(message)
+        if not self._gather_s:
+            self.finish()
+
+    def refresh(self, report: Callable[[], Report], changed: bool) -> bool:
+        if self._messages and time.monotonic() >= self._due_s:
+            self.finish()
+        return True
+
+    def finish(self) -> None:
+        messages, self._messages = self._messages, []
+        windows: list[Window] = [window for message in messages for window in message.windows]
+        if any(window.duration_ns for window in windows):
+            verdict = max(
+                (message.verdict for message in messages), key=lambda verdict: len(verdict.findings)
+            )
+            report = build_report(merge(windows), windows, verdict)
+            report.cost.dropped_windows = sum(message.dropped_windows for message in messages)
+            print_json(_as_one_interval(report, windows).top(self._top))
+
+
+def _as_one_interval(report: Report, windows: list[Window]) -> Report:
+    """A worker's long window reaches back over earlier lines, which must still add up to the whole time."""
+    trainers = [window for window in windows if window.process.role == ROLE_TRAINER]
+    covered = union(span for window in trainers for span in spans_of(window))
+    if duration_ms := sum(end - start for start, end in covered) / MS:
+        report.cost.cpu *= report.duration_ms / duration_ms
+        report.start, report.duration_ms = iso_time(covered[0][0]), duration_ms
+    return report
+
+
+@contextlib.contextmanager
+def open_display(
+    *, json: bool, jsonl: bool = False, gather: bool = False, top: int | None = None
+) -> Iterator[Display]:
+    """With --json, stdout is the document's alone."""
+    display: Display
+    if jsonl:
+        display = _JsonLines(gather, top)
+    elif _can_draw_on(on_stderr=json):
+        live = _Live(on_stderr=json)
+        try:
+            with live.screen:
+                yield live
+        finally:
+            for warning in live.warnings:
+                note(f"opprofd: {warning}")
+        return
+    else:
+        display = Display() if json else _Plain()
+    yield display
+    display.finish()
+
+
+def _reader_has_gone() -> bool:
+    """As `head` does. The next write would tell, but that may be half a minute away."""
+    if sys.platform != "linux":
+        return False
+    poll = select.poll()
+    poll.register(1, 0)
+    return any(events & select.POLLERR for _, events in poll.poll(0))
+
+
+def _can_draw_on(on_stderr: bool) -> bool:
+    if not (sys.stderr if on_stderr else sys.stdout).isatty():
+        return False
+    from opprofd.cli.live.screen import in_foreground
+    from opprofd.cli.views.console import make_console
+
+    return in_foreground() and not make_console(stderr=on_stderr).is_dumb_terminal

@@ -1,0 +1,55 @@
+"""The live screen's pages, cut to the terminal's size."""
+
+from rich.text import Text
+
+from opprofd.analysis.report import Report
+from opprofd.analysis.views import code, job, operators
+from opprofd.analysis.views.catalogue import screen_tables
+from opprofd.analysis.views.layout import Layout
+from opprofd.cli.views import sections
+from opprofd.cli.views.layout import line, wrapped
+from opprofd.cli.views.tables import summary_lines
+
+_KEYS = "q quit  o operators  s stacks  r ranks  f findings  ? help"
+_TABLE_PAGES = {"o": operators.summary, "s": code.stack_summary, "r": job.process_summary}
+PAGE_KEYS = (*_TABLE_PAGES, "f", "?")
+_HELP = """\
+KEYS   o operators   s stacks   r processes   f findings   q or Ctrl-C quit
+       The same key again, or Esc, comes back. Quitting leaves the job running.
+
+cost      the share of the job's time lost to tracing and to ptrace stops
+lost      samples and windows that were dropped
+sampled   CPU time, from native stack snapshots; on a GPU job it is host time
+self      without the operators called inside; total is with them
+traced    exact, from the framework's profiler, in the traced windows only
+(name)    time outside operators
+wall      the training threads' time, waiting included, by your innermost line
+
+All figures are since the start."""
+
+
+def page(report: Report, key: str, width: int, height: int) -> list[Text]:
+    """Everything but the footer, in at most `height` lines where it can be done."""
+    top: list[Text] = [sections.header(report, width), *sections.verdict(report), Text()]
+    room = height - len(top)
+    if key == "?":
+        return [*top, Text(_HELP)]
+    if key in _TABLE_PAGES:  # a line each goes to the headings and to the sum of the rest
+        return top + summary_lines(_TABLE_PAGES[key](report, Layout("summary", top=max(room - 2, 1))), width)
+    if key == "f":
+        findings = [*map(wrapped, sections.verdict(report)), *sections.findings(report, width)]
+        return [top[0], *findings, Text(), *sections.source_notes(report, with_remedies=True)]
+    if not report.processes:
+        return [*top, line("waiting for the first samples...")]
+    figures = sections.figures(report, width, Layout("summary"), most_gpus=max(room // 8, 2))
+    lines = top + figures + [Text()] * bool(figures)
+    for index, table in enumerate(screen_tables(report, height - len(lines))):
+        lines += [Text()] * bool(index) + summary_lines(table, width)
+    return lines
+
+
+def footer(report: Report, warning: str, height: int) -> list[Text]:
+    notes = [line((warning, "bold red"))] * bool(warning)
+    notes += sections.source_notes(report, with_remedies=False)[: max(height // 12, 1)]
+    traced = any(source.name == "trace" for source in report.sources)
+    return [*notes, line((_KEYS + "  --trace adds shapes" * (not traced), "dim"))]

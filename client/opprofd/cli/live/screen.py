@@ -1,0 +1,119 @@
+"""The live screen: it holds the terminal, draws a page, and reads the keys that turn it."""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+from collections.abc import Iterator
+
+from rich.console import Console, Group
+from rich.segment import Segment
+from rich.text import Text
+
+from opprofd.analysis.report import Report
+from opprofd.cli.live.pages import PAGE_KEYS, footer, page
+
+
+class LiveScreen:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._page = ""
+        self._report: Report | None = None
+        self._warning = ""
+        self._size = console.size
+        self._terminal = contextlib.ExitStack()
+        self._has_keys = False
+        self._shown = False
+        self._must_suspend = False
+
+    def __enter__(self) -> "LiveScreen":
+        self._take_terminal()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._leave_terminal()
+
+    def show(self, report: Report, warning: str) -> None:
+        self._report, self._warning = report, warning
+        self._draw()
+
+    def poll(self) -> bool:
+        """Reads keys and follows the terminal's size. False if the user wants to quit."""
+        if self._must_suspend:
+            self._suspend()
+        if not self._shown and in_foreground():
+            self._take_terminal()
+            self._draw()
+        keys = ""
+        if self._has_keys and select.select([0], [], [], 0)[0]:
+            with contextlib.suppress(OSError):  # it has hung up
+                keys = os.read(0, 64).decode(errors="ignore")
+        for key in keys if not keys.startswith("\x1b[") else "":
+            self._page = key if key in PAGE_KEYS and key != self._page else ""
+        if keys or self._console.size != self._size:
+            self._draw()
+        return "q" not in keys
+
+    def _draw(self) -> None:
+        self._size = width, height = self._console.size
+        if self._report is None or not self._shown:
+            return
+        bottom = self._rendered(footer(self._report, self._warning, height))
+        room = max(height - len(bottom), 1)
+        top = self._rendered(page(self._report, self._page, width, room - 1))[:room]
+        gap = [[Segment(" " * width)]] * (room - len(top))
+        with contextlib.suppress(OSError):  # a terminal that has hung up must not cost the recording its end
+            self._console.update_screen_lines([*top, *gap, *bottom][:height])
+
+    def _rendered(self, texts: list[Text]) -> list[list[Segment]]:
+        return self._console.render_lines(Group(*texts), self._console.options.update(height=None))
+
+    def _take_terminal(self) -> None:
+        self._shown = True
+        self._console.set_alt_screen(True)
+        self._console.show_cursor(False)
+        self._terminal.callback(self._console.set_alt_screen, False)
+        self._terminal.callback(self._console.show_cursor, True)
+        if sys.platform == "win32":
+            return
+        earlier = signal.signal(signal.SIGTSTP, self._note_suspension)
+        self._terminal.callback(signal.signal, signal.SIGTSTP, earlier)
+        self._has_keys = os.isatty(0)
+        if self._has_keys:
+            self._terminal.enter_context(_single_keys())
+
+    def _leave_terminal(self) -> None:
+        self._shown = self._has_keys = False
+        with contextlib.suppress(OSError):  # it may have hung up
+            self._terminal.close()
+
+    def _note_suspension(self, *_: object) -> None:
+        self._must_suspend = True  # not at once: the signal may come in the middle of a drawing
+
+    def _suspend(self) -> None:
+        """After `bg` the terminal stays the shell's, until `fg`."""
+        self._must_suspend = False
+        self._leave_terminal()
+        os.kill(os.getpid(), signal.SIGTSTP)
+
+
+def in_foreground() -> bool:
+    for descriptor in (0, 1, 2):
+        with contextlib.suppress(OSError, AttributeError):
+            return os.tcgetpgrp(descriptor) == os.getpgrp()
+    return True
+
+
+@contextlib.contextmanager
+def _single_keys() -> Iterator[None]:
+    import termios
+    import tty
+
+    modes = termios.tcgetattr(0)
+    tty.setcbreak(0)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(termios.error):
+            termios.tcsetattr(0, termios.TCSANOW, modes)

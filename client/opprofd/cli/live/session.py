@@ -1,0 +1,178 @@
+"""Following daemons until the end: each window goes to the totals, the recording and the display."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from opprofd.analysis.findings import diagnose
+from opprofd.analysis.recording import RecordingWriter
+from opprofd.analysis.report import Report, build_report
+from opprofd.analysis.report.processes import NodeRow
+from opprofd.cli.live.displays import Display
+from opprofd.cli.live.interruptions import Interruptions
+from opprofd.cli.options import Reporting
+from opprofd.cli.output import note, print_json
+from opprofd.client import Collector, Fleet
+from opprofd.client.fleet import Update
+from opprofd.common.errors import OpprofdError, UnreachableError
+from opprofd.protos.v1.service_pb2 import Part
+from opprofd.protos.v1.traced_pb2 import Capture
+from opprofd.protos.v1.verdict_pb2 import Verdict
+from opprofd.protos.v1.window_pb2 import Window
+
+_POLL_S = 0.2
+_LIVE_WINDOWS = 2000
+
+
+class TraceHandler(Protocol):
+    def write(self, window: Window, capture: Capture, events: bytes, /) -> Path: ...
+
+
+class Session:
+    def __init__(
+        self,
+        fleet: Fleet,
+        interruptions: Interruptions,
+        recording: RecordingWriter | None = None,
+        on_trace_ready: TraceHandler | None = None,
+    ) -> None:
+        self.collector = Collector()
+        self.end_reason = ""
+        self._fleet = fleet
+        self._interruptions = interruptions
+        self._recording = recording
+        self._on_trace_ready = on_trace_ready
+        self._display = Display()
+        self._verdicts: dict[tuple[str, str], Verdict] = {}
+        self._disk_failure: str | None = None
+        self._nodes: list[NodeRow] = []
+        self._nodes_due_s = 0.0
+        self._down: set[str] = set()
+
+    def follow_attachment(
+        self, attachment_id: str, display: Display, duration_s: float | None, joined: bool = False
+    ) -> OpprofdError | None:
+        """Until it ends; one that was only `joined` is left running. Returns why, if it was the daemon that failed."""
+        self._display = display
+        node, detaching = self._fleet.nodes[0], False
+        give_up_s = time.monotonic() + (duration_s or float("inf"))
+        self._fleet.follow(attachment_id, from_start=not joined)
+        while not self.end_reason and self._interruptions.count < 2:
+            error = node.error  # read first: whatever came before the failure is then already in the queue
+            if not self._step() and error:
+                may_return = isinstance(error, UnreachableError) and node.client.daemon is None
+                if not may_return or self._interruptions.count or time.monotonic() > give_up_s:
+                    return (
+                        OpprofdError("the daemon died", "run it again with OPPROFD_DEBUG=1")
+                        if node.client.daemon
+                        else error
+                    )
+            if joined:
+                # However short the duration, there must be a window to show.
+                if self._interruptions.count or (self._verdicts and time.monotonic() > give_up_s):
+                    break
+            elif self._interruptions.count and not detaching:
+                detaching = True
+                threading.Thread(target=self._detach, args=(attachment_id,), daemon=True).start()
+        return None
+
+    def follow_all(self, display: Display, duration_s: float | None, parts: Sequence[Part.ValueType]) -> None:
+        self._display = display
+        deadline_s = time.monotonic() + (duration_s or float("inf"))
+        self._fleet.follow(parts=parts)
+        while not self._interruptions.count and time.monotonic() < deadline_s:
+            self._step(nodes_changed=self._notice_nodes())
+
+    def close(self) -> None:
+        if self._recording:
+            self._recording.close()
+
+    def report(self) -> Report:
+        report = self.collector.report()
+        report.nodes = self._nodes
+        return report
+
+    def conclude(self, reporting: Reporting, jsonl: bool = False) -> Report:
+        """Prints the summary of all that was seen, and says where it was saved."""
+        report = self.report()
+        if reporting.json:
+            print_json(report.top(reporting.top))
+        else:
+            from opprofd.cli.views.console import make_console
+            from opprofd.cli.views.summary import print_summary
+
+            print_summary(report, make_console(stderr=jsonl), reporting.top)
+        if self._recording:
+            if self._recording.problem:
+                note(f"opprofd: {self._recording.problem}")
+            if self._recording.path.exists():
+                note(f"saved {self._recording.path}")
+        return report
+
+    def _step(self, nodes_changed: bool = False) -> bool:
+        """True if a message came."""
+        update = self._fleet.next_update(_POLL_S)
+        if update:
+            self._take(update)
+        if not self._display.refresh(self._live_report, bool(update) or nodes_changed):
+            self._interruptions.add()
+        return bool(update)
+
+    def _take(self, update: Update) -> None:
+        node, message = update
+        self.collector.add(message)
+        self._verdicts[node.client.address, message.attachment_id] = message.verdict
+        self.end_reason = message.end_reason
+        if self._recording or self._on_trace_ready:
+            for window in message.windows:
+                for capture in window.traced.capture_series:
+                    self._keep_events(update, window, capture)
+        if self._recording:
+            self._recording.add(message.windows)
+            if self._recording.failure not in (None, self._disk_failure):
+                self._display.warn(self._recording.problem or "")
+            self._disk_failure = self._recording.failure
+        self._display.add(message)
+
+    def _keep_events(self, update: Update, window: Window, capture: Capture) -> None:
+        try:
+            events = update.node.events(capture.id)
+            if self._recording:
+                self._recording.add_events(capture.id, events)
+            if self._on_trace_ready:
+                self._on_trace_ready.write(window, capture, events)
+        except (OpprofdError, OSError) as error:
+            self._display.warn(f"the raw events of a traced window were not saved: {error}")
+
+    def _live_report(self) -> Report:
+        totals, several = self.collector.totals.windows(), len(self._verdicts) > 1
+        recent = self.collector.history.latest(max(_LIVE_WINDOWS // (len(totals) or 1), 8) if several else 12)
+        # One attachment's verdict is the daemon's; only a client can judge several together.
+        verdict = diagnose(recent) if several else next(iter(self._verdicts.values()), None)
+        report = build_report(totals, recent, verdict)
+        report.cost.dropped_windows, report.nodes = self.collector.dropped_windows, self._nodes
+        return report
+
+    def _notice_nodes(self) -> bool:
+        if time.monotonic() < self._nodes_due_s:
+            return False
+        self._nodes_due_s = time.monotonic() + _POLL_S
+        earlier, self._nodes = self._nodes, [node.row() for node in self._fleet.nodes]
+        for node in self._fleet.nodes:
+            address, error = node.client.address, node.error
+            if error and address not in self._down:
+                self._down.add(address)
+                self._display.announce(f"{address} is down: {error}")
+            elif node.up and address in self._down:
+                self._down.remove(address)
+                self._display.announce(f"{address} is back")
+        return self._nodes != earlier
+
+    def _detach(self, attachment_id: str) -> None:
+        with contextlib.suppress(
+            OpprofdError, ValueError
+        ):  # it has ended, or the stream will tell what is wrong
+            self._fleet.nodes[0].client.detach(attachment_id)

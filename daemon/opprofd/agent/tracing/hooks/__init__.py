@@ -1,0 +1,1 @@
+"""Running our code inside the job's without the job noticing."""

@@ -1,0 +1,1 @@
+"""Tying operators to Python lines and layers, by following the training thread."""

@@ -1,0 +1,145 @@
+"""From file names on a command line to a Profile."""
+
+import os
+import stat
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from opprofd.analysis.loading.times import Span, local_time, parse_time
+from opprofd.analysis.profile import InMemory, Profile, ProfilePart
+from opprofd.analysis.recording import Recording, latest
+from opprofd.analysis.recording.excerpt import Excerpt, Seen
+from opprofd.analysis.recording.opening import is_sqlite
+from opprofd.analysis.recording.reader import EARLIEST, LATEST
+from opprofd.analysis.recording.schema import SUFFIX
+from opprofd.analysis.recording.writer import describe_loss
+from opprofd.common.errors import NotFoundError, OpprofdError, UsageError
+from opprofd.common.units import MS, format_ms
+
+if TYPE_CHECKING:
+    from opprofd.analysis.profile.trace_file import TraceFile
+
+_IN_FOLDERS = (SUFFIX, ".json", ".json.gz")
+_WHAT_WE_READ = f"give a {SUFFIX} recording, or a Chrome trace from the PyTorch or Paddle profiler"
+
+
+class _Input(NamedTuple):
+    label: str
+    path: Path
+
+
+def load(
+    files: Sequence[str | Path],
+    since: str | int | None = None,
+    until: str | int | None = None,
+    ranks: Collection[int] = (),
+) -> Profile:
+    """A file may be `label=path` or a folder; with none, the latest recording is read.
+
+    The times are as --since and --until take them, or Unix nanoseconds.
+    """
+    inputs = _inputs(files)
+    name = ", ".join(str(path) for _, path in inputs) if len(inputs) <= 3 else f"{len(inputs)} files"
+    opened = [(label, file) for label, path in inputs for file in _open(path)]
+    spans = [span for _, file in opened if (span := file.span())]
+    if not spans:
+        raise OpprofdError(f"{name} holds no windows", "if it is still being written, try again in a moment")
+    span = min(start for start, _ in spans), max(end for _, end in spans)
+    start, end = _time_range(since, until, span)
+
+    parts: list[tuple[str, ProfilePart]] = []
+    notes, known_ranks = [], set()
+    seen: dict[str, Seen] = {}
+    owners: dict[object, object] = {}
+    for label, file in opened:
+        if isinstance(file, Recording):
+            excerpt = Excerpt(file, start, end, ranks, seen.setdefault(label, {}))
+            known_ranks |= excerpt.ranks
+            parts += [(label, excerpt)] if excerpt else []
+            if lost := file.counters():
+                notes.append(f"{file.path} has a gap, as it could not be written: {describe_loss(lost)}")
+            continue
+        known_ranks |= {file.rank} if file.rank is not None else set()
+        if (not ranks or file.rank in ranks) and (capture := file.capture(start, end, label, owners)):
+            parts.append((label, InMemory([capture[0]], [capture])))
+
+    missing = sorted(set(ranks) - known_ranks)
+    if not parts and (start, end) != (EARLIEST, LATEST) and not (missing and known_ranks):
+        covers = f"{local_time(span[0])} to {local_time(span[1])} ({format_ms((span[1] - span[0]) / MS)})"
+        raise NotFoundError(f"nothing in {name} falls in that time range", f"it runs from {covers}")
+    if missing:
+        present = f"it has rank {_listed(known_ranks)}" if known_ranks else "its processes have no ranks"
+        if not parts:
+            raise NotFoundError(f"{name} has no rank {_listed(missing)}", present)
+        notes.append(f"{name} has no rank {_listed(missing)}; {present}")
+    return Profile(parts, name, notes)
+
+
+def _listed(ranks: Collection[int]) -> str:
+    ordered = sorted(ranks)
+    return ", ".join(map(str, ordered)) if len(ordered) <= 8 else f"{ordered[0]} to {ordered[-1]}"
+
+
+def _time_range(since: str | int | None, until: str | int | None, span: Span) -> Span:
+    start = parse_time(since, "--since", span) if isinstance(since, str) else since
+    end = parse_time(until, "--until", span, start) if isinstance(until, str) else until
+    if start is not None and end is not None and start >= end:
+        raise UsageError("the time range ends before it starts", "--since must be earlier than --until")
+    return EARLIEST if start is None else start, LATEST if end is None else end
+
+
+def _inputs(files: Sequence[str | Path]) -> list[_Input]:
+    """A file that is named twice is read once."""
+    found: dict[tuple[str, str], _Input] = {}
+    for label, path in [entry for file in files for entry in _labelled(str(file))] or [_Input("", latest())]:
+        for file in _files_at(path):
+            found.setdefault((label, os.path.realpath(file)), _Input(label, file))
+    return list(found.values())
+
+
+def _labelled(argument: str) -> list[_Input]:
+    """`a=x,b=y` names two files, unless a file has that very name."""
+    if os.path.lexists(argument) or "=" not in argument:
+        return [_Input("", Path(argument))]
+    label, _, path = argument.partition("=")
+    if not os.path.lexists(path) and "," in path and all("=" in part for part in argument.split(",")):
+        return [entry for part in argument.split(",") for entry in _labelled(part)]
+    if os.sep in label or not path:
+        return [_Input("", Path(argument))]
+    return [_Input(label, Path(os.path.expanduser(path)))]
+
+
+def _files_at(path: Path) -> list[Path]:
+    if not os.path.isdir(path):
+        return [path]
+    # A daemon's state folder also holds JSON that is no trace.
+    for folder, suffixes in ((path / "history", (SUFFIX,)), (path, _IN_FOLDERS)):
+        if files := sorted(f for f in folder.glob("*") if f.name.endswith(suffixes) and f.is_file()):
+            return files
+    raise NotFoundError(f"there is no recording or trace file in {path}", _WHAT_WE_READ)
+
+
+def _open(path: Path) -> "Sequence[Recording | TraceFile]":
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise OpprofdError(f"{path} is not a regular file", "save it to a file first")
+        if not status.st_size:
+            raise OpprofdError(f"{path} is empty", _WHAT_WE_READ)
+        if is_sqlite(path):
+            return [Recording(path)]
+        from opprofd.analysis.profile.trace_file import (
+            is_trace,  # which need numpy
+            open_trace,  # which need numpy
+        )
+
+        if not is_trace(path):
+            raise OpprofdError(f"{path} is neither a recording nor a trace file", _WHAT_WE_READ)
+        return open_trace(path)
+    except FileNotFoundError:
+        raise NotFoundError(f"{path} does not exist", _WHAT_WE_READ) from None
+    except PermissionError:
+        raise OpprofdError(
+            f"you may not read {path}", "a recording is private to its owner, who can share it with chmod"
+        ) from None

@@ -1,0 +1,102 @@
+"""Recordings and trace files, loaded: what `report`, `export`, `diff` and `diagnose` read."""
+
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import repeat
+from typing import TYPE_CHECKING, Protocol
+
+from opprofd.analysis.findings import diagnose
+from opprofd.analysis.recording.opening import reading
+from opprofd.analysis.report import Report, build_report
+from opprofd.analysis.window import end_unix_ns, process_key
+from opprofd.analysis.window.merge import merge
+from opprofd.protos.v1.inspect_pb2 import JobDump
+from opprofd.protos.v1.verdict_pb2 import Verdict
+from opprofd.protos.v1.window_pb2 import Window
+
+if TYPE_CHECKING:
+    from opprofd.analysis.traces import EventList
+
+
+class ProfilePart(Protocol):
+    """What one file gives."""
+
+    def totals(self) -> Iterable[Window]: ...
+    def history(self) -> Iterable[Window]: ...
+    def dumps(self) -> Iterable[JobDump]: ...
+    def windows(self) -> Iterable[Window]: ...
+    def captures(self) -> Iterable[tuple[Window, "EventList"]]: ...
+
+
+class InMemory:
+    """A part that needs no file: a few windows in end order, and the events of those that were traced."""
+
+    def __init__(
+        self, windows: Sequence[Window], captures: Sequence[tuple[Window, "EventList"]] = ()
+    ) -> None:
+        self._windows = windows
+        self._captures = captures
+
+    def windows(self) -> Iterable[Window]:
+        return self._windows
+
+    totals = history = windows
+
+    def dumps(self) -> Iterable[JobDump]:
+        return [dump for window in self._windows for dump in window.dump_series]
+
+    def captures(self) -> Iterable[tuple[Window, "EventList"]]:
+        return self._captures
+
+
+class Profile:
+    """Each figure is read from the files when it is first asked for.
+
+    A part's label is the one that the user gave its file, or else empty.
+    """
+
+    def __init__(
+        self, parts: Sequence[tuple[str, ProfilePart]], name: str = "the profile", notes: Sequence[str] = ()
+    ) -> None:
+        self._parts = parts
+        self.name = name
+        """The files, for a title or a message."""
+        self.notes = list(notes)
+        """What the user should know about the files, such as a gap from a full disk."""
+
+    @cached_property
+    def totals(self) -> list[Window]:
+        """One merged window for each process."""
+        with reading(self.name):
+            return merge(window for _, part in self._parts for window in part.totals())
+
+    @cached_property
+    def history(self) -> list[Window]:
+        """A bounded number of windows, the older ones merged, in the order in which they ended."""
+        windows = (window for _, part in self._parts for window in part.history())
+        return sorted(windows, key=lambda window: (end_unix_ns(window), process_key(window)))
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return diagnose(self.history)
+
+    @cached_property
+    def report(self) -> Report:
+        return build_report(self.totals, self.history, self.verdict)
+
+    @cached_property
+    def dumps(self) -> list[JobDump]:
+        """The stacks that were saved on hangs, oldest first."""
+        return sorted((dump for _, part in self._parts for dump in part.dumps()), key=lambda d: d.unix_ns)
+
+    def windows(self) -> Iterator[tuple[str, Window]]:
+        """Every window as it was taken, in the order in which they ended."""
+        labelled = [zip(repeat(label), part.windows()) for label, part in self._parts]
+        return heapq.merge(*labelled, key=lambda pair: end_unix_ns(pair[1]))
+
+    def captures(self) -> Iterator[tuple[str, Window, "EventList"]]:
+        """The raw events of each traced window, with the window that delivered them."""
+        for label, part in self._parts:
+            for window, events in part.captures():
+                yield label, window, events

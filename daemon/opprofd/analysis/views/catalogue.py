@@ -1,0 +1,142 @@
+"""The views by name. A new one is a function from a report to tables, and a line here."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from opprofd.analysis.report import Report
+from opprofd.analysis.views import code, devices, job, operators
+from opprofd.analysis.views.fields import in_order
+from opprofd.analysis.views.layout import Layout, Medium, sort_key, unit_name
+from opprofd.analysis.views.model import Table
+from opprofd.common.errors import UsageError
+
+_PAGE_ROWS = 2000
+
+
+class View(NamedTuple):
+    tables: Callable[[Report, Layout], list[Table]]
+    """For `report --view` and CSV."""
+    summary: Callable[[Report, Layout], Table] | None = None
+    """Its table in the summary and on the live screen."""
+    screen_weight: int = 2
+    """Its part of the live screen's rows."""
+    page: Callable[[Report, Layout], Table] | Literal["folded"] | None = None
+    """Its section of the page, or else that its tables are listed, folded, below the sections."""
+    by_thread: Literal["sampled", "traced"] | None = None
+
+
+VIEWS = {
+    "overview": View(job.overview),
+    "ranks": View(job.ranks, job.rank_summary, screen_weight=3, page="folded"),
+    "operators": View(
+        operators.operators,
+        operators.summary,
+        screen_weight=4,
+        page=operators.with_details,
+        by_thread="traced",
+    ),
+    "shapes": View(operators.shapes, by_thread="traced"),
+    "calls": View(operators.calls, by_thread="traced"),
+    "oneline": View(operators.oneline, by_thread="traced"),
+    "kernels": View(devices.kernels, page="folded", by_thread="traced"),
+    "gpu": View(devices.gpu, page="folded"),
+    "communication": View(devices.communication, page="folded"),
+    "memory": View(devices.memory, page="folded"),
+    "stacks": View(code.stacks, by_thread="sampled"),
+    "lines": View(code.lines, code.line_summary, page=code.line_summary, by_thread="sampled"),
+    "phases": View(code.phases),
+    "ranges": View(code.ranges, page="folded", by_thread="traced"),
+    "steps": View(job.steps),
+    "threads": View(job.threads, page="folded"),
+    "sources": View(job.sources),
+}
+# Paddle's SummaryView names, and other words that come to mind.
+_SPELLINGS = {
+    "over": "overview",
+    "summary": "overview",
+    "op": "operators",
+    "operatordetail": "shapes",
+    "model": "phases",
+    "device": "gpu",
+    "distributed": "communication",
+    "collective": "communication",
+    "memorymanipulation": "kernels",
+    "udf": "ranges",
+    "user": "ranges",
+    "userrange": "ranges",
+    "userdefined": "ranges",
+    "processe": "ranks",
+    "timer": "steps",
+}
+
+
+def view_name(spelled: str, others: tuple[str, ...] = ()) -> str:
+    """`others` are views that the caller draws by itself."""
+    names = (*VIEWS, *others)
+    known = {name.removesuffix("s"): name for name in names} | _SPELLINGS
+    word = re.sub(r"[^a-z]", "", spelled.lower()).removeprefix("summaryview").removesuffix("view")
+    if word.removesuffix("s") not in known:
+        raise UsageError(f"--view: {spelled!r} is not a view", f"choose from {', '.join(names)}")
+    return known[word.removesuffix("s")]
+
+
+def table(
+    report: Report,
+    view: str,
+    sort: str | None = None,
+    unit: str | None = None,
+    top: int | None = None,
+    medium: Medium = "file",
+) -> list[Table]:
+    """One table or more, the main one first. An empty view is one table without rows, whose note says why."""
+    layout = Layout(medium, sort_key(sort), unit_name(unit), top)
+    tables = VIEWS[view_name(view)].tables(report, layout)
+    if layout.sort and not layout.has_sorted and tables[0].rows:
+        how = "" if report.tracing else " Calls, their times and GPU time come from `--trace`."
+        tables[0].note = f"Not sorted by {layout.sort}: this view has no such figures here.{how}"
+    return tables
+
+
+def summary_tables(report: Report, layout: Layout) -> list[Table]:
+    tables = (view.summary(report, layout) for view in VIEWS.values() if view.summary)
+    return [table for table in tables if table.rows]
+
+
+def screen_tables(report: Report, height: int) -> list[Table]:
+    """The summary's tables in that many lines, their headings and the gaps between them included."""
+    builders = {view.summary: view.screen_weight for view in VIEWS.values() if view.summary}
+    sizes = {build: size for build in builders if (size := build(report, Layout("summary", top=0)).all_rows)}
+    # Rows are dealt out in turn, so what a short table cannot use goes to the others.
+    turns = [(row / builders[build], build) for build in sizes for row in range(min(sizes[build], height))]
+    turns.sort(key=lambda turn: turn[0])
+    dealt = Counter(build for _, build in turns[: max(height + 1 - 2 * len(sizes), 0)])
+    return [build(report, Layout("summary", top=max(dealt[build] - 1, 1))) for build in sizes]
+
+
+def page_tables(report: Report) -> tuple[dict[str, Table], list[Table]]:
+    """The sections by their view's name, and the folded tables."""
+    sections, folded = {}, []
+    for name, view in VIEWS.items():
+        if view.page == "folded":
+            folded += [one for one in table(report, name, top=_PAGE_ROWS, medium="page") if one.rows]
+        elif view.page and (section := view.page(report, Layout("page", top=_PAGE_ROWS))).rows:
+            sections[name] = section
+    return sections, folded
+
+
+def sorted_report(report: Report, sort: str | None) -> Report:
+    """A copy whose lists are in the order of their views."""
+    key = sort_key(sort)
+    orders = {
+        "operators": (operators.OPERATOR_FIELDS, key),
+        "calls": (operators.CALL_FIELDS, key),
+        "ranges": (code.RANGE_FIELDS, key),
+        "collectives": (code.RANGE_FIELDS, key),
+        "kernels": (devices.KERNEL_FIELDS, devices.AS_GPU_KEY.get(key or "", key)),
+    }
+    lists = {name: in_order(getattr(report, name), *order) for name, order in orders.items()}
+    return msgspec.structs.replace(report, **{name: rows for name, rows in lists.items() if rows})

@@ -1,0 +1,139 @@
+"""The views of GPUs, their kernels, communication and memory."""
+
+from typing import Any
+
+from opprofd.analysis.report import Report
+from opprofd.analysis.report.fields import ratio
+from opprofd.analysis.views.code import RANGE_FIELDS
+from opprofd.analysis.views.empty import filled, why_not_sampled, why_not_traced
+from opprofd.analysis.views.fields import CALLS, GPU, Field
+from opprofd.analysis.views.job import IDENTITY, phase_share
+from opprofd.analysis.views.layout import Layout
+from opprofd.analysis.views.model import Table
+
+KERNEL_FIELDS = (
+    CALLS,
+    GPU,
+    Field("avg", "time", lambda row: ratio(row.gpu_ms, row.calls), "gpu_avg"),
+    Field("min", "time", "min_ms", "gpu_min"),
+    Field("max", "time", "max_ms", "gpu_max"),
+    Field("kind", "text", "kind"),
+    Field("operator", "text", lambda row: row.launchers[0].operator or None if row.launchers else None),
+    Field("kernel", "text", "name", "name"),
+)
+AS_GPU_KEY = {"total": "gpu", "self": "gpu", "avg": "gpu_avg", "min": "gpu_min", "max": "gpu_max"}
+"""A kernel has no other time."""
+
+_DEVICE = (Field("host", "text", "host"), Field("GPU", "text", "name"))
+_UUID = Field("uuid", "text", "uuid")
+
+
+def kernels(report: Report, layout: Layout) -> list[Table]:
+    all_ms = sum(row.gpu_ms for row in report.kernels)
+    share = Field("share", "share", lambda row: ratio(row.gpu_ms, all_ms))
+    how = "The job must run on a GPU; for Paddle and JAX add --trace-gpu."
+    note = "" if report.kernels else why_not_traced(report, "GPU kernels", how)
+    layout.sort = AS_GPU_KEY.get(layout.sort or "", layout.sort)
+    fields = (*KERNEL_FIELDS[:2], share, *KERNEL_FIELDS[2:])
+    return [layout.table("Kernels, traced", report.kernels, fields, note)]
+
+
+def _gpu_time(report: Report, layout: Layout, parts: tuple[str, ...]) -> Table:
+    time = report.gpu_time
+    whole_ms = time.busy_ms + time.idle_ms if time else 0
+    fields = (
+        Field("GPU was", "text", lambda part: part),
+        Field("time", "time", lambda part: getattr(time, f"{part}_ms")),
+        Field("share", "share", lambda part: ratio(getattr(time, f"{part}_ms"), whole_ms)),
+    )
+    note = "Summed over devices. Overlap is communication that ran during compute."
+    return layout.table("GPU time, traced", parts if time else (), fields, note)
+
+
+def _warnings(row: Any) -> str | None:
+    said = [f"{reason} {share:.0%}" for reason, share in (row.throttling or {}).items()]
+    said += [f"XID {error.xid} x{error.count}" for error in row.xid_errors]
+    said += ["lost"] * row.lost + ["not matched to the job"] * row.device_level_only
+    return ", ".join(said) or None
+
+
+def gpu(report: Report, layout: Layout) -> list[Table]:
+    fields = (
+        *_DEVICE,
+        Field("load", "share", "utilization", "avg"),
+        Field("max load", "share", "max_utilization", "max"),
+        Field("memory used", "bytes", "memory_used_bytes"),
+        Field("watts", "count", "power_watts"),
+        Field("SM MHz", "count", "sm_clock_mhz"),
+        Field("max Celsius", "count", "max_temperature_celsius"),
+        Field("warnings", "text", _warnings),
+        _UUID,
+    )
+    metrics = [(row, name, value) for row in report.gpus for name, value in row.gpm.items()]
+    metric_fields = (
+        Field("metric", "text", lambda metric: metric[1]),
+        Field("mean", "number", lambda metric: metric[2]),
+        Field("uuid", "text", lambda metric: metric[0].uuid),
+    )
+    tables = [
+        layout.table("GPUs, sampled", report.gpus, fields),
+        layout.table("GPU performance metrics, sampled", metrics, metric_fields),
+        _gpu_time(report, layout, ("busy", "idle", "compute", "communication", "overlap")),
+    ]
+    return filled(tables, why_not_sampled(report, "nvml", "GPU readings"))
+
+
+def communication(report: Report, layout: Layout) -> list[Table]:
+    has_kernels = report.gpu_time is not None and report.gpu_time.communication_ms > 0
+    # The rank that the others wait for may have no sample in communication, and must be listed too.
+    ranks = [row for row in report.processes if row.role == "trainer" and row.phases]
+    is_distributed = len(ranks) > 1 or any(phase_share(row, "communication") for row in ranks)
+    fields = (
+        *IDENTITY,
+        Field("in communication", "share", lambda row: phase_share(row, "communication")),
+        Field("in backward", "share", lambda row: phase_share(row, "backward")),
+    )
+    tables = [
+        layout.table(
+            "Collectives, traced", report.collectives, (*RANGE_FIELDS, Field("size", "bytes", "size_bytes"))
+        ),
+        _gpu_time(report, layout, ("communication", "compute", "overlap") if has_kernels else ()),
+        layout.table(
+            "Where each rank may wait, sampled",
+            ranks if is_distributed else [],
+            fields,
+            "The rank that waits least holds the others up. The wait for gradients is part of backward.",
+        ),
+    ]
+    return filled(tables, why_not_traced(report, "collectives", "The job must be a distributed one."))
+
+
+def memory(report: Report, layout: Layout) -> list[Table]:
+    allocation_fields = (
+        Field("operator", "text", "operator", "name"),
+        Field("device", "text", "device"),
+        Field("allocations", "count", "allocations", "calls"),
+        Field("allocated", "bytes", "allocated_bytes", "total"),
+        Field("freed", "bytes", "freed_bytes"),
+        Field("most held", "bytes", "max_held_bytes", "max"),
+    )
+    resident = (
+        *IDENTITY,
+        Field("last", "bytes", "rss_bytes"),
+        Field("most", "bytes", "max_rss_bytes", "max"),
+    )
+    on_device = (
+        *_DEVICE,
+        Field("last", "bytes", "memory_used_bytes"),
+        Field("most", "bytes", "max_memory_used_bytes", "max"),
+        Field("capacity", "bytes", "memory_total_bytes"),
+        _UUID,
+    )
+    how = "Allocations by operator need `opprofd attach PID --trace-memory`."
+    processes = [row for row in report.processes if row.rss_bytes is not None]
+    tables = [
+        layout.table("Allocations by operator, traced", report.allocations, allocation_fields),
+        layout.table("Resident memory, sampled", processes, resident, "" if report.allocations else how),
+        layout.table("GPU memory, sampled", report.gpus, on_device),
+    ]
+    return filled(tables, f"No memory figures were recorded. {how}")

@@ -1,0 +1,55 @@
+"""Joining streams of windows: each window once, all on one clock."""
+
+from functools import cache
+from typing import Any
+
+from opprofd.analysis.window.merge import is_repeated
+from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
+from opprofd.protos.v1.window_pb2 import Window
+
+_MAX_PROCESSES = 100_000
+
+
+class SeenWindows:
+    """One daemon sends each process's windows in order, so the highest sequence number is all there is to keep."""
+
+    def __init__(self) -> None:
+        self._highest: dict[tuple[str, int, int], int] = {}
+
+    def is_new(self, window: Window) -> bool:
+        key = (window.attachment_id, window.process.pid, window.process.start_ticks)
+        highest = self._highest.pop(key, 0)  # and put back last, so that the longest silent come first
+        self._highest[key] = max(highest, window.sequence)
+        if len(self._highest) > _MAX_PROCESSES:
+            del self._highest[next(iter(self._highest))]
+        return window.sequence > highest
+
+    def unseen(self, message: StreamWindowsResponse) -> StreamWindowsResponse:
+        """`message` itself if all its windows are new, else a copy without the others."""
+        new = [window for window in message.windows if self.is_new(window)]
+        if len(new) == len(message.windows):
+            return message
+        trimmed = StreamWindowsResponse()
+        trimmed.CopyFrom(message)
+        del trimmed.windows[:]
+        trimmed.windows.extend(new)
+        return trimmed
+
+
+def shift_clock(message: Any, by_ns: int) -> None:
+    """Moves every clock time in a protobuf message: the fields whose names end in unix_ns."""
+    for field, value in message.ListFields():
+        if field.name.endswith("unix_ns"):
+            setattr(message, field.name, value + by_ns)
+        elif field.message_type is not None and _holds_times(field.message_type):
+            for child in value if is_repeated(field) else [value]:
+                shift_clock(child, by_ns)
+
+
+@cache
+def _holds_times(descriptor: Any) -> bool:
+    return any(
+        field.name.endswith("unix_ns")
+        or (field.message_type is not None and _holds_times(field.message_type))
+        for field in descriptor.fields
+    )

@@ -1,0 +1,41 @@
+"""Counts, frames and shapes, as a person would write them."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from opprofd.analysis.window import union
+from opprofd.analysis.window.stacks import Frame
+
+_compact_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def runs_of(numbers: Iterable[int]) -> str:
+    """Such as `0-3,7`."""
+    runs = union((number, number + 1) for number in numbers)
+    return ",".join(str(first) if end == first + 1 else f"{first}-{end - 1}" for first, end in runs)
+
+
+def file_and_line(frame: Frame) -> str:
+    return f"{frame.file.rpartition('/')[2]}:{frame.line}"
+
+
+def place(frame: Frame) -> str:
+    return f"{frame.function} {file_and_line(frame)}" if frame.file else frame.function
+
+
+def shapes_text(shapes: list[Any]) -> str | None:
+    """Like [256,768]x[768,512]. The scalars that follow the last tensor say nothing, and are left out."""
+    parts = list(map(_compact_json, shapes))
+    while len(parts) > 1 and parts[-1] == "[]":
+        parts.pop()
+    return "x".join(parts) or None
+
+
+def dtypes_text(dtypes: list[Any]) -> str | None:
+    named = (str(dtype) for dtype in dtypes if dtype not in ("", "Scalar", "ScalarList"))
+    return ",".join(dict.fromkeys(named)) or None

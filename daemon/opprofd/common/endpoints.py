@@ -1,0 +1,76 @@
+"""Addresses and token files, which the daemon and its clients must read alike."""
+
+import ipaddress
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+from opprofd.common.errors import UsageError
+from opprofd.common.text import read_text
+
+DEFAULT_PORT = 7878
+CONTROL_UNIT = "opprofd-control"
+"""A client certificate with this organizational unit has the control role; any other may only read."""
+
+_MAX_SOCKET_PATH = 107
+_HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]*))(?::(?P<port>\d{1,5}))?")
+
+
+class Endpoint(NamedTuple):
+    path: str = ""
+    host: str = ""
+    port: int = 0
+
+    @property
+    def is_unix(self) -> bool:
+        return bool(self.path)
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    @property
+    def grpc_target(self) -> str:
+        """gRPC reads a URI, in which a path's # or ? would end it and its % would be decoded."""
+        return f"unix:{quote(os.fsencode(self.path))}" if self.path else str(self)
+
+    def __str__(self) -> str:
+        if self.path:
+            return f"unix:{self.path}"
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_endpoint(text: str) -> Endpoint:
+    if text.startswith("unix:"):
+        path = text.removeprefix("unix:").removeprefix("//")
+        if path:
+            path = os.path.abspath(os.path.expanduser(path))
+            if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
+                raise UsageError(f"{path} is too long for a socket", f"use at most {_MAX_SOCKET_PATH} bytes")
+            if "," in path:  # gRPC's clients take it for a list, even when it is quoted
+                raise UsageError(f"{path} has a comma, which a socket's path must not", "choose another path")
+            return Endpoint(path=path)
+    elif text and not text.isdigit() and (match := _HOST_AND_PORT.fullmatch(text)):
+        port = int(match["port"] or DEFAULT_PORT)
+        if port < 2**16:
+            return Endpoint(host=match["ipv6"] or match["host"] or "0.0.0.0", port=port)
+    raise UsageError(
+        f"{text!r} is not an address", f"write unix:PATH or HOST:PORT, such as node1:{DEFAULT_PORT}"
+    )
+
+
+def read_tokens(path: Path) -> list[str]:
+    """One token to a line. A daemon accepts all of them, so that one can be replaced; a client sends the first."""
+    lines = (line.strip() for line in read_text(path, "the token file").splitlines())
+    tokens = [line for line in lines if line and not line.startswith("#")]
+    if not tokens or not all(re.fullmatch(r"[!-~]{1,1024}", token) for token in tokens):
+        raise UsageError(
+            f"{path} does not hold tokens",
+            "put one on each line, without spaces; `opprofd credentials` makes some",
+        )
+    return tokens

@@ -1,0 +1,5 @@
+"""/metrics for Prometheus, which docs/metrics.md describes."""
+
+from opprofd.daemon.api.metrics.endpoint import serve_metrics
+
+__all__ = ["serve_metrics"]

@@ -1,0 +1,182 @@
+"""From windows to the current value of each series."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from opprofd.analysis.report.steps import MICROSTEPS
+from opprofd.analysis.window import mean, role_name
+from opprofd.common.units import SECOND
+from opprofd.daemon.api.metrics.top_names import TopNames
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
+from opprofd.protos.v1.gpu_pb2 import Gpu
+from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
+from opprofd.protos.v1.verdict_pb2 import Outcome, Verdict
+from opprofd.protos.v1.window_pb2 import Window
+
+Labels = tuple[tuple[str, str], ...]
+
+_MAX_LABEL_CHARS = 200
+_MAX_GPUS = 16
+
+
+class Sample(NamedTuple):
+    name: str
+    labels: Labels
+    value: float
+
+
+def _labels(**labels: str) -> Labels:
+    return tuple((name, value[:_MAX_LABEL_CHARS]) for name, value in labels.items() if value)
+
+
+def group_labels(window: Window) -> Labels:
+    """A trainer has series of its own. Workers come and go, so all those of one rank share theirs."""
+    process = window.process
+    is_trainer = process.role == ROLE_TRAINER
+    return _labels(
+        host=window.host,
+        attachment=window.attachment_id,
+        role=role_name(process.role),
+        rank=str(process.rank) if process.HasField("rank") else "",
+        pid=str(process.pid) * is_trainer,
+        script=process.name * is_trainer,
+        **{name: process.labels.get(name, "") for name in ("user", "slurm_job", "container", "pod")},
+    )
+
+
+class Group:
+    """The series that share one `group_labels`."""
+
+    def __init__(self) -> None:
+        self._counters: dict[tuple[str, Labels], float] = defaultdict(float)
+        self._gauges: dict[int, list[Sample]] = {}
+        self._sampled = TopNames()
+        self._traced = TopNames()
+
+    def add(self, window: Window) -> None:
+        self._count_operators(window)
+        self._count_host(window)
+        self._count_sources(window)
+        if window.process.role == ROLE_TRAINER:
+            self._count_training(window)
+        self._gauges[window.process.pid] = list(_gauges(window))
+
+    def forget(self, pid: int) -> None:
+        self._gauges.pop(pid, None)
+
+    def samples(self) -> Iterator[Sample]:
+        for (name, labels), value in self._counters.items():
+            names = self._traced if name.startswith("traced") else self._sampled
+            if not labels or labels[0][0] != "operator" or names.shows(labels[0][1]):
+                yield Sample(name, labels, value)
+        gauges: dict[tuple[str, Labels], float] = {("job_processes", ()): 0}
+        for name, labels, value in (sample for samples in self._gauges.values() for sample in samples):
+            combine = sum if name.startswith("job_") else min
+            gauges[name, labels] = (
+                combine((gauges[name, labels], value)) if (name, labels) in gauges else value
+            )
+        yield from (Sample(name, labels, value) for (name, labels), value in gauges.items())
+
+    def _count(self, name: str, amount: float, **labels: str) -> None:
+        self._counters[name, _labels(**labels)] += max(amount, 0)
+
+    def _count_operators(self, window: Window) -> None:
+        sampled, traced = window.native.operators, window.traced.operators
+        label = self._sampled.admit({row.name[:_MAX_LABEL_CHARS]: row.self_ns for row in sampled})
+        for row in sampled:
+            self._count(
+                "operator_self_seconds_total",
+                row.self_ns / SECOND,
+                operator=label[row.name[:_MAX_LABEL_CHARS]],
+            )
+        if traced:
+            label = self._traced.admit(
+                {op.name[:_MAX_LABEL_CHARS]: op.self_ns + op.gpu.total_ns for op in traced}
+            )
+        for op in traced:
+            operator = label[op.name[:_MAX_LABEL_CHARS]]
+            self._count("traced_operator_calls_total", op.cpu.count, operator=operator)
+            self._count("traced_operator_self_seconds_total", op.self_ns / SECOND, operator=operator)
+            if op.gpu.count:
+                self._count("traced_operator_gpu_seconds_total", op.gpu.total_ns / SECOND, operator=operator)
+
+    def _count_training(self, window: Window) -> None:
+        for phase in window.python.phases:
+            self._count("phase_seconds_total", phase.wall_ns / SECOND, phase=phase.name)
+        steps = window.steps
+        for method, count, total_ns in (
+            ("counted", steps.counted.count, steps.counted.total_ns),
+            ("estimated", steps.estimated_microsteps / MICROSTEPS, steps.estimated_ns),
+        ):
+            if count:
+                self._count("steps_total", count, method=method)
+                self._count("step_seconds_total", total_ns / SECOND, method=method)
+        if any(status.name == "trace" for status in window.sources):
+            self._count("traced_windows_total", window.traced.captures)
+            self._count("trace_cost_seconds_total", (window.traced.cost_ns + steps.cost_ns) / SECOND)
+            self._count("trace_lost_records_total", sum(loss.count for loss in window.traced.losses))
+        if window.host_figures.HasField("throttled_ns"):
+            self._count("job_throttled_seconds_total", window.host_figures.throttled_ns / SECOND)
+        for gpu in window.gpus[:_MAX_GPUS]:
+            self._count("gpu_xid_errors_total", sum(error.count for error in gpu.xid_errors), **_device(gpu))
+
+    def _count_host(self, window: Window) -> None:
+        host = window.host_figures
+        if host.HasField("user_cpu_ns"):
+            self._count("job_cpu_seconds_total", (host.user_cpu_ns + host.system_cpu_ns) / SECOND)
+        if waits := [thread.run_queue_ns for thread in host.threads if thread.HasField("run_queue_ns")]:
+            self._count("job_run_queue_seconds_total", sum(waits) / SECOND)
+        if host.HasField("read_bytes"):
+            self._count("job_read_bytes_total", host.read_bytes)
+            self._count("job_written_bytes_total", host.write_bytes)
+
+    def _count_sources(self, window: Window) -> None:
+        for status in window.sources:
+            self._count("source_samples_total", status.samples, source=status.name)
+            self._count("source_failed_samples_total", status.failed, source=status.name)
+            self._count("source_dropped_samples_total", status.dropped, source=status.name)
+            self._count("source_cpu_seconds_total", status.cost_cpu_ns / SECOND, source=status.name)
+            if status.pauses.count:
+                self._count("source_pause_seconds_total", status.pauses.total_ns / SECOND, source=status.name)
+
+
+def _device(gpu: Gpu) -> dict[str, str]:
+    return {"gpu": gpu.uuid, "model": gpu.name}
+
+
+def _gauges(window: Window) -> Iterator[Sample]:
+    yield Sample("job_processes", (), 1)
+    if window.host_figures.rss_bytes.weight_ns:
+        yield Sample("job_resident_memory_bytes", (), window.host_figures.rss_bytes.last)
+    for status in window.sources:
+        yield Sample("source_up", _labels(source=status.name), status.state != SOURCE_STATE_OFF)
+    for gpu in window.gpus[:_MAX_GPUS] if window.process.role == ROLE_TRAINER else ():
+        yield Sample("gpu_lost", _labels(**_device(gpu)), gpu.lost)
+        for name, gauge, scale in (
+            ("gpu_utilization_ratio", gpu.utilization, 1),
+            ("gpu_memory_used_bytes", gpu.memory_used_bytes, 1),
+            ("gpu_memory_capacity_bytes", gpu.memory_total_bytes, 1),
+            ("gpu_power_watts", gpu.power_watts, 1),
+            ("gpu_temperature_celsius", gpu.temperature_celsius, 1),
+            ("gpu_sm_clock_hertz", gpu.sm_clock_mhz, 1e6),
+        ):
+            if (value := mean(gauge)) is not None:
+                yield Sample(name, _labels(**_device(gpu)), value * scale)
+        for reason in gpu.throttling:
+            if (value := mean(reason.value)) is not None:
+                yield Sample("gpu_throttled_ratio", _labels(**_device(gpu), reason=reason.name), value)
+
+
+def verdict_samples(verdict: Verdict) -> Iterator[Sample]:
+    for name, outcome in Outcome.items():
+        if outcome and verdict.outcome:
+            yield Sample(
+                "verdict", _labels(outcome=name.removeprefix("OUTCOME_").lower()), outcome == verdict.outcome
+            )
+    largest_of_each_kind = {finding.kind: finding for finding in reversed(verdict.findings)}
+    for kind, finding in largest_of_each_kind.items():
+        labels = _labels(kind=kind, rank=str(finding.rank) if finding.HasField("rank") else "")
+        yield Sample("finding", labels, 1)
+        if finding.HasField("share"):
+            yield Sample("finding_share_ratio", labels, finding.share)

@@ -1,0 +1,182 @@
+"""The RPCs. Whatever blocks is handed to a thread."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from importlib.metadata import version
+from typing import Any
+
+import grpc
+
+from opprofd.analysis.window import end_unix_ns
+from opprofd.analysis.window.parts import Parts, keep_parts
+from opprofd.analysis.window.sequences import SeenWindows
+from opprofd.common.errors import NotFoundError, UsageError
+from opprofd.daemon.api.hub import Hub
+from opprofd.daemon.api.interceptor import CALLER
+from opprofd.daemon.inspection.candidates import list_candidates
+from opprofd.daemon.inspection.checks import run_checks
+from opprofd.daemon.inspection.dump import dump_processes
+from opprofd.daemon.node.node import Node
+from opprofd.daemon.sources.base import now_ns
+from opprofd.daemon.targets.job import JobWatcher
+from opprofd.protos.v1 import inspect_pb2, service_pb2
+from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
+from opprofd.protos.v1.service_pb2_grpc import ProfilerServiceServicer
+from opprofd.protos.v1.window_pb2 import Window
+
+_PIECE_BYTES = 2**20
+
+
+class Service(ProfilerServiceServicer):
+    def __init__(self, node: Node, hub: Hub) -> None:
+        self._node = node
+        self._hub = hub
+        self._version = ""
+
+    async def Attach(self, request: service_pb2.AttachRequest, context: Any) -> service_pb2.AttachResponse:
+        return service_pb2.AttachResponse(
+            attachment=await asyncio.to_thread(self._node.attach, request, CALLER.get())
+        )
+
+    async def Detach(self, request: service_pb2.DetachRequest, context: Any) -> service_pb2.DetachResponse:
+        if request.all == bool(request.attachment_ids):
+            raise UsageError("say what to detach", "give attachment ids, or --all")
+        ids = await asyncio.to_thread(
+            self._node.detach, None if request.all else request.attachment_ids, CALLER.get()
+        )
+        return service_pb2.DetachResponse(attachment_ids=ids)
+
+    async def ListAttachments(self, request: Any, context: Any) -> service_pb2.ListAttachmentsResponse:
+        return service_pb2.ListAttachmentsResponse(
+            attachments=[e.attachment.describe() for e in self._node.entries()]
+        )
+
+    async def StreamWindows(
+        self, request: service_pb2.StreamWindowsRequest, context: Any
+    ) -> AsyncIterator[StreamWindowsResponse]:
+        attachment_id, parts = request.attachment_id, frozenset(request.parts)
+        if attachment_id and not (self._node.has(attachment_id) or self._hub.remembers(attachment_id)):
+            raise NotFoundError(
+                f"there is no attachment {attachment_id[:64]}", "GetHistory has those that ended"
+            )
+        _compress_if_remote(context)
+        since_ns = request.since_unix_ns if request.HasField("since_unix_ns") else None
+        seen = SeenWindows()
+        # Subscribed before the history is read, so that nothing falls between the two.
+        with self._hub.subscribe(attachment_id, parts, since_ns) as subscription:
+            self._node.quicken(attachment_id)
+            await context.send_initial_metadata(())
+            if since_ns is not None:
+                async for windows in self._stored(attachment_id, since_ns, None, parts):
+                    latest = windows[-1]
+                    yield seen.unseen(
+                        StreamWindowsResponse(
+                            attachment_id=latest.attachment_id,
+                            sequence=latest.sequence,
+                            end_unix_ns=end_unix_ns(latest),
+                            windows=windows,
+                        )
+                    )
+            while (message := await subscription.next()) is not None:
+                unseen = seen.unseen(message)
+                if unseen is message or unseen.windows or unseen.end_reason or unseen.dropped_windows:
+                    yield unseen
+                if attachment_id and message.end_reason:
+                    return
+
+    async def GetHistory(
+        self, request: service_pb2.GetHistoryRequest, context: Any
+    ) -> AsyncIterator[service_pb2.GetHistoryResponse]:
+        _compress_if_remote(context)
+        since_ns = request.since_unix_ns if request.HasField("since_unix_ns") else None
+        until_ns = request.until_unix_ns if request.HasField("until_unix_ns") else None
+        async for windows in self._stored(
+            request.attachment_id, since_ns, until_ns, frozenset(request.parts)
+        ):
+            yield service_pb2.GetHistoryResponse(windows=windows)
+
+    async def GetEvents(
+        self, request: service_pb2.GetEventsRequest, context: Any
+    ) -> AsyncIterator[service_pb2.GetEventsResponse]:
+        data = await asyncio.to_thread(self._node.storage.events, request.capture_id)
+        if data is None:
+            raise NotFoundError(
+                f"the daemon does not hold the events of {request.capture_id[:64]}", "ask for them sooner"
+            )
+        for offset in range(0, len(data), _PIECE_BYTES):
+            yield service_pb2.GetEventsResponse(data=data[offset : offset + _PIECE_BYTES])
+
+    async def Trace(self, request: service_pb2.TraceRequest, context: Any) -> service_pb2.TraceResponse:
+        steps = request.steps if request.HasField("steps") else None
+        at_ns = request.at_unix_ns if request.HasField("at_unix_ns") else None
+        ids = await asyncio.to_thread(
+            self._node.trace, request.attachment_ids or None, CALLER.get(), steps, at_ns
+        )
+        return service_pb2.TraceResponse(attachment_ids=ids)
+
+    async def ListProcesses(self, request: Any, context: Any) -> inspect_pb2.ListProcessesResponse:
+        return await asyncio.to_thread(self._list_processes)
+
+    async def Check(self, request: inspect_pb2.CheckRequest, context: Any) -> inspect_pb2.CheckResponse:
+        pid = request.pid if request.HasField("pid") else None
+        if pid is not None:
+            self._node.policy.require_covered(pid)
+        return inspect_pb2.CheckResponse(host=self._node.host, items=await asyncio.to_thread(run_checks, pid))
+
+    async def Dump(self, request: inspect_pb2.DumpRequest, context: Any) -> inspect_pb2.DumpResponse:
+        return inspect_pb2.DumpResponse(dump=await asyncio.to_thread(self._dump, request, CALLER.get()))
+
+    async def GetInfo(self, request: Any, context: Any) -> service_pb2.GetInfoResponse:
+        self._version = self._version or version("opprofd")
+        return service_pb2.GetInfoResponse(
+            host=self._node.host,
+            version=self._version,
+            unix_ns=now_ns(),
+            allow_trace=self._node.policy.allow_trace,
+        )
+
+    def _list_processes(self) -> inspect_pb2.ListProcessesResponse:
+        attached = self._node.attachment_ids_by_pid()
+        covered = [
+            candidate for candidate in list_candidates() if self._node.policy.covers(candidate.process.pid)
+        ]
+        for candidate in covered:
+            candidate.attachment_id = attached.get(candidate.process.pid, "")
+        return inspect_pb2.ListProcessesResponse(host=self._node.host, processes=covered)
+
+    def _dump(self, request: inspect_pb2.DumpRequest, who: str) -> inspect_pb2.JobDump:
+        if not request.HasField("pid"):
+            self._node.audit.record("dump", who)
+            return self._node.dump(None)
+        policy = self._node.policy
+        policy.require_covered(request.pid)
+        self._node.audit.record("dump", who, pids=[request.pid])
+        job = JobWatcher([request.pid], children=not request.no_children, command="dump")
+        dump = dump_processes([target for target in job.poll() if policy.covers(target.pid)])
+        dump.host = self._node.host
+        return dump
+
+    async def _stored(
+        self, attachment_id: str, since_ns: int | None, until_ns: int | None, parts: Parts
+    ) -> AsyncIterator[list[Window]]:
+        batches = _intervals(self._node.storage.windows(attachment_id, since_ns, until_ns), parts)
+        while windows := await asyncio.to_thread(next, batches, None):
+            yield windows
+
+
+def _intervals(windows: Iterator[Window], parts: Parts) -> Iterator[list[Window]]:
+    """Runs of windows that belong to one interval of one attachment."""
+    batch: list[Window] = []
+    for window in windows:
+        if batch and (batch[0].attachment_id, batch[0].sequence) != (window.attachment_id, window.sequence):
+            yield batch
+            batch = []
+        keep_parts(window, parts)
+        batch.append(window)
+    if batch:
+        yield batch
+
+
+def _compress_if_remote(context: Any) -> None:
+    if not context.peer().startswith("unix:"):
+        context.set_compression(grpc.Compression.Gzip)

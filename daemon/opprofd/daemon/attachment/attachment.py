@@ -1,0 +1,234 @@
+"""One job being profiled: follows its processes, keeps the schedule, and hands on each interval's windows."""
+
+import logging
+import math
+import queue
+import threading
+from collections.abc import Callable, Collection
+from concurrent import futures
+from dataclasses import dataclass
+
+from opprofd.analysis.window import JOB_ENDED
+from opprofd.common.units import MS, SECOND
+from opprofd.daemon.attachment.budget import Budget
+from opprofd.daemon.attachment.recorder import Recorder
+from opprofd.daemon.attachment.schedule import (
+    BRISK_NS,
+    SETTLED_INTERVALS,
+    Interval,
+    may_settle,
+    next_interval,
+)
+from opprofd.daemon.sources.base import now_ns
+from opprofd.daemon.sources.job_sources import JobSources
+from opprofd.daemon.targets.exits import ExitWatch
+from opprofd.daemon.targets.job import JobWatcher
+from opprofd.daemon.targets.target import Target
+from opprofd.protos.v1 import service_pb2
+from opprofd.protos.v1.window_pb2 import Window
+
+log = logging.getLogger(__name__)
+
+_TICK_NS = 50 * MS  # a worker that lives 0.2 s must be found while it runs
+_CALM_TICK_NS = 250 * MS
+_CUT_PATIENCE_NS = SECOND
+_START_PATIENCE_S = 5
+_LAST_CUT_PATIENCE_S = 45  # a trace may still be on its way
+
+DURATION_OVER = "the duration is over"
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What an attachment needs of its daemon."""
+
+    budget: Budget
+    covers: Callable[[Target], bool]
+    """Whether this process's user and cgroup may be profiled. Both can change."""
+    admit: Callable[[Target], bool]
+    """Whether there is room for this process, and no other attachment has it."""
+    publish: Callable[[service_pb2.StreamWindowsResponse], None]
+
+
+class Attachment:
+    def __init__(
+        self, spec: service_pb2.Attachment, watcher: JobWatcher, sources: JobSources, daemon: Surroundings
+    ) -> None:
+        self.spec = spec
+        self._watcher = watcher
+        self._sources = sources
+        self._daemon = daemon
+        self._recorders: dict[Target, Recorder] = {}
+        self._cuts: list[tuple[Recorder, futures.Future[Window]]] = []
+        self._exits = ExitWatch()
+        self._trace_requests: queue.SimpleQueue[tuple[int | None, int | None]] = queue.SimpleQueue()
+        self._sequence = 0
+        self._sampling = False
+        self._end_reason = ""
+        self._asked_ns = self._birth_ns = now_ns()
+
+    def start(self, first_sequence: int = 1) -> None:
+        self._sequence = first_sequence
+        threading.Thread(target=self._run, name=f"attachment-{self.spec.id}", daemon=True).start()
+
+    def stop(self, reason: str) -> None:
+        self._end_reason = self._end_reason or reason
+
+    def quicken(self) -> None:
+        """Somebody has begun to watch, and is not to wait for a settled attachment's long window."""
+        self._asked_ns = now_ns()
+
+    def request_trace(self, steps: int | None = None, at_unix_ns: int | None = None) -> None:
+        self.quicken()
+        self._trace_requests.put((steps, at_unix_ns))
+
+    def targets(self) -> list[Target]:
+        return list(self._recorders)
+
+    def describe(self) -> service_pb2.Attachment:
+        described = service_pb2.Attachment(processes=[target.process for target in self.targets()])
+        described.MergeFrom(self.spec)
+        return described
+
+    @property
+    def _settled(self) -> bool:
+        return now_ns() - self._asked_ns > BRISK_NS and may_settle(self.spec.settings)
+
+    def _run(self) -> None:
+        try:
+            self._keep_schedule()
+        except Exception as error:
+            log.exception("attachment %s failed", self.spec.id)
+            self.stop(f"internal error: {type(error).__name__}")
+        finally:
+            self._finish()
+
+    def _keep_schedule(self) -> None:
+        settings, origin_ns, first = self.spec.settings, self.spec.start_unix_ns, True
+        boundary_ns = now_ns()
+        if self._sequence == 1:
+            # The duration counts from when the sources run, however long they took to start.
+            self._sampling = True
+            self._follow_job(0)
+            futures.wait([recorder.start() for recorder in self._recorders.values()], _START_PATIENCE_S)
+            origin_ns = boundary_ns = now_ns()
+        while interval := next_interval(settings, origin_ns, boundary_ns, first, self._settled):
+            if not self._sample(interval) or interval.is_last:
+                break
+            if self._settled and interval.joins_next:
+                self._sequence += 1
+            else:
+                self._end_interval(interval)
+            boundary_ns, first = max(interval.end_ns, now_ns() - _CUT_PATIENCE_NS), False
+        else:
+            self._follow_until(origin_ns + settings.duration_ns)
+        self.stop(DURATION_OVER)
+
+    def _sample(self, interval: Interval) -> bool:
+        if not self._sampling:
+            if not self._follow_until(interval.start_ns):
+                return False
+            self._release_uncovered()
+            self._sampling = True
+            _start_together(self._recorders.values())
+        return self._follow_until(interval.end_ns)
+
+    def _end_interval(self, interval: Interval) -> None:
+        self._release_uncovered()
+        self._sampling = not interval.then_pause
+        busy = {recorder for recorder, cut in self._cuts if not cut.done()}
+        joined = SETTLED_INTERVALS if self._settled else 1
+        for turn, recorder in enumerate(self._recorders.values()):
+            # Long windows end in turn, so that their py-spy starts do not all fall together.
+            due = (self._sequence // joined + turn) % math.ceil(recorder.pace.intervals / joined) == 0
+            if (due and recorder not in busy) or interval.then_pause:
+                self._cut(recorder, last=False)
+        sequence, self._sequence = self._sequence, self._sequence + 1
+        deadline_ns = now_ns() + _CUT_PATIENCE_NS
+        waiting = True
+        while waiting and now_ns() < deadline_ns:
+            waiting = bool(futures.wait([cut for _, cut in self._cuts], _TICK_NS / SECOND).not_done)
+            self._follow_job(0)
+        self._publish(sequence)
+
+    def _follow_until(self, deadline_ns: int) -> bool:
+        """False if the attachment must end first."""
+        while not self._end_reason and (left_ns := deadline_ns - now_ns()) > 0:
+            calm = not self._sampling or (self._settled and now_ns() - self._birth_ns > BRISK_NS)
+            self._follow_job(min(left_ns, _CALM_TICK_NS if calm else _TICK_NS))
+        return not self._end_reason
+
+    def _follow_job(self, wait_ns: int) -> None:
+        for target in self._exits.wait(wait_ns):
+            self._release(target)
+        found = []
+        for target in filter(self._daemon.admit, filter(self._daemon.covers, self._watcher.poll())):
+            settings = self.spec.settings
+            rate_hz = settings.rate_hz if settings.HasField("rate_hz") else None
+            self._recorders[target] = Recorder(target, self._sources.of(target), self._daemon.budget, rate_hz)
+            self._exits.add(target)
+            self._birth_ns = now_ns()
+            found.append(self._recorders[target])
+        if self._sampling:
+            _start_together(found)
+        while not self._trace_requests.empty():
+            self._release_uncovered()
+            if self._sources.begin_tracing():
+                for target, recorder in self._recorders.items():
+                    recorder.add(self._sources.trace_source(target))
+            self._sources.request_trace(*self._trace_requests.get())
+        if not self._recorders and self._watcher.finished():
+            self.stop(JOB_ENDED)
+
+    def _release_uncovered(self) -> None:
+        for target in self.targets():
+            if not self._daemon.covers(target):
+                self._release(target)
+
+    def _release(self, target: Target) -> None:
+        if recorder := self._recorders.pop(target, None):
+            self._cut(recorder, last=True)
+
+    def _cut(self, recorder: Recorder, last: bool) -> None:
+        header = Window(host=self.spec.host, attachment_id=self.spec.id, sequence=self._sequence, last=last)
+        cut = recorder.cut(header, go_on=self._sampling and not last, settled=self._settled)
+        self._cuts.append((recorder, cut))
+
+    def _publish(self, sequence: int, end_reason: str = "") -> None:
+        """A window that is not ready goes out with a later interval."""
+        message = service_pb2.StreamWindowsResponse(
+            attachment_id=self.spec.id, sequence=sequence, end_unix_ns=now_ns(), end_reason=end_reason
+        )
+        late: list[tuple[Recorder, futures.Future[Window]]] = []
+        for recorder, cut in self._cuts:
+            if not cut.done() or any(recorder is other for other, _ in late):
+                late.append((recorder, cut))
+            elif error := cut.exception():
+                log.error("a window of process %d was lost", recorder.target.pid, exc_info=error)
+                message.dropped_windows += 1
+            else:
+                message.windows.append(cut.result())
+                # Its own stacks may have just revealed the role.
+                message.windows[-1].process.CopyFrom(recorder.target.process)
+        self._cuts = late
+        if end_reason:
+            message.dropped_windows += len(late)
+        self._daemon.publish(message)
+
+    def _finish(self) -> None:
+        try:
+            for target in self.targets():
+                self._release(target)
+            futures.wait([cut for _, cut in self._cuts], _LAST_CUT_PATIENCE_S)
+            self._exits.close()
+            self._sources.close()
+            self._watcher.poll()  # for the roles
+        finally:
+            self._publish(self._sequence, self._end_reason)
+
+
+def _start_together(recorders: Collection[Recorder]) -> None:
+    for recorder in recorders:
+        recorder.announce()
+    for recorder in recorders:
+        recorder.start()

@@ -1,0 +1,72 @@
+"""What happens to an attachment's interval on its way out: triggers, then the verdict, then everyone gets it."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from opprofd.analysis.findings import diagnose
+from opprofd.analysis.window.history import History
+from opprofd.daemon.attachment.triggers import Triggers
+from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
+from opprofd.protos.v1.verdict_pb2 import Verdict
+
+log = logging.getLogger(__name__)
+
+Sink = Callable[[StreamWindowsResponse], object]
+
+_VERDICT_CORES = 0.001
+_YOUNG_VERDICT_CORES = 0.02
+_YOUNG_INTERVALS = 8  # a new attachment is being watched, and has little to go through
+_LONGEST_VERDICT_GAP_S = 20
+MAX_BACKLOG = 64
+
+
+class Publisher:
+    """On a thread of its own, so that the disk and the findings never delay the schedule."""
+
+    def __init__(self, triggers: Triggers, sinks: Sequence[Sink]) -> None:
+        self._steps: list[Sink] = [
+            lambda message: triggers.observe(list(message.windows)),
+            self._judge,
+            *sinks,
+        ]
+        self._history = History(recent=48, per_level=8, ended_workers=32, ended_trainers=32)
+        self._verdict = Verdict()
+        self._verdict_due_s = 0.0
+        self._intervals = 0
+        self._thread = ThreadPoolExecutor(1, "publisher")
+        self._places = threading.Semaphore(MAX_BACKLOG)
+        self._dropped_windows = 0
+
+    def publish(self, message: StreamWindowsResponse) -> None:
+        """Behind a disk that hangs, intervals are dropped, and the next one that goes out says so."""
+        if not (self._places.acquire(blocking=False) or message.end_reason):
+            self._dropped_windows += len(message.windows) + message.dropped_windows
+            return
+        message.dropped_windows += self._dropped_windows
+        self._dropped_windows = 0
+        self._thread.submit(self._deliver, message)
+        if message.end_reason:
+            self._thread.shutdown(wait=False)
+
+    def _deliver(self, message: StreamWindowsResponse) -> None:
+        for step in self._steps:
+            try:
+                step(message)
+            except Exception:
+                log.exception("publishing an interval of attachment %s failed", message.attachment_id)
+        self._places.release()
+
+    def _judge(self, message: StreamWindowsResponse) -> None:
+        for window in message.windows:
+            self._history.add(window)
+        self._intervals += 1
+        if time.monotonic() >= self._verdict_due_s:
+            began_s = time.thread_time()
+            self._verdict = diagnose(self._history.windows())
+            cores = _YOUNG_VERDICT_CORES if self._intervals < _YOUNG_INTERVALS else _VERDICT_CORES
+            gap_s = min((time.thread_time() - began_s) / cores, _LONGEST_VERDICT_GAP_S)
+            self._verdict_due_s = time.monotonic() + gap_s
+        message.verdict.CopyFrom(self._verdict)

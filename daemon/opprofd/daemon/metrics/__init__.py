@@ -1,5 +1,0 @@
-"""/metrics for Prometheus, which docs/metrics.md describes."""
-
-from opprofd.daemon.metrics.endpoint import serve_metrics
-
-__all__ = ["serve_metrics"]

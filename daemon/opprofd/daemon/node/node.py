@@ -1,0 +1,223 @@
+"""The attachments of one daemon. Its methods block, and may be called from any thread."""
+
+import secrets
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from opprofd.common.errors import LimitError, NotFoundError, OpprofdError, UnreachableError, UsageError
+from opprofd.common.settings import check_settings, check_trace_steps
+from opprofd.common.units import MS
+from opprofd.daemon.access.audit import Audit
+from opprofd.daemon.access.policy import ANYONE, Policy
+from opprofd.daemon.attachment.attachment import Attachment, Surroundings
+from opprofd.daemon.attachment.budget import Budget
+from opprofd.daemon.attachment.publisher import Publisher, Sink
+from opprofd.daemon.attachment.triggers import Triggers
+from opprofd.daemon.inspection.dump import dump_processes
+from opprofd.daemon.node.storage import Storage
+from opprofd.daemon.sources.base import now_ns
+from opprofd.daemon.sources.job_sources import JobSources
+from opprofd.daemon.targets.job import JobWatcher
+from opprofd.daemon.targets.target import Target
+from opprofd.protos.v1 import service_pb2
+from opprofd.protos.v1.inspect_pb2 import JobDump
+
+DETACHED = "detached"
+DAEMON_STOPPING = "the daemon is stopping"
+_DETACH_PATIENCE_S = 55
+
+
+@dataclass
+class NodeEntry:
+    attachment: Attachment
+    request: service_pb2.AttachRequest
+    roots: list[Target]
+    who: str
+    owners: Policy
+    ended: threading.Event = field(default_factory=threading.Event)
+
+
+class Node:
+    def __init__(self, host: str, policy: Policy, budget: Budget, storage: Storage, audit: Audit) -> None:
+        self.host = host
+        self.policy = policy
+        self.budget = budget
+        self.storage = storage
+        self.audit = audit
+        self.sinks: list[Sink] = []
+        """Each gets every interval, after it has been stored."""
+        self.on_change: Callable[[], None] = lambda: None
+        self.stopping = False
+        self._lock = threading.Lock()
+        self._entries: dict[str, NodeEntry] = {}
+        self._ending: dict[str, NodeEntry] = {}
+
+    def entries(self) -> list[NodeEntry]:
+        return list(self._entries.values())
+
+    def has(self, attachment_id: str) -> bool:
+        return attachment_id in self._entries or attachment_id in self._ending
+
+    def attachment_ids_by_pid(self) -> dict[int, str]:
+        return {
+            target.pid: entry.attachment.spec.id
+            for entry in self.entries()
+            for target in (*filter(Target.alive, entry.roots), *entry.attachment.targets())
+        }
+
+    def attach(
+        self,
+        request: service_pb2.AttachRequest,
+        who: str,
+        owners: Policy = ANYONE,
+        resumed: service_pb2.Attachment | None = None,
+    ) -> service_pb2.Attachment:
+        """`owners` confines the job's descendants too. `resumed` is what it was before the daemon restarted."""
+        with self._lock:
+            self._check(request)
+            settings = service_pb2.Settings()
+            settings.CopyFrom(request.settings)
+            if settings.HasField("on_slow") and not settings.HasField("trace") and self.policy.allow_trace:
+                settings.trace.on_request = True  # the agent counts the steps that the trigger watches
+            watcher = JobWatcher(
+                list(dict.fromkeys(request.pids)),
+                children=not settings.no_children,
+                ranks=set(settings.ranks),
+                wait_for_python=request.wait_for_python,
+            )
+            spec = service_pb2.Attachment(
+                id=resumed.id if resumed else secrets.token_hex(4),
+                host=self.host,
+                pids=request.pids,
+                settings=settings,
+                start_unix_ns=resumed.start_unix_ns if resumed else now_ns(),
+            )
+            roots = [Target(pid) for pid in request.pids]
+            attachment = self._assemble(spec, watcher, owners)
+            self._entries[spec.id] = NodeEntry(attachment, request, roots, who, owners)
+        self.audit.record(
+            "resume" if resumed else "attach",
+            who,
+            attachment=spec.id,
+            pids=list(spec.pids),
+            trace=settings.HasField("trace"),
+        )
+        self.on_change()
+        # No interval is as short as a millisecond, so this is above every number used before the restart.
+        attachment.start(max((now_ns() - spec.start_unix_ns) // MS, 2) if resumed else 1)
+        return attachment.describe()
+
+    def detach(self, attachment_ids: Sequence[str] | None, who: str, reason: str = DETACHED) -> list[str]:
+        """None means all. Returns when their last windows are out."""
+        entries = self._find(attachment_ids)
+        for entry in entries:
+            self.audit.record("detach", who, attachment=entry.attachment.spec.id, reason=reason)
+            entry.attachment.stop(reason)
+        for entry in entries:
+            entry.ended.wait(_DETACH_PATIENCE_S)
+        return [entry.attachment.spec.id for entry in entries]
+
+    def trace(
+        self,
+        attachment_ids: Sequence[str] | None,
+        who: str,
+        steps: int | None = None,
+        at_unix_ns: int | None = None,
+    ) -> list[str]:
+        self.policy.require_tracing()
+        check_trace_steps(steps)
+        entries = self._find(attachment_ids)
+        for entry in entries:
+            self.audit.record("trace", who, attachment=entry.attachment.spec.id)
+            entry.attachment.request_trace(steps, at_unix_ns)
+        return [entry.attachment.spec.id for entry in entries]
+
+    def quicken(self, attachment_id: str) -> None:
+        """Every attachment, if the id is empty."""
+        for entry in self.entries():
+            if attachment_id in ("", entry.attachment.spec.id):
+                entry.attachment.quicken()
+
+    def dump(self, attachment_ids: Sequence[str] | None) -> JobDump:
+        dump = dump_processes(
+            [target for entry in self._find(attachment_ids) for target in entry.attachment.targets()]
+        )
+        dump.host = self.host
+        return dump
+
+    def stop(self) -> None:
+        with self._lock:
+            self.stopping = True
+        self.detach(None, "daemon", DAEMON_STOPPING)
+
+    def _find(self, attachment_ids: Sequence[str] | None) -> list[NodeEntry]:
+        entries = dict(self._entries)
+        for attachment_id in attachment_ids or ():
+            if attachment_id not in entries:
+                raise NotFoundError(
+                    f"there is no attachment {attachment_id[:64]}", "`opprofd ps --address` lists them"
+                )
+        return (
+            list(entries.values()) if attachment_ids is None else [entries[name] for name in attachment_ids]
+        )
+
+    def _check(self, request: service_pb2.AttachRequest) -> None:
+        if request.settings.HasField("trace"):
+            self.policy.require_tracing()
+        check_settings(request.settings)
+        if self.stopping:
+            raise UnreachableError(DAEMON_STOPPING, "try again once it has restarted")
+        if not request.pids or min(request.pids) <= 0:
+            raise UsageError("a process id is a number above zero", "list the candidates with `opprofd ps`")
+        attached = self.attachment_ids_by_pid()
+        for pid in request.pids:
+            self.policy.require_covered(pid)
+            if pid in attached:
+                raise OpprofdError(
+                    f"process {pid} is already profiled, as attachment {attached[pid]}",
+                    "watch it with `opprofd top`, or end that with `opprofd detach`",
+                )
+        if len(self._entries) >= self.policy.max_attachments:
+            raise LimitError(
+                f"the daemon has {len(self._entries)} attachments", "detach one, or raise --max-attachments"
+            )
+
+    def _assemble(self, spec: service_pb2.Attachment, watcher: JobWatcher, owners: Policy) -> Attachment:
+        def covers(target: Target) -> bool:
+            return self.policy.covers(target.pid) and owners.covers(target.pid)
+
+        def trace_on_slow() -> None:
+            if spec.id in self._entries:
+                self.trace([spec.id], "--on-slow")
+
+        triggers = Triggers(
+            spec.settings, trace_on_slow if self.policy.allow_trace else None, partial(self.dump, [spec.id])
+        )
+        publisher = Publisher(triggers, [self._store, self._retire, *self.sinks, self._confirm_end])
+        sources = JobSources(spec.settings, self.storage.add_events)
+        surroundings = Surroundings(self.budget, covers, self._admit, publisher.publish)
+        return Attachment(spec, watcher, sources, surroundings)
+
+    def _admit(self, target: Target) -> bool:
+        profiled = {
+            (other.pid, other.start_ticks) for entry in self.entries() for other in entry.attachment.targets()
+        }
+        is_free = (target.pid, target.start_ticks) not in profiled
+        return is_free and len(profiled) < self.policy.max_processes
+
+    def _store(self, message: service_pb2.StreamWindowsResponse) -> None:
+        self.storage.add(list(message.windows))
+
+    def _retire(self, message: service_pb2.StreamWindowsResponse) -> None:
+        """Before subscribers hear of the end, so that they can attach again at once."""
+        if message.end_reason:
+            self._ending[message.attachment_id] = self._entries[message.attachment_id]
+            del self._entries[message.attachment_id]
+
+    def _confirm_end(self, message: service_pb2.StreamWindowsResponse) -> None:
+        if message.end_reason:
+            self.audit.record("end", "daemon", attachment=message.attachment_id, reason=message.end_reason)
+            self._ending.pop(message.attachment_id).ended.set()
+            self.on_change()

@@ -1,0 +1,1 @@
+"""Taking snapshots by perf, which never stops the job."""

@@ -1,0 +1,57 @@
+"""Sharing lockable memory and descriptors among all of the daemon's rings.
+
+The kernel limits both by user, so when one process runs short, all make do with smaller rings.
+"""
+
+import resource
+
+from opprofd.common.units import MS
+from opprofd.daemon.sources.native.perf.event import SMALLEST_RING, NoRingError, Ring, Setup
+
+_USUAL_SMALLEST_RING = 128 << 10
+_LARGEST_RING = 4 << 20
+_BYTES_PER_PROCESS = 8 << 20
+# A ring is read when it is half full. The other half outlasts the loading of a large library's symbols.
+_RING_HOLDS_NS = 600 * MS
+
+
+class RingMemory:
+    def __init__(self) -> None:
+        self.rings = 0
+        self.largest = _LARGEST_RING
+
+    def forget_old_shortage(self) -> None:
+        if not self.rings:
+            self.largest = _LARGEST_RING
+
+    def size_for(self, setup: Setup, busy_threads: int) -> int:
+        wanted = min(setup.stack_bytes * _RING_HOLDS_NS // setup.period, _BYTES_PER_PROCESS // busy_threads)
+        return min(max(1 << (wanted - 1).bit_length(), _USUAL_SMALLEST_RING), self.largest)
+
+    def has_spare_descriptors(self) -> bool:
+        """A ring takes two, and half of all are left to the rest of the daemon."""
+        return 4 * self.rings < resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+    def has_plenty(self) -> bool:
+        return self.largest == _LARGEST_RING and self.has_spare_descriptors()
+
+    def open(self, tid: int, setup: Setup, size: int) -> Ring:
+        """Raises NoRingError if there is no room until the other rings have shrunk to `largest`."""
+        while True:
+            try:
+                ring = Ring(tid, setup, size)
+            except NoRingError:
+                self.largest = max(self.largest // 2, size // 2, SMALLEST_RING)
+                if size == SMALLEST_RING:
+                    raise
+                size //= 2
+            else:
+                self.rings += 1
+                return ring
+
+    def close(self, ring: Ring) -> None:
+        ring.close()
+        self.rings -= 1
+
+
+RING_MEMORY = RingMemory()

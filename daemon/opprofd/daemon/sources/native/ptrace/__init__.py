@@ -1,0 +1,1 @@
+"""Taking snapshots by ptrace, where perf is not permitted."""

@@ -1,0 +1,64 @@
+"""Function names by address. Only three numbers a function are held: names stay in the file."""
+
+from bisect import bisect_right
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from opprofd.daemon.sources.native.unwind.elf import ElfFile, Section
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_STT_FUNC = 2
+_STT_MASK = 0xF
+_SYMBOL = np.dtype(
+    [("name", "<u4"), ("info", "u1"), ("other", "u1"), ("section", "<u2"), ("value", "<u8"), ("size", "<u8")]
+)
+_CHUNK_BYTES = 20_000 * _SYMBOL.itemsize
+_MOST_BYTES = 4_000_000 * _SYMBOL.itemsize
+_LONGEST_NAME = 1024
+_LARGEST_SEARCH = 1 << 20
+_ADDRESS_LIMIT = 1 << 32
+
+
+class SymbolTable:
+    """A file's table of one type, .dynsym or .symtab; empty where there is none."""
+
+    def __init__(self, elf: ElfFile, section_type: int) -> None:
+        self._elf = elf
+        self._strings = Section(0, 0, 0, 0)
+        parts: list[NDArray[np.uint32]] = [np.empty((3, 0), np.uint32)]
+        table = elf.section(section_type)
+        if table is not None and table.link < len(elf.sections):
+            self._strings = elf.sections[table.link]
+            for done in range(0, min(table.size, _MOST_BYTES), _CHUNK_BYTES):
+                parts.append(_functions(elf.read(table.offset + done, min(_CHUNK_BYTES, table.size - done))))
+        columns = np.concatenate(parts, axis=1)
+        order = np.argsort(columns[0])
+        # As plain views: for one lookup, NumPy takes longer to set out than `bisect` to finish.
+        self._starts, self._sizes, self._names = (column[order].data for column in columns)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def name_at(self, address: int) -> str | None:
+        index = bisect_right(self._starts, address) - 1
+        if index < 0 or address >= self._starts[index] + self._sizes[index]:
+            return None
+        text = self._elf.read(self._strings.offset + self._names[index], _LONGEST_NAME)
+        return text.partition(b"\0")[0].decode("ascii", "replace")
+
+    def defines(self, name: bytes) -> bool:
+        """Always false for a table that is too large to search cheaply."""
+        if self._strings.size > _LARGEST_SEARCH:
+            return False
+        offset = self._elf.read(self._strings.offset, self._strings.size).find(name + b"\0")
+        return offset >= 0 and offset in self._names
+
+
+def _functions(data: bytes) -> "NDArray[np.uint32]":
+    symbols = np.frombuffer(data, _SYMBOL, len(data) // _SYMBOL.itemsize)
+    wanted = (symbols["info"] & _STT_MASK == _STT_FUNC) & (symbols["section"] != 0)
+    wanted &= (symbols["size"] != 0) & (symbols["value"] < _ADDRESS_LIMIT)
+    return np.array([symbols[column][wanted] for column in ("value", "size", "name")], np.uint32)

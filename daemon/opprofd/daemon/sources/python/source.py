@@ -1,0 +1,153 @@
+"""The source that fills a window's Python stacks, phases and GIL holders."""
+
+from collections.abc import Mapping
+
+from opprofd.analysis.classify.roles import role_hint_of
+from opprofd.analysis.classify.rules import RoleHint
+from opprofd.analysis.window import Draft, end_unix_ns
+from opprofd.analysis.window.wording import counted
+from opprofd.common.errors import OpprofdError
+from opprofd.common.units import SECOND
+from opprofd.daemon.linux.threads import ThreadClocks
+from opprofd.daemon.sources.base import Plan, Source, now_ns
+from opprofd.daemon.sources.python.batch import UNREAD, Leg
+from opprofd.daemon.sources.python.formats import ThreadKey
+from opprofd.daemon.sources.python.gil import GilWatch
+from opprofd.daemon.sources.python.pyspy import find_program
+from opprofd.daemon.sources.python.rotation import Relay
+from opprofd.daemon.sources.python.snapshot import take_snapshot
+from opprofd.daemon.sources.python.tally import OTHER_STACK, Tally
+from opprofd.daemon.sources.python.thread_ids import PythonThread, ThreadIds
+from opprofd.daemon.sources.python.training_thread import TrainingThread
+from opprofd.daemon.targets.target import Target
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
+from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK, CheckItem
+
+
+class PythonSource(Source):
+    name = "python"
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._relay = Relay(target)
+        self._gil = GilWatch(target)
+        self._ids = ThreadIds(target.pid)
+        self._training = TrainingThread(target.pid)
+        self._clocks: ThreadClocks | None = None
+        self._hz = 0.0
+
+    def start(self, plan: Plan) -> None:
+        self._hz = plan.python_hz
+        if not self._relay.running:
+            self._relay.hand_over(now_ns(), plan.python_hz)
+        self._clocks = ThreadClocks(self._target.pid)
+
+    def collect(self, draft: Draft, following: Plan | None) -> None:
+        cpu_ns = {tid: times.cpu_ns for tid, times in self._clocks.advance().items()} if self._clocks else {}
+        problem = None if self._relay.running else self._relay.problem
+        self._relay.hand_over(end_unix_ns(draft.window), following.python_hz if following else None)
+        legs, losses = self._relay.gather(final=following is None or not self._target.alive())
+
+        threads = self._ids.resolve({thread.key for leg in legs for thread in leg.recording.threads}, cpu_ns)
+        training = self._write_stacks(draft, legs, threads, cpu_ns)
+        self._write_gil(draft, training, cpu_ns)
+        if following is None:
+            self._gil.close()
+        elif training is not None and self._relay.running:
+            duration_ns = max(1, draft.window.duration_ns)
+            loads = {thread.tid: cpu_ns.get(thread.tid, 0) / duration_ns for thread in threads.values()}
+            self._gil.begin_if_due(loads, training.tid, following.python_hz)
+        self._write_status(draft, legs, losses, problem)
+        self._hz = following.python_hz if following else 0.0
+
+    def close(self) -> None:
+        self._relay.close()
+        self._gil.close()
+
+    def _write_stacks(
+        self,
+        draft: Draft,
+        legs: list[Leg],
+        threads: Mapping[ThreadKey, PythonThread],
+        cpu_ns: Mapping[int, int],
+    ) -> PythonThread | None:
+        """Returns the training thread, which only a trainer has."""
+        tally, python = Tally(), draft.window.python
+        for leg in legs:
+            tally.add(leg.recording.threads, threads, leg.sample_ns)
+        if self._target.role_hint < RoleHint.TRAINS:
+            shown = role_hint_of({stack for stacks in tally.samples.values() for stack in stacks})
+            self._target.role_hint = max(self._target.role_hint, shown)
+        training = self._training.choose(tally.samples, cpu_ns) if self._trains() else None
+        tally.write(python.stacks, draft.stacks, training, cpu_ns)
+        if training is not None:
+            for name, wall_ns in tally.phases(training).most_common():
+                python.phases.add(name=name, wall_ns=wall_ns)
+            _write_series(draft, legs, {key for key, thread in threads.items() if thread == training})
+        return training
+
+    def _trains(self) -> bool:
+        """The stacks may have just shown what the role does not say yet."""
+        role_hint = self._target.role_hint
+        if role_hint in (RoleHint.LOADS_DATA, RoleHint.SPAWNS_RANKS):
+            return False
+        return role_hint >= RoleHint.IS_SPAWNED_RANK or self._target.process.role == ROLE_TRAINER
+
+    def _write_gil(self, draft: Draft, training: PythonThread | None, living: Mapping[int, int]) -> None:
+        if (look := self._gil.take()) is not None:
+            holders, moments, each_ns = look
+            tally = Tally()
+            tally.add(holders, self._ids.resolve([holder.key for holder in holders], living), each_ns)
+            tally.write(draft.window.python.gil_stacks, draft.stacks, training, {})
+            draft.window.python.gil_observed_ns = moments * each_ns
+
+    def _write_status(
+        self, draft: Draft, legs: list[Leg], losses: list[tuple[OpprofdError, int]], off: OpprofdError | None
+    ) -> None:
+        faults = [*(error for error, _ in losses), *filter(None, map(self._fault, legs))]
+        if off is not None and not legs and self._target.alive():
+            status = self.add_status(draft, SOURCE_STATE_OFF, off.cause, off.remedy)
+        elif faults:
+            status = self.add_status(draft, SOURCE_STATE_DEGRADED, faults[0].cause, faults[0].remedy)
+        else:
+            status = self.add_status(draft)
+        status.method = "py-spy"
+        status.expected = round(max(1, round(self._hz)) * draft.window.duration_ns / SECOND)
+        status.samples = sum(leg.recording.taken for leg in legs)
+        status.failed = sum(leg.recording.failed for leg in legs)
+        status.dropped = sum(count for _, count in losses)
+        status.cost_cpu_ns = self._relay.cpu_ns + self._gil.cpu_ns
+        self._relay.cpu_ns = self._gil.cpu_ns = 0
+
+    def _fault(self, leg: Leg) -> OpprofdError | None:
+        fault = leg.fault(self._target.alive())
+        return (self._relay.problem or fault) if fault is UNREAD else fault
+
+
+def _write_series(draft: Draft, legs: list[Leg], keys: set[ThreadKey]) -> None:
+    """Only of a thread that was seen throughout, since the series claims to be evenly spread."""
+    python = draft.window.python
+    for leg in legs:
+        found = [thread for thread in leg.recording.threads if thread.key in keys]
+        if len(found) != 1 or len(found[0].series) < leg.recording.taken or not leg.evenly_spread:
+            continue
+        if python.series_start_unix_ns + python.series_duration_ns != leg.start_ns:
+            del python.stack_series[:]
+            python.series_start_unix_ns, python.series_duration_ns = leg.start_ns, 0
+        indices = [
+            draft.stacks.index(stack if stack in draft.stacks else OTHER_STACK) for stack in found[0].stacks
+        ]
+        python.stack_series.extend(map(indices.__getitem__, found[0].series))
+        python.series_duration_ns += leg.duration_ns
+
+
+def check(target: Target | None) -> CheckItem:
+    try:
+        find_program()
+        detail = "py-spy is installed, and never pauses the job"
+        if target is not None:
+            threads = counted(len(take_snapshot(target)), "Python thread")
+            detail = f"py-spy read {threads} without pausing the job"
+    except OpprofdError as error:
+        return CheckItem(name="python", state=SOURCE_STATE_OFF, detail=error.cause, remedy=error.remedy)
+    return CheckItem(name="python", state=SOURCE_STATE_OK, detail=detail)

@@ -1,5 +1,0 @@
-"""Python stacks, sampled by py-spy without ever pausing the job."""
-
-from opprofd.daemon.sources.python_stacks.source import PythonSource, check
-
-__all__ = ["PythonSource", "check"]

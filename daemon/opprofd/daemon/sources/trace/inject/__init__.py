@@ -1,0 +1,7 @@
+"""Getting the agent into a job, and a link to it. See docs/agent.md and docs/safety.md."""
+
+from opprofd.daemon.sources.trace.inject.checking import check
+from opprofd.daemon.sources.trace.inject.connecting import connect
+from opprofd.daemon.sources.trace.inject.link import AgentGoneError, AgentLink
+
+__all__ = ["AgentGoneError", "AgentLink", "check", "connect"]

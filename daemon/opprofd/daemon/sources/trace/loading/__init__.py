@@ -1,7 +1,0 @@
-"""Getting the agent into a job, and a link to it. See docs/agent.md and docs/safety.md."""
-
-from opprofd.daemon.sources.trace.loading.checking import check
-from opprofd.daemon.sources.trace.loading.connecting import connect
-from opprofd.daemon.sources.trace.loading.link import AgentGoneError, AgentLink
-
-__all__ = ["AgentGoneError", "AgentLink", "check", "connect"]
