@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shutil
 import sys
 import tempfile
 import threading
@@ -14,7 +13,7 @@ from typing import Any, Callable, Iterator
 
 from .frameworks.base import Framework, Options
 from .frameworks.cuda import NsightGate
-from .hooks.guard import TracingError
+from .hooks.guard import TracingError, insist
 from .lines.log import LineLog
 
 
@@ -126,4 +125,12 @@ def _scratch_folder() -> Iterator[str]:
     try:
         yield folder
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        insist(lambda: _remove(folder))
+
+
+def _remove(folder: str) -> None:
+    """If a signal handler raises in shutil.rmtree, it closes a descriptor twice and loses the exception."""
+    for parent, _, files in os.walk(folder, topdown=False):
+        for file in files:
+            os.unlink(os.path.join(parent, file))
+        os.rmdir(parent)
