@@ -3,7 +3,7 @@ import platform
 import re
 import subprocess
 
-from opprofd.daemon.linux.time_slice import SLICE_NS, punctual_children
+from opprofd.daemon.linux.time_slice import SLICE_NS, short_slice_for_children
 
 
 def childs_scheduling():
@@ -15,7 +15,7 @@ def childs_scheduling():
 
 def test_only_children_started_meanwhile_get_the_short_slice_and_none_a_higher_priority():
     before = childs_scheduling()
-    with punctual_children():
+    with short_slice_for_children():
         nice, slices = childs_scheduling()
     assert childs_scheduling() == before
     assert nice == before[0]

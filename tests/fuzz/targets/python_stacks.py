@@ -8,7 +8,7 @@ from pathlib import Path
 from opprofd.analysis.classify.roles import role_hint_of
 from opprofd.analysis.window import Draft
 from opprofd.daemon.sources.python.formats import parse_dump, parse_record
-from opprofd.daemon.sources.python.tally import Tally
+from opprofd.daemon.sources.python.tally import StackTally
 from opprofd.daemon.sources.python.thread_ids import ThreadIds
 from tests.fuzz.mutating import mutate_json
 from tests.fuzz.targets.base import Target
@@ -37,7 +37,7 @@ def _threads(keys):
 
 
 def read_record(data, _):
-    recorded, tally, draft = parse_record(data), Tally(), Draft()
+    recorded, tally, draft = parse_record(data), StackTally(), Draft()
     tally.add(recorded, _threads([thread.key for thread in recorded]), 1e6)
     for thread in tally.samples:
         tally.phases(thread)

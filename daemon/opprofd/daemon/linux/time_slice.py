@@ -21,7 +21,7 @@ _libc = ctypes.CDLL(None)
 
 
 @contextlib.contextmanager
-def punctual_children() -> Iterator[None]:
+def short_slice_for_children() -> Iterator[None]:
     """A process that this thread starts meanwhile inherits the short slice."""
     _set_slice(SLICE_NS)
     try:

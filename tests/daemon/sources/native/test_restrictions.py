@@ -54,7 +54,7 @@ def test_where_perf_is_barred_ptrace_takes_over_and_says_so(start_job, observe):
     job = start_job("numpy_loop.py")
     seen = observe(job.pid, {"numpy.matmul": 1}, "bar-perf")
     assert seen["method"] == "ptrace" and seen["rows"]["numpy.matmul"]
-    assert "perf is barred" in seen["reason"] and "ptrace" in seen["reason"]
+    assert "perf is not permitted" in seen["reason"] and "ptrace" in seen["reason"]
     assert seen["check_state"] == SOURCE_STATE_DEGRADED
 
     seen = observe(job.pid, {"numpy.matmul": 1}, "bar-perf", "never-pause")

@@ -6,9 +6,9 @@ from opprofd.daemon.linux import procfs
 from opprofd.daemon.sources.native import permissions
 from opprofd.daemon.sources.native.perf.event import (
     SMALLEST_RING,
+    EventConfig,
     NoRingError,
     Ring,
-    Setup,
     may_sample_kernel,
 )
 from opprofd.daemon.sources.native.sampler import Problem
@@ -37,17 +37,17 @@ def _outlook(pid: int) -> tuple[SourceState.ValueType, Problem]:
         return SOURCE_STATE_OFF, problem
     try:
         with_kernel = may_sample_kernel(pid)
-        Ring(pid, Setup(with_kernel=with_kernel), SMALLEST_RING).close()
+        Ring(pid, EventConfig(with_kernel=with_kernel), SMALLEST_RING).close()
     except (OSError, NoRingError) as error:
-        barrier = permissions.perf_barrier(error)
+        no_perf = permissions.perf_refusal(error)
     else:
         kernel_note = "" if with_kernel else "; time in the kernel, but for page faults, is one row"
         return SOURCE_STATE_OK, Problem(f"operators by perf, without stopping the job{kernel_note}")
     # Opening its memory takes the same permission as ptrace.
     if permissions.is_traced(procfs.read_status(pid)) or not _may_open(pid, "mem"):
         refusal = permissions.ptrace_refusal(pid)
-        return SOURCE_STATE_OFF, Problem(f"{barrier.reason}, and {refusal.reason}", refusal.remedy)
-    return SOURCE_STATE_DEGRADED, permissions.pausing(barrier)
+        return SOURCE_STATE_OFF, Problem(f"{no_perf.reason}, and {refusal.reason}", refusal.remedy)
+    return SOURCE_STATE_DEGRADED, permissions.pausing(no_perf)
 
 
 def _may_open(pid: int, name: str) -> bool:

@@ -1,7 +1,7 @@
 """The one thread that empties every process's buffers between windows.
 
-All native state, the shared libraries included, is guarded by `PUMP.lock`. The thread runs only while there
-is something to serve.
+All native state, the shared libraries included, is guarded by `DRAIN_THREAD.lock`. The thread runs only
+while there is something to drain.
 """
 
 import os
@@ -12,54 +12,54 @@ from abc import ABC, abstractmethod
 
 from opprofd.common.units import MS, SECOND
 
-SHORTEST_REST_NS, LONGEST_REST_NS = 10 * MS, 400 * MS
-_RESTS_PER_AGE = 3
+SHORTEST_DRAIN_INTERVAL_NS, LONGEST_DRAIN_INTERVAL_NS = 10 * MS, 400 * MS
+_DRAINS_PER_AGE = 3
 
 
-def rest_ns(age_ns: int) -> int:
+def drain_interval_ns(age_ns: int) -> int:
     """How long samples may wait to be read.
 
     Waking up costs as much as several samples, since it finds the caches cold. But a young process may not
     last, and its libraries can only be found while it does.
     """
-    return min(max(age_ns // _RESTS_PER_AGE, SHORTEST_REST_NS), LONGEST_REST_NS)
+    return min(max(age_ns // _DRAINS_PER_AGE, SHORTEST_DRAIN_INTERVAL_NS), LONGEST_DRAIN_INTERVAL_NS)
 
 
-class Served(ABC):
+class Drainable(ABC):
     def __init__(self) -> None:
         self.due_ns = 0
         self.cost_ns = 0
-        """The pump's CPU time on its behalf."""
+        """The drain thread's CPU time on its behalf."""
         self.error: Exception | None = None
-        """What `serve` raised, after which it is served no more."""
+        """What `drain` raised, after which it is not called again."""
 
     @abstractmethod
-    def serve(self) -> None:
+    def drain(self) -> None:
         """Called at `due_ns`, which it moves on, and when one of its descriptors is ready."""
 
 
-class Pump:
+class DrainThread:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._served: set[Served] = set()
-        self._owners: dict[int, Served] = {}
+        self._clients: set[Drainable] = set()
+        self._owners: dict[int, Drainable] = {}
         self._poll: select.epoll | None = None
         self._wakeup = -1
 
-    def add(self, served: Served) -> None:
+    def add(self, client: Drainable) -> None:
         if self._poll is None:
             poll, self._wakeup = select.epoll(), os.eventfd(0)
             poll.register(self._wakeup, select.EPOLLIN)
-            threading.Thread(target=self._run, args=(poll,), name="native-pump", daemon=True).start()
+            threading.Thread(target=self._run, args=(poll,), name="native-drain", daemon=True).start()
             self._poll = poll
-        self._served.add(served)
+        self._clients.add(client)
         self.wake()
 
-    def remove(self, served: Served) -> None:
-        for fd in [fd for fd, owner in self._owners.items() if owner is served]:
+    def remove(self, client: Drainable) -> None:
+        for fd in [fd for fd, owner in self._owners.items() if owner is client]:
             self.unwatch(fd)
-        if served in self._served:
-            self._served.remove(served)
+        if client in self._clients:
+            self._clients.remove(client)
             self.wake()
 
     def wake(self) -> None:
@@ -67,10 +67,10 @@ class Pump:
         if self._poll is not None:
             os.eventfd_write(self._wakeup, 1)
 
-    def watch(self, fd: int, served: Served) -> None:
-        if self._poll is not None and served in self._served:
+    def watch(self, fd: int, client: Drainable) -> None:
+        if self._poll is not None and client in self._clients:
             self._poll.register(fd, select.EPOLLIN)
-            self._owners[fd] = served
+            self._owners[fd] = client
 
     def unwatch(self, fd: int) -> None:
         if self._owners.pop(fd, None) is not None and self._poll is not None:
@@ -80,25 +80,25 @@ class Pump:
         charged_ns = time.thread_time_ns()
         while True:
             with self.lock:
-                if not self._served:
+                if not self._clients:
                     poll.close()
                     os.close(self._wakeup)
                     self._poll = None
                     return
-                due_ns = min(served.due_ns for served in self._served)
+                due_ns = min(client.due_ns for client in self._clients)
             events = poll.poll(max(due_ns - time.monotonic_ns(), 0) / SECOND)
-            for served in self._waiting(events):
+            for client in self._waiting(events):
                 with self.lock:
-                    if served in self._served:
-                        self._serve(served)
+                    if client in self._clients:
+                        self._drain(client)
                         now_ns = time.thread_time_ns()
-                        served.cost_ns += now_ns - charged_ns
+                        client.cost_ns += now_ns - charged_ns
                         charged_ns = now_ns
 
-    def _waiting(self, events: list[tuple[int, int]]) -> set[Served]:
+    def _waiting(self, events: list[tuple[int, int]]) -> set[Drainable]:
         with self.lock:
             now_ns = time.monotonic_ns()
-            waiting = {served for served in self._served if served.due_ns <= now_ns}
+            waiting = {client for client in self._clients if client.due_ns <= now_ns}
             for fd, _ in events:
                 if fd == self._wakeup:
                     os.eventfd_read(fd)
@@ -106,12 +106,12 @@ class Pump:
                     waiting.add(self._owners[fd])
             return waiting
 
-    def _serve(self, served: Served) -> None:
+    def _drain(self, client: Drainable) -> None:
         try:
-            served.serve()
+            client.drain()
         except Exception as error:  # one process's trouble must not end the sampling of the others
-            served.error = error
-            self.remove(served)
+            client.error = error
+            self.remove(client)
 
 
-PUMP = Pump()
+DRAIN_THREAD = DrainThread()

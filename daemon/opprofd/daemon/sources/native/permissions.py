@@ -28,7 +28,7 @@ def unreadable_process() -> Problem:
     return Problem("no permission to read the process", remedy)
 
 
-def perf_barrier(error: Exception) -> Problem:
+def perf_refusal(error: Exception) -> Problem:
     if not isinstance(error, OSError):
         return Problem("there is no lockable memory left for perf", "raise `ulimit -l`")
     paranoia = procfs.kernel_setting("perf_event_paranoid") or 0
@@ -38,7 +38,7 @@ def perf_barrier(error: Exception) -> Problem:
             f"set it to {_STRICTEST_USABLE_PARANOIA}, or give opprofd CAP_PERFMON",
         )
     if isinstance(error, PermissionError):
-        return Problem("perf is barred", "allow perf_event_open; in a container, add CAP_PERFMON")
+        return Problem("perf is not permitted", "allow perf_event_open; in a container, add CAP_PERFMON")
     return Problem(f"perf is not available ({error.strerror})")
 
 
@@ -47,10 +47,10 @@ def ptrace_refusal(pid: int) -> Problem:
         return Problem("a debugger or strace is tracing the job, so ptrace cannot", "detach it")
     if (scope := yama_scope()) and os.geteuid() != 0:
         return Problem(
-            f"kernel.yama.ptrace_scope is {scope}, which bars ptrace",
+            f"kernel.yama.ptrace_scope is {scope}, which forbids ptrace",
             "run opprofd as root, or start the job with `opprofd run`",
         )
-    return Problem("ptrace is barred", "give opprofd CAP_SYS_PTRACE, and allow the ptrace system call")
+    return Problem("ptrace is not permitted", "give opprofd CAP_SYS_PTRACE, and allow the ptrace system call")
 
 
 def is_traced(status: procfs.Status) -> bool:
@@ -59,5 +59,5 @@ def is_traced(status: procfs.Status) -> bool:
     return bool(tracer and not is_helper(tracer))
 
 
-def pausing(barrier: Problem) -> Problem:
-    return Problem(f"{barrier.reason}, so each sample stops one thread briefly by ptrace", barrier.remedy)
+def pausing(no_perf: Problem) -> Problem:
+    return Problem(f"{no_perf.reason}, so each sample stops one thread briefly by ptrace", no_perf.remedy)

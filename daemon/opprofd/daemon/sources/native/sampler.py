@@ -22,7 +22,7 @@ class Quality:
     problem: Problem | None = None
 
 
-class Sink:
+class SampleSink:
     """Where a sampler puts what it has seen of one process."""
 
     def __init__(self, space: AddressSpace) -> None:
@@ -30,11 +30,11 @@ class Sink:
         self.tally = OperatorTally()
         self.quality = Quality()
         self.missed_at_ns = -(1 << 62)
-        """The end of the last window in which a telling share of the time had no samples."""
+        """The end of the last window in which a significant share of the time had no samples."""
 
 
 class Sampler(Protocol):
-    """All methods are called with the pump's lock held."""
+    """All methods are called with the drain thread's lock held."""
 
     method: ClassVar[str]
 

@@ -7,12 +7,12 @@ from opprofd.analysis.window import Draft
 from opprofd.common.units import MS, SECOND
 from opprofd.daemon.sources.base import Plan, Source
 from opprofd.daemon.sources.native import permissions
-from opprofd.daemon.sources.native.drain import PUMP
+from opprofd.daemon.sources.native.drain import DRAIN_THREAD
 from opprofd.daemon.sources.native.perf.event import NoRingError
 from opprofd.daemon.sources.native.perf.sampler import PerfSampler
 from opprofd.daemon.sources.native.ptrace.sampler import PtraceSampler
 from opprofd.daemon.sources.native.ptrace.standalone.threads import Threads
-from opprofd.daemon.sources.native.sampler import Problem, Quality, Sampler, Sink
+from opprofd.daemon.sources.native.sampler import Problem, Quality, Sampler, SampleSink
 from opprofd.daemon.sources.native.tally import Charge
 from opprofd.daemon.sources.native.unwind.address_space import AddressSpace
 from opprofd.daemon.targets.target import Target
@@ -24,7 +24,7 @@ _CLOCK_LAG_NS = 10 * MS  # a running thread's CPU clock moves only with the sche
 _TOLERABLY_DROPPED = 0.25
 _TOLERABLY_UNNAMED, _STRAY_UNNAMED = 0.05, 5
 _TOLERABLY_UNSAMPLED = 0.02
-_TELLING_SAMPLES = 20
+_SIGNIFICANT_SAMPLES = 20
 
 _NO_RATE = Problem("the sampling rate is zero")
 _UNNAMED = Problem(
@@ -41,7 +41,7 @@ class NativeSource(Source):
         self._target = target
         self._never_pause = never_pause
         self._force_ptrace = force_ptrace
-        self._sink: Sink | None = None  # outlives a pause, and with it the symbols
+        self._sink: SampleSink | None = None  # outlives a pause, and with it the symbols
         self._threads: Threads | None = None
         self._sampler: Sampler | None = None
         self._remark = Problem("")
@@ -51,12 +51,12 @@ class NativeSource(Source):
         self._unsampled_ns = 0
 
     def start(self, plan: Plan) -> None:
-        with PUMP.lock:
+        with DRAIN_THREAD.lock:
             self._stop()
             self._remark = permissions.unsupported_machine() or self._start(plan)
 
     def collect(self, draft: Draft, following: Plan | None) -> None:
-        with PUMP.lock:
+        with DRAIN_THREAD.lock:
             if self._sampler is not None and self._sink is not None:
                 self._sampler.flush()
                 self._write(draft, self._sink, self._sampler.method)
@@ -72,7 +72,7 @@ class NativeSource(Source):
                 self._sampler.set_period(self._period_ns)
 
     def close(self) -> None:
-        with PUMP.lock:
+        with DRAIN_THREAD.lock:
             self._stop()
             self._sink = None
 
@@ -84,7 +84,7 @@ class NativeSource(Source):
             self._threads = Threads(self._target.pid)
             if not self._target.alive():
                 return Problem("")
-            self._sink = self._sink or Sink(AddressSpace(self._target.pid))
+            self._sink = self._sink or SampleSink(AddressSpace(self._target.pid))
             self._sink.space.refresh_if_old()
             remark = self._choose_sampler(self._threads, self._sink)
         except (FileNotFoundError, ProcessLookupError):
@@ -96,8 +96,8 @@ class NativeSource(Source):
         self._cpu_ns, self._unsampled_ns = self._threads.process_cpu_ns(), 0
         return remark
 
-    def _choose_sampler(self, threads: Threads, sink: Sink) -> Problem:
-        barrier = Problem("ptrace was asked for")
+    def _choose_sampler(self, threads: Threads, sink: SampleSink) -> Problem:
+        no_perf = Problem("ptrace was asked for")
         if not self._force_ptrace:
             try:
                 self._sampler = PerfSampler(threads, sink, self._period_ns)
@@ -105,12 +105,12 @@ class NativeSource(Source):
             except ProcessLookupError:
                 raise
             except (OSError, NoRingError) as error:
-                barrier = permissions.perf_barrier(error)
+                no_perf = permissions.perf_refusal(error)
         if self._never_pause:
-            remedy = ", or ".join(filter(None, (barrier.remedy, "leave out --never-pause")))
-            return Problem(f"{barrier.reason}, and --never-pause rules out ptrace", remedy)
+            remedy = ", or ".join(filter(None, (no_perf.remedy, "leave out --never-pause")))
+            return Problem(f"{no_perf.reason}, and --never-pause rules out ptrace", remedy)
         self._sampler = PtraceSampler(self._target, sink, self._period_ns)
-        return permissions.pausing(barrier)
+        return permissions.pausing(no_perf)
 
     def _stop(self) -> None:
         sampler, threads, self._sampler, self._threads = self._sampler, self._threads, None, None
@@ -119,7 +119,7 @@ class NativeSource(Source):
         if threads is not None:
             threads.close()
 
-    def _write(self, draft: Draft, sink: Sink, method: str) -> None:
+    def _write(self, draft: Draft, sink: SampleSink, method: str) -> None:
         tally, quality = sink.tally, sink.quality
         unsampled_ns = self._take_unsampled_ns(tally.total_ns)
         tally.add_time(Charge(UNSAMPLED), unsampled_ns)
@@ -162,7 +162,7 @@ def _period_ns(plan: Plan) -> int:
     return round(min(max(SECOND / plan.native_hz, _SHORTEST_PERIOD_NS), _LONGEST_PERIOD_NS))
 
 
-def _problem_in(sink: Sink, alive: bool) -> Problem | None:
+def _problem_in(sink: SampleSink, alive: bool) -> Problem | None:
     samples = sink.tally.samples
     if sink.space.unreadable and alive:
         return Problem(
@@ -171,4 +171,6 @@ def _problem_in(sink: Sink, alive: bool) -> Problem | None:
         )
     if sink.tally.unnamed > _STRAY_UNNAMED + _TOLERABLY_UNNAMED * samples:
         return _UNNAMED
-    return _DROPPED if sink.quality.dropped > _TOLERABLY_DROPPED * max(samples, _TELLING_SAMPLES) else None
+    return (
+        _DROPPED if sink.quality.dropped > _TOLERABLY_DROPPED * max(samples, _SIGNIFICANT_SAMPLES) else None
+    )

@@ -21,8 +21,8 @@ _SUSPENDED = OpprofdError("py-spy was suspended for a part of the time")
 _BEHIND = OpprofdError("py-spy could not keep up with the rate", "lower --rate, or leave opprofd more CPU")
 
 
-class Leg(NamedTuple):
-    recording: SpyOutput
+class Batch(NamedTuple):
+    output: SpyOutput
     start_ns: int
     duration_ns: int
     hz: int
@@ -30,24 +30,24 @@ class Leg(NamedTuple):
 
     @property
     def mostly_read(self) -> bool:
-        return self.recording.failed <= _MOST_FAILED_SHARE * (self.recording.taken + self.recording.failed)
+        return self.output.failed <= _MOST_FAILED_SHARE * (self.output.taken + self.output.failed)
 
     @property
     def sample_ns(self) -> float:
         """py-spy samples at random moments, so the time is measured and shared out, not counted up."""
-        moments = self.recording.taken + (0 if self.mostly_read else self.recording.failed)
+        moments = self.output.taken + (0 if self.mostly_read else self.output.failed)
         share_ns = self.duration_ns / max(1, moments)
         return min(share_ns, SECOND / self.hz) if self.suspended else share_ns
 
     @property
     def evenly_spread(self) -> bool:
-        return self.mostly_read and not (self.suspended or self.recording.bunched)
+        return self.mostly_read and not (self.suspended or self.output.bunched)
 
     def fault(self, process_lives: bool) -> OpprofdError | None:
         if self.suspended:
             return _SUSPENDED
-        if not self.mostly_read and self.recording.failed > _FEW_FAILURES and process_lives:
+        if not self.mostly_read and self.output.failed > _FEW_FAILURES and process_lives:
             return UNREAD
         half = self.duration_ns * self.hz / SECOND / 2
-        too_few = self.recording.taken + self.recording.failed < half - _SHORTFALL_SIGMAS * math.sqrt(half)
-        return _BEHIND if too_few or self.recording.bunched else None
+        too_few = self.output.taken + self.output.failed < half - _SHORTFALL_SIGMAS * math.sqrt(half)
+        return _BEHIND if too_few or self.output.bunched else None

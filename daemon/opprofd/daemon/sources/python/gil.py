@@ -7,30 +7,30 @@ from opprofd.common.errors import OpprofdError
 from opprofd.common.units import SECOND
 from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.python.formats import ThreadSamples
-from opprofd.daemon.sources.python.run import Run
+from opprofd.daemon.sources.python.run import SpyRun
 from opprofd.daemon.targets.target import Target
 
 _HZ = 25
 _QUIET_PERIOD_NS = 30 * SECOND
-_PATIENCE_NS = 30 * SECOND
+_TIMEOUT_NS = 30 * SECOND
 # A thread that is starved of the GIL uses little CPU, so little is enough to count as competing.
 _COMPETING_LOAD = 0.01
 _SURGE = 4
 
 
-class GilWatch:
-    """Only moments with a holder are written, so each look is for a set number of moments, not a set time."""
+class GilSampler:
+    """Only moments with a holder are written, so each run is for a set number of moments, not a set time."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._run: Run | None = None
+        self._run: SpyRun | None = None
         self._next_ns = 0
         self._watched_loads: Mapping[int, float] = {}
         self.cpu_ns = 0
 
     def begin_if_due(self, loads: Mapping[int, float], training_tid: int, python_hz: float) -> None:
         """`loads` are the cores that each Python thread has just used."""
-        # py-spy refuses a free-threaded Python, and only after twenty dear attempts.
+        # py-spy refuses a free-threaded Python, and only after twenty costly attempts.
         if self._run is not None or self._target.process.python_version.endswith("t"):
             return
         busy = {tid for tid, load in loads.items() if load >= _COMPETING_LOAD}
@@ -39,24 +39,24 @@ class GilWatch:
         if busy - {training_tid} or surged or now_ns() >= self._next_ns:
             self._next_ns, self._watched_loads = now_ns() + _QUIET_PERIOD_NS, loads
             with contextlib.suppress(OpprofdError):
-                self._run = Run(self._target, max(2, min(_HZ, python_hz)), 1, gil_only=True)
+                self._run = SpyRun(self._target, max(2, min(_HZ, python_hz)), 1, gil_only=True)
 
     def take(self) -> tuple[list[ThreadSamples], int, int] | None:
-        """Once a look has ended: the holders, the number of moments read, and the time each stands for."""
+        """Once a run has ended: the holders, the number of moments read, and the time each stands for."""
         run = self._run
-        if run is None or (not run.spy.wait(0) and now_ns() < run.start_ns + _PATIENCE_NS):
+        if run is None or (not run.spy.wait(0) and now_ns() < run.start_ns + _TIMEOUT_NS):
             return None
         try:
-            recording = run.read()
+            output = run.read()
         except OpprofdError:
             return None
         finally:
             self.close()
-        moments = run.hz - 1 - recording.failed  # py-spy leaves out the last
+        moments = run.hz - 1 - output.failed  # py-spy leaves out the last
         if moments <= 0 or not self._target.alive():
             return None
-        held = sum(len(thread.series) for thread in recording.threads)
-        return recording.threads, max(moments, held), SECOND // run.hz
+        held = sum(len(thread.series) for thread in output.threads)
+        return output.threads, max(moments, held), SECOND // run.hz
 
     def close(self) -> None:
         if self._run is not None:

@@ -22,12 +22,12 @@ from pathlib import Path
 from opprofd.common.errors import LimitError, NotFoundError, OpprofdError
 from opprofd.common.units import SECOND
 from opprofd.daemon.linux import procfs
-from opprofd.daemon.linux.time_slice import punctual_children
+from opprofd.daemon.linux.time_slice import short_slice_for_children
 
 _RESULT_DESCRIPTOR = 3
 RESULT_PATH = procfs.path("self", f"fd/{_RESULT_DESCRIPTOR}")
 MOST_RESULT_BYTES = 64 << 20
-_HANDLER_PATIENCE_S = 1.0
+_HANDLER_TIMEOUT_S = 1.0
 _MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None)
 
@@ -63,7 +63,7 @@ class PySpy:
         self.was_stopped = False
         self._pid: int | None = None
         try:
-            with punctual_children():
+            with short_slice_for_children():
                 self._spawn(find_program(), arguments)
         except OSError as error:
             remedy = "check the limits on processes and open files (ulimit -u, ulimit -n)"
@@ -114,7 +114,7 @@ class PySpy:
         """Asks it to write its file and end, which it does at its next sample."""
         if self._pid is None:
             return
-        deadline = time.monotonic() + _HANDLER_PATIENCE_S
+        deadline = time.monotonic() + _HANDLER_TIMEOUT_S
         while not self._handles_interrupt() and time.monotonic() < deadline:
             if self.wait(0.002):
                 return

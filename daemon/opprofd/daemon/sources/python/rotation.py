@@ -1,13 +1,13 @@
-"""py-spy writes only when it ends, so its runs form a relay: the next starts before the last stops."""
+"""py-spy writes only when it ends, so its runs are rotated: the next starts before the last stops."""
 
 import math
 
 from opprofd.common.errors import OpprofdError
 from opprofd.common.units import SECOND
 from opprofd.daemon.sources.base import now_ns
-from opprofd.daemon.sources.python.batch import Leg
+from opprofd.daemon.sources.python.batch import Batch
 from opprofd.daemon.sources.python.failures import explain
-from opprofd.daemon.sources.python.run import Run
+from opprofd.daemon.sources.python.run import SpyRun
 from opprofd.daemon.sources.python.snapshot import take_snapshot
 from opprofd.daemon.targets import permissions
 from opprofd.daemon.targets.target import Target
@@ -16,16 +16,16 @@ from opprofd.daemon.targets.target import Target
 _PROMPT_HZ = 8
 _PROMPT_WAIT_S = 3.0
 _SLOW_WAIT_S = 0.3
-_STOP_PATIENCE_S = 15.0
+_STOP_TIMEOUT_S = 15.0
 _LONGEST_BACKOFF_NS = 30 * SECOND
 _PROMPT_START_CPU_NS = SECOND // 3
 
 
-class Relay:
+class Rotation:
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._running: Run | None = None
-        self._stopping: list[Run] = []
+        self._running: SpyRun | None = None
+        self._stopping: list[SpyRun] = []
         self._backoff_ns = 0
         self._next_attempt_ns = 0
         self.problem: OpprofdError | None = None
@@ -36,7 +36,7 @@ class Relay:
     def running(self) -> bool:
         return self._running is not None
 
-    def hand_over(self, end_ns: int, hz: float | None) -> None:
+    def rotate(self, end_ns: int, hz: float | None) -> None:
         """Ends the current run as of `end_ns`, and goes on at `hz` unless that is None."""
         last, self._running = self._running, None
         if last is not None:
@@ -48,31 +48,31 @@ class Relay:
             if self._running is not None and not last.ended_early:
                 self._running.start_ns = max(end_ns, last.start_ns)
 
-    def gather(self, final: bool) -> tuple[list[Leg], list[tuple[OpprofdError, int]]]:
+    def gather(self, final: bool) -> tuple[list[Batch], list[tuple[OpprofdError, int]]]:
         """The runs that have ended, and for each one that was lost, why and how many samples."""
-        legs, losses = [], []
+        batches, losses = [], []
         for run in list(self._stopping):
-            patience_s = _STOP_PATIENCE_S - run.seconds_since_stop()
+            left_s = _STOP_TIMEOUT_S - run.seconds_since_stop()
             wait_s = _PROMPT_WAIT_S if run.hz >= _PROMPT_HZ else _SLOW_WAIT_S
-            if not run.spy.wait(patience_s if final else wait_s) and not final and patience_s > 0:
+            if not run.spy.wait(left_s if final else wait_s) and not final and left_s > 0:
                 continue
             self._stopping.remove(run)
             duration_ns = (run.end_ns or run.start_ns) - run.start_ns
             try:
-                recording = run.read()
-                legs.append(Leg(recording, run.start_ns, duration_ns, run.hz, run.spy.was_stopped))
+                output = run.read()
+                batches.append(Batch(output, run.start_ns, duration_ns, run.hz, run.spy.was_stopped))
             except OpprofdError as error:
                 losses.append((error, duration_ns * run.hz // SECOND))
             finally:
                 self._release(run)
-        return legs, losses
+        return batches, losses
 
     def close(self) -> None:
         for run in filter(None, [self._running, *self._stopping]):
             self._release(run)
         self._running, self._stopping = None, []
 
-    def _begin(self, hz: float) -> Run | None:
+    def _begin(self, hz: float) -> SpyRun | None:
         try:
             run = self._launch(hz)
         except OpprofdError as error:
@@ -83,14 +83,14 @@ class Relay:
         self.problem, self._backoff_ns = None, 0
         return run
 
-    def _launch(self, hz: float) -> Run:
+    def _launch(self, hz: float) -> SpyRun:
         """`record` tries twenty times before it names a failure, so at the first doubt `dump` is asked."""
         if not permissions.may_read_memory(self._target.pid):
             raise permissions.denial(self._target.pid)
         for most_cpu_ns in (math.inf,) if self.problem else (_PROMPT_START_CPU_NS, math.inf):
             if most_cpu_ns == math.inf:
                 take_snapshot(self._target, on_cost=self._add_cost)
-            run = Run(self._target, hz)
+            run = SpyRun(self._target, hz)
             if run.await_start(most_cpu_ns):
                 return run
             self._release(run)
@@ -99,6 +99,6 @@ class Relay:
     def _add_cost(self, cpu_ns: int) -> None:
         self.cpu_ns += cpu_ns
 
-    def _release(self, run: Run) -> None:
+    def _release(self, run: SpyRun) -> None:
         run.spy.close()
         self.cpu_ns += run.spy.cpu_ns

@@ -14,7 +14,7 @@ from opprofd.daemon.targets.target import Target
 
 # py-spy keeps its samples in memory, so it must not run on while the daemon is suspended.
 LONGEST_S = 120
-_START_PATIENCE_S = 20.0
+_START_TIMEOUT_S = 20.0
 _START_POLL_S = 0.1
 _STARTED = b"Sampling process"
 _LATE = b"behind in sampling"  # by over a second
@@ -38,7 +38,7 @@ class SpyOutput(NamedTuple):
         return max(counts.values(), default=0)
 
 
-class Run:
+class SpyRun:
     def __init__(self, target: Target, hz: float, seconds: int = LONGEST_S, gil_only: bool = False) -> None:
         self.hz = max(1, round(hz))
         limits = ("--rate", str(self.hz), "--duration", str(seconds), *(["--gil"] if gil_only else []))
@@ -50,7 +50,7 @@ class Run:
 
     def await_start(self, most_cpu_ns: float) -> bool:
         """False if it gave up, or used more CPU time than that in trying."""
-        deadline = time.monotonic() + _START_PATIENCE_S
+        deadline = time.monotonic() + _START_TIMEOUT_S
         while not self.spy.wait(_START_POLL_S, until=_STARTED):
             if self.spy.cpu_so_far_ns() > most_cpu_ns or time.monotonic() > deadline:
                 return False

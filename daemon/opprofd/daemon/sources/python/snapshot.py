@@ -11,7 +11,7 @@ from opprofd.daemon.sources.python.pyspy import PySpy
 from opprofd.daemon.targets import permissions
 from opprofd.daemon.targets.target import Target
 
-_PATIENCE_S = 20.0
+_TIMEOUT_S = 20.0
 _ATTEMPTS = 3
 
 
@@ -24,7 +24,7 @@ def take_snapshot(
     printed = b""
     for _ in range(_ATTEMPTS):
         with closing(PySpy(["dump", "--json", "--nonblocking", "--pid", str(target.pid)])) as spy:
-            if not spy.wait(_PATIENCE_S):
+            if not spy.wait(_TIMEOUT_S):
                 raise OpprofdError("py-spy did not answer in time", "the job's files may be on a hung mount")
             printed = bytes(spy.output)
         if on_cost is not None:

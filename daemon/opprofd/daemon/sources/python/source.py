@@ -10,13 +10,13 @@ from opprofd.common.errors import OpprofdError
 from opprofd.common.units import SECOND
 from opprofd.daemon.linux.threads import ThreadClocks
 from opprofd.daemon.sources.base import Plan, Source, now_ns
-from opprofd.daemon.sources.python.batch import UNREAD, Leg
+from opprofd.daemon.sources.python.batch import UNREAD, Batch
 from opprofd.daemon.sources.python.formats import ThreadKey
-from opprofd.daemon.sources.python.gil import GilWatch
+from opprofd.daemon.sources.python.gil import GilSampler
 from opprofd.daemon.sources.python.pyspy import find_program
-from opprofd.daemon.sources.python.rotation import Relay
+from opprofd.daemon.sources.python.rotation import Rotation
 from opprofd.daemon.sources.python.snapshot import take_snapshot
-from opprofd.daemon.sources.python.tally import OTHER_STACK, Tally
+from opprofd.daemon.sources.python.tally import OTHER_STACK, StackTally
 from opprofd.daemon.sources.python.thread_ids import PythonThread, ThreadIds
 from opprofd.daemon.sources.python.training_thread import TrainingThread
 from opprofd.daemon.targets.target import Target
@@ -29,8 +29,8 @@ class PythonSource(Source):
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._relay = Relay(target)
-        self._gil = GilWatch(target)
+        self._rotation = Rotation(target)
+        self._gil = GilSampler(target)
         self._ids = ThreadIds(target.pid)
         self._training = TrainingThread(target.pid)
         self._clocks: ThreadClocks | None = None
@@ -38,43 +38,45 @@ class PythonSource(Source):
 
     def start(self, plan: Plan) -> None:
         self._hz = plan.python_hz
-        if not self._relay.running:
-            self._relay.hand_over(now_ns(), plan.python_hz)
+        if not self._rotation.running:
+            self._rotation.rotate(now_ns(), plan.python_hz)
         self._clocks = ThreadClocks(self._target.pid)
 
     def collect(self, draft: Draft, following: Plan | None) -> None:
         cpu_ns = {tid: times.cpu_ns for tid, times in self._clocks.advance().items()} if self._clocks else {}
-        problem = None if self._relay.running else self._relay.problem
-        self._relay.hand_over(end_unix_ns(draft.window), following.python_hz if following else None)
-        legs, losses = self._relay.gather(final=following is None or not self._target.alive())
+        problem = None if self._rotation.running else self._rotation.problem
+        self._rotation.rotate(end_unix_ns(draft.window), following.python_hz if following else None)
+        batches, losses = self._rotation.gather(final=following is None or not self._target.alive())
 
-        threads = self._ids.resolve({thread.key for leg in legs for thread in leg.recording.threads}, cpu_ns)
-        training = self._write_stacks(draft, legs, threads, cpu_ns)
+        threads = self._ids.resolve(
+            {thread.key for batch in batches for thread in batch.output.threads}, cpu_ns
+        )
+        training = self._write_stacks(draft, batches, threads, cpu_ns)
         self._write_gil(draft, training, cpu_ns)
         if following is None:
             self._gil.close()
-        elif training is not None and self._relay.running:
+        elif training is not None and self._rotation.running:
             duration_ns = max(1, draft.window.duration_ns)
             loads = {thread.tid: cpu_ns.get(thread.tid, 0) / duration_ns for thread in threads.values()}
             self._gil.begin_if_due(loads, training.tid, following.python_hz)
-        self._write_status(draft, legs, losses, problem)
+        self._write_status(draft, batches, losses, problem)
         self._hz = following.python_hz if following else 0.0
 
     def close(self) -> None:
-        self._relay.close()
+        self._rotation.close()
         self._gil.close()
 
     def _write_stacks(
         self,
         draft: Draft,
-        legs: list[Leg],
+        batches: list[Batch],
         threads: Mapping[ThreadKey, PythonThread],
         cpu_ns: Mapping[int, int],
     ) -> PythonThread | None:
         """Returns the training thread, which only a trainer has."""
-        tally, python = Tally(), draft.window.python
-        for leg in legs:
-            tally.add(leg.recording.threads, threads, leg.sample_ns)
+        tally, python = StackTally(), draft.window.python
+        for batch in batches:
+            tally.add(batch.output.threads, threads, batch.sample_ns)
         if self._target.role_hint < RoleHint.TRAINS:
             shown = role_hint_of({stack for stacks in tally.samples.values() for stack in stacks})
             self._target.role_hint = max(self._target.role_hint, shown)
@@ -83,7 +85,7 @@ class PythonSource(Source):
         if training is not None:
             for name, wall_ns in tally.phases(training).most_common():
                 python.phases.add(name=name, wall_ns=wall_ns)
-            _write_series(draft, legs, {key for key, thread in threads.items() if thread == training})
+            _write_series(draft, batches, {key for key, thread in threads.items() if thread == training})
         return training
 
     def _trains(self) -> bool:
@@ -94,18 +96,22 @@ class PythonSource(Source):
         return role_hint >= RoleHint.IS_SPAWNED_RANK or self._target.process.role == ROLE_TRAINER
 
     def _write_gil(self, draft: Draft, training: PythonThread | None, living: Mapping[int, int]) -> None:
-        if (look := self._gil.take()) is not None:
-            holders, moments, each_ns = look
-            tally = Tally()
+        if (sampled := self._gil.take()) is not None:
+            holders, moments, each_ns = sampled
+            tally = StackTally()
             tally.add(holders, self._ids.resolve([holder.key for holder in holders], living), each_ns)
             tally.write(draft.window.python.gil_stacks, draft.stacks, training, {})
             draft.window.python.gil_observed_ns = moments * each_ns
 
     def _write_status(
-        self, draft: Draft, legs: list[Leg], losses: list[tuple[OpprofdError, int]], off: OpprofdError | None
+        self,
+        draft: Draft,
+        batches: list[Batch],
+        losses: list[tuple[OpprofdError, int]],
+        off: OpprofdError | None,
     ) -> None:
-        faults = [*(error for error, _ in losses), *filter(None, map(self._fault, legs))]
-        if off is not None and not legs and self._target.alive():
+        faults = [*(error for error, _ in losses), *filter(None, map(self._fault, batches))]
+        if off is not None and not batches and self._target.alive():
             status = self.add_status(draft, SOURCE_STATE_OFF, off.cause, off.remedy)
         elif faults:
             status = self.add_status(draft, SOURCE_STATE_DEGRADED, faults[0].cause, faults[0].remedy)
@@ -113,32 +119,32 @@ class PythonSource(Source):
             status = self.add_status(draft)
         status.method = "py-spy"
         status.expected = round(max(1, round(self._hz)) * draft.window.duration_ns / SECOND)
-        status.samples = sum(leg.recording.taken for leg in legs)
-        status.failed = sum(leg.recording.failed for leg in legs)
+        status.samples = sum(batch.output.taken for batch in batches)
+        status.failed = sum(batch.output.failed for batch in batches)
         status.dropped = sum(count for _, count in losses)
-        status.cost_cpu_ns = self._relay.cpu_ns + self._gil.cpu_ns
-        self._relay.cpu_ns = self._gil.cpu_ns = 0
+        status.cost_cpu_ns = self._rotation.cpu_ns + self._gil.cpu_ns
+        self._rotation.cpu_ns = self._gil.cpu_ns = 0
 
-    def _fault(self, leg: Leg) -> OpprofdError | None:
-        fault = leg.fault(self._target.alive())
-        return (self._relay.problem or fault) if fault is UNREAD else fault
+    def _fault(self, batch: Batch) -> OpprofdError | None:
+        fault = batch.fault(self._target.alive())
+        return (self._rotation.problem or fault) if fault is UNREAD else fault
 
 
-def _write_series(draft: Draft, legs: list[Leg], keys: set[ThreadKey]) -> None:
+def _write_series(draft: Draft, batches: list[Batch], keys: set[ThreadKey]) -> None:
     """Only of a thread that was seen throughout, since the series claims to be evenly spread."""
     python = draft.window.python
-    for leg in legs:
-        found = [thread for thread in leg.recording.threads if thread.key in keys]
-        if len(found) != 1 or len(found[0].series) < leg.recording.taken or not leg.evenly_spread:
+    for batch in batches:
+        found = [thread for thread in batch.output.threads if thread.key in keys]
+        if len(found) != 1 or len(found[0].series) < batch.output.taken or not batch.evenly_spread:
             continue
-        if python.series_start_unix_ns + python.series_duration_ns != leg.start_ns:
+        if python.series_start_unix_ns + python.series_duration_ns != batch.start_ns:
             del python.stack_series[:]
-            python.series_start_unix_ns, python.series_duration_ns = leg.start_ns, 0
+            python.series_start_unix_ns, python.series_duration_ns = batch.start_ns, 0
         indices = [
             draft.stacks.index(stack if stack in draft.stacks else OTHER_STACK) for stack in found[0].stacks
         ]
         python.stack_series.extend(map(indices.__getitem__, found[0].series))
-        python.series_duration_ns += leg.duration_ns
+        python.series_duration_ns += batch.duration_ns
 
 
 def check(target: Target | None) -> CheckItem:

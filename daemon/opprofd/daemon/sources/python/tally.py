@@ -21,7 +21,7 @@ OTHER_STACK = (Frame(OTHER, "", 0),)
 _OTHER_THREADS = PythonThread(0, OTHER)
 
 
-class _Row(NamedTuple):
+class _StackRow(NamedTuple):
     thread: PythonThread
     stack: Stack
     samples: int
@@ -29,7 +29,7 @@ class _Row(NamedTuple):
     cpu_ns: int | None
 
 
-class Tally:
+class StackTally:
     def __init__(self) -> None:
         self.samples: dict[PythonThread, Counter[Stack]] = defaultdict(Counter)
         self._wall_ns: dict[PythonThread, Counter[Stack]] = defaultdict(Counter)
@@ -75,11 +75,11 @@ class Tally:
                 cpu_ns=row.cpu_ns,
             )
 
-    def _rows(self, thread: PythonThread, cpu_ns: int | None) -> list[_Row]:
+    def _rows(self, thread: PythonThread, cpu_ns: int | None) -> list[_StackRow]:
         wall_ns = self._wall_ns[thread]
         shares = {} if cpu_ns is None else share_cpu(cpu_ns, wall_ns)
         return [
-            _Row(thread, stack, count, wall_ns[stack], shares.get(stack))
+            _StackRow(thread, stack, count, wall_ns[stack], shares.get(stack))
             for stack, count in self.samples[thread].items()
         ]
 
@@ -91,7 +91,7 @@ def share_cpu(cpu_ns: int, wall_ns: Mapping[Stack, int]) -> dict[Stack, int]:
     return {stack: int(running.get(stack, 0) * load) for stack in wall_ns}
 
 
-def _sum_up(thread: PythonThread, rows: list[_Row]) -> _Row:
+def _sum_up(thread: PythonThread, rows: list[_StackRow]) -> _StackRow:
     known_ns = [row.cpu_ns for row in rows if row.cpu_ns is not None]
     samples, wall_ns = sum(row.samples for row in rows), sum(row.wall_ns for row in rows)
-    return _Row(thread, OTHER_STACK, samples, wall_ns, sum(known_ns) if known_ns else None)
+    return _StackRow(thread, OTHER_STACK, samples, wall_ns, sum(known_ns) if known_ns else None)

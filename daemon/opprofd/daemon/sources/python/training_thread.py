@@ -11,7 +11,7 @@ from opprofd.daemon.sources.python.thread_ids import PythonThread
 
 # A thread that only runs a model may be evaluating or preprocessing beside the one that trains.
 _EVIDENCE = {Phase.BACKWARD: 10, Phase.OPTIMIZER: 10, Phase.FORWARD: 1}
-_MEMORY = 0.8
+_DECAY = 0.8
 _MARGIN = 3
 # The main thread only supervises if it uses less than this share of the busiest thread's CPU time.
 _PARKED_SHARE = 0.02
@@ -34,7 +34,7 @@ class TrainingThread:
         if not samples:
             return None
         self._scores = {
-            thread: _MEMORY * self._scores.get(thread, 0) + _evidence(stacks)
+            thread: _DECAY * self._scores.get(thread, 0) + _evidence(stacks)
             for thread, stacks in samples.items()
         }
         best = max(self._scores, key=self._scores.__getitem__)

@@ -5,19 +5,19 @@ import time
 
 from opprofd.daemon.linux import procfs
 from opprofd.daemon.sources.native.perf.event import DEEP_STACK_BYTES, USUAL_STACK_BYTES
-from opprofd.daemon.sources.native.sampler import Sink
+from opprofd.daemon.sources.native.sampler import SampleSink
 from opprofd.daemon.sources.native.unwind.walk import Snapshot
 
 _PRIVATE_MEMORY = re.compile(rb"^(\w+)-(\w+) rw-p 0+ 00:00 0 ", re.MULTILINE)
 _TOLERABLY_UNNAMED = 0.01
-_LONGEST_REST_PER_COST = 512
+_MOST_WAIT_PER_COST = 512
 
 
-class StackReach:
-    def __init__(self, sink: Sink) -> None:
+class CopySize:
+    def __init__(self, sink: SampleSink) -> None:
         self.stack_bytes = USUAL_STACK_BYTES
         self._sink = sink
-        self._next_touch_ns, self._rest_per_cost = 0, 1
+        self._next_touch_ns, self._wait_per_cost = 0, 1
 
     def fell_short(self, snapshot: Snapshot) -> None:
         tally = self._sink.tally
@@ -27,9 +27,9 @@ class StackReach:
         elif time.monotonic_ns() >= self._next_touch_ns:
             began_ns = time.thread_time_ns()
             _touch_stack(self._sink.space.pid, snapshot.sp)
-            self._rest_per_cost = min(2 * self._rest_per_cost, _LONGEST_REST_PER_COST)
+            self._wait_per_cost = min(2 * self._wait_per_cost, _MOST_WAIT_PER_COST)
             self._next_touch_ns = (
-                time.monotonic_ns() + (time.thread_time_ns() - began_ns) * self._rest_per_cost
+                time.monotonic_ns() + (time.thread_time_ns() - began_ns) * self._wait_per_cost
             )
 
 

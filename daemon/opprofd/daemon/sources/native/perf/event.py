@@ -66,7 +66,7 @@ class NoRingError(Exception):
     """There is not enough lockable memory for a ring of that size."""
 
 
-class Setup(NamedTuple):
+class EventConfig(NamedTuple):
     period: int = 1 << 40  # as good as never
     """Nanoseconds, or faults."""
     with_kernel: bool = False
@@ -77,23 +77,23 @@ class Setup(NamedTuple):
 def may_sample_kernel(tid: int) -> bool:
     """Raises OSError if perf cannot sample the thread at all."""
     try:
-        os.close(_open_event(tid, Setup(with_kernel=True)))
+        os.close(_open_event(tid, EventConfig(with_kernel=True)))
     except PermissionError:
-        os.close(_open_event(tid, Setup(with_kernel=False)))
+        os.close(_open_event(tid, EventConfig(with_kernel=False)))
         return False
     return True
 
 
-def _open_event(tid: int, setup: Setup) -> int:
+def _open_event(tid: int, config: EventConfig) -> int:
     attr = _PerfEventAttr(
         type=_PERF_TYPE_SOFTWARE,
         size=ctypes.sizeof(_PerfEventAttr),
-        config=setup.event,
-        sample_period=setup.period,
+        config=config.event,
+        sample_period=config.period,
         sample_type=_PERF_SAMPLE_TIME | _PERF_SAMPLE_REGS_USER | _PERF_SAMPLE_STACK_USER,
-        flags=0 if setup.with_kernel else _EXCLUDE_KERNEL | _EXCLUDE_HV,
+        flags=0 if config.with_kernel else _EXCLUDE_KERNEL | _EXCLUDE_HV,
         sample_regs_user=_PERF_REGS_BP_SP_IP,
-        sample_stack_user=setup.stack_bytes,
+        sample_stack_user=config.stack_bytes,
     )
     numbers = map(ctypes.c_long, (tid, _ANY_CPU, _NO_GROUP, _PERF_FLAG_FD_CLOEXEC))
     fd: int = _libc.syscall(ctypes.c_long(_SYS_PERF_EVENT_OPEN), ctypes.byref(attr), *numbers)
@@ -103,12 +103,12 @@ def _open_event(tid: int, setup: Setup) -> int:
 
 
 class Ring:
-    def __init__(self, tid: int, setup: Setup, size: int) -> None:
+    def __init__(self, tid: int, config: EventConfig, size: int) -> None:
         """`size` is a power of two."""
-        self.setup = setup
+        self.config = config
         self.size = size
         self._lost = 0
-        self.fd = _open_event(tid, setup)
+        self.fd = _open_event(tid, config)
         try:
             self._map = mmap.mmap(self.fd, mmap.PAGESIZE + size)
         except OSError as error:
@@ -123,10 +123,10 @@ class Ring:
 
     def set_period(self, period_ns: int) -> None:
         fcntl.ioctl(self.fd, _PERF_EVENT_IOC_PERIOD, _U64.pack(period_ns))
-        self.setup = self.setup._replace(period=period_ns)
+        self.config = self.config._replace(period=period_ns)
 
     def is_full(self) -> bool:
-        needed = _LOST.size + _SAMPLE.size + self.setup.stack_bytes + _U64.size
+        needed = _LOST.size + _SAMPLE.size + self.config.stack_bytes + _U64.size
         return self._words[_DATA_HEAD] - self._words[_DATA_TAIL] + needed >= self.size
 
     def take_lost(self) -> int:
@@ -144,7 +144,7 @@ class Ring:
             if kind == _PERF_RECORD_SAMPLE and size > _SAMPLE.size + _U64.size:
                 valid = words[(mmap.PAGESIZE + (tail + size - _U64.size) % self.size) // _U64.size]
                 stack = read(tail + _SAMPLE.size, min(valid, size))
-                snapshot = Snapshot(ip, sp, bp, stack, valid >= self.setup.stack_bytes)
+                snapshot = Snapshot(ip, sp, bp, stack, valid >= self.config.stack_bytes)
             elif kind == _PERF_RECORD_LOST:
                 self._lost += _LOST.unpack(read(tail, _LOST.size))[0]
             tail = words[_DATA_TAIL] = tail + size if size else head

@@ -15,20 +15,20 @@ from functools import cache
 from opprofd.common.units import MS
 from opprofd.daemon.sources.native.perf.event import PERF_COUNT_SW_PAGE_FAULTS, NoRingError, Ring
 from opprofd.daemon.sources.native.perf.ring_memory import RING_MEMORY
-from opprofd.daemon.sources.native.sampler import Sink
+from opprofd.daemon.sources.native.sampler import SampleSink
 from opprofd.daemon.sources.native.tally import Charge, charge_of
 from opprofd.daemon.sources.native.unwind.walk import unwind
 
 _FEWEST_FAULTS_PER_SAMPLE = 100
 _SHORTEST_BURST_NS = 200 * MS
-_RESTS_PER_BURST = 2.5, 3.5
+_PAUSE_PER_BURST = 2.5, 3.5
 _KEPT_PER_BURST = 0.75
 _TRIAL_PAGES, _TRIALS = 256, 3
-_DEARER_IN_A_JOB = 2  # there the caches are cold
+_SLOWER_IN_A_JOB = 2  # there the caches are cold
 
 
 class PageFaults:
-    def __init__(self, tid: int, timer: Ring, sink: Sink) -> None:
+    def __init__(self, tid: int, timer: Ring, sink: SampleSink) -> None:
         self._tid = tid
         self._timer = timer
         self._sink = sink
@@ -42,11 +42,11 @@ class PageFaults:
         now_ns = time.monotonic_ns()
         if self._ring is not None:
             for snapshot, _, _ in self._ring.drain():
-                self._faults[charge_of(unwind(self._sink.space, snapshot), True)] += self._ring.setup.period
+                self._faults[charge_of(unwind(self._sink.space, snapshot), True)] += self._ring.config.period
             before_ns, self._timer_ns = self._timer_ns, self._timer.count()
             self._cpu_ns += self._timer_ns - before_ns
             if (burst_ns := now_ns - self._began_ns) >= _SHORTEST_BURST_NS:
-                self._next_burst_ns = now_ns + round(burst_ns * random.uniform(*_RESTS_PER_BURST))
+                self._next_burst_ns = now_ns + round(burst_ns * random.uniform(*_PAUSE_PER_BURST))
                 self.close()
         elif now_ns >= self._next_burst_ns and RING_MEMORY.has_plenty():
             with contextlib.suppress(NoRingError, OSError):
@@ -70,10 +70,10 @@ class PageFaults:
 
     def _begin_burst(self, now_ns: int) -> None:
         # A sample or two for each that the timer loses, and never in step with a loop's count of faults.
-        faults = round(self._timer.setup.period / _longest_fault_ns() * random.uniform(0.7, 1))
+        faults = round(self._timer.config.period / _longest_fault_ns() * random.uniform(0.7, 1))
         period = max(faults, _FEWEST_FAULTS_PER_SAMPLE) | 1
-        setup = self._timer.setup._replace(event=PERF_COUNT_SW_PAGE_FAULTS, period=period)
-        self._ring = RING_MEMORY.open(self._tid, setup, self._timer.size)
+        config = self._timer.config._replace(event=PERF_COUNT_SW_PAGE_FAULTS, period=period)
+        self._ring = RING_MEMORY.open(self._tid, config, self._timer.size)
         self._began_ns, self._timer_ns = now_ns, self._timer.count()
         self._cpu_ns = int(self._cpu_ns * _KEPT_PER_BURST)
         kept = {charge: int(count * _KEPT_PER_BURST) for charge, count in self._faults.items()}
@@ -83,7 +83,7 @@ class PageFaults:
 @cache
 def _longest_fault_ns() -> int:
     """The most that we believe of a fault on this machine, giving the page back included."""
-    return _DEARER_IN_A_JOB * max(min(_trial_ns() for _ in range(_TRIALS)) // _TRIAL_PAGES, 1)
+    return _SLOWER_IN_A_JOB * max(min(_trial_ns() for _ in range(_TRIALS)) // _TRIAL_PAGES, 1)
 
 
 def _trial_ns() -> int:

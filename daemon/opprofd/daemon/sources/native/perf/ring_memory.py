@@ -6,7 +6,7 @@ The kernel limits both by user, so when one process runs short, all make do with
 import resource
 
 from opprofd.common.units import MS
-from opprofd.daemon.sources.native.perf.event import SMALLEST_RING, NoRingError, Ring, Setup
+from opprofd.daemon.sources.native.perf.event import SMALLEST_RING, EventConfig, NoRingError, Ring
 
 _USUAL_SMALLEST_RING = 128 << 10
 _LARGEST_RING = 4 << 20
@@ -24,8 +24,8 @@ class RingMemory:
         if not self.rings:
             self.largest = _LARGEST_RING
 
-    def size_for(self, setup: Setup, busy_threads: int) -> int:
-        wanted = min(setup.stack_bytes * _RING_HOLDS_NS // setup.period, _BYTES_PER_PROCESS // busy_threads)
+    def size_for(self, config: EventConfig, busy_threads: int) -> int:
+        wanted = min(config.stack_bytes * _RING_HOLDS_NS // config.period, _BYTES_PER_PROCESS // busy_threads)
         return min(max(1 << (wanted - 1).bit_length(), _USUAL_SMALLEST_RING), self.largest)
 
     def has_spare_descriptors(self) -> bool:
@@ -35,11 +35,11 @@ class RingMemory:
     def has_plenty(self) -> bool:
         return self.largest == _LARGEST_RING and self.has_spare_descriptors()
 
-    def open(self, tid: int, setup: Setup, size: int) -> Ring:
+    def open(self, tid: int, config: EventConfig, size: int) -> Ring:
         """Raises NoRingError if there is no room until the other rings have shrunk to `largest`."""
         while True:
             try:
-                ring = Ring(tid, setup, size)
+                ring = Ring(tid, config, size)
             except NoRingError:
                 self.largest = max(self.largest // 2, size // 2, SMALLEST_RING)
                 if size == SMALLEST_RING:

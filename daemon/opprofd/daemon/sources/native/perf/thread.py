@@ -4,11 +4,11 @@ import time
 
 from opprofd.analysis.classify.labels import KERNEL
 from opprofd.daemon.sources.native.perf.backward_passes import BackwardPasses
-from opprofd.daemon.sources.native.perf.copy_size import StackReach
+from opprofd.daemon.sources.native.perf.copy_size import CopySize
 from opprofd.daemon.sources.native.perf.event import Ring
 from opprofd.daemon.sources.native.perf.page_faults import PageFaults
 from opprofd.daemon.sources.native.perf.ring_memory import RING_MEMORY
-from opprofd.daemon.sources.native.sampler import Sink
+from opprofd.daemon.sources.native.sampler import SampleSink
 from opprofd.daemon.sources.native.tally import Charge
 from opprofd.daemon.sources.native.unwind.walk import unwind
 
@@ -16,12 +16,12 @@ _TOLERABLY_HIDDEN = 0.05
 
 
 class PerfThread:
-    def __init__(self, tid: int, ring: Ring, sink: Sink, reach: StackReach) -> None:
+    def __init__(self, tid: int, ring: Ring, sink: SampleSink, copy_size: CopySize) -> None:
         self.ring = ring
         self.active_ns = time.monotonic_ns()
         self._tid = tid
         self._sink = sink
-        self._reach = reach
+        self._copy_size = copy_size
         self._passes = BackwardPasses(sink.tally.passes)
         self._faults: PageFaults | None = None
         self._cpu_ns = self._hidden_ns = 0
@@ -29,12 +29,12 @@ class PerfThread:
         """CPU time that no sample has come for."""
 
     def drain(self) -> None:
-        space, tally, period_ns = self._sink.space, self._sink.tally, self.ring.setup.period
+        space, tally, period_ns = self._sink.space, self._sink.tally, self.ring.config.period
         for snapshot, in_kernel, time_ns in self.ring.drain():
             stack = unwind(space, snapshot)
             self._passes.add(stack, time_ns, period_ns)
             if not tally.add(stack, in_kernel, period_ns):
-                self._reach.fell_short(snapshot)
+                self._copy_size.fell_short(snapshot)
             self._unseen_ns -= period_ns
         lost = self.ring.take_lost()
         self._sink.quality.dropped += lost
@@ -42,7 +42,7 @@ class PerfThread:
         if self._faults is not None:
             self._faults.drain()
 
-    def settle(self) -> int:
+    def account(self) -> int:
         """Accounts for the thread's time so far. Returns how much was in the kernel, for no known reason."""
         used_ns = self.ring.count() - self._cpu_ns
         self._cpu_ns += used_ns
@@ -52,14 +52,14 @@ class PerfThread:
         # A full ring reports its losses only with its next sample, and they must not pass for kernel time.
         was_full = self.ring.is_full()
         self.drain()
-        if self.ring.setup.with_kernel or was_full or self._unseen_ns < 0:
+        if self.ring.config.with_kernel or was_full or self._unseen_ns < 0:
             return 0
-        hidden_ns = self._unseen_ns - self._unseen_ns % self.ring.setup.period
+        hidden_ns = self._unseen_ns - self._unseen_ns % self.ring.config.period
         self._unseen_ns -= hidden_ns
         self._hidden_ns += hidden_ns
         if self._faults is not None:
             hidden_ns -= self._faults.explain(hidden_ns, used_ns)
-        elif self._hidden_ns > _TOLERABLY_HIDDEN * self._cpu_ns + self.ring.setup.period:
+        elif self._hidden_ns > _TOLERABLY_HIDDEN * self._cpu_ns + self.ring.config.period:
             self._faults = PageFaults(self._tid, self.ring, self._sink)
         self._sink.tally.add_time(Charge(KERNEL), hidden_ns)
         return hidden_ns

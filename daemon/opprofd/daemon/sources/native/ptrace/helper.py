@@ -34,7 +34,7 @@ class PtraceHelper:
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 pass_fds=[ring_file],
-                start_new_session=True,  # out of reach of the terminal's Ctrl-Z
+                start_new_session=True,  # out of copy_size of the terminal's Ctrl-Z
             )
             on_failure.pop_all()
         self.fd = self._socket.fileno()

@@ -1,4 +1,4 @@
-"""Sampling by ptrace, where perf is barred: from the helper's notes to the tally."""
+"""Sampling by ptrace, where perf is not permitted: from the helper's notes to the tally."""
 
 import itertools
 import time
@@ -6,11 +6,11 @@ from typing import ClassVar
 
 from opprofd.analysis.window import add_duration
 from opprofd.common.units import MS
-from opprofd.daemon.sources.native.drain import PUMP, Served, rest_ns
+from opprofd.daemon.sources.native.drain import DRAIN_THREAD, Drainable, drain_interval_ns
 from opprofd.daemon.sources.native.permissions import ptrace_refusal
 from opprofd.daemon.sources.native.ptrace.helper import PtraceHelper
 from opprofd.daemon.sources.native.ptrace.standalone.protocol import STACK_BYTES, Note
-from opprofd.daemon.sources.native.sampler import Problem, Sink
+from opprofd.daemon.sources.native.sampler import Problem, SampleSink
 from opprofd.daemon.sources.native.unwind.walk import Snapshot, unwind
 from opprofd.daemon.targets.target import Target
 
@@ -24,29 +24,29 @@ class PtraceSampler:
     method: ClassVar[str] = "ptrace"
     _keys = itertools.count(1)
 
-    def __init__(self, target: Target, sink: Sink, period_ns: int) -> None:
+    def __init__(self, target: Target, sink: SampleSink, period_ns: int) -> None:
         self.key = next(self._keys)
         self.target = target
         self.sink = sink
         self.period_ns = period_ns
-        self._link = _Link.shared()
-        self._link.join(self)
+        self._shared = _SharedHelper.shared()
+        self._shared.join(self)
 
     def set_period(self, period_ns: int) -> None:
         self.period_ns = period_ns
-        self._link.order(self)
+        self._shared.order(self)
 
     def flush(self) -> None:
-        if self._link.error is not None:
-            raise self._link.error
-        self._link.receive()
+        if self._shared.error is not None:
+            raise self._shared.error
+        self._shared.receive()
         quality = self.sink.quality
         if quality.refused > _REFUSED_SHARE * (quality.refused + self.sink.tally.samples):
             quality.problem = ptrace_refusal(self.target.pid)
 
     def close(self) -> None:
         self.set_period(0)
-        self._link.leave(self)
+        self._shared.leave(self)
 
     def take(self, note: Note, stack: bytes) -> None:
         quality = self.sink.quality
@@ -59,13 +59,13 @@ class PtraceSampler:
             self.sink.tally.add(unwind(self.sink.space, snapshot), note.in_kernel, note.weight_ns)
 
 
-class _Link(Served):
+class _SharedHelper(Drainable):
     """The one helper, kept running for as long as any process is sampled through it."""
 
-    _current: ClassVar["_Link | None"] = None
+    _current: ClassVar["_SharedHelper | None"] = None
 
     @classmethod
-    def shared(cls) -> "_Link":
+    def shared(cls) -> "_SharedHelper":
         if cls._current is None or cls._current.error is not None or not cls._current.samplers:
             cls._current = cls()
         return cls._current
@@ -75,15 +75,15 @@ class _Link(Served):
         self.samplers: dict[int, PtraceSampler] = {}
         self._helper: PtraceHelper | None = PtraceHelper()
         self._joined_ns = 0
-        PUMP.add(self)
-        PUMP.watch(self._helper.fd, self)
+        DRAIN_THREAD.add(self)
+        DRAIN_THREAD.watch(self._helper.fd, self)
 
     def join(self, sampler: PtraceSampler) -> None:
         self.samplers[sampler.key] = sampler
         self._joined_ns = time.monotonic_ns()
         if self._helper is not None:
             self.due_ns = 0
-            PUMP.wake()
+            DRAIN_THREAD.wake()
         self.order(sampler)
 
     def order(self, sampler: PtraceSampler) -> None:
@@ -97,18 +97,18 @@ class _Link(Served):
     def leave(self, sampler: PtraceSampler) -> None:
         del self.samplers[sampler.key]
         if not self.samplers:
-            PUMP.remove(self)
+            DRAIN_THREAD.remove(self)
             self._dismiss_helper()
 
-    def serve(self) -> None:
+    def drain(self) -> None:
         now_ns = time.monotonic_ns()
         if self._helper is None and now_ns >= self.due_ns:
             self._helper = PtraceHelper()
-            PUMP.watch(self._helper.fd, self)
+            DRAIN_THREAD.watch(self._helper.fd, self)
             for sampler in self.samplers.values():
                 self.order(sampler)
         if self._helper is not None:
-            self.due_ns = now_ns + rest_ns(now_ns - self._joined_ns)
+            self.due_ns = now_ns + drain_interval_ns(now_ns - self._joined_ns)
             self.receive()
 
     def receive(self) -> None:
@@ -126,13 +126,13 @@ class _Link(Served):
 
     def _dismiss_helper(self) -> None:
         if self._helper is not None:
-            PUMP.unwatch(self._helper.fd)
+            DRAIN_THREAD.unwatch(self._helper.fd)
             self._helper.dismiss()
             self._helper = None
 
     def _give_up_helper(self) -> None:
         self._dismiss_helper()
         self.due_ns = time.monotonic_ns() + _RESTART_AFTER_NS
-        PUMP.wake()
+        DRAIN_THREAD.wake()
         for sampler in self.samplers.values():
             sampler.sink.quality.problem = HELPER_ENDED

@@ -3,7 +3,7 @@
 Its stdin is the daemon's socket, and its argument the descriptor of the ring for notes.
 
 It is apart from the daemon so that nothing the daemon does or suffers can keep a thread stopped. It stops
-only running threads, one at a time, never waits for the daemon, and is killed if it stands still.
+only running threads, one at a time, never waits for the daemon, and is killed if it hangs.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import time
 from functools import cache
 
 from . import ptrace
-from .pacing import PacedProcess, PacedThread
+from .pacing import SampledProcess, SampledThread
 from .protocol import ORDER, Note, NoteRing
 from .threads import has_schedstat
 
@@ -48,8 +48,8 @@ class Helper:
         self._poll = select.poll()
         self._poll.register(daemon, select.POLLIN)
         self._watchdog = ptrace.Watchdog(_WATCHDOG_NS)
-        self._processes: dict[int, PacedProcess] = {}
-        self._stopping: dict[int, tuple[PacedThread, int]] = {}
+        self._processes: dict[int, SampledProcess] = {}
+        self._stopping: dict[int, tuple[SampledThread, int]] = {}
         self._charged_ns = 0
 
     def run(self) -> None:
@@ -64,12 +64,12 @@ class Helper:
             self._watchdog.feed()
             now_ns, process = time.monotonic_ns(), self._next()
             if process is not None and process.due_ns <= now_ns:
-                self._visit(process, now_ns)
+                self._sample_process(process, now_ns)
                 process = self._next()
-            rest_ns = process.due_ns - time.monotonic_ns() if process else _STOP_WAIT_NS
-            self._wait(min(max(rest_ns, 0), _LONGEST_SLEEP_NS))
+            sleep_ns = process.due_ns - time.monotonic_ns() if process else _STOP_WAIT_NS
+            self._wait(min(max(sleep_ns, 0), _LONGEST_SLEEP_NS))
 
-    def _next(self) -> PacedProcess | None:
+    def _next(self) -> SampledProcess | None:
         return min(self._processes.values(), key=lambda process: process.due_ns, default=None)
 
     def _take_orders(self) -> bool:
@@ -86,10 +86,10 @@ class Helper:
                 self._processes.pop(key).threads.close()
             elif period_ns:
                 with contextlib.suppress(OSError):  # it has ended already
-                    self._processes[key] = PacedProcess(key, pid, period_ns)
+                    self._processes[key] = SampledProcess(key, pid, period_ns)
         return True
 
-    def _visit(self, process: PacedProcess, now_ns: int) -> None:
+    def _sample_process(self, process: SampledProcess, now_ns: int) -> None:
         self._release_stopped()
         for tid, (thread, _) in self._stopping.items():  # exec cancels the request, in zap_other_threads
             if thread.process is process:
@@ -101,7 +101,7 @@ class Helper:
                 self._sample(tid, thread)
             self._release_stopped()
 
-    def _sample(self, tid: int, thread: PacedThread) -> None:
+    def _sample(self, tid: int, thread: SampledThread) -> None:
         self._watchdog.feed()
         if not thread.process.threads.is_running(tid):
             return
@@ -131,7 +131,7 @@ class Helper:
         ):  # at exec a thread takes the process's id, and the first one goes unreported
             self._stopping.clear()
 
-    def _report(self, tid: int, copy: ptrace.Copy | None) -> None:
+    def _report(self, tid: int, copy: ptrace.StackCopy | None) -> None:
         if tid not in self._stopping:
             return
         thread, began_ns = self._stopping.pop(tid)
@@ -142,7 +142,7 @@ class Helper:
             note = Note(key, 0, pause_ns, thread.pay(), 0, copy.in_syscall, copy.ip, copy.sp, copy.bp)
             self._send(thread.process, note, copy.stack)
 
-    def _send(self, process: PacedProcess, note: Note, stack: bytes = b"") -> None:
+    def _send(self, process: SampledProcess, note: Note, stack: bytes = b"") -> None:
         process.noted_ns, cpu_ns = time.monotonic_ns(), time.process_time_ns()
         if self._notes.room():
             self._notes.put(note._replace(cost_ns=cpu_ns - self._charged_ns), stack)

@@ -25,7 +25,7 @@ _ERESTARTNOHAND = 514
 _SYS_TIMER_CREATE, _SYS_TIMER_SETTIME = 222, 223
 _CLOCK_MONOTONIC = 1
 _SIGEV_SIGNAL = 0
-_MEALS_PER_PATIENCE = 10
+_RESETS_PER_TIMEOUT = 10
 
 _WAITS = {
     "epoll_wait": 232,
@@ -77,7 +77,7 @@ class _TimerSpec(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_long) for name in ("interval_s", "interval_ns", "value_s", "value_ns"))
 
 
-class Copy(NamedTuple):
+class StackCopy(NamedTuple):
     ip: int
     sp: int
     bp: int
@@ -106,7 +106,7 @@ def interrupt(tid: int, pid: int) -> None:
             return
 
 
-def release_one() -> tuple[int, Copy | None] | None:
+def release_one() -> tuple[int, StackCopy | None] | None:
     """Copies and lets go a thread that has stopped or ended. Raises ChildProcessError if none is seized."""
     # WNOWAIT leaves a signal with the thread, where it survives our death.
     event = os.waitid(os.P_ALL, 0, os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT | _WALL)
@@ -129,24 +129,26 @@ def release_one() -> tuple[int, Copy | None] | None:
     except ProcessLookupError:  # it has been killed, and its exit is still to be waited for
         return None
     stack, syscall = ctypes.string_at(_stack, max(size, 0)), _registers.orig_rax
-    return tid, Copy(_registers.rip, _registers.rsp, _registers.rbp, stack, syscall >= 0, syscall in _IDLING)
+    return tid, StackCopy(
+        _registers.rip, _registers.rsp, _registers.rbp, stack, syscall >= 0, syscall in _IDLING
+    )
 
 
 class Watchdog:
     """A timer that kills this process. The kernel keeps it, so it works even if we are stopped."""
 
-    def __init__(self, patience_ns: int) -> None:
+    def __init__(self, timeout_ns: int) -> None:
         self._timer = ctypes.c_int()
-        self._meal_ns, self._hungry_at_ns = patience_ns // _MEALS_PER_PATIENCE, 0
-        self._setting = _TimerSpec(0, 0, *divmod(patience_ns, 1_000_000_000))
+        self._reset_interval_ns, self._next_reset_ns = timeout_ns // _RESETS_PER_TIMEOUT, 0
+        self._setting = _TimerSpec(0, 0, *divmod(timeout_ns, 1_000_000_000))
         event = _SigEvent(signo=signal.SIGKILL, notify=_SIGEV_SIGNAL)
         _check(
             _libc.syscall(_SYS_TIMER_CREATE, _CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(self._timer))
         )
 
     def feed(self) -> None:
-        if (now_ns := time.monotonic_ns()) >= self._hungry_at_ns:
-            self._hungry_at_ns = now_ns + self._meal_ns
+        if (now_ns := time.monotonic_ns()) >= self._next_reset_ns:
+            self._next_reset_ns = now_ns + self._reset_interval_ns
             _check(_libc.syscall(_SYS_TIMER_SETTIME, self._timer, 0, ctypes.byref(self._setting), None))
 
 

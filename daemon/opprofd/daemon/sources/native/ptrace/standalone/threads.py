@@ -26,10 +26,10 @@ def has_schedstat(path: str = "/proc/thread-self/schedstat") -> bool:
         return False
 
 
-class Change(NamedTuple):
+class ThreadChanges(NamedTuple):
     busy: Sequence[int] = ()
     gone: Sequence[int] = ()
-    born: Sequence[int] = ()
+    new: Sequence[int] = ()
 
 
 class _Allowance:
@@ -62,27 +62,27 @@ class Threads:
         self._kept: dict[str, int] = {}
         self._listing, self._reading = _Allowance(), _Allowance()
 
-    def look(self, watched: Collection[int], period_ns: int) -> Change:
+    def scan(self, watched: Collection[int], period_ns: int) -> ThreadChanges:
         """The threads outside `watched` that are new or have run, and those in it that have ended."""
         process_cpu_ns = self.process_cpu_ns()
         is_idle = process_cpu_ns is not None and process_cpu_ns == self._process_cpu_ns
         if is_idle or not self._listing.available(period_ns):
-            return Change()
+            return ThreadChanges()
         began_ns = time.thread_time_ns()
         try:
             tids = set(map(int, os.listdir(self._folder)))
         except OSError:
             tids = set()
-        born = [tid for tid in tids if tid not in self._last_cpu_ns] if self._last_cpu_ns else []
-        if born or len(tids) != len(self._last_cpu_ns):
+        new = [tid for tid in tids if tid not in self._last_cpu_ns] if self._last_cpu_ns else []
+        if new or len(tids) != len(self._last_cpu_ns):
             self._last_cpu_ns = {tid: self._last_cpu_ns.get(tid) for tid in tids}
         self._listing.pay_since(began_ns)
-        busy = [tid for tid in born if tid not in watched]
+        busy = [tid for tid in new if tid not in watched]
         if self._reading.available(period_ns):
             began_ns, self._process_cpu_ns = time.thread_time_ns(), process_cpu_ns
-            busy += [tid for tid in tids.difference(watched) if self._has_run(tid) and tid not in born]
+            busy += [tid for tid in tids.difference(watched) if self._has_run(tid) and tid not in new]
             self._reading.pay_since(began_ns)
-        return Change(busy, [tid for tid in watched if tid not in tids], born)
+        return ThreadChanges(busy, [tid for tid in watched if tid not in tids], new)
 
     def process_cpu_ns(self) -> int | None:
         """Of all its threads, those that have ended too."""
