@@ -7,7 +7,7 @@ from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
 from tests.support.made_windows import sampled
 
 
-def test_a_workers_long_window_does_not_stretch_the_line(capfd):
+def test_a_workers_long_window_does_not_lengthen_the_line(capfd):
     worker = sampled(1, pid=200, role=ROLE_WORKER)
     worker.duration_ns = 30 * SECOND
     with open_display(json=False, jsonl=True) as display:

@@ -108,7 +108,7 @@ def test_the_exit_code_survives_a_fault_in_us(tmp_path, when, fault, message):
 
 
 def test_the_job_starts_though_the_daemon_hangs_at_its_start(tmp_path):
-    fault = "os._exit(len(sys.stdin.read()))\nimport opprofd.cli.job as job; job.PATIENCE_S = 1"
+    fault = "os._exit(len(sys.stdin.read()))\nimport opprofd.cli.job as job; job.TIMEOUT_S = 1"
     result = opprofd("run", "--", *EXITS_6, env=with_fault(tmp_path, fault, "serve"), code=6)
     assert "not ready after 1 s" in result.stderr
 
@@ -116,10 +116,10 @@ def test_the_job_starts_though_the_daemon_hangs_at_its_start(tmp_path):
 @pytest.mark.parametrize("victim", ["profiler", "daemon"])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_the_exit_code_survives_the_death_or_a_hang_of_our_processes(tmp_path, victim, number):
-    # Patience is cut once the job has started, as a slow start is not what is tried here.
+    # The timeout is cut once the job has started, as a slow start is not what is tried here.
     fault = (
         "import opprofd.cli.job as job; "
-        "sys.addaudithook(lambda event, _: event == 'subprocess.Popen' and setattr(job, 'PATIENCE_S', 0.5))"
+        "sys.addaudithook(lambda event, _: event == 'subprocess.Popen' and setattr(job, 'TIMEOUT_S', 0.5))"
     )
     script = f"echo ready; until [ -e {tmp_path}/end ]; do sleep 0.05; done; exit 6"
     with Running("run", "--", "sh", "-c", script, env=with_fault(tmp_path, fault, "run")) as run:

@@ -21,14 +21,14 @@ from opprofd.cli.environment import inherited_environment
 from opprofd.cli.output import note
 from opprofd.common.errors import OpprofdError
 
-PATIENCE_S = 30.0
+TIMEOUT_S = 30.0
 """For the profiler to get ready, and for each of the two requests that it stop."""
 
 _JOB_CONTROL = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
 _FROM_OUR_WRITES = {signal.SIGPIPE, signal.SIGXFSZ}  # which Python ignores
-_HELD = signal.valid_signals() - _JOB_CONTROL - _FROM_OUR_WRITES
+_BLOCKED = signal.valid_signals() - _JOB_CONTROL - _FROM_OUR_WRITES
 _FROM_THE_TERMINAL = {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
-_IMPATIENT = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+_SKIP_THE_WAIT = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _SI_KERNEL = 0x80
 
 
@@ -42,7 +42,7 @@ def run_job(
             signal.SIGINT, signal.SIG_DFL
         )  # until the job starts, a signal ends us as it would the job
     profiler, environment = _start_profiler(profile)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
 
     def restore_signals() -> None:
         signal.signal(signal.SIGCHLD, on_child)
@@ -71,7 +71,7 @@ def _forward_signals(job: "subprocess.Popen[bytes]") -> int:
     """Until the job ends. The terminal signals it by itself, unless it did not exist yet."""
     too_early = signal.sigpending()
     while job.poll() is None:
-        caught = signal.sigwaitinfo(_HELD)
+        caught = signal.sigwaitinfo(_BLOCKED)
         number = caught.si_signo
         has_it = number in _FROM_THE_TERMINAL and caught.si_code == _SI_KERNEL and number not in too_early
         too_early.discard(number)
@@ -85,12 +85,12 @@ def _start_profiler(profile: Callable[[Connection], None]) -> "tuple[_Profiler |
     """With the job's environment. Only a refusal of what the user asked for keeps the job from starting."""
     try:
         profiler = _Profiler(profile)
-        if profiler.pipe.poll(PATIENCE_S):
+        if profiler.pipe.poll(TIMEOUT_S):
             if isinstance(answer := profiler.pipe.recv(), OpprofdError):
                 raise answer
             return profiler, answer
         os.kill(profiler.pid, signal.SIGKILL)
-        why = f"the profiler was not ready after {PATIENCE_S:g} s"
+        why = f"the profiler was not ready after {TIMEOUT_S:g} s"
     except EOFError:
         why = "the profiler could not start"
     except OSError as error:
@@ -102,7 +102,9 @@ def _start_profiler(profile: Callable[[Connection], None]) -> "tuple[_Profiler |
 class _Profiler:
     def __init__(self, profile: Callable[[Connection], None]) -> None:
         self.pipe, its_end = Pipe()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD)  # what is sent to the whole group is the job's
+        mask = signal.pthread_sigmask(
+            signal.SIG_BLOCK, _BLOCKED
+        )  # what is sent to the whole group is the job's
         try:
             self.pid = os.fork()
             if not self.pid:
@@ -126,10 +128,12 @@ class _Profiler:
         note("opprofd: the profiler did not finish and was stopped")
 
     def _ends_in_time(self) -> bool:
-        deadline_s = time.monotonic() + PATIENCE_S
+        deadline_s = time.monotonic() + TIMEOUT_S
         while not (ended := os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG)):
-            caught = signal.sigtimedwait({signal.SIGCHLD, *_IMPATIENT}, max(deadline_s - time.monotonic(), 0))
-            if caught is None or caught.si_signo in _IMPATIENT:
+            caught = signal.sigtimedwait(
+                {signal.SIGCHLD, *_SKIP_THE_WAIT}, max(deadline_s - time.monotonic(), 0)
+            )
+            if caught is None or caught.si_signo in _SKIP_THE_WAIT:
                 return False
         if ended.si_code != os.CLD_EXITED:
             note(

@@ -12,12 +12,25 @@ if TYPE_CHECKING:
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout; all else goes to stderr.")]
 Jsonl = Annotated[bool, Option("--jsonl", help="Print a JSON report for each interval, one to a line.")]
-Top = Annotated[int | None, Option("--top", min=1, metavar="N", help="Rows of each table.")]
+Top = Annotated[int | None, Option("--top", min=1, metavar="N", help="Show at most N rows in each table.")]
 Duration = Annotated[
     str | None, Option("--duration", "-d", metavar="TIME", help="Stop after this long, such as 30s or 5m.")
 ]
-Ranks = Annotated[str | None, Option("--rank", metavar="0,3", help="Only these ranks.")]
-Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Where to save the recording.")]
+Ranks = Annotated[str | None, Option("--rank", metavar="0,3", help="Only these ranks, such as 0,3 or 0-7.")]
+Since = Annotated[
+    str | None,
+    Option(
+        metavar="TIME",
+        help="Read files from a clock time (03:10), 10m after their start, or -10m from their end.",
+    ),
+]
+Until = Annotated[
+    str | None, Option(metavar="TIME", help="Read files up to this time, written as for --since.")
+]
+Unit = Annotated[str | None, Option(metavar="ms", help="The unit of times in tables: s, ms, us or ns.")]
+Output = Annotated[
+    Path | None, Option("--output", "-o", metavar="FILE", help="Save the recording in this file.")
+]
 Force = Annotated[bool, Option("--overwrite", "--force", help="Overwrite the output file if it exists.")]
 SettingFlags = NewType("SettingFlags", dict[str, Any])
 """Stands for a flag for each setting that the command does not declare itself. Holds those that were given."""
@@ -33,16 +46,17 @@ class Connection:
             help="A daemon: unix:PATH or HOST:PORT. HOST may be a node list, such as n[01-16].",
         ),
     ] = None
-    hosts_file: Annotated[Path | None, Option(metavar="FILE", help="Addresses, one to a line.")] = None
+    hosts_file: Annotated[Path | None, Option(metavar="FILE", help="Daemon addresses, one to a line.")] = None
     token_file: Annotated[
-        Path | None, Option(metavar="FILE", envvar="OPPROFD_TOKEN_FILE", help="The daemon's bearer token.")
+        Path | None,
+        Option(metavar="FILE", envvar="OPPROFD_TOKEN_FILE", help="A file with a token for the daemon."),
     ] = None
     tls_ca: Annotated[
         Path | None,
-        Option(metavar="FILE", envvar="OPPROFD_TLS_CA", help="Who signed the daemon's certificate."),
+        Option(metavar="FILE", envvar="OPPROFD_TLS_CA", help="The CA that signed the daemon's certificate."),
     ] = None
     tls_cert: Annotated[Path | None, Option(metavar="FILE", help="Your client certificate.")] = None
-    tls_key: Annotated[Path | None, Option(metavar="FILE", help="Its key.")] = None
+    tls_key: Annotated[Path | None, Option(metavar="FILE", help="The key of --tls-cert.")] = None
 
     def addresses(self) -> list[str]:
         from opprofd.client.addresses import expand_addresses
@@ -83,5 +97,9 @@ class Reporting:
 
 ConfigFile = Annotated[
     Path | None,
-    Option("--config", metavar="FILE", help="Settings as JSON, Paddle's form included; flags win."),
+    Option(
+        "--config",
+        metavar="FILE",
+        help="A JSON file of settings, or a Paddle profiler config. Flags override it.",
+    ),
 ]

@@ -59,9 +59,9 @@ class PrivateDaemon:
         assert self._process.stdout is not None
         if not any(line.startswith(b"listening on") for line in self._process.stdout):
             self._log.seek(0)
-            last_words = self._log.read().decode(errors="replace").strip().splitlines()[-2:]
+            last_lines = self._log.read().decode(errors="replace").strip().splitlines()[-2:]
             raise OpprofdError(
-                f"the daemon did not start: {' '.join(last_words)}", "set OPPROFD_DEBUG=1 to see its log"
+                f"the daemon did not start: {' '.join(last_lines)}", "set OPPROFD_DEBUG=1 to see its log"
             )
         self._ready = True
 

@@ -149,7 +149,7 @@ def make_settings(
         Range("more than 1, such as 1.5x", lambda factor: 1 < factor < 1e6),
     )] = None,
     on_hang: Annotated[Time | None, Setting(
-        "on_hang_ns", _TIME, "Save every rank's stacks when the job stands still this long.",
+        "on_hang_ns", _TIME, "Save every rank's stacks when the job hangs for this long.",
         Range("1s or more", lambda ns: ns >= SECOND),
     )] = None,
     trace: Annotated[bool, Setting(

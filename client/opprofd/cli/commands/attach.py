@@ -7,7 +7,7 @@ from opprofd.common.flags import Argument, Option
 
 def attach(
     pids: Annotated[
-        list[int], Argument(metavar="PID...", min=1, max=2**22, help="Trainers, or their launcher.")
+        list[int], Argument(metavar="PID...", min=1, max=2**22, help="Training processes, or their launcher.")
     ],
     flags: SettingFlags,
     reporting: Reporting,
@@ -15,10 +15,14 @@ def attach(
     config: ConfigFile = None,
     jsonl: Jsonl = False,
     background: Annotated[
-        bool, Option("--background", help="Leave the attachment on the daemon and print its id.")
+        bool, Option("--background", help="Print the attachment's id and exit; the daemon profiles on.")
     ] = False,
 ) -> None:
-    """Profile running processes and their Python descendants."""
+    """Profile running processes and their Python descendants.
+
+    It goes on until Ctrl-C, --duration or the job's end, then prints a summary. A recording is saved in the
+    state folder unless -o names a file. Without --address, a private daemon runs as long as the command.
+    """
     if background and not connection.addresses():
         raise UsageError(
             "--background needs a daemon that stays", "start `opprofd serve`, and give its --address"

@@ -7,11 +7,12 @@ from opprofd.common.flags import Argument
 def check(
     connection: options.Connection,
     pid: Annotated[
-        int | None, Argument(metavar="[PID]", min=1, max=2**31 - 1, help="A job. Default: this host.")
+        int | None,
+        Argument(metavar="[PID]", min=1, max=2**31 - 1, help="The job to check. Default: this host."),
     ] = None,
     json: options.Json = False,
 ) -> None:
-    """Say what can be measured on this host or of one job, what cannot, and the remedy."""
+    """Check what can be measured on a host or a job. For what cannot, it gives the remedy."""
     from opprofd.cli.output import print_json
     from opprofd.cli.views.checks import check_rows, print_checks
     from opprofd.cli.views.console import make_console

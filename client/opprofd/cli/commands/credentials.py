@@ -9,11 +9,12 @@ def credentials(
     host: Annotated[
         list[str] | None,
         Option(
-            metavar="NAME", help="A node's name, IP address or node list; repeatable. This host is included."
+            metavar="NAME",
+            help="A name, IP address or node list that the certificate is for, besides this host; repeatable.",
         ),
     ] = None,
 ) -> None:
-    """Make tokens and certificates for a first try of `serve` over TCP."""
+    """Make tokens and certificates for trying `serve` over TCP."""
     import shlex
     import socket
 

@@ -7,9 +7,11 @@ from opprofd.common.flags import Option
 def demo(
     flags: SettingFlags,
     reporting: Reporting,
-    duration: Annotated[str, Option("--duration", "-d", metavar="TIME", help="How long it trains.")] = "10s",
+    duration: Annotated[
+        str, Option("--duration", "-d", metavar="TIME", help="Profile for this long.")
+    ] = "10s",
 ) -> None:
-    """Profile a small built-in training job: PyTorch if it is installed, else NumPy."""
+    """Profile a small built-in training job. It uses PyTorch if that is installed, or else NumPy."""
     from opprofd.cli.environment import environment_for_job
     from opprofd.cli.live.displays import open_display
     from opprofd.cli.live.interruptions import Interruptions

@@ -8,12 +8,13 @@ from opprofd.common.flags import Argument, Option
 def detach(
     connection: Connection,
     ids: Annotated[
-        list[str] | None, Argument(metavar="ID...", help="As `attach --background` printed them.")
+        list[str] | None,
+        Argument(metavar="[ID]...", help="Attachment ids, as `attach --background` prints them."),
     ] = None,
-    all_: Annotated[bool, Option("--all", help="Every attachment of every daemon named.")] = False,
+    all_: Annotated[bool, Option("--all", help="End every attachment of the daemons.")] = False,
     json: Json = False,
 ) -> None:
-    """End attachments. The jobs run on."""
+    """End attachments on daemons, and leave the jobs running."""
     from opprofd.cli.outcomes import print_outcomes
     from opprofd.client.fleet import Fleet, RemoteNode
 

@@ -1,6 +1,6 @@
 from typing import Annotated
 
-from opprofd.cli.options import Connection, Ranks, Reporting, SettingFlags
+from opprofd.cli.options import Connection, Ranks, Reporting, SettingFlags, Since, Until
 from opprofd.common.errors import UsageError
 from opprofd.common.flags import Argument, Option
 
@@ -18,13 +18,11 @@ def diagnose(
     connection: Connection,
     duration: Annotated[
         str | None,
-        Option("--duration", "-d", metavar="TIME", help=f"How long to watch. Default: {_DURATION}."),
+        Option("--duration", "-d", metavar="TIME", help=f"How long to watch a job. Default: {_DURATION}."),
     ] = None,
     rank: Ranks = None,
-    since: Annotated[
-        str | None, Option(metavar="TIME", help="In a file: from 03:00, or from 10m in.")
-    ] = None,
-    until: Annotated[str | None, Option(metavar="TIME", help="In a file: up to this time.")] = None,
+    since: Since = None,
+    until: Until = None,
 ) -> None:
     """Say why a job is slow or stuck, and which line to change.
 

@@ -5,9 +5,9 @@ from opprofd.common.flags import Argument, Option
 
 _REGRESSED = 3
 
-_Since = Annotated[str | None, Option(metavar="TIME", help="The start of that side's range.")]
-_Until = Annotated[str | None, Option(metavar="TIME", help="Its end.")]
-_Rank = Annotated[str | None, Option(metavar="0,3", help="Its ranks.")]
+_Since = Annotated[str | None, Option(metavar="TIME", help="As --since, for A or B alone.")]
+_Until = Annotated[str | None, Option(metavar="TIME", help="As --until, for A or B alone.")]
+_Rank = Annotated[str | None, Option(metavar="0,3", help="As --rank, for A or B alone.")]
 
 
 def diff(
@@ -18,10 +18,8 @@ def diff(
     fail_above: Annotated[
         str | None, Option(metavar="10%", help="Exit with 3 if B is slower by more than this, beyond noise.")
     ] = None,
-    since: Annotated[
-        str | None, Option(metavar="TIME", help="For both: a clock time, or an offset (10m).")
-    ] = None,
-    until: Annotated[str | None, Option(metavar="TIME", help="For both.")] = None,
+    since: options.Since = None,
+    until: options.Until = None,
     rank: options.Ranks = None,
     since_a: _Since = None,
     until_a: _Until = None,
@@ -30,10 +28,10 @@ def diff(
     until_b: _Until = None,
     rank_b: _Rank = None,
     top: options.Top = None,
-    unit: Annotated[str | None, Option(metavar="ms", help="s, ms, us or ns.")] = None,
+    unit: options.Unit = None,
     json: options.Json = False,
 ) -> None:
-    """Show what got slower from A to B, per step: two runs, or two time ranges or ranks of one."""
+    """Show what got slower per step from A to B. They are two runs, or two time ranges or ranks of one."""
     from opprofd.analysis.diff import compare
     from opprofd.analysis.loading import load
     from opprofd.analysis.profile import Profile

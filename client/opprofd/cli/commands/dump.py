@@ -15,7 +15,7 @@ def dump(
             metavar="[PID]",
             min=1,
             max=2**31 - 1,
-            help="A job. With --address, default: all that are profiled.",
+            help="A job. With --address, the default is every job that is being profiled.",
         ),
     ] = None,
     no_children: Annotated[

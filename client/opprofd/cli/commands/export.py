@@ -1,12 +1,8 @@
-"""`opprofd export`: recordings and trace files in the formats of other tools."""
-
 from pathlib import Path
 from typing import Annotated
 
-from opprofd.cli.options import Force, Ranks, Top
+from opprofd.cli.options import Force, Ranks, Since, Top, Unit, Until
 from opprofd.common.flags import Argument, Option
-
-_TIME_HELP = "A clock time, or an offset such as 10m."
 
 
 def export(
@@ -32,7 +28,8 @@ def export(
     weight: Annotated[
         str | None,
         Option(
-            metavar="TIME", help="For stacks: wall (the default) or cpu, sampled; operator or gpu, traced."
+            metavar="KIND",
+            help="The time in a flame graph: wall (default) or cpu if sampled, operator or gpu if traced.",
         ),
     ] = None,
     view: Annotated[
@@ -42,15 +39,15 @@ def export(
         ),
     ] = None,
     columns: Annotated[str | None, Option(metavar="A,B", help="For csv and kvp: only these columns.")] = None,
-    sort: Annotated[str | None, Option(metavar="KEY", help="For csv: as in `report`.")] = None,
-    unit: Annotated[str | None, Option(metavar="ms", help="For csv: s, ms, us or ns.")] = None,
+    sort: Annotated[str | None, Option(metavar="KEY", help="For csv: a sort key of `report`.")] = None,
+    unit: Unit = None,
     top: Top = None,
-    since: Annotated[str | None, Option(metavar="TIME", help=_TIME_HELP)] = None,
-    until: Annotated[str | None, Option(metavar="TIME", help=_TIME_HELP)] = None,
+    since: Since = None,
+    until: Until = None,
     rank: Ranks = None,
     force: Force = False,
 ) -> None:
-    """Write an HTML report, a timeline, a flame graph's stacks or a table."""
+    """Write an HTML report, a timeline, a flame graph or a table."""
     from opprofd.analysis.exports import Export
     from opprofd.analysis.loading import load
     from opprofd.cli.output import note

@@ -4,11 +4,11 @@ from opprofd.cli import options
 from opprofd.common.flags import Argument, Option
 
 _VIEWS = (
-    "overview (default), operators, shapes, calls, oneline, stacks, lines, phases, ranges, steps, threads,"
-    " ranks, kernels, gpu, communication, memory, sources or hangs. Several may be given."
+    "What to show: overview (default), operators, shapes, calls, oneline, stacks, lines, phases, ranges, steps,"
+    " threads, ranks, kernels, gpu, communication, memory, sources or hangs; repeatable."
 )
 _SORT_KEYS = (
-    "self, total, calls, avg, max, min, gpu, gpu_avg, gpu_max, gpu_min or name; Paddle's spellings too."
+    "Sort by self, total, calls, avg, max, min, gpu, gpu_avg, gpu_max, gpu_min, name or a Paddle key."
 )
 
 
@@ -22,14 +22,9 @@ def report(
     view: Annotated[list[str] | None, Option(metavar="NAME", help=_VIEWS)] = None,
     sort: Annotated[str | None, Option(metavar="KEY", help=_SORT_KEYS)] = None,
     top: options.Top = None,
-    unit: Annotated[
-        str | None, Option(metavar="ms", help="s, ms, us or ns. Default: whichever suits.")
-    ] = None,
-    since: Annotated[
-        str | None,
-        Option(metavar="TIME", help="A clock time (03:10), or from the start (10m) or the end (-10m)."),
-    ] = None,
-    until: Annotated[str | None, Option(metavar="TIME", help="The same, for the end of the range.")] = None,
+    unit: options.Unit = None,
+    since: options.Since = None,
+    until: options.Until = None,
     rank: options.Ranks = None,
     per_thread: Annotated[
         bool,

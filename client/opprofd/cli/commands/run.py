@@ -11,12 +11,17 @@ if TYPE_CHECKING:
 
 
 def run(
-    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="Such as: python train.py")],
+    command: Annotated[
+        list[str], Argument(metavar="-- COMMAND...", help="The job, such as: python train.py")
+    ],
     flags: SettingFlags,
     reporting: Reporting,
     config: ConfigFile = None,
 ) -> None:
-    """Start a job and profile it. Its output, signals and exit code pass through."""
+    """Start a job and profile it. Its output, signals and exit code pass through.
+
+    The summary is printed when the job ends. A recording is saved in the state folder unless -o names a file.
+    """
     if sys.platform != "linux":
         raise OpprofdError("processes can be profiled only on Linux", "run the job there")
     from opprofd.cli.job import run_job

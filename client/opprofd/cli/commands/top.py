@@ -13,7 +13,7 @@ def top(
         bool, Option("--tables-only", help="Fetch only operators, phases and steps: for hundreds of ranks.")
     ] = False,
 ) -> None:
-    """Watch all that one or many daemons are profiling, as one job."""
+    """Watch what one or many daemons are profiling, as one job."""
     from opprofd.analysis.recording import RecordingWriter
     from opprofd.analysis.window.parts import TABLES_ONLY
     from opprofd.cli.live.displays import open_display

@@ -7,10 +7,12 @@ from opprofd.common.flags import Option
 
 def trace(
     connection: Connection,
-    steps: Annotated[int | None, Option("--trace-steps", metavar="N", help="Steps in the window.")] = None,
+    steps: Annotated[
+        int | None, Option("--trace-steps", metavar="N", help="Steps in the traced window.")
+    ] = None,
     json: Json = False,
 ) -> None:
-    """Take one traced window of all that the daemons profile, everywhere at once."""
+    """Take one traced window on all daemons at the same moment."""
     from opprofd.cli.outcomes import print_outcomes
     from opprofd.client import Fleet
     from opprofd.common.settings import check_trace_steps

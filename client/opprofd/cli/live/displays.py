@@ -43,7 +43,7 @@ class Display:
         pass
 
 
-class _Paced(Display):
+class _Throttled(Display):
     """Draws when there is news, and no more often than keeps its own CPU use small."""
 
     shortest_gap_s = 0.3
@@ -69,7 +69,7 @@ class _Paced(Display):
         raise NotImplementedError
 
 
-class _Plain(_Paced):
+class _Plain(_Throttled):
     shortest_gap_s = _PLAIN_GAP_S
 
     def __init__(self) -> None:
@@ -89,7 +89,7 @@ class _Plain(_Paced):
         return bool(report.processes)
 
 
-class _Live(_Paced):
+class _Live(_Throttled):
     def __init__(self, on_stderr: bool) -> None:
         from opprofd.cli.live.screen import LiveScreen
         from opprofd.cli.views.console import make_console
