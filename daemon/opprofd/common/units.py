@@ -23,6 +23,14 @@ _BYTES_IN = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _BYTES_IN |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
+def ms(ns: int) -> float:
+    return ns / MS
+
+
+def ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
 def parse_duration(text: str, what: str) -> int:
     """Nanoseconds from `30`, `30s` or `1h30m`. `what` names the flag or key in an error."""
     spelled = text.strip().lower()

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opprofd.analysis.report.steps import step_summary
 from opprofd.analysis.steps.pass_rhythm import gaps_in_steps
 from opprofd.analysis.steps.rhythm import cycles_of, longest_period, period
+from opprofd.analysis.steps.summary import step_summary
 from opprofd.analysis.window.merge import merge
 from opprofd.protos.v1.native_pb2 import BackwardPass
 from tests.support.scripted_loops import (

@@ -4,8 +4,8 @@ from itertools import pairwise
 import pytest
 
 from opprofd.analysis.findings import diagnose
-from opprofd.analysis.report.steps import step_summary
 from opprofd.analysis.steps.estimate import LeastRates
+from opprofd.analysis.steps.summary import step_summary
 from opprofd.analysis.window import end_unix_ns
 from opprofd.analysis.window.merge import merge
 from opprofd.common.settings import make_settings

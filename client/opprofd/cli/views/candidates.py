@@ -7,10 +7,9 @@ from msgspec import Struct
 from rich.console import Console
 from rich.text import Text
 
-from opprofd.analysis.report.fields import present
 from opprofd.analysis.views.fields import Field
 from opprofd.analysis.views.layout import Layout
-from opprofd.analysis.window import role_name
+from opprofd.analysis.window import present, role_name
 from opprofd.cli.views.tables import aligned
 from opprofd.common.text import printable
 from opprofd.protos.v1.inspect_pb2 import Candidate

@@ -11,8 +11,8 @@ from msgspec import Struct
 from opprofd.analysis.diff.measures import DiffSide, Estimate, RowTimes, StepTime
 from opprofd.analysis.diff.rows import SAMPLED_TABLES, TRACED_TABLES, SourceLine
 from opprofd.analysis.profile import Profile
-from opprofd.analysis.report.fields import ratio
 from opprofd.common.errors import OpprofdError
+from opprofd.common.units import ratio
 
 SCHEMA = 1
 NOISE_ERRORS = 4.0

@@ -10,10 +10,9 @@ from typing import NamedTuple
 from opprofd.analysis.diff.rows import ONE_TIMING_ERROR, SampleTotals, TimedRow, summed_variance
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.report import Report, build_report
-from opprofd.analysis.report.fields import ms
-from opprofd.analysis.report.steps import step_summary
+from opprofd.analysis.steps.summary import step_summary
 from opprofd.analysis.window import process_key
-from opprofd.common.units import SECOND
+from opprofd.common.units import SECOND, ms
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Timing
 from opprofd.protos.v1.window_pb2 import Steps, Window
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from opprofd.analysis.classify.user_code import user_frame
 from opprofd.analysis.report import Report
-from opprofd.analysis.report.fields import ms, ratio
 from opprofd.analysis.report.operators import TracedTime
 from opprofd.analysis.report.traced import CallRow, KernelRow
 from opprofd.analysis.window.stacks import Frame, decode_stacks
 from opprofd.analysis.window.wording import shapes_text
+from opprofd.common.units import ms, ratio
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
 from opprofd.protos.v1.window_pb2 import Window

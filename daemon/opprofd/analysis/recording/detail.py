@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from opprofd.analysis.recording.schema import FAN_OUT, Block
-from opprofd.analysis.report.steps import step_summary
+from opprofd.analysis.steps.summary import step_summary
 from opprofd.protos.v1.window_pb2 import Window
 
 _CHANGES = 3

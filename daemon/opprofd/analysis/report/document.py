@@ -7,7 +7,6 @@ import msgspec
 from msgspec import Struct
 
 from opprofd.analysis.report import traced
-from opprofd.analysis.report.fields import ms
 from opprofd.analysis.report.gpus import GpuRow, gpu_rows
 from opprofd.analysis.report.operators import OperatorRow, operator_rows
 from opprofd.analysis.report.processes import (
@@ -29,10 +28,11 @@ from opprofd.analysis.report.stacks import (
     stack_rows,
     thread_rows,
 )
-from opprofd.analysis.report.steps import StepSummary, TimelinePoint, step_summary, timeline
 from opprofd.analysis.report.verdict import FindingRow, VerdictLine, finding_rows, verdict_line
+from opprofd.analysis.steps.summary import StepSummary, TimelinePoint, step_summary, timeline
 from opprofd.analysis.window import rank_of, spans_of, union
 from opprofd.analysis.window.merge import merge_all
+from opprofd.common.units import ms
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.verdict_pb2 import Verdict
 from opprofd.protos.v1.window_pb2 import Window

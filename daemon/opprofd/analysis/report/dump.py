@@ -7,8 +7,7 @@ from msgspec import Struct
 
 from opprofd.analysis.classify.phases import own_frames, phase_of
 from opprofd.analysis.classify.user_code import user_frame
-from opprofd.analysis.report.fields import present
-from opprofd.analysis.window import role_name
+from opprofd.analysis.window import present, role_name
 from opprofd.analysis.window.stacks import Frame, Stack, decode_stacks
 from opprofd.common.errors import OpprofdError
 from opprofd.protos.v1.inspect_pb2 import JobDump

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from opprofd.analysis.report.fields import ms, ratio
+from opprofd.common.units import ms, ratio
 from opprofd.protos.v1.traced_pb2 import TracedOperator
 from opprofd.protos.v1.window_pb2 import Window
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from opprofd.analysis.report.fields import ms, present, ratio
 from opprofd.analysis.report.stacks import PhaseRow, phase_rows
-from opprofd.analysis.report.steps import StepSummary, step_summary
-from opprofd.analysis.window import JOB_ENDED, mean, rank_of, role_name
+from opprofd.analysis.steps.summary import StepSummary, step_summary
+from opprofd.analysis.window import JOB_ENDED, mean, present, rank_of, role_name
+from opprofd.common.units import ms, ratio
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF, SOURCE_STATE_OK
 from opprofd.protos.v1.window_pb2 import SourceStatus, Window
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from opprofd.analysis.classify.user_code import user_frame
-from opprofd.analysis.report.fields import ms, present_ms, ratio
-from opprofd.analysis.window import rank_of
+from opprofd.analysis.window import present_ms, rank_of
 from opprofd.analysis.window.stacks import Frame, Stack, decode_stacks
+from opprofd.common.units import ms, ratio
 from opprofd.protos.v1.window_pb2 import Window
 
 

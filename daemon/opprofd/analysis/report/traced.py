@@ -6,8 +6,9 @@ import msgspec
 from msgspec import Struct
 
 from opprofd.analysis.classify.user_code import user_frame
-from opprofd.analysis.report.fields import ms, present, present_ms, ratio
+from opprofd.analysis.window import present, present_ms
 from opprofd.analysis.window.stacks import Frame, Stack, decode_stacks
+from opprofd.common.units import ms, ratio
 from opprofd.protos.v1.traced_pb2 import Kernel
 from opprofd.protos.v1.window_pb2 import Window
 

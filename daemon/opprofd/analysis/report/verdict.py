@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from opprofd.analysis.report.fields import present
+from opprofd.analysis.window import present
 from opprofd.analysis.window.stacks import Frame
 from opprofd.protos.v1 import verdict_pb2
 

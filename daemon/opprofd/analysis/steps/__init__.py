@@ -1,1 +1,1 @@
-"""The step time, estimated from samples in a job whose steps are not counted."""
+"""The step time: its summary, and its estimate from samples in a job whose steps are not counted."""

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from opprofd.analysis.classify.activity import classify
 from opprofd.analysis.classify.rules import Activity
-from opprofd.analysis.report.steps import MICROSTEPS
 from opprofd.analysis.steps.loop_arc import Arc, Seen, candidate_arcs
 from opprofd.analysis.steps.pass_rhythm import gaps_in_steps, may_be_alias
 from opprofd.analysis.steps.rhythm import Cycle, allows_period, brief_share, cycles_of, is_rough, period
+from opprofd.analysis.steps.summary import MICROSTEPS
 from opprofd.analysis.window.stacks import Stack, decode_stacks
 from opprofd.common.units import SECOND
 from opprofd.protos.v1.common_pb2 import ROLE_LAUNCHER, ROLE_WORKER

@@ -4,7 +4,6 @@ from collections import defaultdict
 
 from opprofd.analysis.classify.user_code import user_frames
 from opprofd.analysis.report import Report
-from opprofd.analysis.report.fields import ratio
 from opprofd.analysis.report.stacks import StackRow
 from opprofd.analysis.views.calls import call_groups
 from opprofd.analysis.views.empty import filled, why_not_sampled, why_not_traced
@@ -14,6 +13,7 @@ from opprofd.analysis.views.layout import Layout
 from opprofd.analysis.views.model import Table
 from opprofd.analysis.window.stacks import Stack
 from opprofd.analysis.window.wording import place
+from opprofd.common.units import ratio
 
 RANGE_FIELDS = (NAME, CALLS, TOTAL, AVG, MIN, MAX, GPU)
 _WALL = Field("wall", "time", "wall_ms", "total", additive=True)

@@ -3,13 +3,13 @@
 from typing import Any
 
 from opprofd.analysis.report import Report
-from opprofd.analysis.report.fields import ratio
 from opprofd.analysis.views.code import RANGE_FIELDS
 from opprofd.analysis.views.empty import filled, why_not_sampled, why_not_traced
 from opprofd.analysis.views.fields import CALLS, GPU, Field
 from opprofd.analysis.views.job import IDENTITY, phase_share
 from opprofd.analysis.views.layout import Layout
 from opprofd.analysis.views.model import Table
+from opprofd.common.units import ratio
 
 KERNEL_FIELDS = (
     CALLS,

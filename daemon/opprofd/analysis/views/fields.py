@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from opprofd.analysis.report.fields import ratio
 from opprofd.analysis.views.model import ColumnKind, Value
+from opprofd.common.units import ratio
 
 _Row = TypeVar("_Row")
 

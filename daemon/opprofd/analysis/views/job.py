@@ -1,13 +1,13 @@
 """The views of the job as a whole: its ranks, threads, steps and sources."""
 
 from opprofd.analysis.report import Report
-from opprofd.analysis.report.fields import ratio
 from opprofd.analysis.report.processes import ProcessRow
-from opprofd.analysis.report.steps import TimelinePoint
+from opprofd.analysis.steps.summary import TimelinePoint
 from opprofd.analysis.views.empty import why_not_sampled
 from opprofd.analysis.views.fields import NAME, Field
 from opprofd.analysis.views.layout import Layout
 from opprofd.analysis.views.model import Table
+from opprofd.common.units import ratio
 
 IDENTITY = (
     Field("rank", "id", "rank"),

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from opprofd.analysis.report import Report
-from opprofd.analysis.report.fields import ratio
 from opprofd.analysis.report.operators import OperatorRow
 from opprofd.analysis.report.traced import CallRow
 from opprofd.analysis.views.calls import CallGroup, calls_by, grouped
@@ -14,6 +13,7 @@ from opprofd.analysis.views.layout import Layout
 from opprofd.analysis.views.model import Table
 from opprofd.analysis.window.stacks import Frame
 from opprofd.analysis.window.wording import dtypes_text, file_and_line, place, shapes_text
+from opprofd.common.units import ratio
 
 _MOST_SITES = 200
 _NAME = Field("operator", "text", "name", "name")

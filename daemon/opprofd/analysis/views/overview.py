@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from opprofd.analysis.report import Report
-from opprofd.analysis.report.fields import ratio
 from opprofd.analysis.report.processes import SourceRow
 from opprofd.analysis.views.job import main_processes
 from opprofd.analysis.window.wording import counted
-from opprofd.common.units import format_bytes, format_ms, format_share
+from opprofd.common.units import format_bytes, format_ms, format_share, ratio
 
 _SOURCE_TITLES = {"python": "stacks", "native": "operators", "nvml": "GPU", "trace": "tracing"}
 _SPARKS = "▁▂▃▄▅▆▇█"

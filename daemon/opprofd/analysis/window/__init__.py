@@ -1,9 +1,10 @@
 """The Window, which is what one process did in one interval: writing, merging and trimming it."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opprofd.analysis.window.stacks import StackInterner
+from opprofd.common.units import ms
 from opprofd.protos.v1.common_pb2 import Gauge, Role, Timing
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -84,3 +85,11 @@ def add_duration(timing: Timing, duration_ns: int) -> None:
     timing.max_ns = max(timing.max_ns, duration_ns)
     timing.count += 1
     timing.total_ns += duration_ns
+
+
+def present(message: Any, field: str) -> int | None:
+    return int(getattr(message, field)) if message.HasField(field) else None
+
+
+def present_ms(message: Any, field: str) -> float | None:
+    return ms(getattr(message, field)) if message.HasField(field) else None

@@ -6,7 +6,7 @@ from itertools import accumulate
 from statistics import median
 from typing import NamedTuple
 
-from opprofd.analysis.report.steps import MICROSTEPS
+from opprofd.analysis.steps.summary import MICROSTEPS
 from opprofd.protos.v1.window_pb2 import Window
 
 _SMALLEST_SHIFT = math.log(1.1)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from opprofd.analysis.report.steps import MICROSTEPS
+from opprofd.analysis.steps.summary import MICROSTEPS
 from opprofd.analysis.window import mean, role_name
 from opprofd.common.units import SECOND
 from opprofd.daemon.api.metrics.top_names import TopNames

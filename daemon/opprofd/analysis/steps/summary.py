@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from opprofd.analysis.report.fields import ms, present_ms
-from opprofd.analysis.window import end_unix_ns, mean
-from opprofd.common.units import SECOND
+from opprofd.analysis.window import end_unix_ns, mean, present_ms
+from opprofd.common.units import SECOND, ms
 from opprofd.protos.v1.common_pb2 import Timing
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -42,7 +41,7 @@ class StepSummary(Struct):
 
 class TimelinePoint(Struct):
     offset_ms: float
-    """From the report's start to the end of this stretch."""
+    """From the report's start to the end of this interval."""
     step_ms: float | None
     gpu_utilization: float | None
 
