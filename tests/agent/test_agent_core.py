@@ -1,4 +1,4 @@
-"""The agent's life in a real job: its lease, its doors, forks and exit."""
+"""The agent's life in a real job: its lease, its sockets, forks and exit."""
 
 import errno
 import json

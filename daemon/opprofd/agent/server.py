@@ -13,7 +13,7 @@ from typing import Any
 
 from . import channel
 from .channel import Channel
-from .sockets import Doors
+from .sockets import Sockets
 
 _TICK_S = 0.08
 _FIRST_LEASE_S = 10.0
@@ -29,7 +29,7 @@ class Server:
     def __init__(self, method: str) -> None:
         self.importing = threading.RLock()
         self._method = method
-        self._doors = Doors()
+        self._sockets = Sockets()
         self._channel: Channel | None = None
         self._session: Any = None
         self._lease_s = 0.0
@@ -42,7 +42,7 @@ class Server:
         self._running.acquire()
 
     def reachable(self) -> bool:
-        return self._doors.intact()
+        return self._sockets.intact()
 
     def run(self) -> None:
         try:
@@ -58,35 +58,35 @@ class Server:
     def stop(self, timeout_s: float) -> None:
         """From another thread: ends the session, and waits for its last messages to go out."""
         self.stopping = True
-        self._doors.wake()
+        self._sockets.wake()
         self._running.acquire(timeout=timeout_s)
 
     def release(self, forked: bool = False) -> None:
-        self._doors.close()
+        self._sockets.close()
         if self._channel:
             self._channel.close(forked)
 
     def _turn(self) -> bool:
-        if not self._doors.intact():  # their numbers may be the job's by now, and never wake us
+        if not self._sockets.intact():  # their numbers may be the job's by now, and never wake us
             return False
-        doors = (self._doors.bell.fd, self._doors.listener.fd)
+        entrances = (self._sockets.receiver.fd, self._sockets.listener.fd)
         poll = select.poll()
-        for fd in doors:
+        for fd in entrances:
             poll.register(fd, select.POLLIN)
         if self._channel:
             poll.register(self._channel.end.fd, select.POLLIN | (select.POLLOUT * self._channel.backlog))
         dormant = self._clean_up() and not self._channel
         ready = [fd for fd, _ in poll.poll(None if dormant else self._tick_s * 1000)]
-        if self.stopping or not self._doors.intact():
+        if self.stopping or not self._sockets.intact():
             return False
-        if self._channel:  # first, so that a daemon that has gone makes room for the one at the door
+        if self._channel:  # first, so that a daemon that has gone makes room for one that waits
             self._serve(self._channel)
-        for fd in set(ready).intersection(doors):
-            connection = self._doors.admit(fd)
+        for fd in set(ready).intersection(entrances):
+            connection = self._sockets.admit(fd)
             if connection:
                 self._begin_session(connection)
             else:
-                time.sleep(_PAUSE_AFTER_STRANGER_S)  # whoever keeps knocking must not keep the GIL
+                time.sleep(_PAUSE_AFTER_STRANGER_S)  # whoever keeps connecting must not keep the GIL
         return True
 
     def _begin_session(self, connection: socket.socket) -> None:

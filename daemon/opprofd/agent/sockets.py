@@ -1,10 +1,10 @@
-"""The two ways in, neither of which needs a file system.
+"""The two ways to connect to the agent, neither of which needs a file system.
 
-The listener is an abstract socket, open to root and to the job's own user. The doorbell is one end of a
-socket pair. Only a process that may ptrace the job can take a copy of it (pidfd_getfd), and it then passes
-in a connection of its own; that works from any network or user namespace.
+The listener is an abstract socket, open to root and to the job's own user. The other is a socket pair. Only
+a process that may ptrace the job can take a copy of its sending end (pidfd_getfd), and it then passes in a
+connection of its own; that works from any network or user namespace.
 
-The listener's name tells a daemon that the agent is there, and which descriptor the doorbell is.
+The listener's name tells a daemon that the agent is there, and which descriptor the sending end is.
 """
 
 from __future__ import annotations
@@ -21,14 +21,14 @@ _OVERFLOW_UID = 65534
 _EVERY_UID = ["0", "0", "4294967295"]
 
 
-class Doors:
+class Sockets:
     def __init__(self) -> None:
-        self.bell, self._button = map(OwnSocket, socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        self.receiver, self._sender = map(OwnSocket, socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         self.listener = OwnSocket(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        self._all = (self.bell, self._button, self.listener)
+        self._all = (self.receiver, self._sender, self.listener)
         try:
             # The random part keeps another user from taking the name first.
-            name = f"\0opprofd-agent-{os.getpid()}-{self._button.fd}-{os.urandom(8).hex()}"
+            name = f"\0opprofd-agent-{os.getpid()}-{self._sender.fd}-{os.urandom(8).hex()}"
             self.listener.socket.bind(name)
             self.listener.socket.listen(8)
         except OSError:
@@ -36,16 +36,16 @@ class Doors:
             raise
 
     def intact(self) -> bool:
-        return all(door.intact() for door in self._all)
+        return all(own.intact() for own in self._all)
 
     def wake(self) -> None:
-        if self._button.intact():
-            self._button.socket.send(b"!", socket.MSG_NOSIGNAL)
+        if self._sender.intact():
+            self._sender.socket.send(b"!", socket.MSG_NOSIGNAL)
 
     def admit(self, fd: int) -> socket.socket | None:
-        """The connection that waits at the door `fd`, if it may come in."""
+        """The connection that waits at `fd`, if it may come in."""
         try:
-            return self._accept() if fd == self.listener.fd else self._answer_bell()
+            return self._accept() if fd == self.listener.fd else self._receive()
         except OSError:
             return None
 
@@ -57,14 +57,14 @@ class Doors:
         connection.close()
         return None
 
-    def _answer_bell(self) -> socket.socket | None:
+    def _receive(self) -> socket.socket | None:
         room = socket.CMSG_LEN(_DESCRIPTOR.size)
-        _, rights, _, _ = self.bell.socket.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)
+        _, rights, _, _ = self.receiver.socket.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)
         return socket.socket(fileno=_DESCRIPTOR.unpack(rights[0][2])[0]) if rights else None
 
     def close(self) -> None:
-        for door in self._all:
-            door.close()
+        for own in self._all:
+            own.close()
 
 
 def _stands_for_strangers(uid: int) -> bool:

@@ -1,6 +1,6 @@
 """What runs inside the job to count its steps and trace a few of them.
 
-A `TraceSession` serves one daemon, and a `TracedBlock` traces a stretch of the calling thread's own code.
+A `TraceSession` serves one daemon, and a `TracedBlock` traces a block of the calling thread's own code.
 """
 
 from .block import TracedBlock

@@ -1,4 +1,4 @@
-"""Tracing a stretch of code from inside, with no daemon."""
+"""Tracing a block of code from inside, with no daemon."""
 
 from __future__ import annotations
 

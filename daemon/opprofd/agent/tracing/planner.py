@@ -12,7 +12,7 @@ from .frameworks.base import Framework, Options
 from .hooks.guard import if_free, raised_by_job
 from .schedule import Schedule, State
 from .steps import StepCounter
-from .thread_entry import Visits, compiling
+from .thread_entry import ThreadEntry, compiling
 from .window import Emit, TraceWindow, failure
 
 SECOND = 1_000_000_000
@@ -66,7 +66,7 @@ class Planner:
         # Never waited for by the job: a thread that finds it taken is not the one that trains, or is in a
         # signal handler.
         self._deciding = threading.Lock()
-        self._visits = Visits(self._arrive)
+        self._entry = ThreadEntry(self._arrive)
         self._window: TraceWindow | None = None
         self._plan: TracePlan | None = None
         self._ending: tuple[str, int] | None = None
@@ -122,9 +122,9 @@ class Planner:
         """Opens no more windows, and lets an open one finish its step if that is soon."""
         self._ending = self._ending or (reason, monotonic_ns() + patience_ns)
         self.plans = [plan for plan in self.plans if not plan.warms_up]
-        self._visits.cancel()
+        self._entry.cancel()
 
-    def settled(self, wait_s: float = 0) -> bool:
+    def idle(self, wait_s: float = 0) -> bool:
         """Whether no window is open, nor about to be."""
         if not self._deciding.acquire(timeout=wait_s):
             return False
@@ -145,7 +145,7 @@ class Planner:
             return
         plan = self._due_plan()
         if plan is None or not frameworks:
-            self._visits.cancel()
+            self._entry.cancel()
             return
         plan.due_ns = plan.due_ns or now_ns
         waited_ns = now_ns - max(plan.due_ns, self.steps.began_ns or 0)
@@ -155,13 +155,13 @@ class Planner:
         if self.steps.began_ns is not None or any(framework.trains() for framework in started):
             waited_ns -= max(_PATIENCE_WITH_OPTIMIZER_NS, 5 * self.steps.latest_ns)
         if waited_ns < 0 or not started:
-            self._visits.cancel()
+            self._entry.cancel()
         elif started[-1].any_thread:  # a job that computes with JAX may still load its data with PyTorch
             self._arrive(started[-1])
         else:
             # A job that has just started calls operators to build its model, and those are of no interest.
             patience_ns = _PATIENCE_WITH_OPTIMIZER_NS if imported_late else _PATIENCE_WITHOUT_LAYERS_NS
-            self._visits.seek(started[now_ns // SECOND % len(started)], waited_ns > patience_ns)
+            self._entry.seek(started[now_ns // SECOND % len(started)], waited_ns > patience_ns)
 
     def _due_plan(self) -> TracePlan | None:
         now_unix_ns = time_ns()
@@ -250,7 +250,7 @@ class Planner:
             if_free(self._deciding, self._open_timed, framework)
 
     def _open_timed(self, framework: Framework) -> None:
-        self._visits.cancel()
+        self._entry.cancel()
         plan = self._due_plan()
         if plan is None or self.window or not framework.switchable() or compiling():
             return

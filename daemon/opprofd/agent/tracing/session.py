@@ -76,7 +76,7 @@ class TraceSession:
         planner = self._planner
         if planner is None or not self._watching:
             return
-        if self._pausing and planner.settled():
+        if self._pausing and planner.idle():
             self._send_steps(planner)
             self._say_why_waiting(planner)
             if self._unwatch():
@@ -96,7 +96,7 @@ class TraceSession:
         if planner is None:
             return
         planner.wind_down(_DETACHED, patience_ns=0)
-        planner.settled(_CLOSE_WAIT_S * heard)
+        planner.idle(_CLOSE_WAIT_S * heard)
         window = planner.window
         if window is not None:
             window.keep = window.keep and heard
@@ -113,7 +113,7 @@ class TraceSession:
         A window's thread may be blocked or saving, and until it is done the hooks protect the job.
         """
         planner = self._planner
-        if planner is not None and not planner.settled():
+        if planner is not None and not planner.idle():
             window = planner.window
             if window is not None:
                 window.keep = False  # nobody would read it

@@ -15,7 +15,7 @@ class _Source:
     """An optimizer or a program."""
 
     def __init__(self) -> None:
-        self.grip = 1
+        self.runs_to_displace = 1
         """How often another must run, without this one, to take the lead from it."""
 
 
@@ -51,11 +51,11 @@ class StepCounter:
             if len(self._runs_without_lead) > _MOST_UNSENT:  # a new one for every step
                 self._runs_without_lead.clear()
             runs_ns = self._runs_without_lead.setdefault(source, [])
-            if any(len(runs_ns) + 1 < lead.grip for lead, _ in list(self._lead.values())):
+            if any(len(runs_ns) + 1 < lead.runs_to_displace for lead, _ in list(self._lead.values())):
                 runs_ns.append(monotonic_ns())
                 return False
             self._missed_ends_ns = runs_ns  # they were steps after all
-            source.grip *= 2  # so that two which take turns in bursts settle on one
+            source.runs_to_displace *= 2  # so that two which take turns in bursts settle on one
             self._lead.clear()
             remember(self._lead, owner, source)
         self._runs_without_lead.clear()

@@ -15,10 +15,10 @@ from .hooks.patches import Patches
 _IMPORT_FILE = "importlib._bootstrap>"
 
 # The interpreter holds no reference to what waits in its queue, so this one does, for good.
-_errand: Any = None
+_pending: Any = None
 
 
-class _Errand:
+class _PendingCall:
     """What the main thread runs at its next safe point.
 
     The queued C function is PyObject_IsTrue, which has the signature and the results that the queue expects.
@@ -36,15 +36,15 @@ class _Errand:
 
 
 def ask_main_thread(task: Callable[[], Any]) -> None:
-    global _errand
-    if _errand is None:
-        _errand = _Errand()
-        ctypes.pythonapi["Py_IncRef"](ctypes.py_object(_errand))
-    uncompiled(_Errand.__bool__)
-    queued, _errand.task = _errand.task is not None, task
+    global _pending
+    if _pending is None:
+        _pending = _PendingCall()
+        ctypes.pythonapi["Py_IncRef"](ctypes.py_object(_pending))
+    uncompiled(_PendingCall.__bool__)
+    queued, _pending.task = _pending.task is not None, task
     api = ctypes.pythonapi
-    if not queued and api["Py_AddPendingCall"](api["PyObject_IsTrue"], ctypes.py_object(_errand)) != 0:
-        _errand.task = None
+    if not queued and api["Py_AddPendingCall"](api["PyObject_IsTrue"], ctypes.py_object(_pending)) != 0:
+        _pending.task = None
 
 
 def compiling() -> bool:
@@ -55,7 +55,7 @@ def _runs_file(stack: list[CodeType], ending: str) -> bool:
     return any(code.co_filename.endswith(ending) for code in stack)
 
 
-class Visits:
+class ThreadEntry:
     """`arrive(framework)` is called on a thread of the job, maybe later than is of use."""
 
     def __init__(self, arrive: Callable[[Framework], None]) -> None:
