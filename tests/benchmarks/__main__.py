@@ -1,4 +1,4 @@
-"""What opprofd costs a job, beside its peers, as a Markdown table. See docs/benchmarks.md."""
+"""What opprofd costs a job, beside its peers, as a Markdown table. See docs/internals/performance.md."""
 
 import argparse
 import random

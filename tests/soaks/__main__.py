@@ -1,4 +1,4 @@
-"""The soaks, which docs/limits.md describes. Exits with 1 if any fails.
+"""The soaks, which .github/CONTRIBUTING.md describes. Exits with 1 if any fails.
 
 python -m tests.soaks [cycles] [week] [kills]
 """

@@ -1,4 +1,4 @@
-"""The .opprof file, which docs/recordings.md describes."""
+"""The .opprof file, which docs/internals/recording-format.md describes."""
 
 from opprofd.analysis.recording.node_history import NodeHistory
 from opprofd.analysis.recording.places import default_path, latest

@@ -1,4 +1,4 @@
-"""Getting the agent into a job, and a link to it. See docs/agent.md and docs/safety.md."""
+"""Getting the agent into a job, and a link to it. See docs/internals/agent.md."""
 
 from opprofd.daemon.sources.trace.inject.checking import check
 from opprofd.daemon.sources.trace.inject.connecting import connect
