@@ -1,12 +1,8 @@
-import re
-from pathlib import Path
-
 from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from opprofd.daemon.api.metrics.catalogue import HELP
 from opprofd.daemon.api.metrics.exporter import MAX_GROUPS, Exporter
 from opprofd.daemon.api.metrics.top_names import MAX_SHOWN
 from opprofd.daemon.sources.nvml.device import THROTTLE_REASONS
@@ -88,8 +84,3 @@ def test_the_manuals_bounds_on_series_hold():
 
     assert MAX_SHOWN < series(False, 0) < 100 and 4 * MAX_SHOWN < series(True, 0) < 260
     assert 8 < series(False, 1) - series(False, 0) <= 17
-
-
-def test_the_manual_lists_exactly_the_metrics_that_exist():
-    manual = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
-    assert set(re.findall(r"`opprofd_(\w+)`", manual)) == HELP.keys()

@@ -24,8 +24,7 @@ class _Commands(click.Group):
         return list(self.commands)  # not sorted
 
 
-def run_app(extra_commands: Sequence[Callable[..., None]] = ()) -> None:
-    quieten_grpc()
+def build_app(extra_commands: Sequence[Callable[..., None]] = ()) -> click.Group:
     app = _Commands(
         help="See which operators and lines take a running training job's time. Start with `opprofd demo`.",
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
@@ -34,6 +33,12 @@ def run_app(extra_commands: Sequence[Callable[..., None]] = ()) -> None:
     functions = [getattr(importlib.import_module(f"opprofd.cli.commands.{name}"), name) for name in _COMMANDS]
     for function in (*functions, *extra_commands):
         app.add_command(as_command(function, allow_interspersed_args=function.__name__ != "run"))
+    return app
+
+
+def run_app(extra_commands: Sequence[Callable[..., None]] = ()) -> None:
+    quieten_grpc()
+    app = build_app(extra_commands)
     try:
         app(prog_name="opprofd")
     except OpprofdError as error:

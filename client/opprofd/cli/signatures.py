@@ -25,16 +25,16 @@ class _Command(click.Command):
 
     def __init__(self, name: str, arguments: list[Argument], **settings: Any) -> None:
         super().__init__(name, **settings)
-        self._rows = [(argument.metavar or "", argument.help or "") for argument in arguments]
+        self.arguments = [(argument.metavar or "", argument.help or "") for argument in arguments]
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return ["[OPTIONS]", *(metavar for metavar, _ in self._rows)]
+        return ["[OPTIONS]", *(metavar for metavar, _ in self.arguments)]
 
     def format_help_text(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         super().format_help_text(ctx, formatter)
-        if self._rows:
+        if self.arguments:
             with formatter.section("Arguments"):
-                formatter.write_dl(self._rows)
+                formatter.write_dl(self.arguments)
 
 
 def as_command(function: Callable[..., None], **context_settings: Any) -> click.Command:

@@ -1,4 +1,4 @@
-"""The Python API. See docs/api.md."""
+"""The Python API. See docs/reference/api.md."""
 
 from opprofd.analysis.report import Report
 from opprofd.client.aio import AsyncClient

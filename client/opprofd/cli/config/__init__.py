@@ -1,4 +1,4 @@
-"""`--config FILE`: Paddle's profiler JSON and our own settings, in one file. See docs/config.md."""
+"""`--config FILE`: Paddle's profiler JSON and our own settings, in one file. See docs/reference/settings.md."""
 
 from opprofd.cli.config.loading import Config, load_config
 

@@ -44,7 +44,7 @@ def load_config(path: str | Path) -> Config:
     try:
         return _combine(read_keys(parse_json(text), _READERS))
     except UsageError as error:
-        raise UsageError(f"{path}: {error.cause}", error.remedy or "see docs/config.md") from None
+        raise UsageError(f"{path}: {error.cause}", error.remedy or "see docs/reference/settings.md") from None
 
 
 def _combine(given: dict[str, Any]) -> Config:

@@ -64,7 +64,7 @@ def load_rules(path: Path, policy: Policy) -> list[AttachRule]:
         specs = convert(parse_json(text), "$", _RulesFile).rules
         return [_named_rule(spec, f"$.rules[{index}]", policy) for index, spec in enumerate(specs)]
     except UsageError as error:
-        remedy = error.remedy or "docs/cluster.md describes the rules file"
+        remedy = error.remedy or "docs/reference/settings.md describes the rules file"
         raise UsageError(f"{path}: {error.cause}", remedy) from None
 
 

@@ -94,7 +94,8 @@ class ProfilerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListAttachments(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """The jobs being profiled now.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -128,25 +129,29 @@ class ProfilerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListProcesses(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Python and GPU processes, and whether they can be profiled.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Check(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """What can be measured on the host or of one job, and the remedy for what cannot.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Dump(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Every thread's stack now.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetInfo(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """The daemon's host, version and clock.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')

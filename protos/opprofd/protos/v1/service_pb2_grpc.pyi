@@ -40,6 +40,7 @@ class ProfilerServiceStub:
         opprofd.protos.v1.service_pb2.ListAttachmentsRequest,
         opprofd.protos.v1.service_pb2.ListAttachmentsResponse,
     ]
+    """The jobs being profiled now."""
 
     StreamWindows: grpc.UnaryStreamMultiCallable[
         opprofd.protos.v1.service_pb2.StreamWindowsRequest,
@@ -69,21 +70,25 @@ class ProfilerServiceStub:
         opprofd.protos.v1.inspect_pb2.ListProcessesRequest,
         opprofd.protos.v1.inspect_pb2.ListProcessesResponse,
     ]
+    """Python and GPU processes, and whether they can be profiled."""
 
     Check: grpc.UnaryUnaryMultiCallable[
         opprofd.protos.v1.inspect_pb2.CheckRequest,
         opprofd.protos.v1.inspect_pb2.CheckResponse,
     ]
+    """What can be measured on the host or of one job, and the remedy for what cannot."""
 
     Dump: grpc.UnaryUnaryMultiCallable[
         opprofd.protos.v1.inspect_pb2.DumpRequest,
         opprofd.protos.v1.inspect_pb2.DumpResponse,
     ]
+    """Every thread's stack now."""
 
     GetInfo: grpc.UnaryUnaryMultiCallable[
         opprofd.protos.v1.service_pb2.GetInfoRequest,
         opprofd.protos.v1.service_pb2.GetInfoResponse,
     ]
+    """The daemon's host, version and clock."""
 
 class ProfilerServiceAsyncStub:
     """One node's profiler. A failed call has its cause in the status message, and
@@ -106,6 +111,7 @@ class ProfilerServiceAsyncStub:
         opprofd.protos.v1.service_pb2.ListAttachmentsRequest,
         opprofd.protos.v1.service_pb2.ListAttachmentsResponse,
     ]
+    """The jobs being profiled now."""
 
     StreamWindows: grpc.aio.UnaryStreamMultiCallable[
         opprofd.protos.v1.service_pb2.StreamWindowsRequest,
@@ -135,21 +141,25 @@ class ProfilerServiceAsyncStub:
         opprofd.protos.v1.inspect_pb2.ListProcessesRequest,
         opprofd.protos.v1.inspect_pb2.ListProcessesResponse,
     ]
+    """Python and GPU processes, and whether they can be profiled."""
 
     Check: grpc.aio.UnaryUnaryMultiCallable[
         opprofd.protos.v1.inspect_pb2.CheckRequest,
         opprofd.protos.v1.inspect_pb2.CheckResponse,
     ]
+    """What can be measured on the host or of one job, and the remedy for what cannot."""
 
     Dump: grpc.aio.UnaryUnaryMultiCallable[
         opprofd.protos.v1.inspect_pb2.DumpRequest,
         opprofd.protos.v1.inspect_pb2.DumpResponse,
     ]
+    """Every thread's stack now."""
 
     GetInfo: grpc.aio.UnaryUnaryMultiCallable[
         opprofd.protos.v1.service_pb2.GetInfoRequest,
         opprofd.protos.v1.service_pb2.GetInfoResponse,
     ]
+    """The daemon's host, version and clock."""
 
 class ProfilerServiceServicer(metaclass=abc.ABCMeta):
     """One node's profiler. A failed call has its cause in the status message, and
@@ -177,7 +187,8 @@ class ProfilerServiceServicer(metaclass=abc.ABCMeta):
         self,
         request: opprofd.protos.v1.service_pb2.ListAttachmentsRequest,
         context: _ServicerContext,
-    ) -> typing.Union[opprofd.protos.v1.service_pb2.ListAttachmentsResponse, collections.abc.Awaitable[opprofd.protos.v1.service_pb2.ListAttachmentsResponse]]: ...
+    ) -> typing.Union[opprofd.protos.v1.service_pb2.ListAttachmentsResponse, collections.abc.Awaitable[opprofd.protos.v1.service_pb2.ListAttachmentsResponse]]:
+        """The jobs being profiled now."""
 
     @abc.abstractmethod
     def StreamWindows(
@@ -216,27 +227,31 @@ class ProfilerServiceServicer(metaclass=abc.ABCMeta):
         self,
         request: opprofd.protos.v1.inspect_pb2.ListProcessesRequest,
         context: _ServicerContext,
-    ) -> typing.Union[opprofd.protos.v1.inspect_pb2.ListProcessesResponse, collections.abc.Awaitable[opprofd.protos.v1.inspect_pb2.ListProcessesResponse]]: ...
+    ) -> typing.Union[opprofd.protos.v1.inspect_pb2.ListProcessesResponse, collections.abc.Awaitable[opprofd.protos.v1.inspect_pb2.ListProcessesResponse]]:
+        """Python and GPU processes, and whether they can be profiled."""
 
     @abc.abstractmethod
     def Check(
         self,
         request: opprofd.protos.v1.inspect_pb2.CheckRequest,
         context: _ServicerContext,
-    ) -> typing.Union[opprofd.protos.v1.inspect_pb2.CheckResponse, collections.abc.Awaitable[opprofd.protos.v1.inspect_pb2.CheckResponse]]: ...
+    ) -> typing.Union[opprofd.protos.v1.inspect_pb2.CheckResponse, collections.abc.Awaitable[opprofd.protos.v1.inspect_pb2.CheckResponse]]:
+        """What can be measured on the host or of one job, and the remedy for what cannot."""
 
     @abc.abstractmethod
     def Dump(
         self,
         request: opprofd.protos.v1.inspect_pb2.DumpRequest,
         context: _ServicerContext,
-    ) -> typing.Union[opprofd.protos.v1.inspect_pb2.DumpResponse, collections.abc.Awaitable[opprofd.protos.v1.inspect_pb2.DumpResponse]]: ...
+    ) -> typing.Union[opprofd.protos.v1.inspect_pb2.DumpResponse, collections.abc.Awaitable[opprofd.protos.v1.inspect_pb2.DumpResponse]]:
+        """Every thread's stack now."""
 
     @abc.abstractmethod
     def GetInfo(
         self,
         request: opprofd.protos.v1.service_pb2.GetInfoRequest,
         context: _ServicerContext,
-    ) -> typing.Union[opprofd.protos.v1.service_pb2.GetInfoResponse, collections.abc.Awaitable[opprofd.protos.v1.service_pb2.GetInfoResponse]]: ...
+    ) -> typing.Union[opprofd.protos.v1.service_pb2.GetInfoResponse, collections.abc.Awaitable[opprofd.protos.v1.service_pb2.GetInfoResponse]]:
+        """The daemon's host, version and clock."""
 
 def add_ProfilerServiceServicer_to_server(servicer: ProfilerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

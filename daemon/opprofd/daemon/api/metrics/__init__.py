@@ -1,4 +1,4 @@
-"""/metrics for Prometheus, which docs/metrics.md describes."""
+"""/metrics for Prometheus, which docs/reference/metrics.md describes."""
 
 from opprofd.daemon.api.metrics.endpoint import serve_metrics
 

@@ -1,0 +1,232 @@
+"""Fills the generated parts of docs/reference from the code: `python -m tests.tools.reference`.
+
+A page marks a table as `<!-- generated: NAME -->...<!-- end -->`, where NAME is one of BLOCKS, and a single
+figure as `<!--MODULE.CONSTANT-->...<!---->`, where the module's name leaves out `opprofd.`.
+"""
+
+import pkgutil
+import re
+from collections import defaultdict, deque
+from itertools import starmap
+from pathlib import Path
+from types import NoneType
+from typing import get_args, get_origin, get_type_hints
+
+import click
+
+from opprofd.analysis.diff import Diff
+from opprofd.analysis.exports import FORMATS
+from opprofd.analysis.report import Report
+from opprofd.analysis.report.dump import Dump
+from opprofd.analysis.views.catalogue import VIEWS
+from opprofd.cli.app import build_app
+from opprofd.common.errors import STATUS_NAMES
+from opprofd.common.settings import SETTINGS
+from opprofd.common.units import SECOND
+from opprofd.daemon.api.interceptor import _READ_METHODS
+from opprofd.daemon.api.metrics.catalogue import HELP
+from opprofd.daemon.command import serve
+
+ROOT = Path(__file__).parents[2]
+PAGES = sorted((ROOT / "docs" / "reference").glob("*.md"))
+
+VIEW_CONTENTS = {
+    "overview": "The verdict and the main tables.",
+    "ranks": "Each process.",
+    "operators": "Sampled CPU time, traced calls and times, and GPU time.",
+    "shapes": "Traced operators by input shapes.",
+    "calls": "Traced operators by call site, phase and module.",
+    "oneline": "A line of text for each traced operator, always in ms.",
+    "kernels": "Traced GPU kernels and copies.",
+    "gpu": "Device readings, and busy, idle and overlapped time.",
+    "communication": "Collectives, and each rank's time in them.",
+    "memory": "Resident and GPU memory. `--trace-memory` adds allocations by operator.",
+    "stacks": "Python stacks.",
+    "lines": "Your own lines.",
+    "phases": "Forward, backward, optimizer, data and so on.",
+    "ranges": "Traced ranges from `record_function` or `RecordEvent`.",
+    "steps": "Each rank's steps, Paddle's timer figures, and step time over the run.",
+    "threads": "Each thread's CPU time, wait for a core and share of the GIL.",
+    "sources": "How well each source worked.",
+}
+FORMAT_CONTENTS = {
+    "html": "The whole report, for a browser.",
+    "speedscope": "Stacks by thread, for speedscope.",
+    "chrome": "A timeline, for Perfetto or `chrome://tracing`.",
+    "pprof": "Stacks in every measure, for `go tool pprof`.",
+    "folded": "Stacks in one measure, for flame graph tools.",
+    "csv": "A view of the report, or kernel launches.",
+    "kvp": "Kernel launches, for `grep` and `awk`.",
+}
+
+
+def code(*names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def table(headings, rows):
+    lines = ["| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (headings, *rows)]
+    return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]])
+
+
+def spellings(option):
+    return ", ".join([*sorted(option.opts, key=lambda name: name[1] == "-"), *option.secondary_opts])
+
+
+def flag_rows(command):
+    """Reads only what we gave click, since its own help differs by version and by terminal."""
+    for option in command.params:
+        if isinstance(option, click.Option) and not option.hidden:
+            default = f" Default: {option.default}." if option.show_default else ""
+            yield code(f"{spellings(option)} {option.metavar or ''}".strip()), option.help + default
+
+
+def commands():
+    app = build_app([serve])
+    rows = {name: list(flag_rows(command)) for name, command in app.commands.items()}
+    flags = {setting.flag for setting in SETTINGS.values()}
+    profiling = [
+        name
+        for name, command in app.commands.items()
+        if flags <= {flag for option in command.params for flag in option.opts}
+    ]
+    settings = {row for row in rows["attach"] if flags & set(re.findall(r"--[\w-]+", row[0]))}
+    takers = defaultdict(list)
+    for name, own in rows.items():
+        for row in own:
+            if not (name in profiling and row in settings):
+                takers[row].append(name)
+    shared = defaultdict(list)
+    for row, names in takers.items():
+        if len(names) > 1:
+            shared[code(*names)].append(row)
+    shared_rows = [
+        (*row, "as above" if index else names)
+        for names, group in shared.items()
+        for index, row in enumerate(group)
+    ]
+    parts = [
+        "## Shared flags",
+        f"{code(*profiling)} take a flag for every [setting](settings.md). Several commands share these too:",
+        table(("flag", "meaning", "commands"), shared_rows),
+    ]
+    for name, command in app.commands.items():
+        usage = " ".join(["opprofd", name, *(metavar for metavar, _ in command.arguments)])
+        own = [(code(metavar), meaning) for metavar, meaning in command.arguments]
+        own += [row for row in rows[name] if takers[row] == [name]]
+        parts += [f"## {name}", f"{code(usage)}: {' '.join(command.help.split())}"]
+        parts += [table(("argument or flag", "meaning"), own)] if own else []
+    return "\n\n".join(parts)
+
+
+def settings():
+    options = {option.name: option for option in build_app().commands["attach"].params}
+
+    def row(setting):
+        meaning = options[setting.keyword].help + " It turns tracing on." * setting.starts_tracing
+        allowed = setting.range.words if setting.range else ""
+        return (
+            code(setting.key),
+            code(spellings(options[setting.keyword])),
+            setting.type.words,
+            allowed,
+            meaning,
+        )
+
+    return table(("key", "flag", "value", "range", "meaning"), map(row, SETTINGS.values()))
+
+
+def fields(document):
+    """A row for each type of object in a JSON document, under the outermost keys that hold one."""
+    places, queue = defaultdict(list), deque([(document, "")])
+    while queue:
+        kind, path = queue.popleft()
+        if get_origin(kind):
+            path += "[]" * (get_origin(kind) in (list, tuple))
+            queue.extendleft((part, path) for part in get_args(kind))
+        elif hasattr(kind, "__struct_fields__") or hasattr(kind, "_fields"):
+            if not places[kind]:
+                queue.extend((hint, f"{path}.{name}") for name, hint in get_type_hints(kind).items())
+            if not places[kind] or path.count(".") == 1:
+                places[kind].append(path[1:])
+
+    def row(kind, paths):
+        names = [
+            code(name) + "?" * (NoneType in get_args(hint)) for name, hint in get_type_hints(kind).items()
+        ]
+        return "the document" if kind is document else code(*paths), ", ".join(names)
+
+    return table(("object", "fields"), starmap(row, places.items()))
+
+
+def views():
+    rows = [(code(name), VIEW_CONTENTS[name], "yes" * bool(view.by_thread)) for name, view in VIEWS.items()]
+    return table(("view", "shows", "`--per-thread`"), rows)
+
+
+def formats():
+    rows = [
+        (code(name), code(*one.suffixes), FORMAT_CONTENTS[name], code(*(f"--{flag}" for flag in one.options)))
+        for name, one in FORMATS.items()
+    ]
+    return table(("`--format`", "suffixes", "holds", "flags"), rows)
+
+
+def metrics():
+    return table(("metric", "meaning"), [(code(f"opprofd_{name}"), text) for name, text in HELP.items()])
+
+
+def rpcs():
+    proto = (ROOT / "protos/opprofd/protos/v1/service.proto").read_text(encoding="utf-8")
+    rows = [
+        (
+            code(name),
+            "read" if name in _READ_METHODS else "control",
+            " ".join(comment.replace("//", "").split()),
+        )
+        for comment, name in re.findall(r"((?: *//.*\n)*) *rpc (\w+)", proto)
+    ]
+    return table(("RPC", "role", "meaning"), rows)
+
+
+def statuses():
+    return table(("status", "meaning"), [(code(name), error.__doc__) for error, name in STATUS_NAMES.items()])
+
+
+BLOCKS = {
+    "commands": commands,
+    "settings": settings,
+    "report fields": lambda: fields(Report),
+    "diff fields": lambda: fields(Diff),
+    "dump fields": lambda: fields(Dump),
+    "views": views,
+    "formats": formats,
+    "metrics": metrics,
+    "rpcs": rpcs,
+    "statuses": statuses,
+}
+
+
+def figure(name):
+    """A constant in the unit that its name ends in. A fraction is a share."""
+    value = pkgutil.resolve_name(f"opprofd.{name}")
+    if name.endswith("_BYTES"):
+        return f"{value / 2**30:g} GiB" if value >= 2**30 else f"{value / 2**20:g} MiB"
+    if name.endswith("_NS"):
+        return f"{value / SECOND:g} s"
+    return f"{value:.0%}" if value < 1 else f"{value:,.12g}"
+
+
+def fill(text):
+    text = re.sub(
+        r"(<!-- generated: (.+?) -->).*?(<!-- end -->)",
+        lambda match: f"{match[1]}\n\n{BLOCKS[match[2]]()}\n\n{match[3]}",
+        text,
+        flags=re.DOTALL,
+    )
+    return re.sub(r"(<!--([\w.]+)-->).*?<!---->", lambda match: f"{match[1]}{figure(match[2])}<!---->", text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(fill(page.read_text(encoding="utf-8")), encoding="utf-8")
