@@ -30,13 +30,15 @@ MOST_RESULT_BYTES = 64 << 20
 _HANDLER_TIMEOUT_S = 1.0
 _MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None)
+# Read at import: before Python 3.12, the first use of sysconfig fails if two threads make it at once.
+_SCRIPT_FOLDERS = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user")]
 
 
 @cache
 def find_program() -> str:
     """Among our own installation's scripts first: pipx and uv do not put a dependency's on PATH."""
     beside_packages = (folder / "bin" for folder in Path(__file__).parents[4:8])
-    folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user"), *beside_packages]
+    folders = [*_SCRIPT_FOLDERS, *beside_packages]
     found = shutil.which("py-spy", path=os.pathsep.join(map(str, folders))) or _installed_program()
     if found is None:
         raise NotFoundError("py-spy is not installed", "install it beside opprofd: pip install py-spy")
