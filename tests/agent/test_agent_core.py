@@ -138,7 +138,7 @@ def without_pidfd_getfd(*_):
 def test_an_old_kernel_reaches_it_by_the_listener(hooked, monkeypatch, launcher):
     if launcher:
         need_root()
-    monkeypatch.setattr(rendezvous, "_ring", without_pidfd_getfd)
+    monkeypatch.setattr(rendezvous, "_by_socket_pair", without_pidfd_getfd)
     job = hooked(launcher=launcher)
     assert visit(job.pid) == "import"
     job.finish()

@@ -81,10 +81,10 @@ def test_the_async_client_gives_up_on_the_events_of_a_daemon_that_is_frozen(monk
         asyncio.run(ask())
 
 
-def test_a_frozen_subscriber_keeps_its_place_for_the_daemons_own_patience():
+def test_a_frozen_subscriber_keeps_its_place_for_the_daemons_own_timeout():
     impatient = (
         "import sys, opprofd.__main__, opprofd.daemon.api.server as server;"
-        "server._PING_PERIOD_MS = server._PING_PATIENCE_MS = 1000;"
+        "server._PING_PERIOD_MS = server._PING_TIMEOUT_MS = 1000;"
         "del sys.argv[1 : sys.argv.index('serve')]; opprofd.__main__.main()"
     )
     flags = ("--metrics", "127.0.0.1:0", "--metrics-open")

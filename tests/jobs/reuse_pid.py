@@ -6,6 +6,7 @@ import signal
 import struct
 import time
 
+from opprofd.daemon.sources.python.snapshot import take_snapshot
 from opprofd.daemon.targets.job import JobWatcher
 
 SYS_CLONE3 = 435
@@ -25,7 +26,7 @@ def start_as(pid):
     return child
 
 
-watcher = JobWatcher([start_as(PID)])
+watcher = JobWatcher([start_as(PID)], take_snapshot)
 (target,) = watcher.poll()
 os.kill(PID, signal.SIGKILL)
 os.waitpid(PID, 0)

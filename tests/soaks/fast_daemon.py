@@ -62,12 +62,12 @@ class PlayedJob:
     def __init__(self, model):
         self._model = model
         self._numbers = itertools.count()
-        self._next_birth_ns = 0
+        self._next_child_ns = 0
 
     def poll(self):
-        if now_ns() < self._next_birth_ns:
+        if now_ns() < self._next_child_ns:
             return []
-        self._next_birth_ns, number = now_ns() + _CHILD_EVERY_NS, next(self._numbers)
+        self._next_child_ns, number = now_ns() + _CHILD_EVERY_NS, next(self._numbers)
         role = ROLE_WORKER if number % 2 else ROLE_TRAINER
         ends_ns = now_ns() + _CHILD_LIFE_NS if number else None
         return [PlayedProcess(self._model, _NO_SUCH_PID + 1 + number, role, ends_ns)]

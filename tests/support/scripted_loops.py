@@ -11,8 +11,8 @@ from opprofd.analysis.steps.estimate import StepEstimator
 from opprofd.analysis.window import add_reading
 from opprofd.analysis.window.stacks import Frame
 from opprofd.common.units import MS, SECOND
-from opprofd.daemon.attachment.schedule import BRISK_NS, SETTLED_INTERVALS
-from opprofd.daemon.attachment.settling import thrifty_plan
+from opprofd.daemon.attachment.schedule import FULL_RATE_NS, STEADY_INTERVALS
+from opprofd.daemon.attachment.steady_state import steady_plan
 from opprofd.daemon.sources.base import Plan
 from opprofd.daemon.sources.native.perf.backward_passes import BackwardPasses
 from opprofd.daemon.sources.native.unwind.walk import NativeStack
@@ -124,12 +124,12 @@ def sample(
     without=(),
     rss=lambda _: 2**30,
     perf=False,
-    settles=False,
+    steady_state=False,
     **identity,
 ):
     """The windows of a process that runs `script`, and after it `then` (by default, the same) again and again.
 
-    With `settles`, its samples are so dear that thrift lowers every rate that it may.
+    With `steady_state`, its samples are so costly that the steady state lowers every rate that it may.
     """
     chance, estimator = random.Random(f"{seed} {identity}"), StepEstimator()
     pieces = chain(script, chain.from_iterable(repeat(then or script)))
@@ -137,8 +137,8 @@ def sample(
     windows, sampler = [], _Perf(chance) if perf else None
     end_ns, thrifty = 0, Plan()
     while end_ns + INTERVAL_NS / 2 < seconds * SECOND:
-        settled = settles and end_ns > BRISK_NS
-        plan, duration_ns = (thrifty, SETTLED_INTERVALS * INTERVAL_NS) if settled else (Plan(), INTERVAL_NS)
+        steady = steady_state and end_ns > FULL_RATE_NS
+        plan, duration_ns = (thrifty, STEADY_INTERVALS * INTERVAL_NS) if steady else (Plan(), INTERVAL_NS)
         seen, end_ns = [], end_ns + duration_ns
         while now_ms < end_ns / MS:
             while piece_end_ms <= now_ms:
@@ -151,7 +151,7 @@ def sample(
         draft = blank(len(windows) + 1, **identity)
         draft.window.start_unix_ns, draft.window.duration_ns = START_NS + end_ns - duration_ns, duration_ns
         window = _filled(draft, seen, rss(now_ms / 1000))
-        if settles:
+        if steady_state:
             expected = round(plan.python_hz * duration_ns / SECOND)
             window.sources.add(
                 name="python",
@@ -163,7 +163,7 @@ def sample(
         if sampler:
             sampler.write(window)
         estimator.update(window)
-        thrifty = thrifty_plan(window, plan, estimator.least_rates)
+        thrifty = steady_plan(window, plan, estimator.least_rates)
         for part in without:
             (window.python if part == "stacks" else window).ClearField(part)
         if "stacks" in without:

@@ -10,6 +10,7 @@ from opprofd.analysis.window import end_unix_ns, role_name
 from opprofd.analysis.window.stacks import decode_stacks
 from opprofd.daemon.sources.base import Plan, now_ns
 from opprofd.daemon.sources.python import PythonSource
+from opprofd.daemon.sources.python.snapshot import take_snapshot
 from opprofd.daemon.targets.job import JobWatcher
 from opprofd.daemon.targets.target import Target
 from tests.support.jobs import wait_until
@@ -52,7 +53,7 @@ class Following:
     """A watcher, and every process that it has given."""
 
     def __init__(self, *pids, **options):
-        self.watcher = JobWatcher(pids, **options)
+        self.watcher = JobWatcher(pids, take_snapshot, **options)
         self.targets = self.watcher.poll()
 
     def shape(self):

@@ -3,7 +3,7 @@ from unittest import mock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opprofd.daemon.attachment.budget import TRAINER_PACES, WORKER_PACES, Budget
+from opprofd.daemon.attachment.budget import TRAINER_RATES, WORKER_RATES, Budget
 from opprofd.daemon.attachment.recorder import Recorder
 from opprofd.daemon.sources.native import NativeSource
 from opprofd.daemon.sources.python import PythonSource
@@ -13,30 +13,30 @@ from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
 from opprofd.protos.v1.window_pb2 import Window
 
 
-def settle(budget, full_costs):
+def converge(budget, full_costs):
     """Runs processes whose cost is proportional to their rate, and returns what they then take together."""
     for _ in range(5):
         for name, (is_trainer, cores) in enumerate(full_costs):
-            pace = budget.pace(is_trainer)
-            budget.spent(name, cores * pace.scale, is_trainer=is_trainer, pace=pace)
-    return sum(cores * budget.pace(is_trainer).scale for is_trainer, cores in full_costs)
+            rate = budget.rate(is_trainer)
+            budget.spent(name, cores * rate.scale, is_trainer=is_trainer, rate=rate)
+    return sum(cores * budget.rate(is_trainer).scale for is_trainer, cores in full_costs)
 
 
 @given(st.lists(st.tuples(st.booleans(), st.floats(0.001, 0.2)), min_size=1, max_size=40), st.floats(0.2, 1))
 def test_the_total_fits_and_workers_yield_first(full_costs, cores):
     budget = Budget(cores)
-    assert settle(budget, full_costs) <= cores * 1.0001
-    assert budget.pace(False).scale <= budget.pace(True).scale
+    assert converge(budget, full_costs) <= cores * 1.0001
+    assert budget.rate(False).scale <= budget.rate(True).scale
 
 
-def test_a_cheap_job_keeps_its_rates_and_a_dear_one_gets_them_back_when_it_ends():
+def test_a_cheap_job_keeps_its_rates_and_a_costly_one_gets_them_back_when_it_ends():
     budget = Budget()
-    settle(budget, [(True, 0.03), (False, 0.02)])
-    assert (budget.pace(True), budget.pace(False)) == (TRAINER_PACES[0], WORKER_PACES[0])
-    budget.spent("crowd", 0.9, is_trainer=True, pace=TRAINER_PACES[0])
-    assert budget.pace(True).plan.python_hz < 10
+    converge(budget, [(True, 0.03), (False, 0.02)])
+    assert (budget.rate(True), budget.rate(False)) == (TRAINER_RATES[0], WORKER_RATES[0])
+    budget.spent("crowd", 0.9, is_trainer=True, rate=TRAINER_RATES[0])
+    assert budget.rate(True).plan.python_hz < 10
     budget.forget("crowd")
-    assert budget.pace(True) == TRAINER_PACES[0]
+    assert budget.rate(True) == TRAINER_RATES[0]
 
 
 def expecting(trainers, workers):
@@ -48,16 +48,16 @@ def expecting(trainers, workers):
 
 def test_a_usual_job_starts_at_the_full_pace():
     budget = expecting(trainers=1, workers=8)
-    assert (budget.pace(True), budget.pace(False)) == (TRAINER_PACES[0], WORKER_PACES[0])
+    assert (budget.rate(True), budget.rate(False)) == (TRAINER_RATES[0], WORKER_RATES[0])
 
 
 def test_a_crowd_starts_slowly_and_speeds_up_if_it_proves_cheap():
     budget = expecting(trainers=8, workers=32)
-    assert budget.pace(False).scale <= 0.1 and budget.pace(True).plan.python_hz >= 20
+    assert budget.rate(False).scale <= 0.1 and budget.rate(True).plan.python_hz >= 20
     for name in range(40):
-        pace = budget.pace(name < 8)
-        budget.spent(name, 0.005 * pace.scale, is_trainer=name < 8, pace=pace)
-    assert (budget.pace(True), budget.pace(False)) == (TRAINER_PACES[0], WORKER_PACES[0])
+        rate = budget.rate(name < 8)
+        budget.spent(name, 0.005 * rate.scale, is_trainer=name < 8, rate=rate)
+    assert (budget.rate(True), budget.rate(False)) == (TRAINER_RATES[0], WORKER_RATES[0])
 
 
 def test_the_native_sampling_of_brief_workers_draws_on_the_reserve_too(start_job):

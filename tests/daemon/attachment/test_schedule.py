@@ -11,9 +11,9 @@ ORIGIN = 1234 * SECOND
 milliseconds = st.integers(100, 30_000).map(lambda count: count * MS)
 
 
-def intervals(settings, settled=False):
+def intervals(settings, steady=False):
     found, now = [], ORIGIN
-    while interval := next_interval(settings, ORIGIN, now, not found, settled):
+    while interval := next_interval(settings, ORIGIN, now, not found, steady):
         found.append(interval)
         now = interval.end_ns
     return found
@@ -29,22 +29,22 @@ def test_intervals_tile_the_duration(duration):
 
 
 @given(milliseconds, milliseconds, milliseconds, st.booleans())
-def test_a_duty_cycle_samples_exactly_its_share(on, off, duration, settled):
-    found = intervals(Settings(duration_ns=duration, every_ns=on + off, for_ns=on), settled)
+def test_a_duty_cycle_samples_exactly_its_share(on, off, duration, steady):
+    found = intervals(Settings(duration_ns=duration, every_ns=on + off, for_ns=on), steady)
     cycles, rest = divmod(duration, on + off)
     assert sum(interval.end_ns - interval.start_ns for interval in found) == cycles * on + min(rest, on)
     assert all(before.then_pause == (before.end_ns < after.start_ns) for before, after in pairwise(found))
     assert all(
-        0 < interval.end_ns - interval.start_ns < (1.2 + settled / 2) * INTERVAL_NS for interval in found
+        0 < interval.end_ns - interval.start_ns < (1.2 + steady / 2) * INTERVAL_NS for interval in found
     )
     assert not any(interval.joins_next for interval in found if interval.then_pause)
 
 
 @given(milliseconds)
-def test_settled_attachments_end_their_windows_together_whenever_they_began(lag):
+def test_steady_attachments_end_their_windows_together_whenever_they_began(lag):
     ends, now = [], ORIGIN + lag
     while now < ORIGIN + 60 * SECOND:
-        interval = next_interval(Settings(), ORIGIN + lag, now, first=False, settled=True)
+        interval = next_interval(Settings(), ORIGIN + lag, now, first=False, steady=True)
         now = interval.end_ns
         ends += [] if interval.joins_next else [now // SECOND]
     assert ends[-4:] == [1272, 1278, 1284, 1290]

@@ -45,15 +45,15 @@ def test_figures_agree_with_psutil_and_show_waiting_for_a_core(start_job):
     rival.finish()
 
 
-def test_a_reaped_process_keeps_its_cpu_time_up_to_its_last_sighting(start_job):
+def test_a_reaped_process_keeps_its_cpu_time_up_to_its_last_reading(start_job):
     job = start_job(CASES, "plain")
     following = Following(job.pid)
     (target,) = following.targets
     with Sampling(target, HostSource) as host:
         following.shape()
-        first = target.last_sighting
+        first = target.last_cpu_reading
         wait_until(
-            lambda: following.shape() and target.last_sighting.cpu_ns > first.cpu_ns + SECOND / 5, "work"
+            lambda: following.shape() and target.last_cpu_reading.cpu_ns > first.cpu_ns + SECOND / 5, "work"
         )
         job.finish()
         window = host.cut(0, last=True)

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from opprofd.common.errors import NotFoundError, UsageError
+from opprofd.daemon.sources.python.snapshot import take_snapshot
 from opprofd.daemon.targets.job import JobWatcher
 from opprofd.daemon.targets.target import Target
 from tests.support.jobs import JOBS, wait_until
@@ -50,7 +51,7 @@ def test_the_job_is_found_under_a_shell_and_labelled_without_its_arguments(start
     assert "slurm_job" in process.labels
     assert "secret" not in str(process)
     with pytest.raises(NotFoundError, match="leave out --no-children"):
-        JobWatcher([job.pid], children=False)
+        JobWatcher([job.pid], take_snapshot, children=False)
     assert not following.watcher.finished()
     job.finish()
     assert following.watcher.finished()
@@ -65,18 +66,18 @@ def test_a_thread_id_names_its_process(start_job):
 
 def test_a_bad_pid_has_its_cause_named(sleeper):
     with pytest.raises(NotFoundError, match=r"\(sleep\) is not Python, and has no Python process under it"):
-        JobWatcher([sleeper.pid])
+        JobWatcher([sleeper.pid], take_snapshot)
     sleeper.kill()
     os.waitid(os.P_PID, sleeper.pid, os.WEXITED | os.WNOWAIT)
     with pytest.raises(NotFoundError, match="zombie"):
-        JobWatcher([sleeper.pid])
+        JobWatcher([sleeper.pid], take_snapshot)
     sleeper.wait()
     with pytest.raises(NotFoundError, match="there is no process"):
-        JobWatcher([sleeper.pid])
+        JobWatcher([sleeper.pid], take_snapshot)
     with pytest.raises(NotFoundError, match="opprofd itself"):
-        JobWatcher([os.getpid()])
+        JobWatcher([os.getpid()], take_snapshot)
     with pytest.raises(UsageError):
-        JobWatcher([0])
+        JobWatcher([0], take_snapshot)
 
 
 @pytest.mark.privileged
@@ -138,7 +139,7 @@ def test_torchrun_is_a_launcher_and_workers_have_their_trainers_rank(start_job):
     assert {target.process.framework for target in following.targets} == {"torch"}
     assert Following(job.pid, ranks={1}).shape() == {("trainer", 1): 1, ("worker", 1): 1}
     with pytest.raises(NotFoundError, match=r"no process of rank 7 .*are 0, 1"):
-        JobWatcher([job.pid], ranks={7})
+        JobWatcher([job.pid], take_snapshot, ranks={7})
     job.finish(silent=False)  # torchrun logs
 
 

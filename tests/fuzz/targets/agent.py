@@ -15,7 +15,7 @@ from opprofd.daemon.sources.trace.connection import AgentConnection
 from opprofd.daemon.sources.trace.inject.link import END, MESSAGE, PACKET_BYTES, AgentLink
 from opprofd.daemon.sources.trace.pacing import Pacing
 from opprofd.daemon.sources.trace.parsing import Parser
-from opprofd.daemon.sources.trace.source import Shared, TraceSource
+from opprofd.daemon.sources.trace.source import TracerState, TraceSource
 from opprofd.daemon.targets.target import Target as Process
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.tracing_pb2 import TraceSettings
@@ -74,7 +74,7 @@ def _trainer():
 
 def read_reports(data, _):
     """Under Nsight a capture comes without files, which the `capture` target covers."""
-    shared = Shared(threading.Condition(), _WATCH, Pacing(TraceSettings()), Parser(), lambda *_: None)
+    shared = TracerState(threading.Condition(), _WATCH, Pacing(TraceSettings()), Parser(), lambda *_: None)
     source = TraceSource(_trainer(), shared)
     source._connection = AgentConnection(_trainer(), source.receive, lambda: None)  # never opened
     with _having_been_sent(data) as (receiver, _):

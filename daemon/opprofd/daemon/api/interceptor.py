@@ -19,9 +19,9 @@ _READ_METHODS = {"ListAttachments", "StreamWindows", "GetHistory", "GetEvents", 
 _READ_SERVICES = ("/grpc.health.", "/grpc.reflection.")
 
 
-class Boundary(grpc.aio.ServerInterceptor):
-    def __init__(self, gate: Authenticator, audit: Audit) -> None:
-        self._gate = gate
+class AccessInterceptor(grpc.aio.ServerInterceptor):
+    def __init__(self, authenticator: Authenticator, audit: Audit) -> None:
+        self._authenticator = authenticator
         self._audit = audit
 
     async def intercept_service(
@@ -63,7 +63,9 @@ class Boundary(grpc.aio.ServerInterceptor):
                 (value for key, value in context.invocation_metadata() if key == "authorization"), None
             )
             certificate = next(iter(context.auth_context().get("x509_pem_cert", ())), None)
-            caller = self._gate.identify(authorization, certificate, on_unix_socket=peer.startswith("unix:"))
+            caller = self._authenticator.identify(
+                authorization, certificate, on_unix_socket=peer.startswith("unix:")
+            )
             who = f"{caller.name} at {peer}"
             caller.require(
                 AccessRole.READ

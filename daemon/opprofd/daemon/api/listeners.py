@@ -21,7 +21,7 @@ _MAKE_THEM = "`opprofd credentials DIR` makes tokens and certificates"
 
 @dataclass(frozen=True)
 class Security:
-    gate: Authenticator
+    authenticator: Authenticator
     grpc_tls: grpc.ServerCredentials | None
     http_tls: ssl.SSLContext | None
     needs_certificates: bool
@@ -29,7 +29,7 @@ class Security:
     def require_safe(self, endpoint: Endpoint, flag: str, way_out: str = "") -> None:
         if endpoint.is_unix:
             return
-        if not (self.gate.has_tokens or self.needs_certificates):
+        if not (self.authenticator.has_tokens or self.needs_certificates):
             raise UsageError(
                 f"{flag} {endpoint} would be open to anyone who can reach it, other users of this host included",
                 f"add --token-file, or --tls-ca for client certificates{way_out}; {_MAKE_THEM}",
@@ -42,15 +42,15 @@ class Security:
 
 
 def load_security(options: ServeOptions) -> Security:
-    gate = Authenticator(_tokens(options.token_file), _tokens(options.read_token_file))
-    if set(gate.control_tokens) & set(gate.read_tokens):
+    authenticator = Authenticator(_tokens(options.token_file), _tokens(options.read_token_file))
+    if set(authenticator.control_tokens) & set(authenticator.read_tokens):
         raise UsageError("a read-only token is also a control token", f"use different ones; {_MAKE_THEM}")
     if options.tls_cert is None or options.tls_key is None:
         if options.tls_cert or options.tls_key or options.tls_ca:
             raise UsageError(
                 "TLS needs the daemon's certificate and key", f"give --tls-cert and --tls-key; {_MAKE_THEM}"
             )
-        return Security(gate, None, None, needs_certificates=False)
+        return Security(authenticator, None, None, needs_certificates=False)
     pair = (
         read_text(options.tls_key, "--tls-key").encode(),
         read_text(options.tls_cert, "--tls-cert").encode(),
@@ -70,7 +70,7 @@ def load_security(options: ServeOptions) -> Security:
     grpc_tls = grpc.ssl_server_credentials(
         [pair], ca.encode() if ca else None, require_client_auth=ca is not None
     )
-    return Security(gate, grpc_tls, context, needs_certificates=ca is not None)
+    return Security(authenticator, grpc_tls, context, needs_certificates=ca is not None)
 
 
 def _tokens(path: Path | None) -> list[str]:

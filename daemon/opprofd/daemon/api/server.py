@@ -18,14 +18,14 @@ from opprofd.common.errors import OpprofdError, UsageError
 from opprofd.common.units import parse_duration, parse_share, parse_size
 from opprofd.daemon.access.audit import Audit
 from opprofd.daemon.access.policy import Policy, cgroup_path, user_id
-from opprofd.daemon.api.housekeeping import Housekeeping
 from opprofd.daemon.api.hub import Hub
-from opprofd.daemon.api.interceptor import Boundary
+from opprofd.daemon.api.interceptor import AccessInterceptor
 from opprofd.daemon.api.listeners import Security, checked_endpoints, listen, load_security
 from opprofd.daemon.api.service import Service
 from opprofd.daemon.api.standard_services import add_standard_services
 from opprofd.daemon.attachment.budget import Budget
 from opprofd.daemon.linux.heap import use_one_arena
+from opprofd.daemon.node.housekeeping import Housekeeping
 from opprofd.daemon.node.node import Node
 from opprofd.daemon.node.rules import RuleWatcher, load_rules
 from opprofd.daemon.node.state import SavedAttachments, claim_state_dir
@@ -35,7 +35,7 @@ from opprofd.protos.v1 import service_pb2, service_pb2_grpc
 
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["ProfilerService"]
 _DRAIN_S = 3
-_PING_PERIOD_MS, _PING_PATIENCE_MS = 60_000, 600_000
+_PING_PERIOD_MS, _PING_TIMEOUT_MS = 60_000, 600_000
 _NEVER_MS = 2**31 - 1
 _SERVER_OPTIONS = [
     ("grpc.max_receive_message_length", 64 * 1024),
@@ -90,7 +90,7 @@ async def _serve(options: ServeOptions) -> None:
     if state_dir is not None:
         await asyncio.to_thread(SavedAttachments(state_dir, node).resume)
     await server.start()
-    tasks = [asyncio.create_task(Housekeeping(node, hub).run())]
+    tasks = [asyncio.create_task(Housekeeping(node, hub.is_followed).run())]
     if rules:
         tasks.append(asyncio.create_task(RuleWatcher(rules, node).run()))
     print("\n".join(f"listening on {endpoint}" for endpoint in bound), flush=True)
@@ -144,11 +144,11 @@ async def _grpc_server(
     # Pings free the place of a subscriber that has vanished; a private daemon's client may be suspended for hours.
     pings = [
         ("grpc.keepalive_time_ms", _NEVER_MS if private else _PING_PERIOD_MS),  # unset, it is two hours
-        ("grpc.keepalive_timeout_ms", _PING_PATIENCE_MS),
-        ("grpc.http2.ping_timeout_ms", _NEVER_MS if private else _PING_PATIENCE_MS),  # unset, a minute wins
+        ("grpc.keepalive_timeout_ms", _PING_TIMEOUT_MS),
+        ("grpc.http2.ping_timeout_ms", _NEVER_MS if private else _PING_TIMEOUT_MS),  # unset, a minute wins
     ]
     server = grpc.aio.server(
-        interceptors=[Boundary(security.gate, node.audit)], options=_SERVER_OPTIONS + pings
+        interceptors=[AccessInterceptor(security.authenticator, node.audit)], options=_SERVER_OPTIONS + pings
     )
     service_pb2_grpc.add_ProfilerServiceServicer_to_server(Service(node, hub), server)
     add_standard_services(server, _SERVICE, stop)

@@ -18,6 +18,7 @@ from opprofd.daemon.inspection.checks import run_checks
 from opprofd.daemon.inspection.dump import dump_processes
 from opprofd.daemon.node.node import Node
 from opprofd.daemon.sources.base import now_ns
+from opprofd.daemon.sources.python.snapshot import take_snapshot
 from opprofd.daemon.targets.job import JobWatcher
 from opprofd.protos.v1 import inspect_pb2, service_pb2
 from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
@@ -64,7 +65,7 @@ class Service(ProfilerServiceServicer):
         seen = SeenWindows()
         # Subscribed before the history is read, so that nothing falls between the two.
         with self._hub.subscribe(attachment_id, parts, since_ns) as subscription:
-            self._node.quicken(attachment_id)
+            self._node.use_full_rate(attachment_id)
             await context.send_initial_metadata(())
             if since_ns is not None:
                 async for windows in self._stored(attachment_id, since_ns, None, parts):
@@ -151,7 +152,7 @@ class Service(ProfilerServiceServicer):
         policy = self._node.policy
         policy.require_covered(request.pid)
         self._node.audit.record("dump", who, pids=[request.pid])
-        job = JobWatcher([request.pid], children=not request.no_children, command="dump")
+        job = JobWatcher([request.pid], take_snapshot, children=not request.no_children, command="dump")
         dump = dump_processes([target for target in job.poll() if policy.covers(target.pid)])
         dump.host = self._node.host
         return dump

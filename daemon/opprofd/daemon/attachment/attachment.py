@@ -13,10 +13,10 @@ from opprofd.common.units import MS, SECOND
 from opprofd.daemon.attachment.budget import Budget
 from opprofd.daemon.attachment.recorder import Recorder
 from opprofd.daemon.attachment.schedule import (
-    BRISK_NS,
-    SETTLED_INTERVALS,
+    FULL_RATE_NS,
+    STEADY_INTERVALS,
     Interval,
-    may_settle,
+    allows_steady_state,
     next_interval,
 )
 from opprofd.daemon.sources.base import now_ns
@@ -30,16 +30,16 @@ from opprofd.protos.v1.window_pb2 import Window
 log = logging.getLogger(__name__)
 
 _TICK_NS = 50 * MS  # a worker that lives 0.2 s must be found while it runs
-_CALM_TICK_NS = 250 * MS
-_CUT_PATIENCE_NS = SECOND
-_START_PATIENCE_S = 5
-_LAST_CUT_PATIENCE_S = 45  # a trace may still be on its way
+_QUIET_TICK_NS = 250 * MS
+_CUT_TIMEOUT_NS = SECOND
+_START_TIMEOUT_S = 5
+_LAST_CUT_TIMEOUT_S = 45  # a trace may still be on its way
 
 DURATION_OVER = "the duration is over"
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class NodeServices:
     """What an attachment needs of its daemon."""
 
     budget: Budget
@@ -52,7 +52,7 @@ class Surroundings:
 
 class Attachment:
     def __init__(
-        self, spec: service_pb2.Attachment, watcher: JobWatcher, sources: JobSources, daemon: Surroundings
+        self, spec: service_pb2.Attachment, watcher: JobWatcher, sources: JobSources, daemon: NodeServices
     ) -> None:
         self.spec = spec
         self._watcher = watcher
@@ -65,7 +65,7 @@ class Attachment:
         self._sequence = 0
         self._sampling = False
         self._end_reason = ""
-        self._asked_ns = self._birth_ns = now_ns()
+        self._asked_ns = self._new_process_ns = now_ns()
 
     def start(self, first_sequence: int = 1) -> None:
         self._sequence = first_sequence
@@ -74,12 +74,12 @@ class Attachment:
     def stop(self, reason: str) -> None:
         self._end_reason = self._end_reason or reason
 
-    def quicken(self) -> None:
-        """Somebody has begun to watch, and is not to wait for a settled attachment's long window."""
+    def use_full_rate(self) -> None:
+        """Somebody has begun to watch, and is not to wait for the steady state's long window."""
         self._asked_ns = now_ns()
 
     def request_trace(self, steps: int | None = None, at_unix_ns: int | None = None) -> None:
-        self.quicken()
+        self.use_full_rate()
         self._trace_requests.put((steps, at_unix_ns))
 
     def targets(self) -> list[Target]:
@@ -91,8 +91,8 @@ class Attachment:
         return described
 
     @property
-    def _settled(self) -> bool:
-        return now_ns() - self._asked_ns > BRISK_NS and may_settle(self.spec.settings)
+    def _steady(self) -> bool:
+        return now_ns() - self._asked_ns > FULL_RATE_NS and allows_steady_state(self.spec.settings)
 
     def _run(self) -> None:
         try:
@@ -110,16 +110,16 @@ class Attachment:
             # The duration counts from when the sources run, however long they took to start.
             self._sampling = True
             self._follow_job(0)
-            futures.wait([recorder.start() for recorder in self._recorders.values()], _START_PATIENCE_S)
+            futures.wait([recorder.start() for recorder in self._recorders.values()], _START_TIMEOUT_S)
             origin_ns = boundary_ns = now_ns()
-        while interval := next_interval(settings, origin_ns, boundary_ns, first, self._settled):
+        while interval := next_interval(settings, origin_ns, boundary_ns, first, self._steady):
             if not self._sample(interval) or interval.is_last:
                 break
-            if self._settled and interval.joins_next:
+            if self._steady and interval.joins_next:
                 self._sequence += 1
             else:
                 self._end_interval(interval)
-            boundary_ns, first = max(interval.end_ns, now_ns() - _CUT_PATIENCE_NS), False
+            boundary_ns, first = max(interval.end_ns, now_ns() - _CUT_TIMEOUT_NS), False
         else:
             self._follow_until(origin_ns + settings.duration_ns)
         self.stop(DURATION_OVER)
@@ -137,14 +137,14 @@ class Attachment:
         self._release_uncovered()
         self._sampling = not interval.then_pause
         busy = {recorder for recorder, cut in self._cuts if not cut.done()}
-        joined = SETTLED_INTERVALS if self._settled else 1
+        joined = STEADY_INTERVALS if self._steady else 1
         for turn, recorder in enumerate(self._recorders.values()):
             # Long windows end in turn, so that their py-spy starts do not all fall together.
-            due = (self._sequence // joined + turn) % math.ceil(recorder.pace.intervals / joined) == 0
+            due = (self._sequence // joined + turn) % math.ceil(recorder.rate.intervals / joined) == 0
             if (due and recorder not in busy) or interval.then_pause:
                 self._cut(recorder, last=False)
         sequence, self._sequence = self._sequence, self._sequence + 1
-        deadline_ns = now_ns() + _CUT_PATIENCE_NS
+        deadline_ns = now_ns() + _CUT_TIMEOUT_NS
         waiting = True
         while waiting and now_ns() < deadline_ns:
             waiting = bool(futures.wait([cut for _, cut in self._cuts], _TICK_NS / SECOND).not_done)
@@ -154,8 +154,8 @@ class Attachment:
     def _follow_until(self, deadline_ns: int) -> bool:
         """False if the attachment must end first."""
         while not self._end_reason and (left_ns := deadline_ns - now_ns()) > 0:
-            calm = not self._sampling or (self._settled and now_ns() - self._birth_ns > BRISK_NS)
-            self._follow_job(min(left_ns, _CALM_TICK_NS if calm else _TICK_NS))
+            quiet = not self._sampling or (self._steady and now_ns() - self._new_process_ns > FULL_RATE_NS)
+            self._follow_job(min(left_ns, _QUIET_TICK_NS if quiet else _TICK_NS))
         return not self._end_reason
 
     def _follow_job(self, wait_ns: int) -> None:
@@ -167,7 +167,7 @@ class Attachment:
             rate_hz = settings.rate_hz if settings.HasField("rate_hz") else None
             self._recorders[target] = Recorder(target, self._sources.of(target), self._daemon.budget, rate_hz)
             self._exits.add(target)
-            self._birth_ns = now_ns()
+            self._new_process_ns = now_ns()
             found.append(self._recorders[target])
         if self._sampling:
             _start_together(found)
@@ -191,7 +191,7 @@ class Attachment:
 
     def _cut(self, recorder: Recorder, last: bool) -> None:
         header = Window(host=self.spec.host, attachment_id=self.spec.id, sequence=self._sequence, last=last)
-        cut = recorder.cut(header, go_on=self._sampling and not last, settled=self._settled)
+        cut = recorder.cut(header, go_on=self._sampling and not last, steady=self._steady)
         self._cuts.append((recorder, cut))
 
     def _publish(self, sequence: int, end_reason: str = "") -> None:
@@ -219,7 +219,7 @@ class Attachment:
         try:
             for target in self.targets():
                 self._release(target)
-            futures.wait([cut for _, cut in self._cuts], _LAST_CUT_PATIENCE_S)
+            futures.wait([cut for _, cut in self._cuts], _LAST_CUT_TIMEOUT_S)
             self._exits.close()
             self._sources.close()
             self._watcher.poll()  # for the roles

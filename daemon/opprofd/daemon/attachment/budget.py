@@ -14,11 +14,11 @@ _MOST_CORES = 0.35
 # Starting to sample costs the same at any rate, so workers that come and go draw on a reserve instead.
 _RESERVE_CPU_S = 5.0
 _RESERVE_SHARE = 0.3
-# At the full pace. Dozens of processes that all began at it would starve the job, and the daemon that slows them.
+# At the full rate. Dozens of processes that all began at it would starve the job, and the daemon that slows them.
 _LIKELY_TRAINER_CORES, _LIKELY_WORKER_CORES = 0.05, 0.03
 
 
-class Pace(NamedTuple):
+class Rate(NamedTuple):
     plan: Plan
     intervals: int = 1
     """How many of the attachment's intervals one window lasts."""
@@ -29,36 +29,36 @@ class Pace(NamedTuple):
         return self.plan.python_hz / Plan().python_hz
 
 
-def _pace(python_hz: float, native_hz: float, intervals: int = 1) -> Pace:
-    return Pace(Plan(python_hz, native_hz), intervals)
+def _rate(python_hz: float, native_hz: float, intervals: int = 1) -> Rate:
+    return Rate(Plan(python_hz, native_hz), intervals)
 
 
 # A few fixed steps, so that the rate does not flutter and the report can name it.
-TRAINER_PACES = [_pace(hz, min(max(2 * hz, 20), 100)) for hz in (50, 40, 32, 25, 20, 14, 10, 7, 5, 3, 2, 1)]
-WORKER_PACES = [
-    _pace(50, 100),
-    _pace(25, 50, 2),
-    _pace(10, 20, 4),
-    _pace(5, 10, 5),
-    _pace(2, 5, 8),
-    _pace(1, 2, 15),
+TRAINER_RATES = [_rate(hz, min(max(2 * hz, 20), 100)) for hz in (50, 40, 32, 25, 20, 14, 10, 7, 5, 3, 2, 1)]
+WORKER_RATES = [
+    _rate(50, 100),
+    _rate(25, 50, 2),
+    _rate(10, 20, 4),
+    _rate(5, 10, 5),
+    _rate(2, 5, 8),
+    _rate(1, 2, 15),
 ]
 
 
 @dataclass
-class _Spender:
+class _Consumer:
     is_trainer: bool
     cores: float
     scale: float | None
     """At which `cores` was measured; None if the user fixed the rate."""
     is_guess: bool = False
 
-    def cores_at(self, pace: Pace) -> float:
-        return self.cores if self.scale is None else self.cores * pace.scale / self.scale
+    def cores_at(self, rate: Rate) -> float:
+        return self.cores if self.scale is None else self.cores * rate.scale / self.scale
 
 
 class Budget:
-    """Each process reports what its last window cost, and is told the fastest pace at which all of them fit.
+    """Each process reports what its last window cost, and is told the fastest rate at which all of them fit.
 
     Cost is taken to be proportional to the rate. It is not quite, so a step down can take a few windows.
     Until a process has reported, a guess stands in, which counts only against the largest default budget.
@@ -67,13 +67,13 @@ class Budget:
     def __init__(self, cores: float | None = None) -> None:
         self._cores = cores
         self._lock = threading.Lock()
-        self._spenders: dict[Hashable, _Spender] = {}
-        self._paces: tuple[Pace, Pace] | None = None
+        self._consumers: dict[Hashable, _Consumer] = {}
+        self._rates: tuple[Rate, Rate] | None = None
         self._reserve_full_at_s = 0.0
 
     @property
     def trainers(self) -> int:
-        return sum(spender.is_trainer for spender in list(self._spenders.values()))
+        return sum(consumer.is_trainer for consumer in list(self._consumers.values()))
 
     @property
     def cores(self) -> float:
@@ -86,20 +86,20 @@ class Budget:
         """It is about to be sampled."""
         with self._lock:
             cores = _LIKELY_TRAINER_CORES if is_trainer else _LIKELY_WORKER_CORES
-            self._spenders.setdefault(who, _Spender(is_trainer, cores, scale=1, is_guess=True))
-            self._paces = None
+            self._consumers.setdefault(who, _Consumer(is_trainer, cores, scale=1, is_guess=True))
+            self._rates = None
 
     def spent(
-        self, who: Hashable, cores: float, *, is_trainer: bool = False, pace: Pace | None = None
+        self, who: Hashable, cores: float, *, is_trainer: bool = False, rate: Rate | None = None
     ) -> None:
-        """Without `pace`, the cost is one that sampling less would not lower."""
+        """Without `rate`, the cost is one that sampling less would not lower."""
         with self._lock:
-            spender = _Spender(is_trainer, cores, pace.scale if pace else None)
-            earlier = self._spenders.get(who)
-            if earlier and not earlier.is_guess and earlier.scale == spender.scale:
-                spender.cores = (cores + earlier.cores) / 2
-            self._spenders[who] = spender
-            self._paces = None
+            consumer = _Consumer(is_trainer, cores, rate.scale if rate else None)
+            earlier = self._consumers.get(who)
+            if earlier and not earlier.is_guess and earlier.scale == consumer.scale:
+                consumer.cores = (cores + earlier.cores) / 2
+            self._consumers[who] = consumer
+            self._rates = None
 
     def spent_on_brief_worker(self, cpu_s: float) -> None:
         with self._lock:
@@ -113,24 +113,24 @@ class Budget:
 
     def forget(self, who: Hashable) -> None:
         with self._lock:
-            self._spenders.pop(who, None)
-            self._paces = None
+            self._consumers.pop(who, None)
+            self._rates = None
 
-    def pace(self, is_trainer: bool) -> Pace:
+    def rate(self, is_trainer: bool) -> Rate:
         with self._lock:
-            self._paces = self._paces or self._fit()
-            return self._paces[0 if is_trainer else 1]
+            self._rates = self._rates or self._fit()
+            return self._rates[0 if is_trainer else 1]
 
-    def _fit(self) -> tuple[Pace, Pace]:
+    def _fit(self) -> tuple[Rate, Rate]:
         allowed = self.cores
-        spenders = self._spenders.values()
-        choices = [(TRAINER_PACES[0], pace) for pace in WORKER_PACES[:-2]]
+        consumers = self._consumers.values()
+        choices = [(TRAINER_RATES[0], rate) for rate in WORKER_RATES[:-2]]
         choices += [
-            (pace, WORKER_PACES[-3 if pace.plan.python_hz > 25 else -2]) for pace in TRAINER_PACES[1:5]
+            (rate, WORKER_RATES[-3 if rate.plan.python_hz > 25 else -2]) for rate in TRAINER_RATES[1:5]
         ]
-        choices += [(pace, WORKER_PACES[-1]) for pace in TRAINER_PACES[4:]]
+        choices += [(rate, WORKER_RATES[-1]) for rate in TRAINER_RATES[4:]]
         for trainer, worker in choices:
-            costs = [(each.cores_at(trainer if each.is_trainer else worker), each) for each in spenders]
+            costs = [(each.cores_at(trainer if each.is_trainer else worker), each) for each in consumers]
             measured = sum(cores for cores, each in costs if not each.is_guess)
             if measured <= allowed and sum(cores for cores, _ in costs) <= max(allowed, _MOST_CORES):
                 return trainer, worker

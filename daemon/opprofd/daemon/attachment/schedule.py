@@ -8,12 +8,12 @@ from opprofd.protos.v1.service_pb2 import Settings
 INTERVAL_NS = 2 * SECOND
 FIRST_INTERVAL_NS = 400 * MS
 """Short, so that the screen fills at once."""
-BRISK_NS = 15 * SECOND
-"""For this long after somebody has asked for something. It covers `diagnose`; then the attachment settles."""
-SETTLED_INTERVALS = 3
-"""A settled attachment joins this many into one, since most of a window's cost is the same at any length."""
+FULL_RATE_NS = 15 * SECOND
+"""For this long after somebody has asked for something. It covers `diagnose`; then the steady state begins."""
+STEADY_INTERVALS = 3
+"""The steady state joins this many into one, since most of a window's cost is the same at any length."""
 
-_SHORTEST_REST_NS = 300 * MS
+_SHORTEST_REMAINDER_NS = 300 * MS
 _NEVER = 2**63
 
 
@@ -23,16 +23,16 @@ class Interval(NamedTuple):
     then_pause: bool
     is_last: bool
     joins_next: bool
-    """If the attachment is still settled at its end."""
+    """If the attachment is still in the steady state at its end."""
 
 
-def may_settle(settings: Settings) -> bool:
+def allows_steady_state(settings: Settings) -> bool:
     """Not where the user has set the rate, or waits for a traced window or a trigger."""
     return not (settings.HasField("rate_hz") or settings.HasField("trace") or settings.on_hang_ns)
 
 
 def next_interval(
-    settings: Settings, origin_ns: int, now_ns: int, first: bool, settled: bool = False
+    settings: Settings, origin_ns: int, now_ns: int, first: bool, steady: bool = False
 ) -> Interval | None:
     """The interval that begins at `now_ns`, or after the duty cycle's pause. None once the duration is over."""
     deadline_ns = origin_ns + settings.duration_ns if settings.HasField("duration_ns") else _NEVER
@@ -46,11 +46,11 @@ def next_interval(
         return None
     limit_ns = min(pause_ns, deadline_ns)
     end_ns = start_ns + (FIRST_INTERVAL_NS if first else INTERVAL_NS)
-    if settled and not first:  # by the clock, so that the long windows of all nodes end together
+    if steady and not first:  # by the clock, so that the long windows of all nodes end together
         end_ns = (end_ns + INTERVAL_NS // 2) // INTERVAL_NS * INTERVAL_NS
     # A sliver of a window would cost a py-spy start and show nothing.
-    if end_ns + _SHORTEST_REST_NS > limit_ns:
+    if end_ns + _SHORTEST_REMAINDER_NS > limit_ns:
         end_ns = limit_ns
     then_pause = end_ns == limit_ns
-    joins_next = settled and not then_pause and end_ns % (SETTLED_INTERVALS * INTERVAL_NS) != 0
+    joins_next = steady and not then_pause and end_ns % (STEADY_INTERVALS * INTERVAL_NS) != 0
     return Interval(start_ns, end_ns, then_pause, end_ns == deadline_ns, joins_next)

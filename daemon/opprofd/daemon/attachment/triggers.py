@@ -1,4 +1,4 @@
-"""Acting at the moment that a job slows down or stands still, while there is still something to see."""
+"""Acting at the moment that a job slows down or hangs, while there is still something to see."""
 
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -27,7 +27,7 @@ class _StepTimes:
         self._slow: list[tuple[float, float]] = []
 
     def slowed(self, reading: WindowReading, factor: float) -> bool:
-        """True once for each slowdown: the new pace then counts as the usual one."""
+        """True once for each slowdown: the new step time then counts as the usual one."""
         known = self._usual_steps >= thresholds.SLOWDOWN_STEPS
         if not known or reading.value < factor * median(self._usual_ns):
             self._usual_ns.append(reading.value)
@@ -37,7 +37,7 @@ class _StepTimes:
         self._slow.append((reading.value, reading.steps))
         if len(self._slow) < _SLOW_WINDOWS or sum(n for _, n in self._slow) < thresholds.SLOWDOWN_STEPS:
             return False
-        # The first slow window may have begun at the old pace.
+        # The first slow window may have begun at the old step time.
         self._usual_ns = deque((step_ns for step_ns, _ in self._slow[1:]), maxlen=_USUAL_WINDOWS)
         self._slow.clear()
         return True
@@ -65,7 +65,7 @@ class Triggers:
         if self._factor:
             self._trace_if_slow(watched)
         if self._hang_ns and watched:
-            self._dump_if_still(watched)
+            self._dump_if_stalled(watched)
         for window in windows:
             if window.last:
                 self._step_times.pop(process_key(window), None)
@@ -83,15 +83,17 @@ class Triggers:
             self._quiet_intervals = _SLOW_WINDOWS + 1
             self._request_trace()
 
-    def _dump_if_still(self, windows: list[Window]) -> None:
-        # Saving stacks harms nothing, so one rank that stands still is reason enough.
+    def _dump_if_stalled(self, windows: list[Window]) -> None:
+        # Saving stacks harms nothing, so one stalled rank is reason enough.
         cache = SiteCache(most_windows=1)
         for window in windows:
             place = stall_location(window, cache)
-            earlier, still_ns = self._stalls.get(process_key(window), (None, 0))
-            still_ns = 0 if place is None else window.duration_ns + still_ns * same_location(place, earlier)
-            self._stalls[process_key(window)] = place, still_ns
-        still = any(still_ns >= self._hang_ns for _, still_ns in self._stalls.values())
-        due, self._dumped = still and not self._dumped, still
+            earlier, stalled_ns = self._stalls.get(process_key(window), (None, 0))
+            stalled_ns = (
+                0 if place is None else window.duration_ns + stalled_ns * same_location(place, earlier)
+            )
+            self._stalls[process_key(window)] = place, stalled_ns
+        stalled = any(stalled_ns >= self._hang_ns for _, stalled_ns in self._stalls.values())
+        due, self._dumped = stalled and not self._dumped, stalled
         if due:
             windows[0].dump_series.append(self._dump())

@@ -10,6 +10,7 @@ from opprofd.analysis.window.wording import counted
 from opprofd.common.errors import DeniedError, NotFoundError, OpprofdError
 from opprofd.common.text import storable
 from opprofd.daemon.sources import host, native, nvml, python, trace
+from opprofd.daemon.sources.python.snapshot import take_snapshot
 from opprofd.daemon.targets import permissions
 from opprofd.daemon.targets.job import JobWatcher
 from opprofd.daemon.targets.target import LIST_REMEDY, Target
@@ -42,9 +43,9 @@ def run_checks(pid: int | None) -> list[CheckItem]:
 
 def _find_job(pid: int) -> list[Target]:
     try:
-        targets = JobWatcher([pid]).poll()
+        targets = JobWatcher([pid], take_snapshot).poll()
     except DeniedError:  # that is a result to show, not a failure of the check
-        targets = JobWatcher([pid], wait_for_python=True).poll()
+        targets = JobWatcher([pid], take_snapshot, wait_for_python=True).poll()
     if not targets:
         raise NotFoundError(f"process {pid} has ended", LIST_REMEDY)
     return targets
@@ -64,11 +65,11 @@ def _describe_job(chosen: Target, targets: list[Target]) -> CheckItem:
 
 
 def _check_access(targets: list[Target]) -> CheckItem:
-    barred = [target for target in targets if not permissions.may_read_memory(target.pid)]
-    if not barred:
+    denied = [target for target in targets if not permissions.may_read_memory(target.pid)]
+    if not denied:
         return CheckItem(name="access", state=SOURCE_STATE_OK, detail="opprofd may read the whole job")
-    denial = permissions.denial(barred[0].pid)
-    state = SOURCE_STATE_OFF if len(barred) == len(targets) else SOURCE_STATE_DEGRADED
+    denial = permissions.denial(denied[0].pid)
+    state = SOURCE_STATE_OFF if len(denied) == len(targets) else SOURCE_STATE_DEGRADED
     return CheckItem(
         name="access", state=state, detail=storable(denial.cause), remedy=storable(denial.remedy)
     )

@@ -18,7 +18,7 @@ _BLIND_LISTING_PERIOD_S = 0.2  # sandboxes such as gVisor show no latest PID
 _MOST_PROBES = 256
 
 
-class Births:
+class NewProcesses:
     """Gives each process on the host once: first all that exist, then those that have started since."""
 
     def __init__(self) -> None:
@@ -36,10 +36,10 @@ class Births:
         pids = {*self._not_visible, *(given_out if in_order else ())}
         if not in_order or time.monotonic() >= self._next_listing:
             pids |= self._list_unseen()
-        born = {pid: stat for pid in pids if (stat := procfs.read_stat(pid))}
-        self._not_visible = [pid for pid in given_out if pid not in born] if in_order else []
-        self._seen.update(born)
-        processes = [(pid, stat) for pid, stat in born.items() if not stat.is_thread]
+        new = {pid: stat for pid in pids if (stat := procfs.read_stat(pid))}
+        self._not_visible = [pid for pid in given_out if pid not in new] if in_order else []
+        self._seen.update(new)
+        processes = [(pid, stat) for pid, stat in new.items() if not stat.is_thread]
         return sorted(processes, key=lambda process: (process[1].start_ticks, process[0]))
 
     def _list_unseen(self) -> set[int]:

@@ -11,7 +11,7 @@ from opprofd.common.settings import check_settings, check_trace_steps
 from opprofd.common.units import MS
 from opprofd.daemon.access.audit import Audit
 from opprofd.daemon.access.policy import ANYONE, Policy
-from opprofd.daemon.attachment.attachment import Attachment, Surroundings
+from opprofd.daemon.attachment.attachment import Attachment, NodeServices
 from opprofd.daemon.attachment.budget import Budget
 from opprofd.daemon.attachment.publisher import Publisher, Sink
 from opprofd.daemon.attachment.triggers import Triggers
@@ -19,6 +19,7 @@ from opprofd.daemon.inspection.dump import dump_processes
 from opprofd.daemon.node.storage import Storage
 from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.job_sources import JobSources
+from opprofd.daemon.sources.python.snapshot import take_snapshot
 from opprofd.daemon.targets.job import JobWatcher
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1 import service_pb2
@@ -26,7 +27,7 @@ from opprofd.protos.v1.inspect_pb2 import JobDump
 
 DETACHED = "detached"
 DAEMON_STOPPING = "the daemon is stopping"
-_DETACH_PATIENCE_S = 55
+_DETACH_TIMEOUT_S = 55
 
 
 @dataclass
@@ -83,6 +84,7 @@ class Node:
                 settings.trace.on_request = True  # the agent counts the steps that the trigger watches
             watcher = JobWatcher(
                 list(dict.fromkeys(request.pids)),
+                take_snapshot,
                 children=not settings.no_children,
                 ranks=set(settings.ranks),
                 wait_for_python=request.wait_for_python,
@@ -116,7 +118,7 @@ class Node:
             self.audit.record("detach", who, attachment=entry.attachment.spec.id, reason=reason)
             entry.attachment.stop(reason)
         for entry in entries:
-            entry.ended.wait(_DETACH_PATIENCE_S)
+            entry.ended.wait(_DETACH_TIMEOUT_S)
         return [entry.attachment.spec.id for entry in entries]
 
     def trace(
@@ -134,11 +136,11 @@ class Node:
             entry.attachment.request_trace(steps, at_unix_ns)
         return [entry.attachment.spec.id for entry in entries]
 
-    def quicken(self, attachment_id: str) -> None:
+    def use_full_rate(self, attachment_id: str) -> None:
         """Every attachment, if the id is empty."""
         for entry in self.entries():
             if attachment_id in ("", entry.attachment.spec.id):
-                entry.attachment.quicken()
+                entry.attachment.use_full_rate()
 
     def dump(self, attachment_ids: Sequence[str] | None) -> JobDump:
         dump = dump_processes(
@@ -197,7 +199,7 @@ class Node:
         )
         publisher = Publisher(triggers, [self._store, self._retire, *self.sinks, self._confirm_end])
         sources = JobSources(spec.settings, self.storage.add_events)
-        surroundings = Surroundings(self.budget, covers, self._admit, publisher.publish)
+        surroundings = NodeServices(self.budget, covers, self._admit, publisher.publish)
         return Attachment(spec, watcher, sources, surroundings)
 
     def _admit(self, target: Target) -> bool:

@@ -79,12 +79,12 @@ class HostSource(Source):
         return _Reading(time.monotonic_ns(), stat, cpu_ns, io, rss_bytes, limit)
 
     def _write_last_moments(self, figures: HostFigures, before: _Reading) -> bool:
-        """The process has left /proc, so its CPU time is known only up to its last sighting."""
-        sighting = self._target.last_sighting
-        if sighting is None or sighting.monotonic_ns <= before.monotonic_ns:
+        """The process has left /proc, so its CPU time is known only up to its last reading."""
+        reading = self._target.last_cpu_reading
+        if reading is None or reading.monotonic_ns <= before.monotonic_ns:
             return False
-        cpu_ns = max(0, sighting.cpu_ns - before.cpu_ns)
-        figures.observed_ns = sighting.monotonic_ns - before.monotonic_ns
+        cpu_ns = max(0, reading.cpu_ns - before.cpu_ns)
+        figures.observed_ns = reading.monotonic_ns - before.monotonic_ns
         _write_cpu(figures, cpu_ns, before.stat.user_ticks, before.stat.system_ticks)
         figures.threads.add(name=ENDED_THREADS, cpu_ns=cpu_ns)
         return True
@@ -175,7 +175,7 @@ def _write_counters(figures: HostFigures, before: _Reading, now: _Reading) -> No
     same_limit = before.limit.cores == now.limit.cores  # or the two counts may be of different cgroups
     if same_limit and before.limit.throttled_ns is not None and now.limit.throttled_ns is not None:
         figures.throttled_ns = max(0, now.limit.throttled_ns - before.limit.throttled_ns)
-    # Under strace a thread is stopped at most moments, yet runs: only a process that used no CPU stood still.
+    # Under strace a thread is stopped at most moments, yet runs: only a process that used no CPU was stopped.
     if before.stat.state in "Tt" and now.stat.state in "Tt" and not cpu_ns:
         figures.stopped_ns = figures.observed_ns
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 from opprofd.common.errors import NotFoundError
-from opprofd.daemon.linux.new_processes import Births
+from opprofd.daemon.linux.new_processes import NewProcesses
 from opprofd.daemon.targets.command_line import Program
 from opprofd.daemon.targets.member import Member
 from opprofd.daemon.targets.roles import label
@@ -17,7 +17,7 @@ class Family:
 
     def __init__(self, roots: Iterable[Target]) -> None:
         self._roots = {root.pid: root for root in roots}
-        self._births = Births()
+        self._new_processes = NewProcesses()
         self._living: dict[int, Member] = {}
         # Parents first. Ended trainers stay while their launcher lives, or the rest would change rank.
         self._members: list[Member] = []
@@ -30,7 +30,7 @@ class Family:
         """Says whether anything has changed."""
         changed = [member.refresh() for member in self._living.values()]
         self._living = {pid: member for pid, member in self._living.items() if not member.ended}
-        for pid, stat in self._births.poll():
+        for pid, stat in self._new_processes.poll():
             changed.append(self._adopt(pid, stat.parent_pid, stat.start_ticks))
         for pid, root in list(self._roots.items()):  # /proc may be mounted so as not to list it
             changed.append(self._adopt(pid, 0, root.start_ticks))

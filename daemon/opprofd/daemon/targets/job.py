@@ -1,13 +1,13 @@
 """From the PIDs that a user gives to the Python processes to profile, as they come and go."""
 
+import contextlib
 import os
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from opprofd.analysis.classify.rules import RoleHint
 from opprofd.common.errors import NotFoundError, OpprofdError, UsageError
 from opprofd.daemon.linux import procfs
-from opprofd.daemon.sources.python.snapshot import take_snapshot
 from opprofd.daemon.targets import permissions
 from opprofd.daemon.targets.family import Family
 from opprofd.daemon.targets.member import Member
@@ -18,39 +18,44 @@ from opprofd.protos.v1.common_pb2 import ROLE_OTHER
 # A shell or a launcher that is this young has probably not started its Python yet.
 _STARTING_NS = 2_000_000_000
 _STARTING_POLL_S = 0.02
-_INQUIRY_PERIOD_S = 2.0
+_SNAPSHOT_PERIOD_S = 2.0
 
 
 class JobWatcher:
     def __init__(
         self,
         pids: Iterable[int],
+        read_stacks: Callable[[Target], object],
         *,
         children: bool = True,
         ranks: Collection[int] = (),
         wait_for_python: bool = False,
         command: str = "attach",
     ) -> None:
-        """Raises the cause if there is nothing to profile. A remedy repeats `command`."""
+        """Raises the cause if there is nothing to profile. A remedy repeats `command`.
+
+        `read_stacks` sets a target's role hint from its stacks.
+        """
+        self._read_stacks = read_stacks
         self._roots = {root.pid: root for root in map(resolve, pids)}
         self._children = children
         self._ranks = frozenset(ranks)
         self._family = Family(self._roots.values())
         self._given: set[Target] = set()
         self._unreported = True
-        self._next_inquiry = 0.0
+        self._next_snapshot = 0.0
         self._family.update()
         if not wait_for_python:
             self._await_python()
             self._check_access(command)
-            self._inquire()
+            self._read_parents_stacks()
             self._check_ranks()
 
     def poll(self) -> list[Target]:
         """The processes not given before. Those that were are relabelled."""
         changed = self._family.update()
-        if self._ranks and time.monotonic() >= self._next_inquiry:
-            changed |= self._inquire()
+        if self._ranks and time.monotonic() >= self._next_snapshot:
+            changed |= self._read_parents_stacks()
         if not (changed or self._unreported):
             return []
         self._unreported = False
@@ -114,9 +119,9 @@ class JobWatcher:
             ):
                 raise permissions.denial(pids[0], command)
 
-    def _inquire(self) -> bool:
+    def _read_parents_stacks(self) -> bool:
         """Tells `spawn`'s ranks from data workers, which look alike in /proc, by their parent's stacks."""
-        self._next_inquiry = time.monotonic() + _INQUIRY_PERIOD_S
+        self._next_snapshot = time.monotonic() + _SNAPSHOT_PERIOD_S
         parents = {
             member.parent.target
             for member in self._pythons()
@@ -128,10 +133,8 @@ class JobWatcher:
             and member.parent.target.role_hint < RoleHint.USES_MODEL
         }
         for parent in parents:
-            try:
-                take_snapshot(parent)
-            except OpprofdError:
-                continue  # the source of Python stacks will give the cause
+            with contextlib.suppress(OpprofdError):  # the source of Python stacks will give the cause
+                self._read_stacks(parent)
         return bool(parents) and self._family.update()
 
     def _check_ranks(self) -> None:

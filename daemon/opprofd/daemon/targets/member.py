@@ -13,9 +13,9 @@ from opprofd.daemon.targets.target import Target
 # A child that is about to call exec looks like its parent until it does.
 _EXEC_GRACE_NS = 20 * MS
 # A process changes most while young: it calls exec, imports a framework, joins a process group.
-_LOOKS_PER_AGE = 8
+_READS_PER_AGE = 8
 _LONGEST_GAP_NS = 2 * SECOND
-_LONGEST_SURVEY_GAP_NS = 30 * SECOND
+_LONGEST_DETAILS_GAP_NS = 30 * SECOND
 _DATA_WORKER_NAME = "pt_data_worker"
 _COLLECTIVE_THREADS = ("pt_gloo", "gloo_tcp", "pt_nccl", "NCCL")
 _MOST_THREADS_NAMED = 256
@@ -35,8 +35,8 @@ class Member:
         self.ended = False
         self._program: tuple[str, Command] | None = None
         self._role_hint = RoleHint.UNKNOWN
-        self._next_look_ns = 0
-        self._next_survey_ns = 0
+        self._next_read_ns = 0
+        self._next_details_ns = 0
 
     @property
     def is_ours(self) -> bool:
@@ -49,33 +49,33 @@ class Member:
     def refresh(self) -> bool:
         """Looks at the process again if that is due, and says whether anything has changed."""
         now_ns = time.monotonic_ns()
-        vanished = not self.target.sight() and self.target.last_sighting is not None
-        if now_ns < self._next_look_ns and not vanished and self._role_hint == self.target.role_hint:
+        vanished = not self.target.read_cpu() and self.target.last_cpu_reading is not None
+        if now_ns < self._next_read_ns and not vanished and self._role_hint == self.target.role_hint:
             return False
         before = self._facts()
         stat = self.target.stat()
         if stat is None or stat.ended:
             self.ended = True
         elif not (stat.forked and self.parent is not None and stat.age_ns() < _EXEC_GRACE_NS):
-            self._look(stat, now_ns)
+            self._read(stat, now_ns)
         return self._facts() != before
 
     def _facts(self) -> object:
         return (self.ended, self.command, self.runtime, self.ranks, self.in_process_group, self._role_hint)
 
-    def _look(self, stat: procfs.Stat, now_ns: int) -> None:
+    def _read(self, stat: procfs.Stat, now_ns: int) -> None:
         pid = self.target.pid
-        gap_ns = stat.age_ns() // _LOOKS_PER_AGE
-        self._next_look_ns = now_ns + min(gap_ns, _LONGEST_GAP_NS)
+        gap_ns = stat.age_ns() // _READS_PER_AGE
+        self._next_read_ns = now_ns + min(gap_ns, _LONGEST_GAP_NS)
         program = (procfs.executable(pid), parse_command(procfs.command_line(pid), stat.name))
         if program != self._program:
             self._begin_program(program, stat.forked)
         if stat.name == _DATA_WORKER_NAME:
             self.target.role_hint = RoleHint.LOADS_DATA
         self._role_hint = self.target.role_hint
-        if now_ns >= self._next_survey_ns:
-            self._next_survey_ns = now_ns + min(2 * gap_ns, _LONGEST_SURVEY_GAP_NS)
-            self._survey()
+        if now_ns >= self._next_details_ns:
+            self._next_details_ns = now_ns + min(2 * gap_ns, _LONGEST_DETAILS_GAP_NS)
+            self._read_details()
 
     def _begin_program(self, program: tuple[str, Command], forked: bool) -> None:
         """The process is new to us, or has called exec."""
@@ -86,13 +86,13 @@ class Member:
         self.forked = forked and self.parent is not None and self.parent._program == program
         self.runtime = self.parent.runtime if self.forked and self.parent is not None else None
         self.in_process_group = False
-        self._next_survey_ns = 0
+        self._next_details_ns = 0
         environment = read_environment(self.target.pid)
         self.ranks = ranks_from(environment)
         self.labels = read_labels(self.target.pid, environment)
 
-    def _survey(self) -> None:
-        """The dearer facts, each read only until it is settled."""
+    def _read_details(self) -> None:
+        """The costlier facts, each read only until it is known."""
         pid = self.target.pid
         if not self.has_framework:
             self.runtime = read_runtime(pid) or self.runtime

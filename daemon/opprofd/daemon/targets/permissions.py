@@ -13,7 +13,7 @@ from opprofd.daemon.targets.labels import user_name
 _CAP_SYS_PTRACE = 1 << 19
 YAMA_ADMIN_ONLY = 2
 YAMA_NOBODY = 3
-_LAXEST_BAR_ON_PERF = 3
+_PARANOIA_THAT_FORBIDS_PERF = 3
 
 
 class ProcessCredentials(NamedTuple):
@@ -60,7 +60,7 @@ def may_read_memory(pid: int) -> bool:
 def may_use_perf(pid: int) -> bool:
     """perf asks less than reading memory does: Yama lets it by."""
     paranoia = procfs.kernel_setting("perf_event_paranoid")
-    return paranoia is not None and paranoia < _LAXEST_BAR_ON_PERF and bool(procfs.executable(pid))
+    return paranoia is not None and paranoia < _PARANOIA_THAT_FORBIDS_PERF and bool(procfs.executable(pid))
 
 
 def denial(pid: int, command: str = "attach") -> DeniedError:
@@ -97,8 +97,8 @@ def explain_denial(
             f"opprofd is root but lacks CAP_SYS_PTRACE, which reading process {pid} needs",
             "start the container with `--cap-add SYS_PTRACE` (Kubernetes: securityContext.capabilities.add)",
         )
-    if strangers := theirs.uids - ours.uids:
-        return DeniedError(f"process {pid} belongs to another user, {user_name(min(strangers))}", sudo)
+    if others := theirs.uids - ours.uids:
+        return DeniedError(f"process {pid} belongs to another user, {user_name(min(others))}", sudo)
     if theirs.gids != ours.gids:
         return DeniedError(f"process {pid} runs under another group", sudo)
     if theirs.capabilities & ~ours.capabilities:

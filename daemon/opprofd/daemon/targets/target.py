@@ -11,7 +11,7 @@ from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Process
 LIST_REMEDY = "list the candidates with `opprofd ps`"
 
 
-class Sighting(NamedTuple):
+class CpuReading(NamedTuple):
     monotonic_ns: int
     cpu_ns: int
 
@@ -30,7 +30,7 @@ class Target:
         # Written by whoever reads its stacks, and read when roles are given out.
         self.role_hint = RoleHint.UNKNOWN
         # All that is left of its last moments once its parent has reaped it.
-        self.last_sighting: Sighting | None = None
+        self.last_cpu_reading: CpuReading | None = None
 
     def stat(self) -> procfs.Stat | None:
         """None once the PID is free, or another's."""
@@ -47,10 +47,10 @@ class Target:
             raise NotFoundError(f"process {self.pid} has ended")
         return status
 
-    def sight(self) -> bool:
+    def read_cpu(self) -> bool:
         """Notes its CPU time so far. False if that cannot be had, most likely because it has gone."""
         cpu_ns = procfs.process_cpu_ns(self.pid)
-        if cpu_ns is None or (self.last_sighting is not None and cpu_ns < self.last_sighting.cpu_ns):
+        if cpu_ns is None or (self.last_cpu_reading is not None and cpu_ns < self.last_cpu_reading.cpu_ns):
             return False
-        self.last_sighting = Sighting(time.monotonic_ns(), cpu_ns)
+        self.last_cpu_reading = CpuReading(time.monotonic_ns(), cpu_ns)
         return True

@@ -79,7 +79,7 @@ class Settings(google.protobuf.message.Message):
     on_slow: builtins.float
     """Trace when steps take this many times as long as they did."""
     on_hang_ns: builtins.int
-    """Save every rank's stacks when the job has stood still this long."""
+    """Save every rank's stacks when the job has been stalled this long."""
     force_ptrace: builtins.bool
     """Take native samples by ptrace even where perf works."""
     @property

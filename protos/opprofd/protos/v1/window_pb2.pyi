@@ -68,7 +68,7 @@ class Window(google.protobuf.message.Message):
     def process(self) -> opprofd.protos.v1.common_pb2.Process: ...
     @property
     def spans(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Span]:
-        """Only in a merged window: the stretches that it covers, in order."""
+        """Only in a merged window: the periods that it covers, in order."""
 
     @property
     def stack_table(self) -> opprofd.protos.v1.common_pb2.StackTable: ...

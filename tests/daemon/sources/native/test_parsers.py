@@ -21,7 +21,7 @@ from opprofd.daemon.sources.native.unwind.eh_frame import EhFrame
 from opprofd.daemon.sources.native.unwind.elf import PT_GNU_EH_FRAME, DamagedError, ElfFile
 from opprofd.daemon.sources.native.unwind.interpreter import find_unnamed
 from opprofd.daemon.sources.native.unwind.library import Library, shared_library
-from opprofd.daemon.sources.native.unwind.mappings import Mapping, open_mapped, parse_mappings
+from opprofd.daemon.sources.native.unwind.mappings import CodeMapping, open_mapped, parse_mappings
 from opprofd.daemon.sources.native.unwind.walk import Snapshot, unwind
 from tests.support.needs import need_python
 
@@ -83,7 +83,7 @@ def test_only_the_mapped_file_is_opened_and_never_through_a_symlink(tmp_path):
     os.mkfifo(root / "fifo")
 
     def opens(path, inode_of):
-        fd = open_mapped(tmp_path, Mapping(1, 2, 0, 0, (root / inode_of).stat().st_ino, path))
+        fd = open_mapped(tmp_path, CodeMapping(1, 2, 0, 0, (root / inode_of).stat().st_ino, path))
         return fd is not None and os.close(fd) is None
 
     assert opens("/real/lib.so", "real/lib.so")

@@ -13,7 +13,7 @@ from opprofd.daemon.sources.base import Plan, now_ns
 from opprofd.daemon.sources.trace import messages
 from opprofd.daemon.sources.trace.pacing import Pacing
 from opprofd.daemon.sources.trace.parsing import Parser
-from opprofd.daemon.sources.trace.source import Shared, TraceSource
+from opprofd.daemon.sources.trace.source import TracerState, TraceSource
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
 from opprofd.protos.v1.tracing_pb2 import TraceSettings
@@ -73,7 +73,9 @@ def test_launches_without_kernels_are_an_error_and_end_the_tracing(start_job, tm
     capture = messages.Capture(1, False, True, "", "", 1000, [1000], 10, 0)
     job = start_job("numpy_loop.py")
     watch = messages.Watch(False, None, False, 1)
-    shared = Shared(threading.Condition(), watch, Pacing(TraceSettings()), Parser(), lambda *_: None, False)
+    shared = TracerState(
+        threading.Condition(), watch, Pacing(TraceSettings()), Parser(), lambda *_: None, False
+    )
     source = TraceSource(Target(job.pid), shared)
     source.start(Plan())
     wait_until(lambda: source.ready, "the agent")

@@ -80,7 +80,9 @@ class _Handler(BaseHTTPRequestHandler):
         )
         pem = ssl.DER_cert_to_PEM_cert(der).encode() if der else None
         try:
-            self.server.security.gate.identify(self.headers.get("Authorization"), pem, on_unix_socket=False)
+            self.server.security.authenticator.identify(
+                self.headers.get("Authorization"), pem, on_unix_socket=False
+            )
         except UnauthenticatedError:
             return False
         return True

@@ -149,8 +149,8 @@ class NativeSource(Source):
         self._cpu_ns = self._threads.process_cpu_ns() if self._threads else None
         slack_ns = 2 * self._period_ns + _CLOCK_LAG_NS
         if not self._target.alive():  # no sample is to come, and the clock may be another process's
-            sighting = self._target.last_sighting
-            self._cpu_ns, slack_ns = sighting.cpu_ns if sighting else None, 0
+            reading = self._target.last_cpu_reading
+            self._cpu_ns, slack_ns = reading.cpu_ns if reading else None, 0
         if before is None or self._cpu_ns is None:
             return 0
         owed_ns = self._unsampled_ns + self._cpu_ns - before - charged_ns

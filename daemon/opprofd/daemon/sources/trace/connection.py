@@ -37,7 +37,7 @@ class AgentConnection:
         """Why there is no link. With neither, the agent is being loaded, or the job has ended."""
         self.loading = True
         """Until the first try is over."""
-        self.entering = True
+        self.injecting = True
         """During any try at loading, and for good if the job ends in one."""
         self.exit_code = ExitCode(target)
         self.cpu_ns = 0
@@ -74,7 +74,7 @@ class AgentConnection:
             if not ended:  # a process's descriptors close a moment before it is seen to be dead
                 self._closed.wait(0.1)
             ended = ended or not self._target.alive()
-            self.entering &= ended
+            self.injecting &= ended
             self.failure = None if linked and ended else failure
             self.link, self.loading = None, False
             self._changed()
@@ -86,11 +86,11 @@ class AgentConnection:
 
     def _serve(self) -> tuple[bool, OpprofdError]:
         """Whether there was a link, and why there is none now."""
-        link, self.entering = None, True
+        link, self.injecting = None, True
         try:
             link = inject.connect(self._target, _CONNECT_TIMEOUT_S)
             self.link, self.method, self.failure, self.loading = link, link.method, None, False
-            self.entering = False
+            self.injecting = False
             self._changed()
             while not self._closed.is_set():
                 self._receive_one(link)

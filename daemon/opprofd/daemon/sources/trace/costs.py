@@ -9,7 +9,7 @@ from opprofd.daemon.sources.trace.messages import Capture, Steps
 _RECENT_STEPS = 32
 _FEWEST_BEFORE = 5
 _LASTING_SLOWDOWN = 1.05
-_TELLING_NS = 10 * SECOND
+_SIGNIFICANT_NS = 10 * SECOND
 
 
 class Costs:
@@ -27,7 +27,7 @@ class Costs:
     @property
     def counting_share(self) -> float:
         """Over the first moments it would be mostly the agent's start."""
-        return self._counting_ns / max(self._counted_ns, _TELLING_NS)
+        return self._counting_ns / max(self._counted_ns, _SIGNIFICANT_NS)
 
     def add_step(self, duration_ns: int, traced: bool) -> None:
         if not traced:

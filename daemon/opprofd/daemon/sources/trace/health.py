@@ -7,7 +7,7 @@ from opprofd.analysis.window import JOB_ENDED
 from opprofd.common.units import SECOND
 from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.trace.connection import AgentConnection
-from opprofd.daemon.sources.trace.pending import Ledger, no_kernels
+from opprofd.daemon.sources.trace.pending import PendingResults, no_kernels
 from opprofd.protos.v1.inspect_pb2 import (
     SOURCE_STATE_DEGRADED,
     SOURCE_STATE_OFF,
@@ -17,7 +17,7 @@ from opprofd.protos.v1.inspect_pb2 import (
 
 _QUIET_WAIT_NS = 60 * SECOND
 """A job may take this long to start before we call it a problem that no window has come."""
-_MOST_BLIND_WINDOWS = 3
+_MOST_WITHOUT_KERNELS = 3
 
 _DROPPED = ("the agent dropped messages that were not read in time", "leave opprofd more CPU")
 _WAITING = {
@@ -34,12 +34,12 @@ Judgement = tuple[SourceState.ValueType, str, str]
 
 @dataclass
 class Health:
-    """What outlasts a window's Ledger."""
+    """What outlasts a window's PendingResults."""
 
     waiting_for: str = "step"
     answers: int = 0
     """Windows that were kept or that failed."""
-    blind_windows: int = 0
+    windows_without_kernels: int = 0
     """In a row."""
     idle_since_ns: int | None = None
     """Since when the windows have held no operators."""
@@ -49,11 +49,11 @@ class Health:
 
     @property
     def gave_up(self) -> bool:
-        return self.blind_windows >= _MOST_BLIND_WINDOWS
+        return self.windows_without_kernels >= _MOST_WITHOUT_KERNELS
 
     def judge(
         self,
-        ledger: Ledger,
+        pending: PendingResults,
         connection: AgentConnection,
         drops: int,
         due_ns: list[int],
@@ -64,20 +64,20 @@ class Health:
         end = self._judge_end(connection, owed=bool(due_ns)) if ended else None
         if end and end[0] != SOURCE_STATE_OK:
             return end
-        if connection.failure is not None and not ledger.captures:
+        if connection.failure is not None and not pending.captures:
             return SOURCE_STATE_OFF, connection.failure.cause, connection.failure.remedy
-        if self.gave_up and not ledger.captures:
+        if self.gave_up and not pending.captures:
             return SOURCE_STATE_OFF, *no_kernels("in several windows, so tracing has stopped")
-        problem = ledger.problem or (_DROPPED if drops else self._unanswered(connection, due_ns, pausing))
+        problem = pending.problem or (_DROPPED if drops else self._unanswered(connection, due_ns, pausing))
         if problem and problem[0]:
             return SOURCE_STATE_DEGRADED, *problem
-        return end or (SOURCE_STATE_OK, ledger.remark, "")
+        return end or (SOURCE_STATE_OK, pending.remark, "")
 
     def _judge_end(self, connection: AgentConnection, owed: bool) -> Judgement | None:
         """For a process that has ended. None if that is no news."""
         code = connection.exit_code.read()
         how, remedy = _describe_exit(code), _IF_OUR_DOING if code else ""
-        if connection.entering:
+        if connection.injecting:
             return SOURCE_STATE_OFF, f"{JOB_ENDED} while the agent was being loaded{how}", remedy
         if self.lost_at_end or (self.ended_in_window and code):
             lost = ", before it could save the trace" if self.lost_at_end else ""

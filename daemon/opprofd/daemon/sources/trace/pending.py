@@ -18,7 +18,7 @@ _MAX_STEP_TOTAL_NS = 2**62
 NORMAL_ENDS = ("profiling ended", "the job ended", "the training thread ended")
 
 
-def is_blind(traced: Traced) -> bool:
+def lacks_kernels(traced: Traced) -> bool:
     """Such a window says nothing of the GPU, and must not pass for an idle one."""
     return not traced.kernels and any(loss.kind == "launches without kernels" for loss in traced.losses)
 
@@ -29,7 +29,7 @@ def no_kernels(where: str) -> tuple[str, str]:
 
 
 @dataclass
-class Ledger:
+class PendingResults:
     steps: Steps = field(default_factory=Steps)
     captures: list[Window] = field(default_factory=list)
     opened: int = 0
@@ -62,7 +62,7 @@ class Ledger:
         losses = window.traced.losses
         self.dropped += sum(loss.count for loss in losses)
         cut_short = f"a window was cut short: {printable(capture.partial_reason)}"
-        if is_blind(window.traced):
+        if lacks_kernels(window.traced):
             self.problem = no_kernels("in a window")
         elif capture.partial_reason and capture.partial_reason not in NORMAL_ENDS:
             self.problem = (cut_short, "")

@@ -18,20 +18,20 @@ from opprofd.daemon.sources.trace.health import Health
 from opprofd.daemon.sources.trace.inject.link import close_all
 from opprofd.daemon.sources.trace.pacing import Pacing
 from opprofd.daemon.sources.trace.parsing import Parsed, Parser
-from opprofd.daemon.sources.trace.pending import NORMAL_ENDS, Ledger, is_blind
+from opprofd.daemon.sources.trace.pending import NORMAL_ENDS, PendingResults, lacks_kernels
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.window_pb2 import Window
 
 log = logging.getLogger(__name__)
 
-_ANSWER_PATIENCE_S = 3
-_EXPORT_PATIENCE_S = 10
-_PARSE_PATIENCE_S = 28
+_ANSWER_TIMEOUT_S = 3
+_EXPORT_TIMEOUT_S = 10
+_PARSE_TIMEOUT_S = 28
 
 
 @dataclass(frozen=True)
-class Shared:
+class TracerState:
     """What the sources of one job have in common. `changed` guards all their state, and the pacing."""
 
     changed: threading.Condition
@@ -46,7 +46,7 @@ class Shared:
 class TraceSource(Source):
     name = "trace"
 
-    def __init__(self, target: Target, shared: Shared) -> None:
+    def __init__(self, target: Target, shared: TracerState) -> None:
         self.target = target
         self.running = False
         self.closed = False
@@ -58,7 +58,7 @@ class TraceSource(Source):
         """Whether the agent has confirmed the latest request."""
         self._shared = shared
         self._connection: AgentConnection | None = None
-        self._ledger = Ledger()
+        self._pending = PendingResults()
         self._health = Health()
         self._costs = Costs()
         self._watching = False
@@ -102,10 +102,10 @@ class TraceSource(Source):
         with self._shared.changed:
             if following is None:
                 self._pause()
-            ledger, self._ledger = self._ledger, Ledger()
-            if self._connection is not None and (self._is_trainer or ledger.captures):
-                ledger.write(draft)
-                self._write_status(draft, ledger, self._connection, pausing=following is None)
+            pending, self._pending = self._pending, PendingResults()
+            if self._connection is not None and (self._is_trainer or pending.captures):
+                pending.write(draft)
+                self._write_status(draft, pending, self._connection, pausing=following is None)
             if following is None:
                 self.asked_before &= not self.requests
                 self.requests.clear()
@@ -121,26 +121,28 @@ class TraceSource(Source):
         changed, connection = self._shared.changed, self._connection
         if connection is not None and self._watching:
             connection.send(messages.Pause())
-            changed.wait_for(lambda: not self._watching, _ANSWER_PATIENCE_S)
-            changed.wait_for(lambda: self._opened_ns is None, _EXPORT_PATIENCE_S)
+            changed.wait_for(lambda: not self._watching, _ANSWER_TIMEOUT_S)
+            changed.wait_for(lambda: self._opened_ns is None, _EXPORT_TIMEOUT_S)
         self._watching = False
-        if not changed.wait_for(lambda: not self._parsing, _PARSE_PATIENCE_S):
+        if not changed.wait_for(lambda: not self._parsing, _PARSE_TIMEOUT_S):
             self._fail("profiling ended before a trace had been read", "trace fewer steps")
         elif self._opened_ns is not None:
             self._fail("profiling ended while the traced thread was blocked", "see `opprofd dump`")
 
-    def _write_status(self, draft: Draft, ledger: Ledger, connection: AgentConnection, pausing: bool) -> None:
+    def _write_status(
+        self, draft: Draft, pending: PendingResults, connection: AgentConnection, pausing: bool
+    ) -> None:
         drops, self._counted_drops = connection.dropped - self._counted_drops, connection.dropped
         due_ns = [] if self.in_flight else list(self.requests.values())
         if self._shared.counts_only and self._health.waiting_for:
             due_ns.append(self._started_ns)
-        judgement = self._health.judge(ledger, connection, drops, due_ns, pausing, not self.target.alive())
+        judgement = self._health.judge(pending, connection, drops, due_ns, pausing, not self.target.alive())
         status = self.add_status(draft, *judgement)
         status.method = connection.method
-        status.expected, status.samples = ledger.opened, len(ledger.captures)
-        status.failed, status.dropped = ledger.failed, ledger.dropped + drops
+        status.expected, status.samples = pending.opened, len(pending.captures)
+        status.failed, status.dropped = pending.failed, pending.dropped + drops
         spent_ns, self._counted_cpu_ns = connection.cpu_ns - self._counted_cpu_ns, connection.cpu_ns
-        status.cost_cpu_ns = ledger.cpu_ns + spent_ns
+        status.cost_cpu_ns = pending.cpu_ns + spent_ns
 
     def _link_changed(self) -> None:
         with self._shared.changed:
@@ -169,7 +171,7 @@ class TraceSource(Source):
                 self._health.waiting_for, self.heard = report.what, True
             elif isinstance(report, messages.Opened):
                 self._opened_ns = now_ns()
-                self._ledger.opened += 1
+                self._pending.opened += 1
                 self._costs.window_opened()
             elif isinstance(report, messages.Paused):
                 self._watching &= self.running
@@ -180,7 +182,7 @@ class TraceSource(Source):
             self._shared.changed.notify_all()
 
     def _add_steps(self, report: messages.Steps) -> None:
-        self._ledger.add_steps(report)
+        self._pending.add_steps(report)
         self._costs.add_counting(report)
         if self._health.idle_since_ns is not None and not self.requests:
             # Work has begun, so do not wait for a retry.
@@ -191,7 +193,7 @@ class TraceSource(Source):
                 cause = (
                     f"steps have been {slowdown:.0%} slower since CUPTI was first used, and it stays loaded"
                 )
-                self._ledger.problem = (cause, "only a restart of the job unloads it")
+                self._pending.problem = (cause, "only a restart of the job unloads it")
 
     def _lost(self, report: messages.Abandoned | messages.Failed) -> None:
         if report.request:
@@ -212,8 +214,8 @@ class TraceSource(Source):
 
     def _fail(self, cause: str, remedy: str = "") -> None:
         self._health.answers += 1
-        self._ledger.failed += 1
-        self._ledger.problem = (cause, remedy)
+        self._pending.failed += 1
+        self._pending.problem = (cause, remedy)
         self._shared.pacing.failed(now_ns())
 
     def _captured(self, capture: messages.Capture, descriptors: list[int]) -> None:
@@ -247,7 +249,7 @@ class TraceSource(Source):
                 log.exception("the events of a traced window were not stored")
         with self._shared.changed:
             self._parsing -= 1
-            self._ledger.cpu_ns += parsed.cpu_ns
+            self._pending.cpu_ns += parsed.cpu_ns
             cost_ns = self._costs.of(capture) + parsed.cpu_ns * has_work
             self._shared.pacing.charge(times[1], cost_ns, self._costs.counting_share)
             if has_work:
@@ -262,13 +264,15 @@ class TraceSource(Source):
             self._shared.changed.notify_all()
 
     def _keep(self, window: Window, capture: messages.Capture, times: tuple[int, int], parse_ns: int) -> None:
-        ledger, traced = self._ledger, window.traced
+        pending, traced = self._pending, window.traced
         traced.steps = len(capture.step_durations_ns)
         traced.stall_ns, traced.cost_ns = capture.stall_ns, self._costs.of(capture)
         self._health.answers += 1
         self._health.idle_since_ns = None
-        ledger.add_capture(window, capture)
-        self._health.blind_windows = self._health.blind_windows + 1 if is_blind(traced) else 0
+        pending.add_capture(window, capture)
+        self._health.windows_without_kernels = (
+            self._health.windows_without_kernels + 1 if lacks_kernels(traced) else 0
+        )
         if capture.partial_reason and not traced.steps:
             self._shared.pacing.failed(now_ns())
         else:  # reading the trace takes a core from the job's machine, so it counts too

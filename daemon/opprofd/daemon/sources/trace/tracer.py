@@ -10,7 +10,7 @@ from opprofd.daemon.sources.base import Source, now_ns
 from opprofd.daemon.sources.trace import messages
 from opprofd.daemon.sources.trace.pacing import Pacing
 from opprofd.daemon.sources.trace.parsing import Parser
-from opprofd.daemon.sources.trace.source import Shared, TraceSource
+from opprofd.daemon.sources.trace.source import TracerState, TraceSource
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.tracing_pb2 import StepSchedule, TraceSettings
 
@@ -19,7 +19,7 @@ LONGEST_STEP_NS = 60 * SECOND
 """A window ends, marked as partial, once one step has lasted this long."""
 
 _TICK_S = 0.2
-_LOADING_PATIENCE_NS = 5 * SECOND  # a rank whose agent is slow to load does not hold up the rest for longer
+_LOADING_TIMEOUT_NS = 5 * SECOND  # a rank whose agent is slow to load does not hold up the rest for longer
 _NOTICE_NS = 100 * MS  # so that every rank has heard before any begins
 _MOST_REQUESTS = 16
 
@@ -35,7 +35,7 @@ class JobTracer:
         gpu = settings.gpu if settings.HasField("gpu") else None
         watch = messages.Watch(settings.memory, gpu, settings.nsight, longest_step_ns)
         self._changed = threading.Condition()
-        self._shared = Shared(
+        self._shared = TracerState(
             self._changed,
             watch,
             Pacing(settings),
@@ -89,7 +89,7 @@ class JobTracer:
             self._loading_since_ns = None
             return False
         self._loading_since_ns = self._loading_since_ns or now_ns()
-        return now_ns() - self._loading_since_ns < _LOADING_PATIENCE_NS
+        return now_ns() - self._loading_since_ns < _LOADING_TIMEOUT_NS
 
     def _send_requests(self, ready: list[TraceSource]) -> None:
         """One for much later is kept here, where a pause cannot lose it."""

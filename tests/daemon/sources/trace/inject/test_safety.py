@@ -170,7 +170,7 @@ def test_the_self_test_notices_a_net_that_loses_the_vector_registers(monkeypatch
         try:
             self_test.self_test()
         except Refusal as refusal:
-            os._exit(int("by the safety net" not in refusal.args[0]))
+            os._exit(int("by the recovery frame" not in refusal.args[0]))
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0

@@ -12,11 +12,11 @@ from opprofd.common.units import SECOND
 from opprofd.daemon.linux import procfs
 from opprofd.daemon.sources.native.unwind.elf import DamagedError
 from opprofd.daemon.sources.native.unwind.library import NO_RULE, Library, Site, shared_library
-from opprofd.daemon.sources.native.unwind.mappings import Mapping, open_mapped, parse_mappings
+from opprofd.daemon.sources.native.unwind.mappings import CodeMapping, open_mapped, parse_mappings
 
 _MOST_RETURNS = 20_000
 # After reading the maps again, wait this many times as long as it took.
-_REST, _REST_FOR_A_HUNCH = 20, 400
+_WAIT_PER_COST, _SPECULATIVE_WAIT_PER_COST = 20, 400
 _LONGEST_TRUST_NS = 10 * SECOND  # a library can be replaced by another at the same address
 
 
@@ -29,9 +29,9 @@ class AddressSpace:
         self.unreadable: set[str] = set()
         """The files that samples ran through and that could not be opened."""
         self._calls: dict[int, Site | None] = {}
-        self._mappings: list[Mapping] = []
+        self._mappings: list[CodeMapping] = []
         self._generated: Label | None = None
-        self._loaded: dict[Mapping, tuple[Library, int] | None] = {}
+        self._loaded: dict[CodeMapping, tuple[Library, int] | None] = {}
         self._read_ns, self._cost_ns = time.monotonic_ns(), 0
         self._read_maps()
 
@@ -75,9 +75,11 @@ class AddressSpace:
         indices: list[int] = inside.nonzero()[0].tolist()
         return indices
 
-    def refresh(self, on_a_hunch: bool = False) -> bool:
+    def refresh(self, speculative: bool = False) -> bool:
         """Reads the maps again, unless that was done a moment ago, and says whether they changed."""
-        if time.monotonic_ns() < self._read_ns + self._cost_ns * (_REST_FOR_A_HUNCH if on_a_hunch else _REST):
+        if time.monotonic_ns() < self._read_ns + self._cost_ns * (
+            _SPECULATIVE_WAIT_PER_COST if speculative else _WAIT_PER_COST
+        ):
             return False
         began_ns = time.thread_time_ns()
         try:
@@ -109,17 +111,17 @@ class AddressSpace:
         self._bounds = np.array([edge for m in self._mappings if m.is_file for edge in m[:2]], np.uint64)
         return changed
 
-    def _mapping(self, address: int) -> Mapping | None:
+    def _mapping(self, address: int) -> CodeMapping | None:
         index = bisect_right(self._starts, address) - 1
         return self._mappings[index] if index >= 0 and address < self._mappings[index].end else None
 
-    def _load(self, mapping: Mapping) -> tuple[Library, int] | None:
+    def _load(self, mapping: CodeMapping) -> tuple[Library, int] | None:
         """The mapping's library, and how far it has been moved."""
         if mapping not in self._loaded:
             self._loaded[mapping] = self._open(mapping) if mapping.is_file else None
         return self._loaded[mapping]
 
-    def _open(self, mapping: Mapping) -> tuple[Library, int] | None:
+    def _open(self, mapping: CodeMapping) -> tuple[Library, int] | None:
         fd = open_mapped(Path(procfs.path(self.pid)), mapping)
         if fd is None:
             self.unreadable.add(mapping.path)

@@ -14,7 +14,7 @@ from opprofd.daemon.sources.native.unwind.dwarf import BP_KEPT, FROM_SP
 from opprofd.daemon.sources.native.unwind.eh_frame import EhFrame, Function
 from opprofd.daemon.sources.native.unwind.elf import PF_X, ElfFile
 
-_TELLTALES = {
+_UNIQUE_STRINGS = {
     b"gc: collecting generation %": runtimes.COLLECTOR,
     b"take_gil\0": runtimes.GIL_WAIT,
     b"PyCOND_WAIT(gil->cond) failed\0": runtimes.GIL_WAIT,  # before Python 3.9, errors name no function
@@ -47,7 +47,9 @@ def _strings(elf: ElfFile) -> dict[int, Label]:
     for load in elf.loads[:_MOST_SEGMENTS]:
         data = elf.read(load.offset, load.size)
         found |= {
-            load.address + at: label for text, label in _TELLTALES.items() if (at := data.find(text)) >= 0
+            load.address + at: label
+            for text, label in _UNIQUE_STRINGS.items()
+            if (at := data.find(text)) >= 0
         }
     return found
 

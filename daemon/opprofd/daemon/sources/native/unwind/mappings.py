@@ -17,7 +17,7 @@ from opprofd.daemon.linux import procfs
 _EXECUTABLE = re.compile(rb"^(\w+)-(\w+) ..x. (\w+) (\w+):(\w+) (\d+) *(.*)$", re.MULTILINE)
 
 
-class Mapping(NamedTuple):
+class CodeMapping(NamedTuple):
     start: int
     end: int
     offset: int
@@ -31,9 +31,9 @@ class Mapping(NamedTuple):
         return bool(self.inode) and not self.path.startswith(("/memfd:", "/dev/zero", "/SYSV"))
 
 
-def parse_mappings(maps: bytes) -> list[Mapping]:
+def parse_mappings(maps: bytes) -> list[CodeMapping]:
     return [
-        Mapping(
+        CodeMapping(
             int(start, 16),
             int(end, 16),
             int(offset, 16),
@@ -45,7 +45,7 @@ def parse_mappings(maps: bytes) -> list[Mapping]:
     ]
 
 
-def open_mapped(proc: Path, mapping: Mapping) -> int | None:
+def open_mapped(proc: Path, mapping: CodeMapping) -> int | None:
     """A descriptor for reading the mapped file, if there is any way to it."""
     # Under the job's root the device is not compared: on btrfs and overlayfs, stat and maps disagree.
     ways: tuple[tuple[Callable[[], int], int | None, int | None], ...] = (

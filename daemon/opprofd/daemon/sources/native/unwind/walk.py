@@ -53,7 +53,7 @@ def unwind(space: AddressSpace, snapshot: Snapshot) -> NativeStack:
     if end in (_AT_ROOT, _OFF_THE_END):
         return NativeStack(tuple(labels), end == _AT_ROOT)
     if end == _NOT_CODE:
-        if space.refresh(on_a_hunch=True):
+        if space.refresh(speculative=True):
             return unwind(space, snapshot)
         if _is_convincing(labels, frames):  # as at the bottom of a greenlet's stack
             return NativeStack(tuple(labels), False)

@@ -5,7 +5,7 @@ from opprofd.common.text import storable
 from opprofd.daemon.sources.trace.inject.by_ptrace import prove_host
 from opprofd.daemon.sources.trace.inject.connecting import explained
 from opprofd.daemon.sources.trace.inject.injector import Refusal
-from opprofd.daemon.sources.trace.inject.preflight import choose_way, require_ptrace_host
+from opprofd.daemon.sources.trace.inject.preflight import choose_method, require_ptrace_host
 from opprofd.daemon.sources.trace.inject.rendezvous import find_agent
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK, CheckItem
@@ -33,7 +33,7 @@ def check(target: Target | None) -> CheckItem:
 def _describe(target: Target) -> str:
     if find_agent(target):
         return "the agent is already in the job, so --trace would load nothing"
-    way = choose_way(target)
+    way = choose_method(target)
     if way.method == "ptrace":
         prove_host()
     major, minor = way.interpreter.version

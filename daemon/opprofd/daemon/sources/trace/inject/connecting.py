@@ -13,20 +13,20 @@ from opprofd.daemon.sources.trace.inject.by_ptrace import queued_by_ptrace, wake
 from opprofd.daemon.sources.trace.inject.by_remote_exec import NoFolderError, queued_by_remote_exec
 from opprofd.daemon.sources.trace.inject.injector import USE_RUN, Refusal
 from opprofd.daemon.sources.trace.inject.link import LEASE_S, AgentLink
-from opprofd.daemon.sources.trace.inject.preflight import choose_way
+from opprofd.daemon.sources.trace.inject.preflight import choose_method
 from opprofd.daemon.sources.trace.inject.rendezvous import AgentAddress, find_agent, reach_agent
 from opprofd.daemon.targets.permissions import denial
 from opprofd.daemon.targets.target import Target
 
 # A younger process may not have its libraries, its interpreter or its start-up hook's agent yet.
-_SETTLED_S = 1.0
-_HOOK_SETTLED_S = 10.0
+_STARTED_S = 1.0
+_HOOK_STARTED_S = 10.0
 _HOOK_VARIABLE = "OPPROFD_JOB_AGENT"
 # From the bootstrap's deadline to the agent's socket, on a busy machine.
 _LATE_S = 1.0
 _SHORTEST_HANDSHAKE_S = 2.0
 _FIRST_WAKING_S = 0.25
-_FIRST_LOOK_S, _SLOWEST_LOOK_S = 0.005, 0.1
+_FIRST_POLL_S, _SLOWEST_POLL_S = 0.005, 0.1
 
 _loading: "weakref.WeakValueDictionary[int, threading.Semaphore]" = weakref.WeakValueDictionary()
 _loading_lock = threading.Lock()
@@ -69,7 +69,7 @@ def _await_start(target: Target, deadline: float) -> AgentAddress | None:
         return address
     hooked = _HOOK_VARIABLE in procfs.environment(target.pid)
     age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - target.start_ticks * procfs.TICK_NS / SECOND
-    wait_s = (_HOOK_SETTLED_S if hooked else _SETTLED_S) - age_s
+    wait_s = (_HOOK_STARTED_S if hooked else _STARTED_S) - age_s
     # Half of the time stays for loading: `python -I` ignores the hook.
     return _await_agent(target, min(time.monotonic() + wait_s, (time.monotonic() + deadline) / 2))
 
@@ -77,13 +77,13 @@ def _await_start(target: Target, deadline: float) -> AgentAddress | None:
 def _load(target: Target, deadline: float) -> AgentAddress:
     # Real time, as the job may have a time namespace with a monotonic clock of its own.
     deadline_unix_ns = time.time_ns() + int((deadline - time.monotonic()) * SECOND)
-    way = choose_way(target)
+    way = choose_method(target)
     if way.method == "remote_exec":
         try:
             with queued_by_remote_exec(target, way.interpreter, deadline_unix_ns):
                 return _require_agent(target, deadline)
         except NoFolderError:
-            choose_way(target, remote_exec=False)
+            choose_method(target, remote_exec=False)
     with queued_by_ptrace(target, deadline_unix_ns):
         return _await_waking(target, deadline) or _require_agent(target, deadline)
 
@@ -108,10 +108,10 @@ def _require_agent(target: Target, deadline: float) -> AgentAddress:
 
 
 def _await_agent(target: Target, deadline: float) -> AgentAddress | None:
-    pause_s = _FIRST_LOOK_S
+    pause_s = _FIRST_POLL_S
     while time.monotonic() < deadline and target.alive():
         time.sleep(pause_s)
-        pause_s = min(pause_s * 1.3, _SLOWEST_LOOK_S)
+        pause_s = min(pause_s * 1.3, _SLOWEST_POLL_S)
         if address := find_agent(target):
             return address
     return None

@@ -20,16 +20,16 @@ _NEWEST_FOR_PTRACE = (3, 14)
 # What gVisor's kernel says of itself, whatever the host runs.
 _GVISOR_BUILD = "#1 SMP Sun Jan 10 15:06:54 PST 2016"
 # The native sampler seizes threads for a moment; a debugger stays.
-_TRACER_LOOKS, _TRACER_LOOK_S = 50, 0.007
+_TRACER_POLLS, _TRACER_POLL_S = 50, 0.007
 
 
 @dataclass(frozen=True)
-class Way:
+class LoadMethod:
     method: str
     interpreter: Interpreter
 
 
-def choose_way(target: Target, remote_exec: bool = True) -> Way:
+def choose_method(target: Target, remote_exec: bool = True) -> LoadMethod:
     """Raises Refusal, or OSError if the process cannot be read."""
     status = target.status()
     if status.state == "T":
@@ -40,8 +40,8 @@ def choose_way(target: Target, remote_exec: bool = True) -> Way:
         if remote_exec and find_mailbox(memory, interpreter) and has_script_folder(target):
             if lock_wait(target):  # woken from that, Python runs pending calls but no debugger's script
                 with contextlib.suppress(Refusal):
-                    return choose_way(target, remote_exec=False)
-            return Way("remote_exec", interpreter)
+                    return choose_method(target, remote_exec=False)
+            return LoadMethod("remote_exec", interpreter)
         require_ptrace_host()
         if interpreter.image.machine != EM_X86_64 or not (3, 8) <= interpreter.version <= _NEWEST_FOR_PTRACE:
             raise Refusal("its Python is not one that we know how to enter", USE_RUN)
@@ -49,7 +49,7 @@ def choose_way(target: Target, remote_exec: bool = True) -> Way:
             raise Refusal("it runs with a shadow stack, which forbids a call from outside", USE_RUN)
         find_libc(memory, mappings)
     _require_no_debugger(target)
-    return Way("ptrace", interpreter)
+    return LoadMethod("ptrace", interpreter)
 
 
 def require_ptrace_host() -> None:
@@ -62,11 +62,11 @@ def require_ptrace_host() -> None:
 
 
 def _require_no_debugger(target: Target) -> None:
-    for _ in range(_TRACER_LOOKS):
+    for _ in range(_TRACER_POLLS):
         if not (tracer := target.status().number("TracerPid") or 0):
             return
         if procfs.executable(tracer) == procfs.executable("self"):
             return  # a helper of ours, and the injector retries
-        time.sleep(_TRACER_LOOK_S)
+        time.sleep(_TRACER_POLL_S)
     name = printable(procfs.thread_name(tracer, tracer)) or "a debugger"
     raise Refusal(f"it is traced by {name} (pid {tracer})", "detach that first")

@@ -26,7 +26,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 @dataclass(frozen=True)
 class AgentAddress:
     name: bytes
-    doorbell_fd: int
+    socket_pair_fd: int
 
 
 def find_agent(target: Target) -> AgentAddress | None:
@@ -34,20 +34,20 @@ def find_agent(target: Target) -> AgentAddress | None:
     sockets = procfs.read(target.pid, "net/unix")
     if b"@opprofd-agent-" not in sockets:
         return None
-    for inode, name, doorbell in re.findall(_LISTENER % target.status().own_pid, sockets, re.MULTILINE):
+    for inode, name, socket_pair in re.findall(_LISTENER % target.status().own_pid, sockets, re.MULTILINE):
         files = (procfs.read_link(target.pid, f"fd/{fd}") for fd in procfs.list_folder(target.pid, "fd"))
         if f"socket:[{int(inode)}]" in files:
-            return AgentAddress(b"\0" + name, int(doorbell))
+            return AgentAddress(b"\0" + name, int(socket_pair))
     return None
 
 
 def reach_agent(target: Target, address: AgentAddress) -> socket.socket:
     try:
-        return _ring(target, address)
+        return _by_socket_pair(target, address)
     except OSError:  # before Linux 5.6, or we may not ptrace the job
         pass
     try:
-        return _knock(target, address)
+        return _by_listener(target, address)
     except OSError as error:
         raise DeniedError(
             f"the agent in process {target.pid} cannot be reached: {error.strerror or error}",
@@ -55,28 +55,28 @@ def reach_agent(target: Target, address: AgentAddress) -> socket.socket:
         ) from None
 
 
-def _ring(target: Target, address: AgentAddress) -> socket.socket:
+def _by_socket_pair(target: Target, address: AgentAddress) -> socket.socket:
     with contextlib.ExitStack() as stack:
         if (pidfd := open_pidfd(target)) is None:
             raise ProcessLookupError
         stack.callback(os.close, pidfd)
-        fd = _checked(_libc.syscall(_SYS_PIDFD_GETFD, pidfd, address.doorbell_fd, 0))
+        fd = _checked(_libc.syscall(_SYS_PIDFD_GETFD, pidfd, address.socket_pair_fd, 0))
         stack.callback(os.close, fd)
-        button = socket.socket(fileno=fd)
-        stack.callback(button.detach)
-        _require_peer(button, target)
+        jobs_end = socket.socket(fileno=fd)
+        stack.callback(jobs_end.detach)
+        _require_peer(jobs_end, target)
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         stack.enter_context(theirs)
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", theirs.fileno()))]
         try:
-            button.sendmsg([b"!"], rights, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            jobs_end.sendmsg([b"!"], rights, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
         except OSError:
             ours.close()
             raise
         return ours
 
 
-def _knock(target: Target, address: AgentAddress) -> socket.socket:
+def _by_listener(target: Target, address: AgentAddress) -> socket.socket:
     if os.readlink(procfs.path(target.pid, "ns/net")) == procfs.read_link("thread-self", "ns/net"):
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     else:

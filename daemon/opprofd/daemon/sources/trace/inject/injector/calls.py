@@ -40,7 +40,7 @@ class RemoteCaller:
         memory.write(self._frame_address, frame)
 
     def start(self, function: int, *arguments: int) -> None:
-        """Points the thread at the function. From here on it needs the net or `restore`."""
+        """Points the thread at the function. From here on it needs the recovery frame or `restore`."""
         chain = _RETURN_CHAIN.pack(self._libc.plain_return, self._libc.result_saver, self._libc.sigreturn)
         stack = self._frame_address - len(chain)
         self._memory.write(stack, chain)
@@ -55,7 +55,7 @@ class RemoteCaller:
                 **dict(zip(_ARGUMENT_REGISTERS, arguments, strict=False)),
             )
         )
-        # Only now: before the registers lead to the net, nothing would unblock the signals.
+        # Only now: before the registers lead to the recovery frame, nothing would unblock the signals.
         self._tracee.set_signal_mask(_EVERY_SIGNAL)
 
     def call(self, function: int, *arguments: int) -> int:
@@ -79,7 +79,7 @@ class RemoteCaller:
     def restore(self) -> None:
         self._tracee.set_xstate(self._saved.xstate)
         self._tracee.set_signal_mask(self._saved.signal_mask)
-        self._tracee.set_registers(self._saved.registers)  # last: this takes the net away
+        self._tracee.set_registers(self._saved.registers)  # last: this abandons the recovery frame
 
     def _run_to_sigreturn(self) -> Registers:
         while True:

@@ -1,4 +1,4 @@
-"""The net: a signal frame from which rt_sigreturn restores a thread, as the kernel's own would be.
+"""The recovery frame: a signal frame from which rt_sigreturn restores a thread, as the kernel's own would be.
 
 See arch/x86/kernel/signal_64.c and fpu/signal.c in Linux.
 """

@@ -13,7 +13,7 @@ from .self_test import self_test
 from .syscalls import Syscall
 from .waking import wake
 
-# If a stop or a call takes this much too long we die, and the net finishes the call without us.
+# If a stop or a call takes this much too long we die, and the recovery frame restores the thread without us.
 _GRACE_S = 15
 
 

@@ -10,9 +10,9 @@ from .interpreter import find_interpreter
 from .libc import find_libc
 from .memory import Memory, read_mappings
 from .safe_point import SafePoints
-from .shield import shielded
-from .syscalls import Lookout, Syscall
+from .syscalls import Syscall, SyscallMonitor
 from .tracee import Stop, Tracee
+from .wrapper import wrap_ignoring_result
 
 _RETRY_S = 0.004
 _MAPS_MAX_AGE_S = 0.5
@@ -51,25 +51,25 @@ class Injection:
 
     def queue(self, go_on: Callable[[], bool], retried: Syscall | None = None) -> int:
         """Tries for as long as `go_on()`, and returns the address of the text."""
-        lookout, maps_read_at = Lookout(self._pid, retried), -_MAPS_MAX_AGE_S
+        monitor, maps_read_at = SyscallMonitor(self._pid, retried), -_MAPS_MAX_AGE_S
         while True:
             if time.monotonic() - maps_read_at >= _MAPS_MAX_AGE_S:
                 safe_points = SafePoints(self._memory, read_mappings(self._pid), self._interpreter)
                 maps_read_at = time.monotonic()
             try:
-                return self._attempt(safe_points, lookout)
+                return self._attempt(safe_points, monitor)
             except _NotNow:
                 time.sleep(_RETRY_S * random.uniform(0.5, 1.5))  # never in step with the job's loop
                 if not go_on():
                     raise
 
-    def _attempt(self, safe_points: SafePoints, lookout: Lookout) -> int:
+    def _attempt(self, safe_points: SafePoints, monitor: SyscallMonitor) -> int:
         state = _stat(self._pid)[0]
         if state in b"ZX":
             raise ProcessLookupError
         if state == b"D":
             raise _NotNow("its main thread is in uninterruptible sleep", "see where with `opprofd dump`")
-        if call := lookout.obstacle():
+        if call := monitor.obstacle():
             raise _NotNow(
                 f"its main thread waits in {call}, which a stop could make fail or end early", USE_RUN
             )
@@ -77,8 +77,8 @@ class Injection:
             tracee = Tracee(self._pid)
         except PermissionError:  # we could open its memory, so it is most likely the native sampler's moment
             raise _NotNow("ptrace is refused, or another tracer holds it", USE_RUN) from None
-        stop = tracee.stop(lookout.is_retried)
-        lookout.stopped()
+        stop = tracee.stop(monitor.is_retried)
+        monitor.stopped()
         try:
             if stop is Stop.GROUP:
                 raise Refusal("it is stopped", "continue it first")
@@ -109,7 +109,7 @@ class Injection:
             if self._text_address is None:
                 raise Refusal("it cannot map any more memory", USE_RUN)
             self._memory.write(self._text_address, self._text)
-            self._run_string = shielded(self._run_string, caller, self._memory)
+            self._run_string = wrap_ignoring_result(self._run_string, caller, self._memory)
         if caller.call(self._add_pending_call, self._run_string, self._text_address) != 0:
             raise _NotNow("its queue of pending calls stays full", USE_RUN)
         return self._text_address

@@ -17,7 +17,7 @@ _XMM = range(160, 416)
 _YMM_HIGH = range(576, 832)
 _FEATURES_OFFSET, _XSTATE_BV_OFFSET = 464, 512
 _XFEATURE_SSE, _XFEATURE_YMM = 2, 4
-_PATIENCE_S = 10
+_TIMEOUT_S = 10
 
 
 def self_test() -> None:
@@ -60,12 +60,12 @@ def _exercise(child: int, reader: int, memory: Memory, libc: Libc) -> None:
     tracee.set_xstate(_with_live_vectors(before.xstate, seed=3))
     tracee.detach()  # as our death would
     tracee = _stop_in_read(child, reader)
-    _compare(before, read_state(tracee), "by the safety net")
+    _compare(before, read_state(tracee), "by the recovery frame")
     tracee.detach()
 
 
 def _stop_in_read(child: int, reader: int) -> Tracee:
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _TIMEOUT_S
     while time.monotonic() < deadline:
         tracee = Tracee(child)
         tracee.interrupt()

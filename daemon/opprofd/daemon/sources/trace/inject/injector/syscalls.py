@@ -23,7 +23,7 @@ _FLAGS_ARGUMENT = {45: 3, 47: 2}  # of recvfrom and recvmsg
 _MSG_WAITALL = 0x100
 _FILES_WITHOUT_TIMEOUT = ("pipe:", "anon_inode:", "/dev/pts/", "/dev/tty")
 
-_FIRST_LOOKS, _FIRST_LOOK_S = 50, 0.0003
+_FIRST_POLLS, _FIRST_POLL_S = 50, 0.0003
 _JUST_BEGUN_S = 0.02  # the most that a restart adds to a timeout
 _AFTER_PARTIAL_S = 1.0
 
@@ -44,23 +44,23 @@ def sleeping_in(pid: int) -> Syscall | None:
     return Syscall(number, arguments, stack_pointer)
 
 
-class Lookout:
+class SyscallMonitor:
     """`retried` is a wait that the job is known to take up again, for the time that is left, after EINTR."""
 
     def __init__(self, pid: int, retried: Syscall | None) -> None:
         self._pid = pid
         self._retried = retried
         self._partial, self._partial_at = "", -_AFTER_PARTIAL_S
-        self._sleeps, self._looked_at = 0, -_JUST_BEGUN_S
-        for _ in range(_FIRST_LOOKS):
+        self._sleeps, self._polled_at = 0, -_JUST_BEGUN_S
+        for _ in range(_FIRST_POLLS):
             self.obstacle()
-            time.sleep(_FIRST_LOOK_S)
+            time.sleep(_FIRST_POLL_S)
 
     def obstacle(self) -> str | None:
         """The name of a call that a stop could disturb now."""
         now, (interruptible, sleeps) = time.monotonic(), self._read_status()
-        just_begun = sleeps != self._sleeps and now - self._looked_at < _JUST_BEGUN_S
-        self._sleeps, self._looked_at = sleeps, now
+        just_begun = sleeps != self._sleeps and now - self._polled_at < _JUST_BEGUN_S
+        self._sleeps, self._polled_at = sleeps, now
         call = sleeping_in(self._pid)
         if call and interruptible and _may_return_short(call):
             self._partial, self._partial_at = (_PARTIAL | _FAILING)[call.number], now
@@ -79,7 +79,7 @@ class Lookout:
 
     def stopped(self) -> None:
         """Going back to sleep after a stop of ours begins no new wait."""
-        self._looked_at = -_JUST_BEGUN_S
+        self._polled_at = -_JUST_BEGUN_S
 
     def _resumes(self, call: Syscall) -> bool:
         if call.number not in _READS:

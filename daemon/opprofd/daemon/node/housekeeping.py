@@ -4,8 +4,8 @@ import asyncio
 import gc
 import logging
 import time
+from collections.abc import Callable
 
-from opprofd.daemon.api.hub import Hub
 from opprofd.daemon.linux.heap import release_free_memory
 from opprofd.daemon.node.node import Node
 
@@ -17,9 +17,9 @@ _ABANDONED_AFTER_S = 20
 
 
 class Housekeeping:
-    def __init__(self, node: Node, hub: Hub) -> None:
+    def __init__(self, node: Node, is_followed: Callable[[str], bool]) -> None:
         self._node = node
-        self._hub = hub
+        self._is_followed = is_followed
         self._followed_at: dict[str, float] = {}
         self._sweep_due_s = 0.0
         self._storage_problem: str | None = None
@@ -47,8 +47,7 @@ class Housekeeping:
             e.attachment.spec.id: e.attachment for e in self._node.entries() if e.request.needs_subscriber
         }
         self._followed_at = {
-            name: now_s if self._hub.is_followed(name) else self._followed_at.get(name, now_s)
-            for name in watched
+            name: now_s if self._is_followed(name) else self._followed_at.get(name, now_s) for name in watched
         }
         for name, followed_s in self._followed_at.items():
             if now_s - followed_s >= _ABANDONED_AFTER_S:

@@ -10,7 +10,7 @@ from .calls import RemoteCaller
 from .memory import Memory
 
 
-def shielded(function: int, caller: RemoteCaller, memory: Memory) -> int:
+def wrap_ignoring_result(function: int, caller: RemoteCaller, memory: Memory) -> int:
     """The address to queue. Where the job's policy forbids a page of code, that is the function's own."""
     code = b"".join(
         (

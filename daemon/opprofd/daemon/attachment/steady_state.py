@@ -1,4 +1,4 @@
-"""The rates of a process whose attachment has settled: as high as fit in 3% of a core, down to a floor."""
+"""The rates of a process in the steady state: as high as fit in 3% of a core, down to a floor."""
 
 from collections import Counter
 
@@ -14,7 +14,7 @@ _PLANS = (Plan(), Plan(25, 100), Plan(25, 50), Plan(20, 50))
 _ROOM_TO_RISE = 0.8
 
 
-def thrifty_plan(window: Window, used: Plan, least: LeastRates, trainers: int = 1) -> Plan:
+def steady_plan(window: Window, used: Plan, least: LeastRates, trainers: int = 1) -> Plan:
     """`window` was sampled at `used`. A rate that the step estimate needs is kept, whatever it costs."""
     cost_ns: Counter[str] = Counter()
     for status in window.sources:

@@ -12,9 +12,9 @@ from opprofd.common.settings import make_settings
 from opprofd.common.units import MS, SECOND
 from opprofd.daemon.access.audit import Audit
 from opprofd.daemon.access.policy import ANYONE
-from opprofd.daemon.attachment import attachment, schedule, settling
+from opprofd.daemon.attachment import attachment, schedule, steady_state
 from opprofd.daemon.attachment.budget import Budget
-from opprofd.daemon.attachment.settling import thrifty_plan
+from opprofd.daemon.attachment.steady_state import steady_plan
 from opprofd.daemon.node.node import Node
 from opprofd.daemon.node.storage import LatestEvents
 from opprofd.daemon.sources.base import Plan
@@ -47,39 +47,39 @@ def costing(**percents):
         (costing(python=0.5, native=0.1), HALF, LeastRates(), FULL),
     ],
 )
-def test_a_rate_is_lowered_only_if_it_is_too_dear_and_not_needed(window, used, least, plan):
-    assert thrifty_plan(window, used, least) == plan
+def test_a_rate_is_lowered_only_if_it_is_too_costly_and_not_needed(window, used, least, plan):
+    assert steady_plan(window, used, least) == plan
 
 
 def test_ranks_share_the_cost_that_is_not_their_own():
     window = costing(python=2.2, native=0.4)
-    assert [thrifty_plan(window, HALF, LeastRates(), trainers) for trainers in (1, 8)] == [FLOOR, HALF]
+    assert [steady_plan(window, HALF, LeastRates(), trainers) for trainers in (1, 8)] == [FLOOR, HALF]
 
 
 @pytest.mark.parametrize("step_ms", [100, 170, 300, 1000])
 @pytest.mark.parametrize("perf", [False, True])
-def test_steps_are_still_timed_once_settled_and_settling_is_no_slowdown(step_ms, perf):
-    windows = sample(healthy(step_ms), 70, perf=perf, settles=True)
+def test_steps_are_still_timed_in_the_steady_state_and_its_start_is_no_slowdown(step_ms, perf):
+    windows = sample(healthy(step_ms), 70, perf=perf, steady_state=True)
     assert step_summary(merge(windows[-6:])).mean_ms == pytest.approx(step_ms, rel=0.1)
     assert not diagnose(windows).findings
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_step_with_one_brief_part_keeps_the_rate_that_it_needs(seed):
-    windows = sample([loading(320), *healthy(80)], 70, seed=seed, settles=True)
+    windows = sample([loading(320), *healthy(80)], 70, seed=seed, steady_state=True)
     assert step_summary(merge(windows[-9:])).mean_ms == pytest.approx(400, rel=0.1)
 
 
 @pytest.mark.parametrize("seed", [2, 5, 7])
 def test_evaluations_that_short_windows_fell_between_are_no_slowdown(seed):
-    windows = sample([*steps(healthy(120), 3), forward(2000, 30)], 76, seed=seed, settles=True)
+    windows = sample([*steps(healthy(120), 3), forward(2000, 30)], 76, seed=seed, steady_state=True)
     assert "slowdown" not in {finding.kind for finding in diagnose(windows).findings}
 
 
 def test_a_rank_whose_long_window_is_still_on_its_way_has_not_left_the_job():
     def rank(number, seconds, stuck_in):
         script = steps(healthy(100), 10)
-        return sample(script, seconds, then=[stuck_in], settles=True, pid=100 + number, rank=number)
+        return sample(script, seconds, then=[stuck_in], steady_state=True, pid=100 + number, rank=number)
 
     windows = together(rank(0, 46, collective(1e9)), rank(1, 40, plain(1e9)))
     (finding,) = diagnose(windows).findings
@@ -87,22 +87,24 @@ def test_a_rank_whose_long_window_is_still_on_its_way_has_not_left_the_job():
 
 
 @pytest.mark.parametrize("step_ms", [10, 100, 400])
-def test_a_slowdown_is_found_once_settled(step_ms):
+def test_a_slowdown_is_found_in_the_steady_state(step_ms):
     slower = [*healthy(step_ms), plain(1.5 * step_ms, "(python)")]
-    windows = sample(steps(healthy(step_ms), 40), 64, then=slower, settles=True)
+    windows = sample(steps(healthy(step_ms), 40), 64, then=slower, steady_state=True)
     assert diagnose(windows).findings[0].kind == "slowdown"
 
 
 @pytest.mark.parametrize("flags", [{"rate": 50}, {"trace": True}, {"on_hang": "5s"}])
 def test_what_the_user_waits_for_or_has_set_is_left_alone(flags):
-    assert schedule.may_settle(make_settings(duration="1h"))
-    assert not schedule.may_settle(make_settings(**flags))
+    assert schedule.allows_steady_state(make_settings(duration="1h"))
+    assert not schedule.allows_steady_state(make_settings(**flags))
 
 
-def test_a_real_attachment_settles_without_a_gap_and_quickens_for_a_watcher(start_job, monkeypatch):
+def test_a_real_attachment_enters_the_steady_state_without_a_gap_and_leaves_it_for_a_watcher(
+    start_job, monkeypatch
+):
     monkeypatch.setattr(schedule, "INTERVAL_NS", 400 * MS)
-    monkeypatch.setattr(attachment, "BRISK_NS", SECOND)
-    monkeypatch.setattr(settling, "PROCESS_CORES", 0)
+    monkeypatch.setattr(attachment, "FULL_RATE_NS", SECOND)
+    monkeypatch.setattr(steady_state, "PROCESS_CORES", 0)
     job, messages, windows = start_job("numpy_loop.py"), queue.SimpleQueue(), []
     node = Node("n1", ANYONE, Budget(1), LatestEvents(), Audit())
     node.sinks.append(messages.put)
@@ -117,8 +119,8 @@ def test_a_real_attachment_settles_without_a_gap_and_quickens_for_a_watcher(star
 
     node.attach(AttachRequest(pids=[job.pid]), "test")
     try:
-        assert "a lower rate" in wait_until(lambda: next_has(20, 3), "a settled window").reason
-        wait_until(lambda: node.quicken("") or next_has(50, 1), "the full pace")
+        assert "a lower rate" in wait_until(lambda: next_has(20, 3), "a steady window").reason
+        wait_until(lambda: node.use_full_rate("") or next_has(50, 1), "the full rate")
     finally:
         node.stop()
     assert all(end_unix_ns(before) == after.start_unix_ns for before, after in pairwise(windows))
