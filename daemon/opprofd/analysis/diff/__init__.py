@@ -173,6 +173,7 @@ def _per_call(key: Hashable, a: RowTimes, b: RowTimes, total_ms: float) -> RowDi
 
 def _change(key: Hashable, before: Estimate, after: Estimate, whole_ms: float) -> RowDiff:
     delta_ms, error_ms = after.ms - before.ms, math.sqrt(max(before.variance + after.variance, 0))
+    is_noise = abs(delta_ms) <= NOISE_ERRORS * error_ms
     row = RowDiff(
         name=str(key),
         before_ms=before.ms,
@@ -180,11 +181,7 @@ def _change(key: Hashable, before: Estimate, after: Estimate, whole_ms: float) -
         delta_ms=delta_ms,
         change=delta_ms / before.ms if before.ms else None,
         error_ms=error_ms,
-        outcome="same"
-        if abs(delta_ms) <= NOISE_ERRORS * error_ms
-        else "slower"
-        if delta_ms > 0
-        else "faster",
+        outcome="same" if is_noise else "slower" if delta_ms > 0 else "faster",
         impact=ratio(delta_ms, whole_ms),
     )
     if isinstance(key, SourceLine):

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from opprofd.analysis.diff.rows import ONE_TIMING_ERROR, SampleTotals, TimedRow, summed_variance
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.report import Report, build_report
-from opprofd.analysis.steps.summary import step_summary
+from opprofd.analysis.steps.summary import estimated_steps, untraced_steps
 from opprofd.analysis.window import process_key
 from opprofd.common.units import SECOND, ms
-from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Timing
-from opprofd.protos.v1.window_pb2 import Steps, Window
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
+from opprofd.protos.v1.window_pb2 import Window
 
 _BATCHES = 10
 _STEPS_FOR_NOISE = 12
@@ -57,23 +57,18 @@ class DiffSide:
         return max(step_times, key=lambda steps: (steps.method == "counted", steps.step.ms), default=None)
 
     def _step_time_of(self, total: Window, traced: bool) -> StepTime | None:
-        timing = total.steps.traced if traced else _untraced(total)
+        timing = total.steps.traced if traced else untraced_steps(total)
         if timing.count > 0 and timing.total_ns > 0:
             mean_ms = ms(timing.total_ns) / timing.count
             spread = summed_variance(timing.count, ms(timing.total_ns), ms(timing.min_ns), ms(timing.max_ns))
             step, method, count = Estimate(mean_ms, spread / timing.count**2), "counted", timing.count
-        elif not traced and (
-            summary := step_summary([Window(steps=_estimate(total), duration_ns=total.duration_ns)])
-        ):
+        elif not traced and (summary := estimated_steps(total)):
             step = Estimate(summary.mean_ms, (ONE_TIMING_ERROR * summary.mean_ms) ** 2)
             method, count = summary.method, summary.count
         else:
             return None
-        return StepTime(
-            step._replace(variance=max(step.variance, 0 if traced else self._variance_over_run(total))),
-            method,
-            count,
-        )
+        variance = max(step.variance, 0 if traced else self._variance_over_run(total))
+        return StepTime(Estimate(step.ms, variance), method, count)
 
     def _variance_over_run(self, total: Window) -> float:
         """The variance of the mean step time, from parts of the run: slow steps come in bursts."""
@@ -139,22 +134,11 @@ def _added(timings: Iterable[TimedRow]) -> dict[Hashable, TimedRow]:
     return sums
 
 
-def _untraced(window: Window) -> Timing:
-    counted, traced = window.steps.counted, window.steps.traced
-    count, total_ns = counted.count - traced.count, counted.total_ns - traced.total_ns
-    return Timing(count=count, total_ns=total_ns, min_ns=counted.min_ns, max_ns=counted.max_ns)
-
-
-def _estimate(window: Window) -> Steps:
-    steps = window.steps
-    return Steps(estimated_microsteps=steps.estimated_microsteps, estimated_ns=steps.estimated_ns)
-
-
 def _step_times(windows: Iterable[Window]) -> Iterable[float]:
     for window in windows:
-        if (timing := _untraced(window)).count > 0:
+        if (timing := untraced_steps(window)).count > 0:
             yield ms(timing.total_ns) / timing.count
-        elif not window.steps.counted.count and (summary := step_summary([window])):
+        elif not window.steps.counted.count and (summary := estimated_steps(window)):
             yield summary.mean_ms
 
 

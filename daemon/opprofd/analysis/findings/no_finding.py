@@ -3,9 +3,8 @@
 from opprofd.analysis.classify.labels import BLAS_SPIN, OPENMP_SPIN, UNSAMPLED, is_operator
 from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import at, hottest, only, who
-from opprofd.analysis.findings.evidence.job import JobStats
-from opprofd.analysis.findings.evidence.process_stats import ProcessStats
+from opprofd.analysis.findings.evidence.hotspots import at, hottest, who
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
 from opprofd.analysis.findings.kinds.hang import Stall
 from opprofd.common.units import format_ms, format_share
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_CANNOT_TELL, OUTCOME_NO_BOTTLENECK, Verdict
@@ -21,7 +20,7 @@ def cannot_tell(reason: str) -> Verdict:
 def conclude(job: JobStats, stalls: list[Stall]) -> Verdict:
     for stall in stalls:
         if stall.duration_ns >= thresholds.PAUSE_NS:
-            one, stalled = next(iter(stall.still.items()))
+            one, stalled = next(iter(stall.by_trainer.items()))
             how = "idle" if stall.idle else "in one call"
             duration = format_ms(stall.duration_ns / 1e6)
             where = at(hottest(stalled.training))
@@ -58,7 +57,7 @@ def _doubt(one: ProcessStats) -> str:
         (Activity.CHECKPOINT, "saving or loading"),
     ):
         if (share := one.share(activity)) >= thresholds.NOT_TRAINING:
-            where = at(hottest(only(one.training, activity)))
+            where = at(hottest(one.sites(activity)))
             return f"it was {doing}{where} for {format_share(share)} of the time{_longer(one)}"
     if (
         one.share(Activity.COLLECTIVE) >= thresholds.ONE_PLACE

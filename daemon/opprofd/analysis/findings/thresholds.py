@@ -62,7 +62,7 @@ GROWTH_OBSERVED_NS = 8 * SECOND
 STRAGGLER = 0.20
 
 # hang
-STILL = 0.9  # of a window, in one call
+IN_ONE_CALL = 0.9  # of a window, in one call
 IDLE_CPU = 0.05  # cores
 ASLEEP_CPU = 0.002  # cores, where no stacks show that it is in one place
 STUB_NS = SECOND // 2

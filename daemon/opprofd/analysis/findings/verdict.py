@@ -6,8 +6,7 @@ from itertools import groupby
 
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import who, who_all
-from opprofd.analysis.findings.evidence.job import JobStats
-from opprofd.analysis.findings.evidence.process_stats import ProcessStats
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
 from opprofd.analysis.findings.evidence.stalls import stall_location
 from opprofd.analysis.findings.kinds import (
     checkpoint,

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from opprofd.analysis.window import mean, rank_of
 from opprofd.analysis.window.merge import add_gauge
+from opprofd.common.grouping import group_by, sum_by_key
 from opprofd.protos.v1.common_pb2 import Gauge
 from opprofd.protos.v1.gpu_pb2 import Gpu, NamedGauge
 from opprofd.protos.v1.window_pb2 import Window
@@ -64,11 +65,8 @@ def gpu_rows(windows: Sequence[Window]) -> list[GpuRow]:
     matched_hosts = {window.host for window in windows for gpu in window.gpus if gpu.used_by_process}
     views: dict[tuple[str, str], list[tuple[Window, list[Gpu]]]] = defaultdict(list)
     for window in windows:
-        by_uuid: dict[str, list[Gpu]] = defaultdict(list)
-        for gpu in window.gpus:
-            if gpu.used_by_process or window.host not in matched_hosts:
-                by_uuid[gpu.uuid].append(gpu)
-        for uuid, gpus in by_uuid.items():
+        own = (gpu for gpu in window.gpus if gpu.used_by_process or window.host not in matched_hosts)
+        for uuid, gpus in group_by(own, lambda gpu: gpu.uuid).items():
             views[window.host, uuid].append((window, gpus))
     rows = [_gpu_row(host, uuid, seen) for (host, uuid), seen in views.items()]
     return sorted(
@@ -121,10 +119,7 @@ def _xid_errors(views: Iterable[list[Gpu]]) -> list[XidCount]:
     """Processes that share a device all see the same errors, so their counts do not add."""
     most: Counter[int] = Counter()
     for gpus in views:
-        seen: Counter[int] = Counter()
-        for error in (error for gpu in gpus for error in gpu.xid_errors):
-            seen[error.xid] += error.count
-        most |= seen
+        most |= Counter(sum_by_key((error.xid, error.count) for gpu in gpus for error in gpu.xid_errors))
     return [XidCount(xid, count) for xid, count in sorted(most.items())]
 
 

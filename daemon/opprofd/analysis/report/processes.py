@@ -1,6 +1,5 @@
 """Who was profiled, how well each source worked, and what that cost."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -8,6 +7,7 @@ from msgspec import Struct
 from opprofd.analysis.report.stacks import PhaseRow, phase_rows
 from opprofd.analysis.steps.summary import StepSummary, step_summary
 from opprofd.analysis.window import JOB_ENDED, mean, present, rank_of, role_name
+from opprofd.common.grouping import group_by
 from opprofd.common.units import ms, ratio
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF, SOURCE_STATE_OK
 from opprofd.protos.v1.window_pb2 import SourceStatus, Window
@@ -102,9 +102,7 @@ def process_row(window: Window) -> ProcessRow:
 
 
 def source_rows(window: Window) -> list[SourceRow]:
-    by_name: dict[str, list[SourceStatus]] = defaultdict(list)
-    for status in window.sources:
-        by_name[status.name].append(status)
+    by_name = group_by(window.sources, lambda status: status.name)
     names = sorted(by_name, key=lambda name: (_SOURCE_ORDER.get(name, len(_SOURCE_ORDER)), name))
     return [_source_row(window, by_name[name]) for name in names]
 

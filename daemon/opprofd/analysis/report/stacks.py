@@ -1,6 +1,5 @@
 """The report's tables of sampled Python stacks: phases, stacks, the user's own lines, and threads."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -8,6 +7,7 @@ from msgspec import Struct
 from opprofd.analysis.classify.user_code import user_frame
 from opprofd.analysis.window import present_ms, rank_of
 from opprofd.analysis.window.stacks import Frame, Stack, decode_stacks
+from opprofd.common.grouping import group_by, sum_by_key
 from opprofd.common.units import ms, ratio
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -50,11 +50,8 @@ class ThreadRow(Struct):
 
 
 def phase_rows(windows: Sequence[Window]) -> list[PhaseRow]:
-    wall: Counter[str] = Counter()
-    for window in windows:
-        for phase in window.python.phases:
-            wall[phase.name] += phase.wall_ns
-    total = wall.total()
+    wall = sum_by_key((phase.name, phase.wall_ns) for window in windows for phase in window.python.phases)
+    total = sum(wall.values())
     rows = [PhaseRow(name, ms(ns), ratio(ns, total)) for name, ns in wall.items()]
     return sorted(rows, key=lambda row: (-row.wall_ms, row.name))
 
@@ -62,30 +59,21 @@ def phase_rows(windows: Sequence[Window]) -> list[PhaseRow]:
 def stack_rows(window: Window) -> list[StackRow]:
     """Threads that share a name share a row."""
     stacks = decode_stacks(window.stack_table)
-    wall: Counter[tuple[str, bool, int]] = Counter()
-    cpu: Counter[tuple[str, bool, int]] = Counter()
-    for row in window.python.stacks:
-        key = (row.thread, row.training, row.stack)
-        wall[key] += row.wall_ns
-        if row.HasField("cpu_ns"):
-            cpu[key] += row.cpu_ns
-    host, pid, rank = window.host, window.process.pid, rank_of(window)
+    owner = window.host, window.process.pid, rank_of(window)
     rows = []
-    for key, wall_ns in wall.items():
-        thread, training, index = key
-        cpu_ms, frames = ms(cpu[key]) if key in cpu else None, stacks[index]
+    groups = group_by(window.python.stacks, lambda row: (row.thread, row.training, row.stack))
+    for (thread, training, index), same in groups.items():
+        cpu_ns = [row.cpu_ns for row in same if row.HasField("cpu_ns")]
+        wall_ms, cpu_ms = ms(sum(row.wall_ns for row in same)), ms(sum(cpu_ns)) if cpu_ns else None
         rows.append(
-            StackRow(host, pid, rank, thread, training, ms(wall_ns), cpu_ms, frames, user_frame(frames))
+            StackRow(*owner, thread, training, wall_ms, cpu_ms, stacks[index], user_frame(stacks[index]))
         )
     return rows
 
 
 def line_rows(stacks: Sequence[StackRow]) -> list[LineRow]:
     """`stacks` are those of the training threads, in a fixed order so that the sums come out the same."""
-    wall: dict[Frame, float] = {}
-    for row in stacks:
-        if row.user_frame is not None:
-            wall[row.user_frame] = wall.get(row.user_frame, 0.0) + row.wall_ms
+    wall = sum_by_key((row.user_frame, row.wall_ms) for row in stacks if row.user_frame is not None)
     total = sum(row.wall_ms for row in stacks)
     rows = [LineRow(frame, wall_ms, ratio(wall_ms, total)) for frame, wall_ms in wall.items()]
     return sorted(rows, key=lambda row: (-row.wall_ms, row.frame))
@@ -94,9 +82,7 @@ def line_rows(stacks: Sequence[StackRow]) -> list[LineRow]:
 def thread_rows(window: Window) -> list[ThreadRow]:
     python = window.python
     python_names = dict(sorted((row.tid, row.thread) for row in python.stacks if row.tid))
-    gil: Counter[int] = Counter()
-    for row in python.gil_stacks:
-        gil[row.tid] += row.wall_ns
+    gil = sum_by_key((row.tid, row.wall_ns) for row in python.gil_stacks)
     return [
         ThreadRow(
             host=window.host,

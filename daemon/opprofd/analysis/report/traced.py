@@ -8,8 +8,8 @@ from msgspec import Struct
 from opprofd.analysis.classify.user_code import user_frame
 from opprofd.analysis.window import present, present_ms
 from opprofd.analysis.window.stacks import Frame, Stack, decode_stacks
+from opprofd.common.grouping import group_by
 from opprofd.common.units import ms, ratio
-from opprofd.protos.v1.traced_pb2 import Kernel
 from opprofd.protos.v1.window_pb2 import Window
 
 
@@ -120,9 +120,7 @@ def call_rows(job: Window) -> list[CallRow]:
 
 def kernel_rows(job: Window) -> list[KernelRow]:
     stacks = decode_stacks(job.stack_table)
-    groups: dict[tuple[str, str], list[Kernel]] = {}
-    for kernel in sorted(job.traced.kernels, key=lambda k: (-k.gpu.total_ns, k.operator, stacks[k.stack])):
-        groups.setdefault((kernel.name, kernel.kind), []).append(kernel)
+    ordered = sorted(job.traced.kernels, key=lambda k: (-k.gpu.total_ns, k.operator, stacks[k.stack]))
     rows = [
         KernelRow(
             name=name,
@@ -133,7 +131,7 @@ def kernel_rows(job: Window) -> list[KernelRow]:
             max_ms=ms(max(k.gpu.max_ns for k in group)),
             launchers=[Launcher(k.operator, stacks[k.stack], k.gpu.count, ms(k.gpu.total_ns)) for k in group],
         )
-        for (name, kind), group in groups.items()
+        for (name, kind), group in group_by(ordered, lambda k: (k.name, k.kind)).items()
     ]
     return sorted(rows, key=lambda row: (-row.gpu_ms, row.name, row.kind))
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from opprofd.analysis.window import end_unix_ns, mean, present_ms
+from opprofd.common.grouping import group_by
 from opprofd.common.units import SECOND, ms
 from opprofd.protos.v1.common_pb2 import Timing
 from opprofd.protos.v1.window_pb2 import Window
@@ -60,6 +61,11 @@ def _steps_of(window: Window) -> StepSummary | None:
         timer = Timer(_spread(steps.reader) if steps.reader.count else None, batch, per_second)
         extremes = present_ms(counted, "min_ns"), present_ms(counted, "max_ns")
         return StepSummary("counted", counted.count, window.traced.steps, batch.avg, *extremes, timer)
+    return estimated_steps(window)
+
+
+def estimated_steps(window: Window) -> StepSummary | None:
+    steps = window.steps
     if steps.estimated_microsteps and steps.estimated_ns:
         mean_ns = steps.estimated_ns * MICROSTEPS / steps.estimated_microsteps
         return StepSummary("estimated", round(window.duration_ns / mean_ns), 0, ms(round(mean_ns)))
@@ -74,9 +80,7 @@ def timeline(history: Sequence[Window], start_unix_ns: int) -> list[TimelinePoin
     """At most 600 points: the mean step time and the mean GPU load of the windows that ended there."""
     span_ns = max(map(end_unix_ns, history), default=start_unix_ns) - start_unix_ns
     width_ns = max(span_ns // _TIMELINE_POINTS + 1, SECOND // 2)
-    buckets: dict[int, list[Window]] = {}
-    for window in history:
-        buckets.setdefault((end_unix_ns(window) - start_unix_ns) // width_ns, []).append(window)
+    buckets = group_by(history, lambda window: (end_unix_ns(window) - start_unix_ns) // width_ns)
     points = []
     for _, windows in sorted(buckets.items()):
         steps = [summary.mean_ms for summary in map(_steps_of, windows) if summary]
@@ -89,3 +93,9 @@ def timeline(history: Sequence[Window], start_unix_ns: int) -> list[TimelinePoin
 
 def _average(values: list[float]) -> float | None:
     return sum(values) / len(values) if values else None
+
+
+def untraced_steps(window: Window) -> Timing:
+    counted, traced = window.steps.counted, window.steps.traced
+    count, total_ns = counted.count - traced.count, counted.total_ns - traced.total_ns
+    return Timing(count=count, total_ns=total_ns, min_ns=counted.min_ns, max_ns=counted.max_ns)

@@ -142,7 +142,7 @@ def _check(events: Parts) -> None:
 
 def _too_large() -> LimitError:
     cause = f"the stored events take more than {MAX_DECODED_BYTES // 2**30} GiB, which is the limit"
-    return LimitError(cause, "trace fewer steps a window")
+    return LimitError(cause, "trace fewer steps")
 
 
 def _damaged(why: str) -> OpprofdError:

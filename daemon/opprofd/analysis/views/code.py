@@ -5,14 +5,14 @@ from collections import defaultdict
 from opprofd.analysis.classify.user_code import user_frames
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.stacks import StackRow
-from opprofd.analysis.views.calls import call_groups
 from opprofd.analysis.views.empty import filled, why_not_sampled, why_not_traced
-from opprofd.analysis.views.fields import AVG, CALLS, GPU, MAX, MIN, NAME, SHARE, TOTAL, Field
+from opprofd.analysis.views.fields import AVG, CALLS, GPU, MAX, MIN, NAME, SHARE, TOTAL, Field, call_groups
 from opprofd.analysis.views.job import main_processes
 from opprofd.analysis.views.layout import Layout
 from opprofd.analysis.views.model import Table
 from opprofd.analysis.window.stacks import Stack
 from opprofd.analysis.window.wording import place
+from opprofd.common.grouping import sum_by_key
 from opprofd.common.units import ratio
 
 RANGE_FIELDS = (NAME, CALLS, TOTAL, AVG, MIN, MAX, GPU)
@@ -42,9 +42,7 @@ def _places(frames: Stack) -> tuple[str, ...]:
 
 
 def stacks(report: Report, layout: Layout) -> list[Table]:
-    thread_ms: dict[tuple[str, int, str], float] = defaultdict(float)
-    for row in report.stacks:
-        thread_ms[row.host, row.pid, row.thread] += row.wall_ms
+    thread_ms = sum_by_key(((row.host, row.pid, row.thread), row.wall_ms) for row in report.stacks)
 
     def share(row: StackRow) -> float:
         return ratio(row.wall_ms, thread_ms[row.host, row.pid, row.thread])

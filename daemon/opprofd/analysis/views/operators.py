@@ -6,13 +6,26 @@ from collections.abc import Iterable
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.operators import OperatorRow
 from opprofd.analysis.report.traced import CallRow
-from opprofd.analysis.views.calls import CallGroup, calls_by, grouped
 from opprofd.analysis.views.empty import why_not_sampled, why_not_traced
-from opprofd.analysis.views.fields import AVG, CALLS, GPU, MAX, MIN, SELF, SHARE, TOTAL, Field, in_order
+from opprofd.analysis.views.fields import (
+    AVG,
+    CALLS,
+    GPU,
+    MAX,
+    MIN,
+    SELF,
+    SHARE,
+    TOTAL,
+    CallGroup,
+    Field,
+    grouped,
+    in_order,
+)
 from opprofd.analysis.views.layout import Layout
 from opprofd.analysis.views.model import Table
 from opprofd.analysis.window.stacks import Frame
 from opprofd.analysis.window.wording import dtypes_text, file_and_line, place, shapes_text
+from opprofd.common.grouping import group_by, sum_by_key
 from opprofd.common.units import ratio
 
 _MOST_SITES = 200
@@ -93,7 +106,7 @@ def summary(report: Report, layout: Layout) -> Table:
         fields.append(TOTAL.within(method))
     if report.tracing:
         count = _calls_per_step("calls/step", report.tracing.steps) if report.tracing.steps else _CALLS
-        calls = calls_by(lambda call: call.operator, report.calls)
+        calls = group_by(report.calls, lambda call: call.operator)
 
         def shapes(row: OperatorRow) -> str | None:
             return _first_of(shapes_text(list(filter(None, call.shapes))) for call in calls[row.name])
@@ -122,7 +135,7 @@ def with_details(report: Report, layout: Layout) -> Table:
     if report.calls or report.kernels:
         note = "Open a row for its shapes and call sites. Traced times cover the traced steps only."
     table = layout.table("Operators", report.operators, fields, note)
-    calls = calls_by(lambda call: call.operator, report.calls)
+    calls = group_by(report.calls, lambda call: call.operator)
     kernels: dict[str, dict[str, tuple[int, float]]] = defaultdict(dict)
     for kernel in report.kernels:
         for launcher in kernel.launchers:
@@ -157,10 +170,8 @@ def shapes(report: Report, layout: Layout) -> list[Table]:
 
 
 def _main_site(group: CallGroup) -> str | None:
-    sites: Counter[str] = Counter()
-    for call in group.members:
-        if call.user_frame:
-            sites[place(call.user_frame)] += round(call.total_ms * 1e6)
+    times = ((call.user_frame, round(call.total_ms * 1e6)) for call in group.members)
+    sites = Counter(sum_by_key((place(frame), total_ns) for frame, total_ns in times if frame))
     return sites.most_common(1)[0][0] + f" (+{len(sites) - 1})" * (len(sites) > 1) if sites else None
 
 

@@ -8,6 +8,7 @@ from opprofd.analysis.report import Report
 from opprofd.analysis.report.processes import SourceRow
 from opprofd.analysis.views.job import main_processes
 from opprofd.analysis.window.wording import counted
+from opprofd.common.grouping import group_by
 from opprofd.common.units import format_bytes, format_ms, format_share, ratio
 
 _SOURCE_TITLES = {"python": "stacks", "native": "operators", "nvml": "GPU", "trace": "tracing"}
@@ -154,22 +155,18 @@ def source_notes(report: Report, detailed: bool = False) -> list[SourceNote]:
 
 def _also_missing(report: Report) -> list[SourceNote]:
     notes = []
-    for name in dict.fromkeys(source.name for source in report.sources):
-        rows = [source for source in report.sources if source.name == name]
+    for name, rows in group_by(report.sources, lambda source: source.name).items():
         if failed := sum(row.failed + row.dropped for row in rows):
             taken = sum(row.samples for row in rows)
             cause = f"{counted(failed, 'sample')} failed or dropped, beside {taken:,} taken"
             notes.append(SourceNote("lost", _SOURCE_TITLES.get(name, name), cause))
-    absent = (
-        (
-            report.sources,
-            "sampled figures",
-            "a trace file holds none",
-            "record the job with `opprofd attach`",
-        ),
-        (report.tracing, "calls, shapes and kernels", "nothing was traced", "attach with --trace"),
-        (report.steps, "step time", "no steps were counted, and none could be estimated", None),
-    )
-    return notes + [
-        SourceNote("off", name, cause, remedy) for found, name, cause, remedy in absent if not found
-    ]
+    if not report.sources:
+        remedy = "record the job with `opprofd attach`"
+        notes.append(SourceNote("off", "sampled figures", "a trace file holds none", remedy))
+    if not report.tracing:
+        notes.append(
+            SourceNote("off", "calls, shapes and kernels", "nothing was traced", "attach with --trace")
+        )
+    if not report.steps:
+        notes.append(SourceNote("off", "step time", "no steps were counted, and none could be estimated"))
+    return notes

@@ -11,6 +11,7 @@ from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats, Shares
 from opprofd.analysis.window.stacks import Frame
 from opprofd.analysis.window.wording import runs_of
+from opprofd.common.grouping import group_by, sum_by_key
 from opprofd.common.units import SECOND
 from opprofd.protos.v1.common_pb2 import ROLE_WORKER
 from opprofd.protos.v1.verdict_pb2 import Finding
@@ -29,26 +30,22 @@ class Hotspot(NamedTuple):
         return self.site.line
 
 
-def only(shares: Shares, *activities: Activity) -> Shares:
-    return {site: share for site, share in shares.items() if site.activity in activities}
-
-
 def function_of(line: Frame | None) -> tuple[str, str] | None:
     return (line.function, line.file) if line else None
 
 
 def hottest(shares: Shares) -> Hotspot | None:
     """The function with the most time, so that a loop of ten lines outweighs one line with less."""
-    functions: dict[tuple[str, str] | None, Shares] = defaultdict(dict)
-    for site, share in shares.items():
-        functions[function_of(site.line)][site] = share
+    functions = group_by(shares, lambda site: function_of(site.line)).values()
     if not functions:
         return None
-    sites = max(functions.values(), key=lambda sites: sum(sites.values()))
-    lines: dict[Frame | None, float] = defaultdict(float)
-    for site, share in sites.items():
-        lines[site.line] += share
-    return Hotspot(sum(sites.values()), max(sites, key=lambda site: (lines[site.line], sites[site])))
+    sites = max(functions, key=lambda sites: sum(map(shares.__getitem__, sites)))
+    return _hotspot(sites, shares, sum_by_key((site.line, shares[site]) for site in sites))
+
+
+def _hotspot(sites: list[Site], shares: Shares, lines: dict[Frame | None, float]) -> Hotspot:
+    busiest = max(sites, key=lambda site: (lines[site.line], shares[site]))
+    return Hotspot(sum(map(shares.__getitem__, sites)), busiest)
 
 
 def grown(before: Shares, after: Shares, factor: float) -> Hotspot | None:
@@ -65,19 +62,11 @@ def grown(before: Shares, after: Shares, factor: float) -> Hotspot | None:
                 lines[site.line] += share * weight
     function = max(gain, key=gain.__getitem__, default=None)
     sites = [site for site in after if function_of(site.line) == function and site.line in lines]
-    if not sites or gain[function] <= 0:
-        return None
-    return Hotspot(
-        sum(map(after.__getitem__, sites)), max(sites, key=lambda site: (lines[site.line], after[site]))
-    )
+    return _hotspot(sites, after, lines) if sites and gain[function] > 0 else None
 
 
 def added(tables: Iterable[Shares]) -> Shares:
-    total: Shares = defaultdict(float)
-    for table in tables:
-        for site, share in table.items():
-            total[site] += share
-    return total
+    return sum_by_key(item for table in tables for item in table.items())
 
 
 def feeds_model(site: Site, training: Shares) -> bool:
@@ -129,9 +118,8 @@ def who_all(several: Sequence[ProcessStats]) -> str:
     ranks = sorted(one.rank for one in several if one.rank is not None)
     if len(ranks) == len(several):
         runs = runs_of(ranks).split(",")
-        return f"ranks {','.join(runs[:_LISTED])}" + f" and others ({len(ranks)} in all)" * (
-            len(runs) > _LISTED
-        )
+        more = f" and others ({len(ranks)} in all)" if len(runs) > _LISTED else ""
+        return f"ranks {','.join(runs[:_LISTED])}{more}"
     more = f" and {len(several) - _LISTED} more" if len(several) > _LISTED else ""
     return f"processes {', '.join(str(one.process.pid) for one in several[:_LISTED])}{more}"
 
@@ -141,7 +129,7 @@ def finding(
     culprit: ProcessStats,
     share: float | None,
     message: str,
-    line: Frame | None,
+    spot: Hotspot | None,
     evidence: Iterable[str],
     advice: str,
 ) -> Finding:
@@ -156,10 +144,6 @@ def finding(
         evidence=filter(None, evidence),
         advice=advice,
     )
-    if line:
+    if spot and (line := spot.line):
         result.function, result.file, result.line = line.function, line.file, line.line
     return result
-
-
-def line_of(spot: Hotspot | None) -> Frame | None:
-    return spot.line if spot else None

@@ -1,25 +1,34 @@
-"""What one process did over a time range, as shares. Each figure is worked out when first asked for."""
+"""What each process of a job did over a time range, as shares, and how the processes belong together."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
+from operator import attrgetter
 from typing import TypeVar
 
 from opprofd.analysis.classify.activity import Site, classify
 from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.window import mean, rank_of
+from opprofd.analysis.window import mean, process_key, rank_of
 from opprofd.analysis.window.merge import merge_all
-from opprofd.analysis.window.stacks import decode_stacks
+from opprofd.analysis.window.stacks import Frame, decode_stacks
+from opprofd.common.grouping import group_by, sum_by_key
+from opprofd.protos.v1.common_pb2 import ROLE_LAUNCHER, ROLE_TRAINER, ROLE_WORKER
 from opprofd.protos.v1.gpu_pb2 import Gpu
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
 from opprofd.protos.v1.python_pb2 import PythonStack
+from opprofd.protos.v1.traced_pb2 import Call
 from opprofd.protos.v1.window_pb2 import Window
 
 Shares = dict[Site, float]
 ThreadKey = tuple[int, str]
 K = TypeVar("K")
+
+# Reading a window's stacks is the main cost, so the more trainers there are, the fewer of each are read.
+_WINDOWS_READ = 600
+_FEWEST_EACH = 3
+_MOST_EACH = 12
 
 
 class _Phases(dict[str, float]):
@@ -40,9 +49,13 @@ class SiteCache:
             self._sites[id(window)] = window, list(map(classify, decode_stacks(window.stack_table)))
         return self._sites[id(window)][1]
 
+    def in_order(self, windows: Iterable[Window]) -> list[Site]:
+        """The training thread's, sample by sample."""
+        return [self.sites(window)[index] for window in windows for index in window.python.stack_series]
+
 
 class ProcessStats:
-    """A long range is judged from windows spread evenly over its time. What was not measured is None."""
+    """Figures are worked out when first asked for, a long range's from evenly spread windows. Unknown is None."""
 
     def __init__(self, windows: Sequence[Window], cache: SiteCache, weights: Sequence[float] = ()) -> None:
         self.windows = windows
@@ -99,20 +112,22 @@ class ProcessStats:
 
     @cached_property
     def phases(self) -> dict[str, float]:
-        wall: dict[str, float] = defaultdict(float)
-        for window in self.windows:
-            for phase in window.python.phases:
-                wall[phase.name] += phase.wall_ns
-        return _Phases(_divided(wall.items(), sum(wall.values())))
+        rows = (row for window in self.windows for row in window.python.phases)
+        return _Phases(_shares(sum_by_key((row.name, row.wall_ns) for row in rows)))
 
     @cached_property
     def training(self) -> Shares:
         """Where the training thread was."""
-        wall = self._wall(lambda window: (row for row in window.python.stacks if row.training))
-        return dict(_divided(wall.items(), sum(wall.values())))
+        return _shares(self._wall(attrgetter("python.stacks"), training=True))
+
+    def sites(self, *activities: Activity) -> Shares:
+        return only(self.training, *activities)
 
     def share(self, *activities: Activity) -> float:
-        return sum(share for site, share in self.training.items() if site.activity in activities)
+        return sum(self.sites(*activities).values())
+
+    def share_of_line(self, line: Frame | None) -> float:
+        return sum(share for site, share in self.training.items() if site.line == line)
 
     @cached_property
     def threads(self) -> dict[ThreadKey, Shares]:
@@ -123,24 +138,23 @@ class ProcessStats:
                 if not row.training:
                     wall[row.tid, row.thread][self.cache.sites(window)[row.stack]] += row.wall_ns * weight
         total_ns = self._total(lambda window: window.duration_ns)
-        return {thread: dict(_divided(sites.items(), total_ns)) for thread, sites in wall.items()}
+        return {thread: _divided(sites, total_ns) for thread, sites in wall.items()}
 
     def gil(self, *, training: bool) -> Shares | None:
         """Where the GIL was held, by the training thread or by the others."""
         observed_ns = self._total(lambda window: window.python.gil_observed_ns)
         if not observed_ns and self._whole:  # the GIL is not watched in every window
             return self._whole.gil(training=training)
-        wall = self._wall(
-            lambda window: (row for row in window.python.gil_stacks if row.training == training)
-        )
-        return dict(_divided(wall.items(), observed_ns)) if observed_ns else None
+        wall = self._wall(attrgetter("python.gil_stacks"), training)
+        return _divided(wall, observed_ns) if observed_ns else None
 
-    def _wall(self, rows: Callable[[Window], Iterable[PythonStack]]) -> Shares:
-        wall: Shares = defaultdict(float)
-        for window, weight in self._picked:
-            for row in rows(window):
-                wall[self.cache.sites(window)[row.stack]] += row.wall_ns * weight
-        return wall
+    def _wall(self, rows: Callable[[Window], Iterable[PythonStack]], training: bool) -> Shares:
+        return sum_by_key(
+            (self.cache.sites(window)[row.stack], row.wall_ns * weight)
+            for window, weight in self._picked
+            for row in rows(window)
+            if row.training == training
+        )
 
     # Native samples
 
@@ -148,11 +162,12 @@ class ProcessStats:
     def operators(self) -> dict[str, float] | None:
         """Self time in cores, the rows in parentheses included."""
         observed_ns = self._total(lambda window: window.duration_ns * has_operators(window))
-        self_ns: dict[str, float] = defaultdict(float)
-        for window, weight in self._picked:
-            for row in window.native.operators:
-                self_ns[row.name] += row.self_ns * weight
-        return dict(_divided(self_ns.items(), observed_ns)) if observed_ns else None
+        self_ns = sum_by_key(
+            (row.name, row.self_ns * weight)
+            for window, weight in self._picked
+            for row in window.native.operators
+        )
+        return _divided(self_ns, observed_ns) if observed_ns else None
 
     def inside(self, is_chosen: Callable[[str], bool]) -> float:
         """Cores in the chosen operators and whatever they call."""
@@ -212,11 +227,8 @@ class ProcessStats:
         """The wall time that some CPU time of the training thread took, on a machine that may be crowded."""
         if self.running is None:
             return min(cores, 1.0)
-        return (
-            min(cores, self.running) * (self.running + self.cpu_starved) / self.running
-            if self.running
-            else 0.0
-        )
+        slowed = self.running + self.cpu_starved
+        return min(cores, self.running) * slowed / self.running if self.running else 0.0
 
     # GPU and traces
 
@@ -245,6 +257,12 @@ class ProcessStats:
         parts = [Window(traced=window.traced, stack_table=window.stack_table) for window in windows]
         return merge_all(parts) if parts else Window()
 
+    def traced_sites(self, weight: Callable[[Call], float]) -> Shares:
+        """The user's lines behind traced calls: each site's share of the calls' total weight."""
+        sites = self.cache.sites(self.traced)
+        amounts = ((sites[call.stack], weight(call)) for call in self.traced.traced.calls)
+        return _shares(sum_by_key((site, amount) for site, amount in amounts if site.path and amount > 0))
+
     def _total(self, amount: Callable[[Window], int]) -> float:
         return sum(amount(window) * weight for window, weight in self._picked)
 
@@ -260,5 +278,49 @@ def has_operators(window: Window) -> bool:
     )
 
 
-def _divided(amounts: Iterable[tuple[K, float]], total: float) -> Iterable[tuple[K, float]]:
-    return ((key, amount / total) for key, amount in amounts if amount > 0 and total > 0)
+def only(shares: Shares, *activities: Activity) -> Shares:
+    return {site: share for site, share in shares.items() if site.activity in activities}
+
+
+def _divided(amounts: Mapping[K, float], total: float) -> dict[K, float]:
+    return {key: amount / total for key, amount in amounts.items() if amount > 0 and total > 0}
+
+
+def _shares(amounts: Mapping[K, float]) -> dict[K, float]:
+    return _divided(amounts, sum(amounts.values()))
+
+
+class JobStats:
+    def __init__(self, windows: Sequence[Window]) -> None:
+        by_process = group_by((window for window in windows if window.duration_ns > 0), process_key)
+        cache = SiteCache(_MOST_EACH)
+        self.processes = [ProcessStats(own, cache) for own in by_process.values()]
+        self.trainers = (
+            [one for one in self.processes if one.process.role == ROLE_TRAINER]
+            or [one for one in self.processes if one.process.role not in (ROLE_WORKER, ROLE_LAUNCHER)]
+            or self.processes
+        )
+        cache.most_windows = min(max(_WINDOWS_READ // max(len(self.trainers), 1), _FEWEST_EACH), _MOST_EACH)
+        trainers = set(self.trainers)
+        others = (one for one in self.processes if one not in trainers)
+        self._children = group_by(others, lambda one: (one.host, one.process.parent_pid))
+
+    def helpers(self, trainer: ProcessStats) -> list[ProcessStats]:
+        """Its descendants that do not train: a fork server may stand between it and its workers."""
+        found = dict.fromkeys(self._children.get((trainer.host, trainer.process.pid), ()))
+        for child in list(found):
+            found.update(dict.fromkeys(self._children.get((child.host, child.process.pid), ())))
+        return list(found)
+
+    def peer_groups(self) -> list[list[ProcessStats]]:
+        """The trainers that may wait for each other: the ranks of one job, or else siblings."""
+        # Ranks may run different scripts. Only a rank that occurs twice shows that there are two jobs.
+        ranks = [(one.process.world_size, one.rank) for one in self.trainers if one.rank is not None]
+        several_jobs = len(set(ranks)) < len(ranks)
+
+        def key(one: ProcessStats) -> tuple[object, ...]:
+            process = one.process
+            ranked = process.name * several_jobs, process.world_size, process.labels.get("slurm_job")
+            return (one.host, process.parent_pid) if one.rank is None else ranked
+
+        return list(group_by(self.trainers, key).values())

@@ -1,7 +1,6 @@
 """Steps too short to time: if one line grows and all others shrink alike, the step grew by as much."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -10,10 +9,11 @@ from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.analysis.findings.evidence.step_times import WindowReading
 from opprofd.analysis.window.stacks import Stack
+from opprofd.common.grouping import sum_by_key
 
 _NOTABLE_LINE = 0.03
 _SHRUNK = 1.3
-_LONGEST_VISIT = 0.25
+_LONGEST_RUN = 0.25
 _FEWEST_MERGED = 4
 
 Line = tuple[Stack, str]
@@ -62,25 +62,22 @@ def slowdown_from_shares(before: ProcessStats, after: ProcessStats) -> float | N
 
 
 def lines_of(one: ProcessStats) -> dict[Line, float]:
-    lines: dict[Line, float] = defaultdict(float)
-    for site, share in one.training.items():
-        lines[site.path, site.phase] += share
-    return lines
+    return sum_by_key(((site.path, site.phase), share) for site, share in one.training.items())
 
 
 def _in_every_step(grown: set[Line], before: ProcessStats, after: ProcessStats) -> bool:
-    """An evaluation or a checkpoint is one long visit, where a slower step is many short ones."""
+    """An evaluation or a checkpoint is one long run of samples, where a slower step is many short ones."""
     ordered = [window for window in after.windows if window.python.stack_series][-after.cache.most_windows :]
     if len(ordered) < min(len(after.windows), _FEWEST_MERGED):
         # Merging has lost the order. It must have trained in every window, then.
         trained = all(after.during([window]).phases["backward"] for window in after.windows)
         return trained and len(after.windows) >= _FEWEST_MERGED
-    sites = [after.cache.sites(window)[index] for window in ordered for index in window.python.stack_series]
-    visits = [len(list(run)) for new, run in groupby((s.path, s.phase) in grown for s in sites) if new]
-    # A brief `before` may just have fallen between two visits.
-    if before.duration_ns * len(visits) < 2 * sum(window.python.series_duration_ns for window in ordered):
+    sites = after.cache.in_order(ordered)
+    runs = [len(list(run)) for new, run in groupby((s.path, s.phase) in grown for s in sites) if new]
+    # A brief `before` may just have fallen between two runs.
+    if before.duration_ns * len(runs) < 2 * sum(window.python.series_duration_ns for window in ordered):
         return False
-    return len(visits) >= 2 * thresholds.SLOWDOWN_STEPS and max(visits) <= sum(visits) * _LONGEST_VISIT
+    return len(runs) >= 2 * thresholds.SLOWDOWN_STEPS and max(runs) <= sum(runs) * _LONGEST_RUN
 
 
 def _samples(one: ProcessStats) -> int:

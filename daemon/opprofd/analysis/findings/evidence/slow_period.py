@@ -129,7 +129,7 @@ def _became_timed(one: ProcessStats, windows: Sequence[Window]) -> SlowPeriod | 
     # The window before the first timed one may hold the change.
     earlier = [w for w in windows if end_unix_ns(w) <= after[0].window.start_unix_ns][:-1]
     earlier = earlier[-one.cache.most_windows :]
-    sites = [one.cache.sites(window)[index] for window in earlier for index in window.python.stack_series]
+    sites = one.cache.in_order(earlier)
     longest = longest_period(bytes(site.phase == "backward" for site in sites))
     if not longest:
         return None

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from opprofd.analysis.classify.activity import Site
 from opprofd.analysis.classify.labels import is_operator
 from opprofd.analysis.classify.matching import meaning_of
 from opprofd.analysis.classify.rules import MODEL_PHASES, OPERATOR, Activity, Mark
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import function_of
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats, SiteCache, has_operators
+from opprofd.common.grouping import sum_by_key
 from opprofd.protos.v1.window_pb2 import Window
 
 _IDLE = "idle"
@@ -22,10 +22,8 @@ def stall_location(window: Window, cache: SiteCache) -> Hashable | None:
     # When a GPU's queue is full, the host spins inside whichever operator comes next.
     if operators > any(gpu.used_by_process for gpu in window.gpus):
         return None
-    wall: Counter[Site] = Counter()
-    for row in window.python.stacks:
-        if row.training and row.wall_ns > 0:
-            wall[cache.sites(window)[row.stack]] += row.wall_ns
+    rows = (row for row in window.python.stacks if row.training and row.wall_ns > 0)
+    wall = Counter(sum_by_key((cache.sites(window)[row.stack], row.wall_ns) for row in rows))
     if not wall:
         return _location_without_stacks(window)
     site, wall_ns = wall.most_common(1)[0]
@@ -33,7 +31,7 @@ def stall_location(window: Window, cache: SiteCache) -> Hashable | None:
     function = site.path[:-1], function_of(site.line)
     if any(other.phase != site.phase and other.phase in MODEL_PHASES for other in wall):
         return None
-    one_call = wall_ns >= thresholds.STILL * wall.total()
+    one_call = wall_ns >= thresholds.IN_ONE_CALL * wall.total()
     if site.activity is not Activity.UNCLASSIFIED:
         return (site.path, site.activity) if one_call else None
     spins = bool(window.native.operators) and all(
@@ -52,11 +50,8 @@ def _location_without_stacks(window: Window) -> Hashable | None:
     if len(window.python.phases) > 1:
         return None
     if host.observed_ns:
-        return (
-            _IDLE
-            if host.user_cpu_ns + host.system_cpu_ns < thresholds.ASLEEP_CPU * host.observed_ns
-            else None
-        )
+        cpu_ns = host.user_cpu_ns + host.system_cpu_ns
+        return _IDLE if cpu_ns < thresholds.ASLEEP_CPU * host.observed_ns else None
     if has_operators(window):
         cpu_ns = sum(row.self_ns for row in window.native.operators)
         return _IDLE if cpu_ns < thresholds.IDLE_CPU * window.duration_ns else None

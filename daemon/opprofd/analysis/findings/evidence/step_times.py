@@ -6,7 +6,7 @@ from itertools import accumulate
 from statistics import median
 from typing import NamedTuple
 
-from opprofd.analysis.steps.summary import MICROSTEPS
+from opprofd.analysis.steps.summary import MICROSTEPS, untraced_steps
 from opprofd.protos.v1.window_pb2 import Window
 
 _SMALLEST_SHIFT = math.log(1.1)
@@ -24,10 +24,8 @@ def step_reading(window: Window) -> WindowReading | None:
     """The window's typical step in nanoseconds, leaving out those that tracing slowed."""
     steps = window.steps
     if steps.counted.count:
-        count, total_ns = (
-            steps.counted.count - steps.traced.count,
-            steps.counted.total_ns - steps.traced.total_ns,
-        )
+        timing = untraced_steps(window)
+        count, total_ns = timing.count, timing.total_ns
         if count <= 0 or total_ns <= 0:
             return None
         # The longest may hold an evaluation or a checkpoint.

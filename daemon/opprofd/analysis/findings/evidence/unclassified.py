@@ -7,7 +7,7 @@ in a stack. The kernel's and the native sampler's figures tell them apart.
 from opprofd.analysis.classify.labels import PYTHON
 from opprofd.analysis.classify.rules import WAITS, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import Hotspot, hottest, only
+from opprofd.analysis.findings.evidence.hotspots import Hotspot, hottest
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats, Shares
 from opprofd.common.units import SECOND
 
@@ -22,7 +22,7 @@ _EXPLAIN_SLEEP = (
 
 
 def unclassified(one: ProcessStats) -> Shares:
-    return only(one.training, Activity.UNCLASSIFIED)
+    return one.sites(Activity.UNCLASSIFIED)
 
 
 def unclassified_spot(one: ProcessStats) -> Hotspot | None:

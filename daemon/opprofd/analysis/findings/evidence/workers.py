@@ -1,11 +1,11 @@
 """Whom a trainer waits for when it waits on a queue: a worker process, or another of its threads."""
 
-from collections import defaultdict
 from typing import NamedTuple
 
 from opprofd.analysis.classify.rules import WAITS, Activity
 from opprofd.analysis.findings.evidence.hotspots import Hotspot, added, function_of, hottest, who
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats, Shares
+from opprofd.common.grouping import group_by
 
 _MOST_WORKERS = 8
 _AT_WORK = 0.1
@@ -29,13 +29,13 @@ def busiest_worker(
 
 
 def _busiest(candidates: list[tuple[ProcessStats, str, Shares]], idle: tuple[Activity, ...]) -> Worker | None:
-    by_function: dict[tuple[str, str] | None, list[Worker]] = defaultdict(list)
+    workers = []
     for process, name, sites in candidates:
-        at_work = {site: share for site, share in sites.items() if site.path and site.activity not in idle}
-        spot = hottest(at_work)
+        spot = hottest(
+            {site: share for site, share in sites.items() if site.path and site.activity not in idle}
+        )
         if spot and spot.share >= _AT_WORK:
-            by_function[function_of(spot.line)].append(Worker(process, name, spot))
-    if not by_function:
-        return None
-    most = max(by_function.values(), key=lambda several: sum(one.spot.share for one in several))
-    return max(most, key=lambda one: one.spot.share)
+            workers.append(Worker(process, name, spot))
+    by_function = group_by(workers, lambda one: function_of(one.spot.line)).values()
+    most = max(by_function, key=lambda several: sum(one.spot.share for one in several), default=[])
+    return max(most, key=lambda one: one.spot.share, default=None)

@@ -2,9 +2,8 @@
 
 from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, hottest, line_of, only
-from opprofd.analysis.findings.evidence.job import JobStats
-from opprofd.analysis.findings.evidence.process_stats import ProcessStats
+from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, hottest
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
 from opprofd.analysis.findings.evidence.unclassified import unclassified_spot, writing, written_bytes_a_second
 from opprofd.common.units import format_bytes, format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
@@ -19,10 +18,10 @@ def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
     saving = [window for window in trainer.windows if _saves(window)]
     if trainer.phases["checkpoint"] >= thresholds.CHECKPOINT:
         share: float | None = trainer.phases["checkpoint"]
-        spot = hottest(only(trainer.during(saving).training, Activity.CHECKPOINT))
+        spot = hottest(trainer.during(saving).sites(Activity.CHECKPOINT))
     else:
         share = trainer.share(Activity.CHECKPOINT)
-        spot = hottest(only(trainer.training, Activity.CHECKPOINT))
+        spot = hottest(trainer.sites(Activity.CHECKPOINT))
     if (share or 0) < thresholds.CHECKPOINT or not _repeats(trainer, saving):
         share, spot = trainer.steady(writing, thresholds.CHECKPOINT), unclassified_spot(trainer)
     if share is None:
@@ -30,7 +29,7 @@ def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
     written = written_bytes_a_second(trainer)
     evidence = [f"the process writes {format_bytes(written)} a second" if written else "", call_path(spot)]
     message = f"{format_share(share)} of the time goes to saving{at(spot)}"
-    return finding("checkpoint", trainer, share, message, line_of(spot), evidence, _ADVICE)
+    return finding("checkpoint", trainer, share, message, spot, evidence, _ADVICE)
 
 
 def _saves(window: Window) -> bool:
@@ -54,7 +53,7 @@ def _repeats(trainer: ProcessStats, saving: list[Window]) -> bool:
             saves += id(window) in marked and since_save >= _SAMPLES_BETWEEN
             since_save = 0
         else:
-            for site in map(trainer.cache.sites(window).__getitem__, window.python.stack_series):
+            for site in trainer.cache.in_order([window]):
                 if site.activity is Activity.CHECKPOINT:
                     saves += since_save >= _SAMPLES_BETWEEN
                     since_save = 0

@@ -2,9 +2,8 @@
 
 from opprofd.analysis.classify.rules import WAITS
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, hottest, line_of, who
-from opprofd.analysis.findings.evidence.job import JobStats
-from opprofd.analysis.findings.evidence.process_stats import ProcessStats
+from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, hottest, who
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
 from opprofd.common.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
@@ -28,9 +27,7 @@ def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
     evidence.append(f"its affinity and quota allow {cores:g}" if cores else "")
     lead = f"{who(trainer)} waits for a core {format_share(share)} of the time"
     helper = max(job.helpers(trainer), key=lambda one: one.cpu or 0, default=None)
-    line = line_of(
-        hottest({site: part for site, part in trainer.training.items() if site.phase != "backward"})
-    )
+    spot = hottest({site: part for site, part in trainer.training.items() if site.phase != "backward"})
     # Only a quota gives a fraction of a core.
     if throttled or (cores % 1 and (trainer.cpu or 0) >= thresholds.CORES_USED * cores):
         message, advice = f"{lead}: its cgroup's CPU quota throttles it", _QUOTA
@@ -40,10 +37,10 @@ def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
         spot = hottest({site: part for site, part in helper.training.items() if site.activity not in WAITS})
         message = f"{lead}: the job's other processes take them, such as {who(helper)}{at(spot)}"
         evidence.append(call_path(spot))
-        return finding("cpu_contention", helper, share, message, line_of(spot), evidence, _HELPERS)
+        return finding("cpu_contention", helper, share, message, spot, evidence, _HELPERS)
     else:
         message, advice = f"{lead}: other processes take them", _OTHERS
-    return finding("cpu_contention", trainer, share, message, line, evidence, advice)
+    return finding("cpu_contention", trainer, share, message, spot, evidence, advice)
 
 
 def _wanted(one: ProcessStats) -> float:
@@ -55,7 +52,6 @@ def _without_core(one: ProcessStats) -> float:
     queued = sum(queued for _, queued in one.thread_load.values())
     cores = one.windows[-1].host_figures.usable_cores.last
     # Some pools keep spare threads, which costs nothing while the cores are theirs.
-    spare = (one.cpu or 0) >= thresholds.CORES_USED * cores and _wanted(
-        one
-    ) < thresholds.SPARE_THREADS * cores
-    return max(one.cpu_starved, 0.0 if spare else queued / max(_wanted(one), 1.0))
+    wanted = _wanted(one)
+    spare = (one.cpu or 0) >= thresholds.CORES_USED * cores and wanted < thresholds.SPARE_THREADS * cores
+    return max(one.cpu_starved, 0.0 if spare else queued / max(wanted, 1.0))

@@ -2,18 +2,8 @@
 
 from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import (
-    at,
-    call_path,
-    feeds_model,
-    finding,
-    hottest,
-    line_of,
-    only,
-    who,
-)
-from opprofd.analysis.findings.evidence.job import JobStats
-from opprofd.analysis.findings.evidence.process_stats import ProcessStats, Shares
+from opprofd.analysis.findings.evidence.hotspots import at, call_path, feeds_model, finding, hottest, who
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats, Shares, only
 from opprofd.analysis.findings.evidence.unclassified import blocked, unclassified_spot, writing
 from opprofd.analysis.findings.evidence.workers import busiest_worker
 from opprofd.common.units import format_share
@@ -37,22 +27,20 @@ def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
     if sum(waits.values()) <= share / 2:
         message = f"{lead} loading data{at(own)}"
         evidence = [_asleep(trainer), call_path(own)]
-        return finding("data_loading", trainer, share, message, line_of(own), evidence, _IN_TRAINER)
+        return finding("data_loading", trainer, share, message, own, evidence, _IN_TRAINER)
     waiting = f"{who(trainer)} waits for batches{at(hottest(waits))}"
     worker = busiest_worker(trainer, job.helpers(trainer))
     if not worker:
         evidence = [waiting, "its workers' stacks were not seen"]
         message = f"{lead} waiting for data"
-        return finding("data_loading", trainer, share, message, line_of(own), evidence, _IN_WORKERS)
+        return finding("data_loading", trainer, share, message, own, evidence, _IN_WORKERS)
     spot, culprit = worker.spot, worker.process
     evidence = [waiting, f"{worker.name} spends {format_share(spot.share)} of its time there"]
     if culprit is not trainer and culprit.cpu_starved >= thresholds.RUN_QUEUE:
         starved = format_share(culprit.cpu_starved)
         evidence.append(f"it waits for a core {starved} of the time: more will not help")
     message = f"{lead} waiting for data, which {worker.name} is making{at(spot)}"
-    return finding(
-        "data_loading", culprit, share, message, spot.line, [*evidence, call_path(spot)], _IN_WORKERS
-    )
+    return finding("data_loading", culprit, share, message, spot, [*evidence, call_path(spot)], _IN_WORKERS)
 
 
 def _waiting_for_input(one: ProcessStats) -> float:
@@ -65,8 +53,8 @@ def _waiting_for_input(one: ProcessStats) -> float:
 
 
 def _input_sites(one: ProcessStats) -> Shares:
-    sites = only(one.training, Activity.LOADING, Activity.WORKER_WAIT)
-    for site, share in only(one.training, Activity.QUEUE_WAIT).items():
+    sites = one.sites(Activity.LOADING, Activity.WORKER_WAIT)
+    for site, share in one.sites(Activity.QUEUE_WAIT).items():
         if feeds_model(site, one.training):
             sites[site] = share
     # A hand-written loader has no library frames. It shows by waiting just before the model runs.

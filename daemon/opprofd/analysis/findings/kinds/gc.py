@@ -3,9 +3,8 @@
 from opprofd.analysis.classify.labels import GARBAGE_COLLECTION
 from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import call_path, finding, hottest, line_of, only, place
-from opprofd.analysis.findings.evidence.job import JobStats
-from opprofd.analysis.findings.evidence.process_stats import ProcessStats
+from opprofd.analysis.findings.evidence.hotspots import call_path, finding, hottest, place
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
 from opprofd.common.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
@@ -19,14 +18,14 @@ def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
     share = trainer.steady(_collecting, thresholds.GC)
     if share is None:
         return None
-    spot = hottest(only(trainer.training, Activity.UNCLASSIFIED, Activity.LOADING))
+    spot = hottest(trainer.sites(Activity.UNCLASSIFIED, Activity.LOADING))
     if spot and spot.share < share / 2:
         spot = hottest(trainer.training)
     message = f"{format_share(share)} of the time goes to garbage collection"
     if spot and spot.line:
         message += f", set off in {place(spot.line)}"
     evidence = ["native samples found the interpreter inside its collector", call_path(spot)]
-    return finding("gc", trainer, share, message, line_of(spot), evidence, _ADVICE)
+    return finding("gc", trainer, share, message, spot, evidence, _ADVICE)
 
 
 def _collecting(one: ProcessStats) -> float:

@@ -3,9 +3,8 @@
 from opprofd.analysis.classify.labels import PYTHON
 from opprofd.analysis.classify.rules import WAITS, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import added, at, call_path, finding, hottest, line_of
-from opprofd.analysis.findings.evidence.job import JobStats
-from opprofd.analysis.findings.evidence.process_stats import ProcessStats, Shares, ThreadKey
+from opprofd.analysis.findings.evidence.hotspots import added, at, call_path, finding, hottest
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats, Shares, ThreadKey
 from opprofd.common.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
@@ -26,7 +25,7 @@ def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
     evidence = [f"other threads hold the GIL {format_share(held)} of the time", call_path(spot)]
     if trainer.running is not None:
         evidence.insert(1, f"the training thread runs {format_share(trainer.running)} of the time")
-    return finding("gil", trainer, share, message, line_of(spot), evidence, _ADVICE)
+    return finding("gil", trainer, share, message, spot, evidence, _ADVICE)
 
 
 def _busy_threads(one: ProcessStats) -> dict[ThreadKey, Shares]:

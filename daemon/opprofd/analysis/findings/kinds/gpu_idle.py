@@ -2,10 +2,8 @@
 
 from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, hottest, line_of
-from opprofd.analysis.findings.evidence.job import JobStats
-from opprofd.analysis.findings.evidence.process_stats import ProcessStats
-from opprofd.analysis.findings.evidence.traced_calls import traced_sites
+from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, hottest
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
 from opprofd.common.units import format_ms, format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
@@ -28,10 +26,10 @@ def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
     if share is None or share < thresholds.GPU_IDLE:
         return None
     on_host = {site: part for site, part in trainer.training.items() if not site.in_engine}
-    spot = hottest(on_host or traced_sites(trainer, lambda call: call.self_ns))
+    spot = hottest(on_host or trainer.traced_sites(lambda call: call.self_ns))
     message = f"the GPU is idle {format_share(share)} of the time"
     message += f", while the host is mostly{at(spot)}" if at(spot) else ""
-    return finding("gpu_idle", trainer, share, message, line_of(spot), [*evidence, call_path(spot)], _ADVICE)
+    return finding("gpu_idle", trainer, share, message, spot, [*evidence, call_path(spot)], _ADVICE)
 
 
 def explain(idle: Finding, cause: Finding) -> None:

@@ -4,9 +4,9 @@ from collections import Counter
 
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import finding
-from opprofd.analysis.findings.evidence.job import JobStats
-from opprofd.analysis.findings.evidence.process_stats import ProcessStats
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
 from opprofd.analysis.window import mean
+from opprofd.common.grouping import sum_by_key
 from opprofd.common.units import format_share
 from opprofd.protos.v1.gpu_pb2 import Gpu
 from opprofd.protos.v1.verdict_pb2 import Finding
@@ -36,9 +36,8 @@ def find_fault(trainer: ProcessStats, job: JobStats) -> Finding | None:
     if not faulty:
         return None
     gpu = max(faulty, key=lambda gpu: gpu.lost)
-    errors: Counter[int] = Counter()
-    for error in (error for one in faulty if one.uuid == gpu.uuid for error in one.xid_errors):
-        errors[error.xid] += error.count
+    rows = (row for one in faulty if one.uuid == gpu.uuid for row in one.xid_errors)
+    errors = Counter(sum_by_key((row.xid, row.count) for row in rows))
     evidence = [f"XID {xid}, {count} in all" for xid, count in errors.most_common()]
     evidence.append(
         "" if own else "the process could not be matched to a device, so it may not be using this one"

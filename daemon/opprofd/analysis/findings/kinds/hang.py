@@ -16,12 +16,10 @@ from opprofd.analysis.findings.evidence.hotspots import (
     finding,
     function_of,
     hottest,
-    line_of,
     who,
     who_all,
 )
-from opprofd.analysis.findings.evidence.job import JobStats
-from opprofd.analysis.findings.evidence.process_stats import ProcessStats
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
 from opprofd.analysis.findings.evidence.stalls import time_stalled
 from opprofd.analysis.findings.evidence.step_times import usual_step_ns
 from opprofd.analysis.findings.evidence.workers import busiest_worker
@@ -36,13 +34,13 @@ _RANKS = "Every rank must make the same collective calls in the same order: see 
 _STOPPED = "Resume it with `kill -CONT`, or let go of it in the debugger."
 _LISTED_GROUPS = 6
 # A process's last window may be this much older than another's, and it has not left the job.
-_LAG_NS = 9 * SECOND  # a settled attachment's window lasts up to 7 s
+_LAG_NS = 9 * SECOND  # in the steady state a window lasts up to 7 s
 
 
 class Stall(NamedTuple):
-    """How a group of peers has stood still."""
+    """The time in which none of a group of peers made progress."""
 
-    still: dict[ProcessStats, ProcessStats]
+    by_trainer: dict[ProcessStats, ProcessStats]
     """Each trainer's time in its present place."""
     duration_ns: int
     idle: bool
@@ -51,33 +49,33 @@ class Stall(NamedTuple):
 
 
 def stall(peers: Sequence[ProcessStats], job: JobStats, until_unix_ns: int) -> Stall | None:
-    still: dict[ProcessStats, ProcessStats] = {}
+    by_trainer: dict[ProcessStats, ProcessStats] = {}
     for one in peers:
         windows = [window for window in one.windows if end_unix_ns(window) <= until_unix_ns]
         if not windows or end_unix_ns(windows[-1]) < until_unix_ns - _LAG_NS:
             continue
         if not (stalled := time_stalled(one, windows)):
             return None
-        still[one] = stalled
-    if not still or any(_being_fed(one, stalled, job) for one, stalled in still.items()):
+        by_trainer[one] = stalled
+    if not by_trainer or any(_being_fed(one, stalled, job) for one, stalled in by_trainer.items()):
         return None
-    duration_ns = min(stalled.duration_ns for stalled in still.values())
-    expected_slow = any(map(_may_take_long, still.values()))
-    idle = not expected_slow and any(map(_idle, still.values()))
-    first = next(iter(still))
+    duration_ns = min(stalled.duration_ns for stalled in by_trainer.values())
+    expected_slow = any(map(_may_take_long, by_trainer.values()))
+    idle = not expected_slow and any(map(_idle, by_trainer.values()))
+    first = next(iter(by_trainer))
     step_ns = usual_step_ns(
-        [w for w in first.windows if w.start_unix_ns < still[first].windows[0].start_unix_ns]
+        [w for w in first.windows if w.start_unix_ns < by_trainer[first].windows[0].start_unix_ns]
     )
     if idle:
-        never_moved = all(stalled.windows[0] is one.windows[0] for one, stalled in still.items())
+        never_moved = all(stalled.windows[0] is one.windows[0] for one, stalled in by_trainer.items())
         needed_ns = thresholds.HANG_THROUGHOUT_NS if never_moved else thresholds.HANG_IDLE_NS
     else:
         needed_ns = thresholds.HANG_BUSY_NS
     # A compiled program that names no operators stays in one call when all is well, too.
-    motionless = not idle and not expected_slow and all(map(_in_one_function, still.values()))
-    suspicious = idle or (motionless and (bool(step_ns) or any(map(_waits_for_ranks, still.values()))))
+    motionless = not idle and not expected_slow and all(map(_in_one_function, by_trainer.values()))
+    suspicious = idle or (motionless and (bool(step_ns) or any(map(_waits_for_ranks, by_trainer.values()))))
     hung = suspicious and duration_ns >= max(needed_ns, thresholds.HANG_STEPS * (step_ns or 0))
-    return Stall(still, duration_ns, idle, hung)
+    return Stall(by_trainer, duration_ns, idle, hung)
 
 
 def _idle(stalled: ProcessStats) -> bool:
@@ -153,23 +151,27 @@ def _waits_for_ranks(stalled: ProcessStats) -> bool:
 
 def describe(found: Stall, peers: Sequence[ProcessStats], job: JobStats) -> Finding:
     groups: dict[object, list[ProcessStats]] = defaultdict(list)
-    for one, stalled in found.still.items():
+    for one, stalled in found.by_trainer.items():
         site = _site(stalled)
         groups[(site.path, site.call) if site else None, _stopped(stalled)].append(one)
     ordered = sorted(groups.values(), key=len)
-    stalls = [found.still[group[0]] for group in ordered]
+    stalls = [found.by_trainer[group[0]] for group in ordered]
     index = min(range(len(stalls)), key=lambda i: (not _stopped(stalls[i]), _waits_for_ranks(stalls[i])))
     group, stalled = ordered[index], stalls[index]
     culprit, spot = group[0], hottest(stalled.training)
-    waiting = [one for one, other in found.still.items() if _waits_for_ranks(other) and not _stopped(other)]
-    ended = [one for one in peers if one not in found.still]
+    waiting = [
+        one for one, other in found.by_trainer.items() if _waits_for_ranks(other) and not _stopped(other)
+    ]
+    ended = [one for one in peers if one not in found.by_trainer]
     since = clock(end_unix_ns(stalled.windows[-1]) - found.duration_ns)
-    evidence = [f"it has stood still since {since} at the latest"]
+    evidence = [f"it has made no progress since {since} at the latest"]
     for several, other in list(zip(ordered, stalls, strict=True))[-_LISTED_GROUPS:]:
         evidence.append(call_path(hottest(other.training), who_all(several)))
 
     advice = (
-        _RANKS if waiting and (len(found.still) > 1 or ended or culprit.process.world_size > 1) else _ALONE
+        _RANKS
+        if waiting and (len(found.by_trainer) > 1 or ended or culprit.process.world_size > 1)
+        else _ALONE
     )
     if _stopped(stalled):
         cause, advice = f"{who_all(group)} was stopped by a signal or a debugger{at(spot)}", _STOPPED
@@ -177,7 +179,7 @@ def describe(found: Stall, peers: Sequence[ProcessStats], job: JobStats) -> Find
         culprit, spot = ended[0], None
         cause = f"{who_all(ended)} ended, and {who_all(waiting)} cannot finish a collective"
     elif _waits_for_ranks(stalled) and advice == _RANKS:
-        unseen = culprit.process.world_size - len(found.still)
+        unseen = culprit.process.world_size - len(found.by_trainer)
         cause = f"{who_all(group)} cannot finish {'a different' if len(ordered) > 1 else 'a'} collective{at(spot)}"
         cause += f"; {unseen} of {culprit.process.world_size} ranks were not observed" * (unseen > 0)
     else:
@@ -188,7 +190,7 @@ def describe(found: Stall, peers: Sequence[ProcessStats], job: JobStats) -> Find
             evidence.append(call_path(spot))
         elif stalled.share(*WAITS):
             evidence += [f"{who(h)} has ended" for h in job.helpers(culprit) if _ended_early(h, stalled)][-2:]
-        if waiting and len(found.still) > 1:
+        if waiting and len(found.by_trainer) > 1:
             cause += f"; {who_all(waiting)} cannot finish a collective without it"
     if (
         advice == _ALONE
@@ -200,7 +202,7 @@ def describe(found: Stall, peers: Sequence[ProcessStats], job: JobStats) -> Find
         advice += _MAY_END
     evidence += _other_threads(stalled)
     message = f"no progress for {format_ms(found.duration_ns / 1e6)}: {cause}"
-    return finding("hang", culprit, 1.0, message, line_of(spot), evidence, advice)
+    return finding("hang", culprit, 1.0, message, spot, evidence, advice)
 
 
 def _blocker(

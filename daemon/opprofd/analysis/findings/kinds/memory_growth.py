@@ -6,9 +6,8 @@ from itertools import pairwise
 from opprofd.analysis.classify.labels import is_operator
 from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import finding, hottest, line_of, only, place, who
-from opprofd.analysis.findings.evidence.job import JobStats
-from opprofd.analysis.findings.evidence.process_stats import ProcessStats
+from opprofd.analysis.findings.evidence.hotspots import finding, hottest, place, who
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
 from opprofd.analysis.window import end_unix_ns
 from opprofd.common.units import SECOND, format_bytes, format_ms
 from opprofd.protos.v1.verdict_pb2 import Finding
@@ -86,13 +85,13 @@ def _growth(one: ProcessStats, size: Callable[[Window], float]) -> tuple[float, 
 def _finding(one: ProcessStats, what: str, first: float, last: float, duration_ns: int) -> Finding:
     a_minute = format_bytes((last - first) * 60 * SECOND / duration_ns)
     evidence = [f"from {format_bytes(first)} to {format_bytes(last)} in {format_ms(duration_ns / 1e6)}"]
-    sites = only(one.training, Activity.UNCLASSIFIED, Activity.FRAMEWORK, Activity.LOADING)
+    sites = one.sites(Activity.UNCLASSIFIED, Activity.FRAMEWORK, Activity.LOADING)
     spot = hottest({site: share for site, share in sites.items() if site.phase not in MODEL_PHASES})
     outside_model = spot and spot.share >= _SUSPECT and any(one.phases[phase] for phase in MODEL_PHASES)
-    line = line_of(spot) if outside_model else None
-    if line:
+    spot = spot if outside_model else None
+    if spot and (line := spot.line):
         evidence.append(
             f"samples do not show who keeps it; the busiest line outside the model is {place(line)}"
         )
     message = f"the {what} of {who(one)} keeps growing, by {a_minute} a minute"
-    return finding("memory_growth", one, None, message, line, evidence, _ADVICE)
+    return finding("memory_growth", one, None, message, spot, evidence, _ADVICE)

@@ -2,9 +2,8 @@
 
 from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import at, call_path, feeds_model, finding, hottest, only
-from opprofd.analysis.findings.evidence.job import JobStats
-from opprofd.analysis.findings.evidence.process_stats import ProcessStats, Shares
+from opprofd.analysis.findings.evidence.hotspots import at, call_path, feeds_model, finding, hottest
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats, Shares
 from opprofd.analysis.findings.evidence.unclassified import (
     blocked,
     interpreting,
@@ -54,7 +53,7 @@ def _interprets(trainer: ProcessStats) -> Finding | None:
         f"{format_share(share)} of the time goes to Python itself, most of it{at(spot) or ' in a library'}"
     )
     advice = _INTERPRETS + _PREPARES * feeds_model(spot.site, trainer.training)
-    return finding("python_overhead", trainer, share, message, spot.line, evidence, advice)
+    return finding("python_overhead", trainer, share, message, spot, evidence, advice)
 
 
 def _waits(trainer: ProcessStats, job: JobStats) -> Finding | None:
@@ -67,11 +66,11 @@ def _waits(trainer: ProcessStats, job: JobStats) -> Finding | None:
     if in_library and (other := busiest_worker(trainer, job.helpers(trainer))):
         evidence.append(f"meanwhile {other.name} is{at(other.spot)}")
     message = f"{format_share(share)} of the time goes to waiting{at(spot)}"
-    return finding("python_overhead", trainer, share, message, spot.line, evidence, _WAITS)
+    return finding("python_overhead", trainer, share, message, spot, evidence, _WAITS)
 
 
 def _library_waits(one: ProcessStats) -> Shares:
     """Except those for the model's input, which are data loading."""
-    queues = only(one.training, Activity.QUEUE_WAIT).items()
+    queues = one.sites(Activity.QUEUE_WAIT).items()
     others = {site: share for site, share in queues if not feeds_model(site, one.training)}
-    return only(one.training, Activity.LOCK_WAIT) | others
+    return one.sites(Activity.LOCK_WAIT) | others

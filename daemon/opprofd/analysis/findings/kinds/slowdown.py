@@ -1,16 +1,15 @@
 """Steps take longer than they did: since when, and which line, operator or shape grew."""
 
-from collections import defaultdict
 from typing import NamedTuple
 
 from opprofd.analysis.classify.rules import WAITS, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import Hotspot, at, call_path, clock, finding, grown, line_of
-from opprofd.analysis.findings.evidence.job import JobStats
-from opprofd.analysis.findings.evidence.process_stats import ProcessStats
+from opprofd.analysis.findings.evidence.hotspots import Hotspot, at, call_path, clock, finding, grown
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
 from opprofd.analysis.findings.evidence.slow_period import Period, SlowPeriod, slow_period
 from opprofd.analysis.findings.evidence.workers import busiest_worker
 from opprofd.analysis.findings.kinds.straggler import waiting
+from opprofd.common.grouping import group_by
 from opprofd.common.units import format_ms, format_share
 from opprofd.protos.v1.traced_pb2 import Call
 from opprofd.protos.v1.verdict_pb2 import Finding
@@ -42,29 +41,22 @@ def find(peers: list[ProcessStats], job: JobStats) -> Slowdown | None:
     spot = grown(before.training, after.training, period.factor)
     evidence = [_operator_growth(before, after, period.factor)]
     if spot:
-        was, now = (
-            sum(s for site, s in side.training.items() if site.line == spot.line) for side in known[culprit]
-        )
+        was, now = before.share_of_line(spot.line), after.share_of_line(spot.line)
         evidence.append(f"that line {_growth(was, now, period.factor)}")
     helpers = [during for helper in job.helpers(culprit) if (during := period.after.of(helper))]
     if spot and spot.site.activity in WAITS and (worker := busiest_worker(after, helpers)):
         evidence.append(f"the trainer waits{at(spot)} for {worker.name}")
         culprit, spot = worker.process, worker.spot
-    cause, advice = (
-        f": the time grew{at(spot)}" if at(spot) else "",
-        _ADVICE + _SHAPES * (not after.traced.traced.calls),
-    )
+    cause = f": the time grew{at(spot)}" if at(spot) else ""
+    advice = _ADVICE + _SHAPES * (not after.traced.traced.calls)
+    share = 1 - 1 / period.factor
     if shape := _shape_change(culprit, period):
         spot, cause = shape[0] or spot, f": {shape[1]}"
-    elif after.cpu_starved - before.cpu_starved >= (1 - 1 / period.factor) * thresholds.SLOWDOWN_CROWDED:
-        spot, cause, advice = (
-            None,
-            f": it waits for a core {format_share(after.cpu_starved)} of the time",
-            _CROWDED,
-        )
+    elif after.cpu_starved - before.cpu_starved >= share * thresholds.SLOWDOWN_CROWDED:
+        spot, advice = None, _CROWDED
+        cause = f": it waits for a core {format_share(after.cpu_starved)} of the time"
     message = f"{_change(period)} {_when(period)}{cause}"
-    share = 1 - 1 / period.factor
-    result = finding("slowdown", culprit, share, message, line_of(spot), [*evidence, call_path(spot)], advice)
+    result = finding("slowdown", culprit, share, message, spot, [*evidence, call_path(spot)], advice)
     return Slowdown(result, period)
 
 
@@ -101,17 +93,17 @@ def _shape_change(one: ProcessStats, period: SlowPeriod) -> tuple[Hotspot | None
     before, after = Period(0, period.after.start_unix_ns).of(one), period.after.of(one)
     if not after or not after.traced.traced.calls:
         return None
-    known: dict[tuple[str, object], list[Call]] = defaultdict(list)
     earlier = before.traced if before else Window()
-    for old_call in earlier.traced.calls:
-        known[old_call.operator, one.cache.sites(earlier)[old_call.stack].line].append(old_call)
-    sites, calls = after.cache.sites(after.traced), after.traced.traced.calls
-    new = [
-        call
-        for call in calls
-        if call.shapes
-        and all(old.shapes != call.shapes for old in known.get((call.operator, sites[call.stack].line), ()))
-    ]
+    known = group_by(
+        earlier.traced.calls, lambda old: (old.operator, one.cache.sites(earlier)[old.stack].line)
+    )
+    sites = after.cache.sites(after.traced)
+
+    def at_same_site(call: Call) -> list[Call]:
+        return known[call.operator, sites[call.stack].line]
+
+    shaped = (call for call in after.traced.traced.calls if call.shapes)
+    new = [call for call in shaped if all(old.shapes != call.shapes for old in at_same_site(call))]
     # A backward call's shapes are derived from those of the forward call, which the user wrote.
     call = max(new, key=lambda call: _cost_ns(call) * (1 if call.phase == "backward" else 3), default=None)
     if not call or sum(map(_cost_ns, new)) < after.traced.traced.duration_ns * (1 - 1 / period.factor) / 2:
@@ -119,7 +111,7 @@ def _shape_change(one: ProcessStats, period: SlowPeriod) -> tuple[Hotspot | None
     spot = Hotspot(0.0, sites[call.stack]) if sites[call.stack].path else None
     if sites[call.stack].activity is Activity.COLLECTIVE:
         return None
-    old = max(known.get((call.operator, sites[call.stack].line), ()), key=_cost_ns, default=None)
+    old = max(at_same_site(call), key=_cost_ns, default=None)
     inputs = f"went from {old.shapes} to {call.shapes}" if old else f"now takes most, on {call.shapes}"
     return spot, f"{call.operator}{at(spot)} {inputs}"
 

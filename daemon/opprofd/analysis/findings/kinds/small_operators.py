@@ -11,18 +11,8 @@ from opprofd.analysis.classify.labels import (
 from opprofd.analysis.classify.matching import meaning_of
 from opprofd.analysis.classify.rules import MODEL_PHASES, OPERATOR, Activity, Mark
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import (
-    Hotspot,
-    at,
-    call_path,
-    finding,
-    hottest,
-    line_of,
-    only,
-)
-from opprofd.analysis.findings.evidence.job import JobStats
-from opprofd.analysis.findings.evidence.process_stats import ProcessStats
-from opprofd.analysis.findings.evidence.traced_calls import traced_sites
+from opprofd.analysis.findings.evidence.hotspots import Hotspot, at, call_path, finding, hottest
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
 from opprofd.analysis.findings.evidence.unclassified import interpreting, unclassified, unclassified_spot
 from opprofd.common.units import format_ms, format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
@@ -48,7 +38,7 @@ def _sampled(trainer: ProcessStats) -> Finding | None:
         return None
     share = max(around, loop.share * (1 - (trainer.asleep or 0))) if loop else around
     # The backward pass only repeats what the forward pass set up.
-    sites = only(trainer.training, Activity.UNCLASSIFIED, Activity.FRAMEWORK)
+    sites = trainer.sites(Activity.UNCLASSIFIED, Activity.FRAMEWORK)
     spot = hottest({site: part for site, part in sites.items() if site.phase != "backward"})
     operators = _named(trainer)
     common = ", ".join(sorted(operators, key=operators.__getitem__, reverse=True)[:3])
@@ -79,19 +69,14 @@ def _tight_loop(trainer: ProcessStats) -> Finding | None:
         and site.activity is not Activity.FRAMEWORK
         and site.phase not in MODEL_PHASES
     )
-    bookkeeping = _per_call(trainer) - trainer.as_wall((trainer.operators or {}).get(GIL_WAIT, 0.0))
+    rows = trainer.operators or {}
+    bookkeeping = _per_call(trainer) - trainer.as_wall(rows.get(GIL_WAIT, 0.0))
     python = interpreting(trainer) - thresholds.PYTHON_PER_CALL * bookkeeping - elsewhere
     # A pool's threads are in operators too, so those are what the training thread's other rows leave.
-    outside = (
-        cores
-        for name, cores in (trainer.operators or {}).items()
-        if not is_operator(name) and name not in _OF_POOLS
-    )
+    outside = (cores for name, cores in rows.items() if not is_operator(name) and name not in _OF_POOLS)
     computing = share - (trainer.asleep or 0) - trainer.as_wall(sum(outside))
-    if (
-        min(python, computing, trainer.as_wall(sum(_named(trainer).values())))
-        < thresholds.TIGHT_LOOP_PART * share
-    ):
+    in_operators = trainer.as_wall(sum(_named(trainer).values()))
+    if min(python, computing, in_operators) < thresholds.TIGHT_LOOP_PART * share:
         return None
     evidence = [f"{format_share(min(python / share, 1))} of that line's time is Python between operators"]
     return _finding(trainer, share, loop, evidence)
@@ -133,13 +118,11 @@ def _traced(trainer: ProcessStats) -> Finding | None:
     share = small_ns / max(traced.duration_ns, small_ns, 1)
     if work_ns >= thresholds.SMALL_OPERATOR_NS * calls or share < thresholds.SMALL_OPERATOR_TRACED:
         return None
-    spot = hottest(traced_sites(trainer, lambda call: call.cpu.count))
+    spot = hottest(trainer.traced_sites(lambda call: call.cpu.count))
     mean = format_ms(work_ns / calls / 1e6)
     return _finding(trainer, share, spot, [f"{calls:,} traced calls took {mean} each on average"])
 
 
 def _finding(trainer: ProcessStats, share: float, spot: Hotspot | None, evidence: list[str]) -> Finding:
     message = f"{format_share(share)} of the time goes to calling tiny operators{at(spot)}"
-    return finding(
-        "small_operators", trainer, share, message, line_of(spot), [*evidence, call_path(spot)], _ADVICE
-    )
+    return finding("small_operators", trainer, share, message, spot, [*evidence, call_path(spot)], _ADVICE)

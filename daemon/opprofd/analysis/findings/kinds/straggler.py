@@ -4,9 +4,8 @@ from statistics import median_low
 
 from opprofd.analysis.classify.rules import WAITS, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, grown, line_of, who, who_all
-from opprofd.analysis.findings.evidence.job import JobStats
-from opprofd.analysis.findings.evidence.process_stats import ProcessStats
+from opprofd.analysis.findings.evidence.hotspots import at, call_path, finding, grown, who, who_all
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
 from opprofd.analysis.findings.evidence.workers import busiest_worker
 from opprofd.analysis.findings.kinds.gpu_sync import synchronising
 from opprofd.common.units import format_share
@@ -46,7 +45,7 @@ def find(peers: list[ProcessStats], job: JobStats) -> Finding | None:
     phase = max(culprit.phases, key=lambda name: culprit.phases[name] - typical.phases[name])
     doing = at(spot) or f" in the {phase} phase"
     message = f"the others wait {format_share(share)} of the time for {who(culprit)}, which is{doing}"
-    return finding("straggler", culprit, share, message, line_of(spot), [*evidence, call_path(spot)], _ADVICE)
+    return finding("straggler", culprit, share, message, spot, [*evidence, call_path(spot)], _ADVICE)
 
 
 def waiting(one: ProcessStats) -> float:
