@@ -1,4 +1,4 @@
-# Needs the image from ../Dockerfile and the Secret `opprofd`. See docs/deployment.md.
+# Needs the image from ../Dockerfile and the Secret `opprofd`. See docs/guide/cluster.md.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -3,7 +3,7 @@
 #SBATCH --ntasks-per-node=1
 # Profiles one job with a daemon of the user's own on each node: no root and no administrator.
 #   sbatch profiled.sbatch torchrun ... train.py
-# The working folder must be shared between the nodes. See docs/deployment.md.
+# The working folder must be shared between the nodes. See docs/guide/cluster.md.
 #
 # The job runs, and its exit code is the script's, whatever fails in opprofd. So there is no `set -e`.
 
