@@ -47,6 +47,7 @@ def parse_options():
     add("--sample", type=int, metavar="N", help="at most this many programs of each family")
     add("--seed", type=int, default=0, help="decides the sample, the weights and the inputs")
     add("--trace-memory", action="store_true", help="trace allocations too")
+    add("--cut-after", type=float, metavar="SECONDS", help="end windows wherever a longer step then is")
     add("--lines", type=int, default=20, help="show this much of each difference")
     add("--timeout", type=int, default=Setup.timeout_s, metavar="SECONDS", help="for each program")
     add("-v", "--verbose", action="store_true", help="name each program as it begins")
@@ -72,7 +73,7 @@ def show(results, title, lines):
     table = Table("family", "programs", *(verdict.value for verdict in Verdict), title=title)
     for family, count in {**counts, "all": sum(counts.values(), Counter())}.items():
         table.add_row(family, str(count.total()), *(str(count[verdict]) for verdict in Verdict))
-    Console(width=110).print(table)
+    Console(width=120).print(table)
 
 
 def main():
@@ -81,20 +82,17 @@ def main():
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     families = options.families or FAMILIES
     sample = dict.fromkeys(families, options.sample) if options.sample else None
+    settings = {
+        "memory": options.trace_memory,
+        "timeout_s": options.timeout,
+        "cut_after_s": options.cut_after,
+    }
     for python in options.python or [sys.executable]:
         asked = subprocess.run([python, "-c", VERSIONS], stdout=subprocess.PIPE, text=True)
         if asked.returncode:
             sys.exit(f"{python} cannot import PyTorch")
         began = time.monotonic()
-        results = compare(
-            python,
-            families,
-            options.seed,
-            options.pattern,
-            sample,
-            memory=options.trace_memory,
-            timeout_s=options.timeout,
-        )
+        results = compare(python, families, options.seed, options.pattern, sample, **settings)
         if not any(name.partition("/")[0] in families for name in results):
             sys.exit(f"no program's name matches {options.pattern!r}")
         title = f"{asked.stdout.strip()}, seed {options.seed}: {time.monotonic() - began:.0f} s"

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
+from tests.differential.limits import KNOWN_LIMITS
 from tests.differential.running import EXIT, START, Setup, run_all
 
 FAMILIES = ("modules", "optimizers", "features", "interpreter", "sharded", "compiled", "trainers", "endings")
@@ -22,6 +23,7 @@ class Verdict(Enum):
     UNSTEADY = "unsteady"
     """It differs only where two bare runs do."""
     FAILS_BARE = "fails bare"
+    KNOWN_LIMIT = "known limit"
     UNTRACED = "untraced"
     DIFFERS = "differs"
 
@@ -36,7 +38,10 @@ class Result:
 
 
 def compare(python, families=FAMILIES, seed=0, pattern="", sample=None, **options):
-    """Each program's result by name. `sample` maps a family to the most that the seed picks from it."""
+    """Each program's result by name. `sample` maps a family to the most that the seed picks from it.
+
+    The programs are run bare a second time only if one differs, to tell harm from chance.
+    """
 
     def choose(names):
         for family in families:
@@ -47,19 +52,19 @@ def compare(python, families=FAMILIES, seed=0, pattern="", sample=None, **option
         setup = Setup(str(python), tuple(families), seed, Path(cache), **options)
         bare = again = run_all(setup, choose, traced=False)
         traced = run_all(setup, choose, traced=True)
-        if any(bare[name].seen != traced[name].seen for name in bare):
+        if any(_new_differences(name, bare[name], traced[name]) for name in bare):
             again = run_all(setup, choose, traced=False)
     return {name: judge(name, bare[name], again[name], traced[name]) for name in bare}
 
 
 def judge(name, bare, again, traced):
-    labels = [label for label in bare.seen | traced.seen if bare.seen.get(label) != traced.seen.get(label)]
-    steady = [label for label in labels if bare.seen.get(label) == again.seen.get(label)]
-    if steady:
+    unsteady = _differences(bare, again)
+    if steady := [label for label in _new_differences(name, bare, traced) if label not in unsteady]:
         return Result(Verdict.DIFFERS, _describe(steady, bare, traced))
-    if bare.seen != again.seen:
-        labels = [label for label in bare.seen | again.seen if bare.seen.get(label) != again.seen.get(label)]
-        return Result(Verdict.UNSTEADY, _describe(labels, bare, again))
+    if unsteady:
+        return Result(Verdict.UNSTEADY, _describe(unsteady, bare, again))
+    if bare.seen != traced.seen:
+        return Result(Verdict.KNOWN_LIMIT, KNOWN_LIMITS[name][1])
     if "raised" in bare.seen:
         return Result(Verdict.FAILS_BARE, f"{bare.seen['raised']}\n{bare.seen['stderr']}")
     inside, notes = traced.notes_in_windows, len(traced.noted_unix_ns)
@@ -68,6 +73,15 @@ def judge(name, bare, again, traced):
     if inside < notes:
         return Result(Verdict.PARTLY_TRACED, f"{inside} of {notes} notes were made in windows")
     return Result(Verdict.SAME)
+
+
+def _differences(first, second):
+    return [label for label in first.seen | second.seen if first.seen.get(label) != second.seen.get(label)]
+
+
+def _new_differences(name, bare, traced):
+    known, _ = KNOWN_LIMITS.get(name, ((), ""))
+    return [label for label in _differences(bare, traced) if label not in known]
 
 
 def _shuffled(names, seed):

@@ -47,6 +47,8 @@ class Setup:
     memory: bool = False
     timeout_s: int = 200
     """A job that takes longer over one program is killed."""
+    cut_after_s: float | None = None
+    """The agent ends a window in the middle of a step that lasts longer."""
 
 
 class Host:
@@ -85,7 +87,7 @@ class Host:
                 self._job.pid,
                 schedule={"record": 1, "repeat": 0},
                 memory=setup.memory,
-                tracer_options={"longest_step_ns": setup.timeout_s * 10**9},
+                tracer_options={"longest_step_ns": round((setup.cut_after_s or setup.timeout_s) * 1e9)},
             )
         self.start = Outcome()
         self._await_window(self.start, PATIENCE_S)

@@ -26,7 +26,7 @@ def programs():
 
 def use(module_class, sample, training):
     given = copy.deepcopy(sample.constructor_input)
-    module = module_class(*given.args, **given.kwargs).train(training)
+    module = module_class(*given.args, **given.kwargs).to(torch.float32).train(training)
     call(module, sample, "first")
     note("state", module.state_dict())
 
