@@ -64,6 +64,7 @@ class Host:
         environment = {
             "PYTHONPATH": os.pathsep.join(filter(None, [str(JOBS), os.environ.get("PYTHONPATH")])),
             "PYTHONHASHSEED": "0",
+            "MALLOC_PERTURB_": "165",  # so that a use of freed memory shows
             "GLOO_SOCKET_IFNAME": "lo",
             "HF_HUB_OFFLINE": "1",
             "TORCHINDUCTOR_CACHE_DIR": str(setup.cache),

@@ -20,6 +20,11 @@ def exits_with_a_code():
 
 def raises():
     train(mlp())
+    _fail(None)
+
+
+def raises_in_a_loader():
+    train(mlp())
     for _ in torch.utils.data.DataLoader([1], collate_fn=_fail):
         pass
 

@@ -95,21 +95,36 @@ def trains_on_the_meta_device():
     train(model)
 
 
-def has_a_subclass_that_computes_its_sizes():
+def _with_computed_sizes(tensor, on_call):
     class Lazy(torch.Tensor):
-        def __new__(cls, inner):
-            self = cls._make_wrapper_subclass(cls, inner.shape, dispatch_sizes_strides_policy="sizes")
-            self.inner = inner
-            return self
-
         @classmethod
         def __torch_dispatch__(cls, function, _types, args=(), kwargs=None):
-            calls.append(str(function))
-            return function(*(getattr(arg, "inner", arg) for arg in args), **(kwargs or {}))
+            on_call(str(function))
+            return function(tensor, *args[1:], **(kwargs or {}))
 
+    return Lazy._make_wrapper_subclass(Lazy, tensor.shape, dispatch_sizes_strides_policy="sizes")
+
+
+def has_a_subclass_that_computes_its_sizes():
     calls = []
-    note("result", Lazy(torch.ones(3)).sin())
+    note("result", _with_computed_sizes(torch.ones(3), calls.append).sin())
     note("calls", calls)
+
+
+def runs_much_python_to_give_its_sizes():
+    """So that the window reaches its limit while the profiler is asking for them, as it may of a FakeTensor."""
+    lines = iter(range(600_000))
+
+    def work(_):
+        for _ in lines:
+            pass
+
+    lazy = _with_computed_sizes(torch.ones(3), work)
+    for _ in range(2000):
+        torch.ones(1).cos()
+    result = lazy.sin()
+    next_window()
+    note("result", result)
 
 
 def converts_a_module_of_subclasses():
@@ -148,10 +163,17 @@ def uses_other_layouts():
         next_window()
 
 
-def drops_tensors_of_other_layouts():
-    sparse, compressed = torch.eye(4).to_sparse(), torch.eye(4).to_sparse_csr()
-    sparse.sin(), compressed.sin()
-    watch(coo_values=sparse.values(), csr_values=compressed.values())
+def _drop(sparse):
+    sparse.sin()
+    watch(values=sparse.values())
+
+
+def drops_a_coo_tensor():
+    _drop(torch.eye(4).to_sparse())
+
+
+def drops_a_csr_tensor():
+    _drop(torch.eye(4).to_sparse_csr())
 
 
 def passes_unusual_arguments():
