@@ -69,7 +69,7 @@ def judge(name, bare, again, traced):
         return Result(Verdict.FAILS_BARE, f"{bare.seen['raised']}\n{bare.seen['stderr']}")
     inside, notes = traced.notes_in_windows, len(traced.noted_unix_ns)
     if not inside and name not in (START, EXIT):
-        return Result(Verdict.UNTRACED)
+        return Result(Verdict.UNTRACED, "\n".join(sorted(traced.complaints)))
     if inside < notes:
         return Result(Verdict.PARTLY_TRACED, f"{inside} of {notes} notes were made in windows")
     return Result(Verdict.SAME)

@@ -35,6 +35,8 @@ class Outcome:
     """Its notes, its output and, if it ended the job, the exit code."""
     noted_unix_ns: list = field(default_factory=list)
     notes_in_windows: int = 0
+    complaints: set = field(default_factory=set)
+    """What the daemon said of its job."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,8 @@ class Host:
         self._outcomes.append(outcome)
         self._ask(name, outcome)
         self._await_window(outcome, _REOPEN_S)
+        if self._tracing:
+            self._tracing.until(lambda: True, "")  # a status holds only the latest complaint
         return outcome
 
     def exit(self):
@@ -117,6 +121,8 @@ class Host:
         if self._tracing:
             self._wait_for_daemon(0)
             self._tracing.pause()
+            for outcome in self._outcomes:
+                outcome.complaints = self._tracing.reasons
             for capture in self._tracing.captures:
                 start_ns, end_ns = capture.start_unix_ns, capture.start_unix_ns + capture.duration_ns
                 for outcome in self._outcomes:

@@ -385,22 +385,24 @@ def takes_the_monitoring_tools():
 
 def times_out_by_a_signal():
     """The alarm often comes while a window is being switched."""
+    next_window()
 
-    def expire(*_):
+    def expire(_number, frame):
+        places.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
         raise TimeoutError
 
     before = signal.signal(signal.SIGALRM, expire)
-    caught = 0
+    places, lost = [], []
     for attempt in range(8):
-        try:
+        with contextlib.suppress(TimeoutError):
             signal.setitimer(signal.ITIMER_REAL, 0.002 + 0.001 * attempt)
-            while signal.getitimer(signal.ITIMER_REAL)[0]:
+            while len(places) == attempt:
                 next_window()
-        except TimeoutError:
-            caught += 1
+            lost.append(places[-1])
     signal.signal(signal.SIGALRM, before)
+    torch.set_grad_enabled(True)  # a step that is cut short may leave it off, in a bare run too
     next_window()
-    note("caught", caught)
+    note("where the exception was lost", lost)
 
 
 def keeps_the_process_state():
