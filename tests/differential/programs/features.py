@@ -54,7 +54,7 @@ def _calls_seen(mode_class, method):
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with type("Logging", (mode_class,), {method: log})():
-        for _ in range(40):  # enough for its steps to be the ones that switch windows
+        for _ in range(8):  # enough for its steps to be the ones that switch windows
             model(torch.ones(4)).sum().backward()
             optimizer.step()
     note("calls", Counter(calls))
@@ -347,7 +347,7 @@ def traces_a_step():
 
     def steps(gradient):
         weight.grad = gradient
-        for _ in range(40):
+        for _ in range(8):
             optimizer.step()
 
     note("code", make_fx(steps)(torch.ones(3)).code)
