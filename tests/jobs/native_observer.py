@@ -77,7 +77,7 @@ def main():
     source.close()
     item = native.check(target)
     result = {name: getattr(status, name) for name in ("state", "reason", "remedy", "method")}
-    result.update(rows=rows, check_state=item.state, check_detail=item.detail)
+    result.update(rows=rows, check_state=item.state, check_detail=item.reason)
     result["reasons"] = [row.reason for row in total.sources]
     harness.say(json.dumps(result))
 

@@ -21,7 +21,7 @@ METHODS = [pytest.param("perf", marks=pytest.mark.privileged), "ptrace"]
 
 def need_method(method):
     if method == "perf" and (item := check(None)).state != SOURCE_STATE_OK:
-        pytest.skip(f"needs perf: {item.detail}")
+        pytest.skip(f"needs perf: {item.reason}")
 
 
 def helpers_of(pid):

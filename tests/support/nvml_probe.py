@@ -62,6 +62,7 @@ class Probe:
 def _serve(pid, role):
     import os
 
+    from opprofd.daemon.inspection.checks import check_source
     from opprofd.daemon.sources import nvml
     from opprofd.daemon.sources.base import Plan, now_ns
     from opprofd.daemon.targets.target import Target
@@ -79,7 +80,7 @@ def _serve(pid, role):
             start_ns = now_ns()
             print(source.start(Plan()), flush=True)
         elif request == "check":
-            print(base64.b64encode(nvml.check(target).SerializeToString()).decode(), flush=True)
+            print(base64.b64encode(check_source("nvml", target).SerializeToString()).decode(), flush=True)
         else:
             window = collect(source, target, start_ns, None if request == "pause" else Plan())
             start_ns += window.duration_ns

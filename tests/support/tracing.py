@@ -6,7 +6,7 @@ from opprofd.analysis.traces import EventList
 from opprofd.analysis.window.merge import merge_all
 from opprofd.analysis.window.stacks import decode_stacks
 from opprofd.daemon.sources.base import Plan, now_ns
-from opprofd.daemon.sources.trace import JobTracer
+from opprofd.daemon.sources.trace.tracer import JobTracer
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.tracing_pb2 import TraceSettings

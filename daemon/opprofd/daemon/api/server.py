@@ -24,7 +24,7 @@ from opprofd.daemon.api.listeners import Security, checked_endpoints, listen, lo
 from opprofd.daemon.api.service import Service
 from opprofd.daemon.api.standard_services import add_standard_services
 from opprofd.daemon.attachment.budget import Budget
-from opprofd.daemon.linux.heap import use_one_arena
+from opprofd.daemon.linux.libc import use_one_arena
 from opprofd.daemon.node.housekeeping import Housekeeping
 from opprofd.daemon.node.node import Node
 from opprofd.daemon.node.rules import RuleWatcher, load_rules
@@ -52,9 +52,8 @@ def run_server(options: ServeOptions) -> None:
     logging.basicConfig(level=logging.INFO, format="opprofd: %(message)s")
     os.umask(0o077)
     use_one_arena()
-    signal.pthread_sigmask(
-        signal.SIG_SETMASK, ()
-    )  # py-spy would inherit a blocked SIGINT and never end a window
+    # py-spy would inherit a blocked SIGINT, and never end a window.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
     asyncio.run(_serve(options))
@@ -78,7 +77,7 @@ async def _serve(options: ServeOptions) -> None:
     state_dir = None if options.private else claim_state_dir(options.state_dir, options.listen or [])
     node, hub = _node(options, policy, state_dir), Hub(options.max_subscribers)
     if options.metrics:
-        from opprofd.daemon.api.metrics import serve_metrics
+        from opprofd.daemon.api.metrics.endpoint import serve_metrics
 
         print(f"metrics on {serve_metrics(options.metrics, options.metrics_open, security, node, hub)}")
     node.sinks.append(lambda message: loop.call_soon_threadsafe(hub.publish, message))

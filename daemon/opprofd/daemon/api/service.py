@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from importlib.metadata import version
+from itertools import groupby
 from typing import Any
 
 import grpc
@@ -153,9 +154,7 @@ class Service(ProfilerServiceServicer):
         policy.require_covered(request.pid)
         self._node.audit.record("dump", who, pids=[request.pid])
         job = JobWatcher([request.pid], take_snapshot, children=not request.no_children, command="dump")
-        dump = dump_processes([target for target in job.poll() if policy.covers(target.pid)])
-        dump.host = self._node.host
-        return dump
+        return dump_processes([target for target in job.poll() if policy.covers(target.pid)], self._node.host)
 
     async def _stored(
         self, attachment_id: str, since_ns: int | None, until_ns: int | None, parts: Parts
@@ -167,14 +166,10 @@ class Service(ProfilerServiceServicer):
 
 def _intervals(windows: Iterator[Window], parts: Parts) -> Iterator[list[Window]]:
     """Runs of windows that belong to one interval of one attachment."""
-    batch: list[Window] = []
-    for window in windows:
-        if batch and (batch[0].attachment_id, batch[0].sequence) != (window.attachment_id, window.sequence):
-            yield batch
-            batch = []
-        keep_parts(window, parts)
-        batch.append(window)
-    if batch:
+    for _, run in groupby(windows, lambda window: (window.attachment_id, window.sequence)):
+        batch = list(run)
+        for window in batch:
+            keep_parts(window, parts)
         yield batch
 
 

@@ -173,10 +173,11 @@ class Attachment:
             _start_together(found)
         while not self._trace_requests.empty():
             self._release_uncovered()
-            if self._sources.begin_tracing():
+            if (tracer := self._sources.tracer) is None:
+                tracer = self._sources.begin_tracing()
                 for target, recorder in self._recorders.items():
-                    recorder.add(self._sources.trace_source(target))
-            self._sources.request_trace(*self._trace_requests.get())
+                    recorder.add(tracer.source(target))
+            tracer.request(*self._trace_requests.get())
         if not self._recorders and self._watcher.finished():
             self.stop(JOB_ENDED)
 

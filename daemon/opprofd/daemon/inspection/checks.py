@@ -1,44 +1,50 @@
 """What works on this host or for one job, what does not, and the remedy."""
 
-import logging
 import os
 from collections import Counter
-from collections.abc import Callable
 
 from opprofd.analysis.window import role_name
 from opprofd.analysis.window.wording import counted
-from opprofd.common.errors import DeniedError, NotFoundError, OpprofdError
-from opprofd.common.text import storable
-from opprofd.daemon.sources import host, native, nvml, python, trace
+from opprofd.common.errors import DeniedError, NotFoundError
+from opprofd.daemon.sources import host, native, nvml, python
+from opprofd.daemon.sources.base import SourceHealth, as_expected_error, degraded, off, ok
 from opprofd.daemon.sources.python.snapshot import take_snapshot
+from opprofd.daemon.sources.trace import inject
 from opprofd.daemon.targets import permissions
 from opprofd.daemon.targets.job import JobWatcher
 from opprofd.daemon.targets.target import LIST_REMEDY, Target
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
-from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK, CheckItem
+from opprofd.protos.v1.inspect_pb2 import CheckItem
 
-log = logging.getLogger(__name__)
-
-_SOURCES: dict[str, Callable[[Target | None], CheckItem]] = {
+_SOURCES = {
     "python": python.check,
     "native": native.check,
     "host": host.check,
     "nvml": nvml.check,
-    "trace": trace.check,
+    "agent": inject.check,
 }
 
 
 def run_checks(pid: int | None) -> list[CheckItem]:
     """Of a job, the sources are checked on its first trainer."""
     if pid is None:
-        return [_check_host_access(), *(_check_source(name, None) for name in _SOURCES)]
-    targets = _find_job(pid)
-    chosen = next((target for target in targets if target.process.role == ROLE_TRAINER), targets[0])
-    return [
-        _describe_job(chosen, targets),
-        _check_access(targets),
-        *(_check_source(name, chosen) for name in _SOURCES),
-    ]
+        chosen, items = None, [_check_host_access().check_item("access")]
+    else:
+        targets = _find_job(pid)
+        chosen = next((target for target in targets if target.process.role == ROLE_TRAINER), targets[0])
+        items = [
+            _describe_job(chosen, targets).check_item("job"),
+            _check_access(targets).check_item("access"),
+        ]
+    return items + [check_source(name, chosen) for name in _SOURCES]
+
+
+def check_source(name: str, target: Target | None) -> CheckItem:
+    """One source's failure must not hide what the others say."""
+    try:
+        return _SOURCES[name](target).check_item(name)
+    except Exception as error:
+        return off(*as_expected_error(error, f"checking the {name} source").args).check_item(name)
 
 
 def _find_job(pid: int) -> list[Target]:
@@ -51,7 +57,7 @@ def _find_job(pid: int) -> list[Target]:
     return targets
 
 
-def _describe_job(chosen: Target, targets: list[Target]) -> CheckItem:
+def _describe_job(chosen: Target, targets: list[Target]) -> SourceHealth:
     process = chosen.process
     roles = Counter(role_name(target.process.role) for target in targets)
     facts = (
@@ -61,39 +67,23 @@ def _describe_job(chosen: Target, targets: list[Target]) -> CheckItem:
         f"{process.framework} {process.framework_version}".strip(),
     )
     shape = ", ".join(counted(count, role) for role, count in roles.items())
-    return CheckItem(name="job", state=SOURCE_STATE_OK, detail=f"{', '.join(filter(None, facts))} ({shape})")
+    return ok(f"{', '.join(filter(None, facts))} ({shape})")
 
 
-def _check_access(targets: list[Target]) -> CheckItem:
+def _check_access(targets: list[Target]) -> SourceHealth:
     denied = [target for target in targets if not permissions.may_read_memory(target.pid)]
     if not denied:
-        return CheckItem(name="access", state=SOURCE_STATE_OK, detail="opprofd may read the whole job")
+        return ok("opprofd may read the whole job")
     denial = permissions.denial(denied[0].pid)
-    state = SOURCE_STATE_OFF if len(denied) == len(targets) else SOURCE_STATE_DEGRADED
-    return CheckItem(
-        name="access", state=state, detail=storable(denial.cause), remedy=storable(denial.remedy)
-    )
+    return (off if len(denied) == len(targets) else degraded)(*denial.args)
 
 
-def _check_host_access() -> CheckItem:
+def _check_host_access() -> SourceHealth:
     ours, yama = permissions.own_credentials(), permissions.yama_scope()
     if ours.may_trace_any and yama < permissions.YAMA_NOBODY:
-        return CheckItem(name="access", state=SOURCE_STATE_OK, detail="opprofd may read every user's jobs")
+        return ok("opprofd may read every user's jobs")
     if not yama:
         whose = "root's own jobs only, as it lacks CAP_SYS_PTRACE" if os.geteuid() == 0 else "your own jobs"
-        return CheckItem(name="access", state=SOURCE_STATE_OK, detail=f"opprofd may read {whose}")
+        return ok(f"opprofd may read {whose}")
     denial = permissions.explain_denial("PID", ours, ours, yama, True, "attach")
-    state = SOURCE_STATE_DEGRADED if yama < permissions.YAMA_ADMIN_ONLY else SOURCE_STATE_OFF
-    return CheckItem(name="access", state=state, detail=denial.cause, remedy=storable(denial.remedy))
-
-
-def _check_source(name: str, target: Target | None) -> CheckItem:
-    """One source's failure must not hide what the others say."""
-    try:
-        return _SOURCES[name](target)
-    except OpprofdError as error:
-        cause, remedy = error.cause, error.remedy
-    except Exception as error:
-        log.exception("checking the %s source failed", name)
-        cause, remedy = f"internal error: {type(error).__name__}", "please report it with the log"
-    return CheckItem(name=name, state=SOURCE_STATE_OFF, detail=storable(cause), remedy=storable(remedy))
+    return (degraded if yama < permissions.YAMA_ADMIN_ONLY else off)(*denial.args)

@@ -1,6 +1,5 @@
 """Every Python thread's stack in a job, as near to one moment as can be had without pausing it."""
 
-import socket
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,9 +18,9 @@ _PARALLEL_READS = 8
 _STATES = {"R": "running", "S": "sleeping", "D": "disk sleep", "T": "stopped", "t": "stopped"}
 
 
-def dump_processes(targets: Sequence[Target]) -> JobDump:
+def dump_processes(targets: Sequence[Target], host: str) -> JobDump:
     """A process that cannot be read is listed with the cause."""
-    dump = JobDump(host=storable(socket.gethostname()), unix_ns=now_ns())
+    dump = JobDump(host=host, unix_ns=now_ns())
     stacks = StackInterner(dump.stack_table)
     with ThreadPoolExecutor(_PARALLEL_READS, "dump") as pool:
         for process, threads in pool.map(_read, targets):

@@ -6,18 +6,18 @@ ignore the request.
 """
 
 import contextlib
-import ctypes
 import os
 import platform
 import struct
 from collections.abc import Iterator
+
+from opprofd.daemon.linux.libc import syscall
 
 SLICE_NS = 200_000
 _DEFAULT_SLICE = 0
 _SYS_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}.get(platform.machine())
 _SCHED_ATTR = struct.Struct("IIQiIQQQ")  # size, policy, flags, nice, priority, runtime, deadline, period
 _THIS_THREAD = _NO_FLAGS = 0
-_libc = ctypes.CDLL(None)
 
 
 @contextlib.contextmanager
@@ -36,5 +36,4 @@ def _set_slice(slice_ns: int) -> None:
             return
         nice = os.getpriority(os.PRIO_PROCESS, _THIS_THREAD)
         attributes = _SCHED_ATTR.pack(_SCHED_ATTR.size, os.SCHED_OTHER, _NO_FLAGS, nice, 0, slice_ns, 0, 0)
-        number, thread, flags = map(ctypes.c_long, (_SYS_SCHED_SETATTR, _THIS_THREAD, _NO_FLAGS))
-        _libc.syscall(number, thread, attributes, flags)
+        syscall(_SYS_SCHED_SETATTR, _THIS_THREAD, attributes, _NO_FLAGS)

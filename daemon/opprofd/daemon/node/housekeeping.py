@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from opprofd.daemon.linux.heap import release_free_memory
+from opprofd.daemon.linux.libc import release_free_memory
 from opprofd.daemon.node.node import Node
 
 log = logging.getLogger(__name__)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TYPE_CHECKING
 
 from opprofd.common.errors import LimitError, NotFoundError, OpprofdError, UnreachableError, UsageError
 from opprofd.common.settings import check_settings, check_trace_steps
@@ -16,7 +17,7 @@ from opprofd.daemon.attachment.budget import Budget
 from opprofd.daemon.attachment.publisher import Publisher, Sink
 from opprofd.daemon.attachment.triggers import Triggers
 from opprofd.daemon.inspection.dump import dump_processes
-from opprofd.daemon.node.storage import Storage
+from opprofd.daemon.node.storage import LatestEvents
 from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.job_sources import JobSources
 from opprofd.daemon.sources.python.snapshot import take_snapshot
@@ -24,6 +25,9 @@ from opprofd.daemon.targets.job import JobWatcher
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1 import service_pb2
 from opprofd.protos.v1.inspect_pb2 import JobDump
+
+if TYPE_CHECKING:  # a private daemon does not load it
+    from opprofd.analysis.recording import NodeHistory
 
 DETACHED = "detached"
 DAEMON_STOPPING = "the daemon is stopping"
@@ -41,7 +45,9 @@ class NodeEntry:
 
 
 class Node:
-    def __init__(self, host: str, policy: Policy, budget: Budget, storage: Storage, audit: Audit) -> None:
+    def __init__(
+        self, host: str, policy: Policy, budget: Budget, storage: "NodeHistory | LatestEvents", audit: Audit
+    ) -> None:
         self.host = host
         self.policy = policy
         self.budget = budget
@@ -143,11 +149,8 @@ class Node:
                 entry.attachment.use_full_rate()
 
     def dump(self, attachment_ids: Sequence[str] | None) -> JobDump:
-        dump = dump_processes(
-            [target for entry in self._find(attachment_ids) for target in entry.attachment.targets()]
-        )
-        dump.host = self.host
-        return dump
+        targets = [target for entry in self._find(attachment_ids) for target in entry.attachment.targets()]
+        return dump_processes(targets, self.host)
 
     def stop(self) -> None:
         with self._lock:
@@ -199,8 +202,8 @@ class Node:
         )
         publisher = Publisher(triggers, [self._store, self._retire, *self.sinks, self._confirm_end])
         sources = JobSources(spec.settings, self.storage.add_events)
-        surroundings = NodeServices(self.budget, covers, self._admit, publisher.publish)
-        return Attachment(spec, watcher, sources, surroundings)
+        services = NodeServices(self.budget, covers, self._admit, publisher.publish)
+        return Attachment(spec, watcher, sources, services)
 
     def _admit(self, target: Target) -> bool:
         profiled = {

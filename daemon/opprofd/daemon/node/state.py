@@ -14,7 +14,6 @@ from opprofd.common.errors import OpprofdError, UsageError
 from opprofd.daemon.access.policy import Policy
 from opprofd.daemon.linux import procfs
 from opprofd.daemon.node.node import Node
-from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1 import service_pb2
 
 log = logging.getLogger(__name__)
@@ -129,7 +128,5 @@ class SavedAttachments:
 
 
 def _runs(pid: int, start_ticks: int) -> bool:
-    try:
-        return Target(pid).start_ticks == start_ticks
-    except OpprofdError:
-        return False
+    stat = procfs.read_stat(pid)
+    return stat is not None and stat.start_ticks == start_ticks

@@ -1,38 +1,15 @@
-"""Where a daemon keeps windows and raw events for clients that ask later."""
+"""Where a private daemon keeps raw events. A served one has a NodeHistory, with the same methods."""
 
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Protocol
 
 from opprofd.protos.v1.window_pb2 import Window
 
 _HELD_EVENT_BYTES = 64 * 2**20
 
 
-class Storage(Protocol):
-    @property
-    def problem(self) -> str | None: ...
-
-    @property
-    def lost_windows(self) -> int: ...
-
-    def sweep(self) -> None: ...
-
-    def add(self, windows: list[Window], /) -> None: ...
-
-    def add_events(self, capture_id: str, data: bytes, /) -> None: ...
-
-    def events(self, capture_id: str, /) -> bytes | None: ...
-
-    def windows(
-        self, attachment_id: str, since_ns: int | None, until_ns: int | None, /
-    ) -> Iterator[Window]: ...
-
-    def close(self) -> None: ...
-
-
 class LatestEvents:
-    """A private daemon's storage. Its one client does the recording, and fetches events as they are announced."""
+    """The daemon's one client does the recording, and fetches events as they are announced."""
 
     problem = None
     lost_windows = 0

@@ -1,14 +1,19 @@
 """What every source is to the attachment that drives it."""
 
+import logging
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
+from typing import ClassVar, NamedTuple
 
 from opprofd.analysis.window import Draft
+from opprofd.common.errors import OpprofdError
 from opprofd.common.text import storable
-from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK, SourceState
+from opprofd.protos.v1 import inspect_pb2
 from opprofd.protos.v1.window_pb2 import SourceStatus
+
+log = logging.getLogger(__name__)
 
 _EPOCH_OFFSET_NS = time.time_ns() - time.monotonic_ns()
 
@@ -30,6 +35,23 @@ class Plan:
 
     def rate_of(self, source: str) -> float | None:
         return {"python": self.python_hz, "native": self.native_hz}.get(source)
+
+
+class SourceHealth(NamedTuple):
+    """How well a source works, in a window or in a check. Make one with `ok`, `degraded` or `off`."""
+
+    state: inspect_pb2.SourceState.ValueType
+    reason: str = ""
+    remedy: str = ""
+
+    def check_item(self, name: str) -> inspect_pb2.CheckItem:
+        detail, remedy = storable(self.reason), storable(self.remedy)
+        return inspect_pb2.CheckItem(name=name, state=self.state, detail=detail, remedy=remedy)
+
+
+ok = partial(SourceHealth, inspect_pb2.SOURCE_STATE_OK)
+degraded = partial(SourceHealth, inspect_pb2.SOURCE_STATE_DEGRADED)
+off = partial(SourceHealth, inspect_pb2.SOURCE_STATE_OFF)
 
 
 class Source(ABC):
@@ -58,13 +80,19 @@ class Source(ABC):
     def close(self) -> None:
         """Releases everything. It may come at any time, and twice."""
 
-    def add_status(
-        self, draft: Draft, state: SourceState.ValueType = SOURCE_STATE_OK, reason: str = "", remedy: str = ""
-    ) -> SourceStatus:
+    def add_status(self, draft: Draft, health: SourceHealth) -> SourceStatus:
         return draft.window.sources.add(
             name=self.name,
-            state=state,
-            reason=storable(reason),
-            remedy=storable(remedy),
+            state=health.state,
+            reason=storable(health.reason),
+            remedy=storable(health.remedy),
             duration_ns=draft.window.duration_ns,
         )
+
+
+def as_expected_error(error: Exception, doing: str) -> OpprofdError:
+    """A fault of our own is logged, and then reported as any failure is."""
+    if isinstance(error, OpprofdError):
+        return error
+    log.error("%s failed", doing, exc_info=error)
+    return OpprofdError(f"internal error: {type(error).__name__}", "please report it with the log")

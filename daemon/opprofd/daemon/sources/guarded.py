@@ -1,16 +1,12 @@
 """A source whose failures stay its own, and whose CPU time is counted."""
 
-import logging
 import time
 from collections.abc import Callable
 from functools import partial
 
 from opprofd.analysis.window import Draft
 from opprofd.common.errors import OpprofdError
-from opprofd.daemon.sources.base import Plan, Source, now_ns
-from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
-
-log = logging.getLogger(__name__)
+from opprofd.daemon.sources.base import Plan, Source, as_expected_error, now_ns, off
 
 
 class Guarded:
@@ -41,7 +37,7 @@ class Guarded:
             )
         if self._failure is not None:
             del statuses[earlier:]
-            self.source.add_status(draft, SOURCE_STATE_OFF, self._failure.cause, self._failure.remedy)
+            self.source.add_status(draft, off(*self._failure.args))
         if len(statuses) > earlier:
             statuses[-1].cost_cpu_ns += self._cpu_ns
         self._cpu_ns, self._failure = 0, None
@@ -56,13 +52,8 @@ class Guarded:
         try:
             action()
             return True
-        except OpprofdError as error:
-            self._failure = error
         except Exception as error:
-            log.exception("the %s source failed", self.source.name)
-            self._failure = OpprofdError(
-                f"internal error: {type(error).__name__}", "please report it with the log"
-            )
+            self._failure = as_expected_error(error, f"the {self.source.name} source")
         finally:
             self._cpu_ns += time.thread_time_ns() - began_ns
         return False

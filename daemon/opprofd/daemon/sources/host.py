@@ -11,10 +11,15 @@ from opprofd.common.text import storable
 from opprofd.daemon.linux import procfs
 from opprofd.daemon.linux.cgroup import CpuLimit, cpu_cgroup_folders, read_cpu_limit
 from opprofd.daemon.linux.threads import ThreadClocks, ThreadTimes
-from opprofd.daemon.sources.base import Plan, Source, now_ns
+from opprofd.daemon.sources.base import (
+    Plan,
+    Source,
+    SourceHealth,
+    now_ns,
+    ok,
+)
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.host_pb2 import HostFigures
-from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK, CheckItem
 
 ENDED_THREADS = "(ended threads)"
 MOST_THREAD_ROWS = 64
@@ -46,7 +51,7 @@ class HostSource(Source):
         self._switches = self._read_switches(self._busiest(self._clocks.totals))
 
     def collect(self, draft: Draft, following: Plan | None) -> None:
-        status = self.add_status(draft)
+        status = self.add_status(draft, ok())
         before, clocks, figures = self._last, self._clocks, draft.window.host_figures
         if before is None or clocks is None:
             return
@@ -146,7 +151,7 @@ class HostSource(Source):
         return {tid: count for tid, status in statuses for count in status.numbers("voluntary_ctxt_switches")}
 
 
-def check(target: Target | None) -> CheckItem:
+def check(target: Target | None) -> SourceHealth:
     pid = os.getpid() if target is None else target.pid
     figures = ["CPU", "memory"]
     if procfs.ask(pid, lambda process: process.io_counters()):
@@ -155,7 +160,7 @@ def check(target: Target | None) -> CheckItem:
         figures.append("run-queue time")
     if cores := read_cpu_limit(_cgroup_folders(procfs.cgroups(pid))).cores:
         figures.append(f"throttling by the cgroup's quota of {cores:g} cores")
-    return CheckItem(name=HostSource.name, state=SOURCE_STATE_OK, detail=", ".join(figures))
+    return ok(", ".join(figures))
 
 
 @lru_cache(maxsize=256)

@@ -1,23 +1,21 @@
 """Noticing at once that a process has ended, so that its last window is not stretched, and learning how."""
 
 import contextlib
-import ctypes
 import fcntl
 import os
 import select
 import struct
 
+from opprofd.daemon.linux.libc import LIBC
 from opprofd.daemon.targets.target import Target
 
 _SYS_PIDFD_OPEN = 434  # the same on every architecture
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 _PIDFD_INFO = struct.Struct("=Q52xi")  # mask, exit_code
 
-_libc = ctypes.CDLL(None)
-
 
 def open_pidfd(target: Target) -> int | None:
-    pidfd: int = _libc.syscall(_SYS_PIDFD_OPEN, target.pid, 0)  # portable builds of Python lack os.pidfd_open
+    pidfd: int = LIBC.syscall(_SYS_PIDFD_OPEN, target.pid, 0)  # portable builds of Python lack os.pidfd_open
     if pidfd >= 0:
         if target.alive():  # or else the pidfd may be of a newer process with the same PID
             return pidfd

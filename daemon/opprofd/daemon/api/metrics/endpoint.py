@@ -59,11 +59,8 @@ class _Handler(BaseHTTPRequestHandler):
         elif self.path.partition("?")[0] != "/metrics":
             self._reply(HTTPStatus.NOT_FOUND, b"the metrics are at /metrics\n", {})
         elif "gzip" in self.headers.get("Accept-Encoding", ""):
-            self._reply(
-                HTTPStatus.OK,
-                gzip.compress(generate_latest(self.server.registry), 1),
-                {"Content-Encoding": "gzip"},
-            )
+            compressed = gzip.compress(generate_latest(self.server.registry), 1)
+            self._reply(HTTPStatus.OK, compressed, {"Content-Encoding": "gzip"})
         else:
             self._reply(HTTPStatus.OK, generate_latest(self.server.registry), {})
 
@@ -73,11 +70,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _is_known(self) -> bool:
         if self.server.security is None:
             return True
-        der = (
-            self.connection.getpeercert(binary_form=True)
-            if isinstance(self.connection, ssl.SSLSocket)
-            else None
-        )
+        connection = self.connection
+        der = connection.getpeercert(binary_form=True) if isinstance(connection, ssl.SSLSocket) else None
         pem = ssl.DER_cert_to_PEM_cert(der).encode() if der else None
         try:
             self.server.security.authenticator.identify(
@@ -89,11 +83,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _reply(self, status: HTTPStatus, body: bytes, headers: dict[str, str]) -> None:
         self.send_response(status)
-        for name, value in {
-            "Content-Type": _CONTENT_TYPE,
-            "Content-Length": str(len(body)),
-            **headers,
-        }.items():
+        self.send_header("Content-Type", _CONTENT_TYPE)
+        self.send_header("Content-Length", str(len(body)))
+        for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)

@@ -1,4 +1,4 @@
-"""Why a way of taking snapshots does not work here, and the one remedy that applies."""
+"""Which way of taking snapshots works here, and for one that does not, why and the one remedy that applies."""
 
 import errno
 import os
@@ -6,51 +6,83 @@ import platform
 import sys
 
 from opprofd.daemon.linux import procfs
+from opprofd.daemon.sources.base import SourceHealth, degraded, off, ok
+from opprofd.daemon.sources.native.perf.event import (
+    SMALLEST_RING,
+    EventConfig,
+    NoRingError,
+    Ring,
+    may_sample_kernel,
+)
 from opprofd.daemon.sources.native.ptrace.helper import is_helper
-from opprofd.daemon.sources.native.sampler import Problem
 from opprofd.daemon.targets.permissions import yama_scope
+from opprofd.daemon.targets.target import Target
 
 _STRICTEST_USABLE_PARANOIA = 2
 
 
-def unsupported_machine() -> Problem | None:
+def check(target: Target | None) -> SourceHealth:
+    """It stops nothing."""
+    pid = os.getpid() if target is None else target.pid
+    if problem := unsupported_machine():
+        return problem
+    if not _may_open(pid, "maps"):
+        return unreadable_process() if procfs.read_stat(pid) else off("the process has ended")
+    try:
+        with_kernel = may_sample_kernel(pid)
+        Ring(pid, EventConfig(with_kernel=with_kernel), SMALLEST_RING).close()
+    except (OSError, NoRingError) as error:
+        no_perf = perf_refusal(error)
+    else:
+        kernel_note = "" if with_kernel else "; time in the kernel, but for page faults, is one row"
+        return ok(f"operators by perf, without stopping the job{kernel_note}")
+    # Opening its memory takes the same permission as ptrace.
+    if is_traced(procfs.read_status(pid)) or not _may_open(pid, "mem"):
+        no_ptrace = ptrace_refusal(pid)
+        return off(f"{no_perf.reason}, and {no_ptrace.reason}", no_ptrace.remedy)
+    return degraded(*pausing(no_perf))
+
+
+def unsupported_machine() -> SourceHealth | None:
     if platform.machine() == "x86_64" and sys.maxsize > 2**32:
         return None
-    return Problem(
+    return off(
         f"operators are sampled on x86-64 only, and this is {platform.machine()}", "use --trace for operators"
     )
 
 
-def unreadable_process() -> Problem:
+def unreadable_process() -> SourceHealth:
     remedy = (
         "give opprofd CAP_SYS_PTRACE" if os.geteuid() == 0 else "run opprofd as the job's user, or as root"
     )
-    return Problem("no permission to read the process", remedy)
+    return off("no permission to read the process", remedy)
 
 
-def perf_refusal(error: Exception) -> Problem:
+def perf_refusal(error: Exception) -> SourceHealth:
     if not isinstance(error, OSError):
-        return Problem("there is no lockable memory left for perf", "raise `ulimit -l`")
+        return degraded("there is no lockable memory left for perf", "raise `ulimit -l`")
     paranoia = procfs.kernel_setting("perf_event_paranoid") or 0
     if error.errno == errno.EACCES and paranoia > _STRICTEST_USABLE_PARANOIA:
-        return Problem(
+        return degraded(
             f"kernel.perf_event_paranoid is {paranoia}",
             f"set it to {_STRICTEST_USABLE_PARANOIA}, or give opprofd CAP_PERFMON",
         )
     if isinstance(error, PermissionError):
-        return Problem("perf is not permitted", "allow perf_event_open; in a container, add CAP_PERFMON")
-    return Problem(f"perf is not available ({error.strerror})")
+        return degraded("perf is not permitted", "allow perf_event_open; in a container, add CAP_PERFMON")
+    return degraded(f"perf is not available ({error.strerror})")
 
 
-def ptrace_refusal(pid: int) -> Problem:
+def ptrace_refusal(pid: int) -> SourceHealth:
     if is_traced(procfs.read_status(pid)):
-        return Problem("a debugger or strace is tracing the job, so ptrace cannot", "detach it")
+        return degraded("a debugger or strace is tracing the job, so ptrace cannot", "detach it")
     if (scope := yama_scope()) and os.geteuid() != 0:
-        return Problem(
+        return degraded(
             f"kernel.yama.ptrace_scope is {scope}, which forbids ptrace",
             "run opprofd as root, or start the job with `opprofd run`",
         )
-    return Problem("ptrace is not permitted", "give opprofd CAP_SYS_PTRACE, and allow the ptrace system call")
+    return degraded(
+        "ptrace is not permitted", "give opprofd CAP_SYS_PTRACE, and allow the ptrace system call"
+    )
 
 
 def is_traced(status: procfs.Status) -> bool:
@@ -59,5 +91,13 @@ def is_traced(status: procfs.Status) -> bool:
     return bool(tracer and not is_helper(tracer))
 
 
-def pausing(no_perf: Problem) -> Problem:
-    return Problem(f"{no_perf.reason}, so each sample stops one thread briefly by ptrace", no_perf.remedy)
+def pausing(no_perf: SourceHealth) -> tuple[str, str]:
+    return f"{no_perf.reason}, so each sample stops one thread briefly by ptrace", no_perf.remedy
+
+
+def _may_open(pid: int, name: str) -> bool:
+    try:
+        os.close(os.open(procfs.path(pid, name), os.O_RDONLY))
+    except OSError:
+        return False
+    return True

@@ -1,16 +1,15 @@
-"""What the two ways of taking snapshots have in common."""
+"""What the two ways of taking snapshots have in common.
+
+A sampler's methods are called with the drain thread's lock held. `flush` brings its sink up to date, and
+raises whatever ended the sampling.
+"""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, Protocol
 
+from opprofd.daemon.sources.base import SourceHealth
 from opprofd.daemon.sources.native.tally import OperatorTally
 from opprofd.daemon.sources.native.unwind.address_space import AddressSpace
 from opprofd.protos.v1.common_pb2 import Timing
-
-
-class Problem(NamedTuple):
-    reason: str
-    remedy: str = ""
 
 
 @dataclass
@@ -19,7 +18,7 @@ class Quality:
     dropped: int = 0
     cost_ns: int = 0
     pauses: Timing = field(default_factory=Timing)
-    problem: Problem | None = None
+    problem: SourceHealth | None = None
 
 
 class SampleSink:
@@ -31,16 +30,3 @@ class SampleSink:
         self.quality = Quality()
         self.missed_at_ns = -(1 << 62)
         """The end of the last window in which a significant share of the time had no samples."""
-
-
-class Sampler(Protocol):
-    """All methods are called with the drain thread's lock held."""
-
-    method: ClassVar[str]
-
-    def set_period(self, period_ns: int) -> None: ...
-
-    def flush(self) -> None:
-        """Brings the sink up to date. Raises whatever ended the sampling."""
-
-    def close(self) -> None: ...

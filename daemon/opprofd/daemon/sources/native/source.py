@@ -5,18 +5,17 @@ import time
 from opprofd.analysis.classify.labels import UNSAMPLED
 from opprofd.analysis.window import Draft
 from opprofd.common.units import MS, SECOND
-from opprofd.daemon.sources.base import Plan, Source
+from opprofd.daemon.sources.base import Plan, Source, SourceHealth, degraded, off, ok
 from opprofd.daemon.sources.native import permissions
 from opprofd.daemon.sources.native.drain import DRAIN_THREAD
 from opprofd.daemon.sources.native.perf.event import NoRingError
 from opprofd.daemon.sources.native.perf.sampler import PerfSampler
 from opprofd.daemon.sources.native.ptrace.sampler import PtraceSampler
 from opprofd.daemon.sources.native.ptrace.standalone.threads import Threads
-from opprofd.daemon.sources.native.sampler import Problem, Quality, Sampler, SampleSink
+from opprofd.daemon.sources.native.sampler import Quality, SampleSink
 from opprofd.daemon.sources.native.tally import Charge
 from opprofd.daemon.sources.native.unwind.address_space import AddressSpace
 from opprofd.daemon.targets.target import Target
-from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK
 
 _SHORTEST_PERIOD_NS = MS // 5
 _LONGEST_PERIOD_NS = 60 * SECOND
@@ -26,12 +25,12 @@ _TOLERABLY_UNNAMED, _STRAY_UNNAMED = 0.05, 5
 _TOLERABLY_UNSAMPLED = 0.02
 _SIGNIFICANT_SAMPLES = 20
 
-_NO_RATE = Problem("the sampling rate is zero")
-_UNNAMED = Problem(
+_NO_RATE = off("the sampling rate is zero")
+_UNNAMED = degraded(
     "many stacks could not be unwound, so operators miss some of their time",
     "use --trace for operators; --force-ptrace copies twice as much of a stack as perf can",
 )
-_DROPPED = Problem("samples came faster than they could be read", "lower --rate")
+_DROPPED = degraded("samples came faster than they could be read", "lower --rate")
 
 
 class NativeSource(Source):
@@ -43,8 +42,8 @@ class NativeSource(Source):
         self._force_ptrace = force_ptrace
         self._sink: SampleSink | None = None  # outlives a pause, and with it the symbols
         self._threads: Threads | None = None
-        self._sampler: Sampler | None = None
-        self._remark = Problem("")
+        self._sampler: PerfSampler | PtraceSampler | None = None
+        self._remark = ok()
         """Why there is no sampler, or why it is the one that it is."""
         self._period_ns = 0
         self._cpu_ns: int | None = None
@@ -61,8 +60,7 @@ class NativeSource(Source):
                 self._sampler.flush()
                 self._write(draft, self._sink, self._sampler.method)
             else:
-                state = SOURCE_STATE_OFF if self._remark.reason else SOURCE_STATE_OK
-                self.add_status(draft, state, *self._remark)
+                self.add_status(draft, self._remark)
             if following is None:
                 self._stop()
             elif self._sampler is None or following.native_hz <= 0:
@@ -76,41 +74,41 @@ class NativeSource(Source):
             self._stop()
             self._sink = None
 
-    def _start(self, plan: Plan) -> Problem:
+    def _start(self, plan: Plan) -> SourceHealth:
         if plan.native_hz <= 0:
             return _NO_RATE
         self._period_ns = _period_ns(plan)
         try:
             self._threads = Threads(self._target.pid)
             if not self._target.alive():
-                return Problem("")
+                return ok()
             self._sink = self._sink or SampleSink(AddressSpace(self._target.pid))
             self._sink.space.refresh_if_old()
             remark = self._choose_sampler(self._threads, self._sink)
         except (FileNotFoundError, ProcessLookupError):
             if self._target.alive():
                 raise
-            return Problem("")
+            return ok()
         except PermissionError:
             return permissions.unreadable_process()
         self._cpu_ns, self._unsampled_ns = self._threads.process_cpu_ns(), 0
         return remark
 
-    def _choose_sampler(self, threads: Threads, sink: SampleSink) -> Problem:
-        no_perf = Problem("ptrace was asked for")
+    def _choose_sampler(self, threads: Threads, sink: SampleSink) -> SourceHealth:
+        no_perf = degraded("ptrace was asked for")
         if not self._force_ptrace:
             try:
                 self._sampler = PerfSampler(threads, sink, self._period_ns)
-                return Problem("")
+                return ok()
             except ProcessLookupError:
                 raise
             except (OSError, NoRingError) as error:
                 no_perf = permissions.perf_refusal(error)
         if self._never_pause:
             remedy = ", or ".join(filter(None, (no_perf.remedy, "leave out --never-pause")))
-            return Problem(f"{no_perf.reason}, and --never-pause rules out ptrace", remedy)
+            return off(f"{no_perf.reason}, and --never-pause rules out ptrace", remedy)
         self._sampler = PtraceSampler(self._target, sink, self._period_ns)
-        return permissions.pausing(no_perf)
+        return ok(*permissions.pausing(no_perf))
 
     def _stop(self) -> None:
         sampler, threads, self._sampler, self._threads = self._sampler, self._threads, None, None
@@ -126,11 +124,9 @@ class NativeSource(Source):
         if unsampled_ns > max(_TOLERABLY_UNSAMPLED * tally.total_ns, self._period_ns):
             sink.missed_at_ns = time.monotonic_ns()
         problem = quality.problem or _problem_in(sink, self._target.alive())
-        if problem is None:
-            status = self.add_status(draft, SOURCE_STATE_OK, *self._remark)
-        else:
-            state = SOURCE_STATE_OFF if quality.refused and not tally.samples else SOURCE_STATE_DEGRADED
-            status = self.add_status(draft, state, *problem)
+        if problem and quality.refused and not tally.samples:
+            problem = off(problem.reason, problem.remedy)
+        status = self.add_status(draft, problem or self._remark)
         status.method = method
         status.samples = tally.samples
         status.failed = quality.refused + tally.unnamed
@@ -162,10 +158,10 @@ def _period_ns(plan: Plan) -> int:
     return round(min(max(SECOND / plan.native_hz, _SHORTEST_PERIOD_NS), _LONGEST_PERIOD_NS))
 
 
-def _problem_in(sink: SampleSink, alive: bool) -> Problem | None:
+def _problem_in(sink: SampleSink, alive: bool) -> SourceHealth | None:
     samples = sink.tally.samples
     if sink.space.unreadable and alive:
-        return Problem(
+        return degraded(
             f"{min(sink.space.unreadable)} was deleted or cannot be read, so its operators have no names",
             "run opprofd as root",
         )

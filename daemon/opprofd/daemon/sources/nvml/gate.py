@@ -102,9 +102,6 @@ class Gate:
                 raise OpprofdError(known.cause, known.remedy)
             raise OpprofdError(f"NVML did not start: {cause_of(self.code)}", "see what `nvidia-smi` says")
 
-    def close(self) -> None:
-        self.call("nvmlShutdown")
-
     def call(self, function: str, *args: Any, device_index: int | None = None) -> Any:
         call = NvmlCall(function, device_index)
         if call in self._hung:

@@ -69,19 +69,15 @@ class Poller:
         self._listeners: set[PollListener] = set()
         self._worker: _Worker | None = None
         self._hung: set[NvmlCall] = set()
-        self._failure: OpprofdError | None = None
-        self._failed_unix_ns = 0
-
-    @property
-    def failure(self) -> OpprofdError | None:
+        self.failure: OpprofdError | None = None
         """Why NVML cannot be used at all."""
-        return self._failure
+        self._failed_unix_ns = 0
 
     def listen(self, listener: PollListener) -> None:
         with self._lock:
             self._listeners.add(listener)
         self.supervise()
-        if self._failure:
+        if self.failure:
             listener.answered.set()
 
     def forget(self, listener: PollListener) -> None:
@@ -93,7 +89,7 @@ class Poller:
         with self._lock:
             worker, now = self._worker, now_ns()
             if worker is None:
-                if self._listeners and (not self._failure or now - self._failed_unix_ns > _RETRY_NS):
+                if self._listeners and (not self.failure or now - self._failed_unix_ns > _RETRY_NS):
                     self._start_worker()
                 return None
             calling = worker.gate.calling if worker.gate else None
@@ -108,7 +104,7 @@ class Poller:
 
     def _start_worker(self) -> None:
         if not library_present():
-            self._worker, self._failure, self._failed_unix_ns = None, NO_GPU, now_ns()
+            self._worker, self.failure, self._failed_unix_ns = None, NO_GPU, now_ns()
             return
         self._worker = _Worker()
         threading.Thread(target=self._run, args=(self._worker,), name="nvml", daemon=True).start()
@@ -131,7 +127,7 @@ class Poller:
             if worker.stuck_in:
                 self._hung.discard(worker.stuck_in)
             if self._worker is worker:
-                self._worker, self._failure, self._failed_unix_ns = None, failure, now_ns()
+                self._worker, self.failure, self._failed_unix_ns = None, failure, now_ns()
                 for listener in self._listeners:
                     listener.answered.set()
 
@@ -159,7 +155,7 @@ class Poller:
                     session.trust.process_list,
                     readings,
                 )
-                self._failure = None
+                self.failure = None
                 for listener in listeners:
                     listener.snapshots.append(snapshot)
                     listener.answered.set()

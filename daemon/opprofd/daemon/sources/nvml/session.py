@@ -64,7 +64,7 @@ class NvmlSession:
             device.close()
         if self._events is not None:
             self._gate.call("nvmlEventSetFree", self._events)
-        self._gate.close()
+        self._gate.call("nvmlShutdown")
 
     def _watch_xids(self, index: int, handle: Any) -> str:
         """Gives the cause if it cannot."""

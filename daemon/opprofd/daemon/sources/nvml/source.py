@@ -1,23 +1,18 @@
 """One process's part of what the poller reads, and the one-off questions of `check` and `ps`."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from opprofd.analysis.window import Draft, add_reading
 from opprofd.common.errors import OpprofdError
-from opprofd.daemon.sources.base import Plan, Source
+from opprofd.daemon.sources.base import Plan, Source, SourceHealth, degraded, off, ok
 from opprofd.daemon.sources.nvml.device import Reading
 from opprofd.daemon.sources.nvml.poller import PERIOD_NS, POLLER, GpuSnapshot, PollListener
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Gauge
 from opprofd.protos.v1.gpu_pb2 import Gpu
 from opprofd.protos.v1.inspect_pb2 import (
-    SOURCE_STATE_DEGRADED,
     SOURCE_STATE_OFF,
-    SOURCE_STATE_OK,
-    CheckItem,
-    SourceState,
 )
 
 _FIRST_ANSWER_S = 0.3
@@ -27,19 +22,13 @@ _DRIVER_LOG = "look for Xid lines in `dmesg`"
 _EXTRAS = {"GPM", "load by process", "XID errors"}
 
 
-class _DeviceHealth(NamedTuple):
-    state: SourceState.ValueType = SOURCE_STATE_OK
-    reason: str = ""
-    remedy: str = ""
-
-
 class NvmlSource(Source):
     name = "nvml"
 
     def __init__(self, target: Target) -> None:
         self._target = target
         self._listener = PollListener(target.pid)
-        self._health = _DeviceHealth()
+        self._health = ok()
         self._waited = False
 
     def start(self, plan: Plan) -> None:
@@ -71,12 +60,10 @@ class NvmlSource(Source):
             self._health = _health_of(snapshots[-1], listener)
         health = self._health
         if stuck_in:
-            health = _DeviceHealth(
-                SOURCE_STATE_DEGRADED, f"the driver did not answer {stuck_in}", _DRIVER_LOG
-            )
+            health = degraded(f"the driver did not answer {stuck_in}", _DRIVER_LOG)
         elif not snapshots and (failure := POLLER.failure):
-            health = _DeviceHealth(SOURCE_STATE_OFF, failure.cause, failure.remedy)
-        status = self.add_status(draft, *health)
+            health = off(*failure.args)
+        status = self.add_status(draft, health)
         if health.state != SOURCE_STATE_OFF:
             status.samples = len(snapshots)
             status.expected = max(len(snapshots), draft.window.duration_ns // PERIOD_NS)
@@ -119,22 +106,22 @@ def _row_with(table: Any, field: str, key: object) -> Any:
     return table.add(**{field: key}) if found is None else found
 
 
-def _health_of(snapshot: GpuSnapshot, listener: PollListener) -> _DeviceHealth:
+def _health_of(snapshot: GpuSnapshot, listener: PollListener) -> SourceHealth:
     readings = list(filter(listener.wants, snapshot.readings))
     if lost := [reading.uuid for reading in readings if reading.lost]:
-        return _DeviceHealth(SOURCE_STATE_DEGRADED, f"the driver has lost {', '.join(lost)}", _DRIVER_LOG)
+        return degraded(f"the driver has lost {', '.join(lost)}", _DRIVER_LOG)
     missing = {figure: cause for reading in readings for figure, cause in reading.missing.items()}
     notes = [_list_missing(missing)] if missing else []
-    degraded, remedy = bool(missing.keys() - _EXTRAS), ""
+    is_degraded, remedy = bool(missing.keys() - _EXTRAS), ""
     if "no permission" in missing.values():
         remedy = "run opprofd as root"
     if listener.all_devices and not snapshot.pids_are_ours:
-        degraded, remedy = True, "run opprofd in the host's PID namespace, or use driver 570 or later"
+        is_degraded, remedy = True, "run opprofd in the host's PID namespace, or use driver 570 or later"
         notes.insert(0, "device-level figures only: in a container this driver gives host PIDs")
     elif listener.all_devices and listener.pid is not None:
-        degraded = True
+        is_degraded = True
         notes.insert(0, "device-level figures only: NVML lists this process on no GPU")
-    return _DeviceHealth(SOURCE_STATE_DEGRADED if degraded else SOURCE_STATE_OK, "; ".join(notes), remedy)
+    return (degraded if is_degraded else ok)("; ".join(notes), remedy)
 
 
 def _list_missing(missing: dict[str, str]) -> str:
@@ -154,26 +141,15 @@ def _read_once(listener: PollListener) -> GpuSnapshot:
     raise OpprofdError(failure.cause, failure.remedy)
 
 
-def check(target: Target | None) -> CheckItem:
+def check(target: Target | None) -> SourceHealth:
     listener = PollListener(target.pid if target else None, all_devices=True)
-    try:
-        snapshot = _read_once(listener)
-    except OpprofdError as error:
-        return CheckItem(
-            name=NvmlSource.name, state=SOURCE_STATE_OFF, detail=error.cause, remedy=error.remedy
-        )
+    snapshot = _read_once(listener)
     listener.all_devices = not any(listener.pid in reading.processes for reading in snapshot.readings)
     health = _health_of(snapshot, listener)
-    devices = _count_by_name(list(filter(listener.wants, snapshot.readings)))
-    detail = "; ".join(
-        filter(None, [f"{devices}, driver {snapshot.driver_version or 'unknown'}", health.reason])
-    )
-    return CheckItem(name=NvmlSource.name, state=health.state, detail=detail, remedy=health.remedy)
-
-
-def _count_by_name(readings: Sequence[Reading]) -> str:
-    counts = Counter(reading.name or "GPU" for reading in readings)
-    return ", ".join(f"{count} x {name}" for name, count in counts.items())
+    names = Counter(reading.name or "GPU" for reading in filter(listener.wants, snapshot.readings))
+    devices = ", ".join(f"{count} x {name}" for name, count in names.items())
+    found = f"{devices}, driver {snapshot.driver_version or 'unknown'}"
+    return health._replace(reason=f"{found}; {health.reason}" if health.reason else found)
 
 
 def gpu_processes() -> dict[int, list[str]]:

@@ -6,7 +6,6 @@ threaded daemon. py-spy never stops the job, so it may be killed at any moment.
 """
 
 import contextlib
-import ctypes
 import fcntl
 import os
 import select
@@ -22,6 +21,7 @@ from pathlib import Path
 from opprofd.common.errors import LimitError, NotFoundError, OpprofdError
 from opprofd.common.units import SECOND
 from opprofd.daemon.linux import procfs
+from opprofd.daemon.linux.libc import LIBC
 from opprofd.daemon.linux.time_slice import short_slice_for_children
 
 _RESULT_DESCRIPTOR = 3
@@ -29,7 +29,6 @@ RESULT_PATH = procfs.path("self", f"fd/{_RESULT_DESCRIPTOR}")
 MOST_RESULT_BYTES = 64 << 20
 _HANDLER_TIMEOUT_S = 1.0
 _MFD_CLOEXEC = 1
-_libc = ctypes.CDLL(None)
 # Read at import: before Python 3.12, the first use of sysconfig fails if two threads make it at once.
 _SCRIPT_FOLDERS = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user")]
 
@@ -158,7 +157,7 @@ class PySpy:
 
 def _nameless_file() -> int:
     """In memory where that can be, so that a full disk costs no samples. conda's `os` has no memfd_create."""
-    if hasattr(_libc, "memfd_create") and (descriptor := _libc.memfd_create(b"py-spy", _MFD_CLOEXEC)) >= 0:
+    if hasattr(LIBC, "memfd_create") and (descriptor := LIBC.memfd_create(b"py-spy", _MFD_CLOEXEC)) >= 0:
         return int(descriptor)
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

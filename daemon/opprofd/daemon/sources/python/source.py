@@ -9,7 +9,15 @@ from opprofd.analysis.window.wording import counted
 from opprofd.common.errors import OpprofdError
 from opprofd.common.units import SECOND
 from opprofd.daemon.linux.threads import ThreadClocks
-from opprofd.daemon.sources.base import Plan, Source, now_ns
+from opprofd.daemon.sources.base import (
+    Plan,
+    Source,
+    SourceHealth,
+    degraded,
+    now_ns,
+    off,
+    ok,
+)
 from opprofd.daemon.sources.python.batch import UNREAD, Batch
 from opprofd.daemon.sources.python.formats import ThreadKey
 from opprofd.daemon.sources.python.gil import GilSampler
@@ -21,7 +29,6 @@ from opprofd.daemon.sources.python.thread_ids import PythonThread, ThreadIds
 from opprofd.daemon.sources.python.training_thread import TrainingThread
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
-from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK, CheckItem
 
 
 class PythonSource(Source):
@@ -108,15 +115,13 @@ class PythonSource(Source):
         draft: Draft,
         batches: list[Batch],
         losses: list[tuple[OpprofdError, int]],
-        off: OpprofdError | None,
+        problem: OpprofdError | None,
     ) -> None:
         faults = [*(error for error, _ in losses), *filter(None, map(self._fault, batches))]
-        if off is not None and not batches and self._target.alive():
-            status = self.add_status(draft, SOURCE_STATE_OFF, off.cause, off.remedy)
-        elif faults:
-            status = self.add_status(draft, SOURCE_STATE_DEGRADED, faults[0].cause, faults[0].remedy)
+        if problem is not None and not batches and self._target.alive():
+            status = self.add_status(draft, off(*problem.args))
         else:
-            status = self.add_status(draft)
+            status = self.add_status(draft, degraded(*faults[0].args) if faults else ok())
         status.method = "py-spy"
         status.expected = round(max(1, round(self._hz)) * draft.window.duration_ns / SECOND)
         status.samples = sum(batch.output.taken for batch in batches)
@@ -147,13 +152,8 @@ def _write_series(draft: Draft, batches: list[Batch], keys: set[ThreadKey]) -> N
         python.series_duration_ns += batch.duration_ns
 
 
-def check(target: Target | None) -> CheckItem:
-    try:
-        find_program()
-        detail = "py-spy is installed, and never pauses the job"
-        if target is not None:
-            threads = counted(len(take_snapshot(target)), "Python thread")
-            detail = f"py-spy read {threads} without pausing the job"
-    except OpprofdError as error:
-        return CheckItem(name="python", state=SOURCE_STATE_OFF, detail=error.cause, remedy=error.remedy)
-    return CheckItem(name="python", state=SOURCE_STATE_OK, detail=detail)
+def check(target: Target | None) -> SourceHealth:
+    find_program()
+    if target is None:
+        return ok("py-spy is installed, and never pauses the job")
+    return ok(f"py-spy read {counted(len(take_snapshot(target)), 'Python thread')} without pausing the job")

@@ -1,18 +1,16 @@
 """Keeping a link to one process's agent, on a thread of its own: loading may take seconds, or never end."""
 
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable
 
 from opprofd.common.errors import OpprofdError
+from opprofd.daemon.sources.base import as_expected_error
 from opprofd.daemon.sources.trace import inject, messages
 from opprofd.daemon.sources.trace.inject.link import close_all
 from opprofd.daemon.targets.exits import ExitCode
 from opprofd.daemon.targets.target import Target
-
-log = logging.getLogger(__name__)
 
 _CONNECT_TIMEOUT_S = 20
 _RECEIVE_TIMEOUT_S = 0.5
@@ -95,12 +93,8 @@ class AgentConnection:
             while not self._closed.is_set():
                 self._receive_one(link)
             return True, OpprofdError("profiling ended")
-        except OpprofdError as error:
-            return link is not None, error
         except Exception as error:
-            log.exception("tracing process %d failed", self._target.pid)
-            cause = f"internal error: {type(error).__name__}"
-            return link is not None, OpprofdError(cause, "please report it with the log")
+            return link is not None, as_expected_error(error, f"tracing process {self._target.pid}")
         finally:
             if link is not None:
                 link.close()

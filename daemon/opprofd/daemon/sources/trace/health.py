@@ -5,14 +5,11 @@ from dataclasses import dataclass
 
 from opprofd.analysis.window import JOB_ENDED
 from opprofd.common.units import SECOND
-from opprofd.daemon.sources.base import now_ns
+from opprofd.daemon.sources.base import SourceHealth, degraded, now_ns, off, ok
 from opprofd.daemon.sources.trace.connection import AgentConnection
 from opprofd.daemon.sources.trace.pending import PendingResults, no_kernels
 from opprofd.protos.v1.inspect_pb2 import (
-    SOURCE_STATE_DEGRADED,
-    SOURCE_STATE_OFF,
     SOURCE_STATE_OK,
-    SourceState,
 )
 
 _QUIET_WAIT_NS = 60 * SECOND
@@ -28,12 +25,9 @@ _WAITING = {
 _IF_OUR_DOING = "if that does not happen without --trace, please report it"
 _SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 
-Judgement = tuple[SourceState.ValueType, str, str]
-"""The state, reason and remedy."""
-
 
 @dataclass
-class Health:
+class TraceHealth:
     """What outlasts a window's PendingResults."""
 
     waiting_for: str = "step"
@@ -59,34 +53,32 @@ class Health:
         due_ns: list[int],
         pausing: bool,
         ended: bool,
-    ) -> Judgement:
+    ) -> SourceHealth:
         """`due_ns` has the time of each answer that is still owed."""
         end = self._judge_end(connection, owed=bool(due_ns)) if ended else None
-        if end and end[0] != SOURCE_STATE_OK:
+        if end and end.state != SOURCE_STATE_OK:
             return end
         if connection.failure is not None and not pending.captures:
-            return SOURCE_STATE_OFF, connection.failure.cause, connection.failure.remedy
+            return off(*connection.failure.args)
         if self.gave_up and not pending.captures:
-            return SOURCE_STATE_OFF, *no_kernels("in several windows, so tracing has stopped")
+            return off(*no_kernels("in several windows, so tracing has stopped"))
         problem = pending.problem or (_DROPPED if drops else self._unanswered(connection, due_ns, pausing))
-        if problem and problem[0]:
-            return SOURCE_STATE_DEGRADED, *problem
-        return end or (SOURCE_STATE_OK, pending.remark, "")
+        return degraded(*problem) if problem and problem[0] else end or ok(pending.remark)
 
-    def _judge_end(self, connection: AgentConnection, owed: bool) -> Judgement | None:
+    def _judge_end(self, connection: AgentConnection, owed: bool) -> SourceHealth | None:
         """For a process that has ended. None if that is no news."""
         code = connection.exit_code.read()
         how, remedy = _describe_exit(code), _IF_OUR_DOING if code else ""
         if connection.injecting:
-            return SOURCE_STATE_OFF, f"{JOB_ENDED} while the agent was being loaded{how}", remedy
+            return off(f"{JOB_ENDED} while the agent was being loaded{how}", remedy)
         if self.lost_at_end or (self.ended_in_window and code):
             lost = ", before it could save the trace" if self.lost_at_end else ""
-            return SOURCE_STATE_DEGRADED, f"{JOB_ENDED} during a traced window{lost}{how}", remedy
+            return degraded(f"{JOB_ENDED} during a traced window{lost}{how}", remedy)
         if connection.failure is not None or (self.waiting_for == "framework" and not code):
             return None
         if owed and not self.answers:
-            return SOURCE_STATE_DEGRADED, f"{JOB_ENDED} before any step was traced{how}", ""
-        return (SOURCE_STATE_OK, f"{JOB_ENDED} outside the traced windows{how}", "") if code else None
+            return degraded(f"{JOB_ENDED} before any step was traced{how}")
+        return ok(f"{JOB_ENDED} outside the traced windows{how}") if code else None
 
     def _unanswered(
         self, connection: AgentConnection, due_ns: list[int], pausing: bool

@@ -6,13 +6,12 @@ import resource
 import signal
 import sys
 import time
-import traceback
 
 import msgspec
 
 from opprofd.analysis.traces import summarize
 from opprofd.analysis.traces.capture import read_capture
-from opprofd.common.errors import OpprofdError
+from opprofd.daemon.sources.base import as_expected_error
 from opprofd.daemon.sources.trace.parsing import MAX_MEMORY_BYTES, OUT_OF_MEMORY, TIMEOUT_S, Parsed
 
 _NICENESS = 5
@@ -23,13 +22,11 @@ def parse(trace: int, notes: int) -> Parsed:
         with os.fdopen(trace, "rb") as trace_file, os.fdopen(notes, "rb") as notes_file:
             events = read_capture(trace_file, notes_file)
         return Parsed(summarize(events).SerializeToString(), events.encode())
-    except OpprofdError as error:
-        return Parsed(cause=error.cause, remedy=error.remedy)
     except MemoryError:
         return Parsed(cause=OUT_OF_MEMORY, remedy="trace fewer steps")
     except Exception as error:
-        traceback.print_exc()
-        return Parsed(cause=f"internal error: {type(error).__name__}", remedy="please report it with the log")
+        failure = as_expected_error(error, "reading a trace")
+        return Parsed(cause=failure.cause, remedy=failure.remedy)
 
 
 def main() -> None:

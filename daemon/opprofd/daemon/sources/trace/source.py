@@ -14,7 +14,7 @@ from opprofd.daemon.sources.base import Plan, Source, now_ns
 from opprofd.daemon.sources.trace import messages
 from opprofd.daemon.sources.trace.connection import AgentConnection
 from opprofd.daemon.sources.trace.costs import Costs
-from opprofd.daemon.sources.trace.health import Health
+from opprofd.daemon.sources.trace.health import TraceHealth
 from opprofd.daemon.sources.trace.inject.link import close_all
 from opprofd.daemon.sources.trace.pacing import Pacing
 from opprofd.daemon.sources.trace.parsing import Parsed, Parser
@@ -59,7 +59,7 @@ class TraceSource(Source):
         self._shared = shared
         self._connection: AgentConnection | None = None
         self._pending = PendingResults()
-        self._health = Health()
+        self._health = TraceHealth()
         self._costs = Costs()
         self._watching = False
         self._opened_ns: int | None = None
@@ -136,8 +136,8 @@ class TraceSource(Source):
         due_ns = [] if self.in_flight else list(self.requests.values())
         if self._shared.counts_only and self._health.waiting_for:
             due_ns.append(self._started_ns)
-        judgement = self._health.judge(pending, connection, drops, due_ns, pausing, not self.target.alive())
-        status = self.add_status(draft, *judgement)
+        health = self._health.judge(pending, connection, drops, due_ns, pausing, not self.target.alive())
+        status = self.add_status(draft, health)
         status.method = connection.method
         status.expected, status.samples = pending.opened, len(pending.captures)
         status.failed, status.dropped = pending.failed, pending.dropped + drops

@@ -12,7 +12,7 @@ from opprofd.daemon.sources.trace.pacing import Pacing
 from opprofd.daemon.sources.trace.parsing import Parser
 from opprofd.daemon.sources.trace.source import TracerState, TraceSource
 from opprofd.daemon.targets.target import Target
-from opprofd.protos.v1.tracing_pb2 import StepSchedule, TraceSettings
+from opprofd.protos.v1.tracing_pb2 import TraceSettings
 
 DEFAULT_STEPS = 3
 LONGEST_STEP_NS = 60 * SECOND
@@ -104,7 +104,10 @@ class JobTracer:
         for source in newcomers:
             source.asked_before = True
         if self._settings.HasField("schedule"):
-            self._send_schedule(newcomers, self._settings.schedule)
+            schedule = self._settings.schedule
+            self._ask(
+                newcomers, {name: getattr(schedule, name) for name in schedule.DESCRIPTOR.fields_by_name}
+            )
         elif newcomers:
             self._ask_for_window(newcomers)
         elif pacing.due(now_ns()) and not any(source.in_flight for source in ready):
@@ -119,20 +122,11 @@ class JobTracer:
         steps = steps or self._settings.steps
         self._ask(sources, {"record": steps or DEFAULT_STEPS}, at_unix_ns, warms_up=True, flexible=not steps)
 
-    def _send_schedule(self, sources: list[TraceSource], schedule: StepSchedule) -> None:
-        fields = {field.name: getattr(schedule, field.name) for field in schedule.DESCRIPTOR.fields}
-        self._ask(sources, fields, 0, warms_up=False, flexible=False)
-
     def _ask(
-        self,
-        sources: list[TraceSource],
-        schedule: dict[str, int],
-        at_unix_ns: int,
-        warms_up: bool,
-        flexible: bool,
+        self, sources: list[TraceSource], schedule: dict[str, int], at_unix_ns: int = 0, **options: bool
     ) -> None:
         due_ns = max(at_unix_ns, now_ns() + (_NOTICE_NS if len(sources) > 1 else 0))
         on_jobs_clock = due_ns - now_ns() + time.time_ns()
-        command = messages.Trace(next(self._numbers), schedule, on_jobs_clock, warms_up, flexible)
+        command = messages.Trace(next(self._numbers), schedule, on_jobs_clock, **options)
         for source in sources:
             source.ask(command, due_ns)

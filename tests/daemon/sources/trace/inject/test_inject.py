@@ -12,8 +12,9 @@ import psutil
 import pytest
 
 from opprofd.common.errors import NotFoundError, OpprofdError
+from opprofd.daemon.inspection.checks import check_source
 from opprofd.daemon.linux import procfs
-from opprofd.daemon.sources.trace.inject import check, connect
+from opprofd.daemon.sources.trace.inject import connect
 from opprofd.daemon.sources.trace.inject.injector.interpreter import find_interpreter
 from opprofd.daemon.sources.trace.inject.injector.memory import Memory, read_mappings
 from opprofd.daemon.sources.trace.inject.rendezvous import find_agent
@@ -41,14 +42,14 @@ def scripts_in(pid):
 
 
 def assert_loads_unseen(job, method):
-    item = check(Target(job.pid))
+    item = check_source("agent", Target(job.pid))
     assert item.state == SOURCE_STATE_OK and ("no pause" in item.detail) == (method == "remote_exec")
     assert not agent_threads(job.pid)
 
     assert visit(job.pid) == method
     wait_until_dormant(job.pid)
     thread = agent_threads(job.pid)
-    assert "already in the job" in check(Target(job.pid)).detail
+    assert "already in the job" in check_source("agent", Target(job.pid)).detail
     assert visit(job.pid) == method
     assert agent_threads(job.pid) == thread and len(thread) == 1
 
@@ -102,7 +103,7 @@ def test_a_stopped_job_is_refused_and_stays_stopped(start_job):
     wait_until(lambda: procfs.read_stat(job.pid).state == "T", "the job to stop")
     with pytest.raises(OpprofdError, match="it is stopped"):
         connect(Target(job.pid), 5)
-    assert check(Target(job.pid)).state == SOURCE_STATE_OFF
+    assert check_source("agent", Target(job.pid)).state == SOURCE_STATE_OFF
     assert procfs.read_stat(job.pid).state == "T"
     job.process.send_signal(signal.SIGCONT)
     job.finish()
@@ -122,14 +123,14 @@ def test_a_job_under_a_debugger_is_refused_by_name(start_job):
 def test_what_is_not_python_or_has_ended_is_named():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as cat:
         target = Target(cat.pid)
-        item = check(target)
+        item = check_source("agent", target)
     assert item.state == SOURCE_STATE_OFF and "no CPython" in item.detail
     with pytest.raises(NotFoundError):
         connect(target, 1)
 
 
 def test_the_host_passes_the_self_test():
-    item = check(None)
+    item = check_source("agent", None)
     assert item.state == SOURCE_STATE_OK, item
 
 

@@ -12,6 +12,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from opprofd.daemon.linux.libc import syscall
 from opprofd.daemon.sources.native.unwind.walk import Snapshot
 
 # Each stops short of a power of two, so that whole records fill a ring.
@@ -38,8 +39,6 @@ _DATA_HEAD, _DATA_TAIL = 1024 // 8, 1032 // 8  # words of perf_event_mmap_page
 # The header's type, misc and size; time, abi, bp, sp, ip, the stack's size. The stack and its valid size follow.
 _SAMPLE = struct.Struct("<IHHQ8xQQQ8x")
 _LOST = struct.Struct("<16xQ")  # header, id, count
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class _PerfEventAttr(ctypes.Structure):
@@ -95,11 +94,7 @@ def _open_event(tid: int, config: EventConfig) -> int:
         sample_regs_user=_PERF_REGS_BP_SP_IP,
         sample_stack_user=config.stack_bytes,
     )
-    numbers = map(ctypes.c_long, (tid, _ANY_CPU, _NO_GROUP, _PERF_FLAG_FD_CLOEXEC))
-    fd: int = _libc.syscall(ctypes.c_long(_SYS_PERF_EVENT_OPEN), ctypes.byref(attr), *numbers)
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return fd
+    return syscall(_SYS_PERF_EVENT_OPEN, ctypes.byref(attr), tid, _ANY_CPU, _NO_GROUP, _PERF_FLAG_FD_CLOEXEC)
 
 
 class Ring:

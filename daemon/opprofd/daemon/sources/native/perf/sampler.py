@@ -7,6 +7,7 @@ import time
 from typing import ClassVar
 
 from opprofd.common.units import MS, SECOND
+from opprofd.daemon.sources.base import degraded
 from opprofd.daemon.sources.native.drain import (
     DRAIN_THREAD,
     LONGEST_DRAIN_INTERVAL_NS,
@@ -24,7 +25,7 @@ from opprofd.daemon.sources.native.perf.event import (
 from opprofd.daemon.sources.native.perf.ring_memory import RING_MEMORY
 from opprofd.daemon.sources.native.perf.thread import PerfThread
 from opprofd.daemon.sources.native.ptrace.standalone.threads import Threads
-from opprofd.daemon.sources.native.sampler import Problem, SampleSink
+from opprofd.daemon.sources.native.sampler import SampleSink
 
 _MOST_RINGS = 128
 _IDLE_NS = 5 * SECOND
@@ -35,9 +36,9 @@ _SCANS_PER_QUIET_PERIOD = (
 )
 _QUIET_AFTER_A_MISS_NS = 3 * SECOND
 
-NO_MEMORY = Problem("too little lockable memory for perf to sample every busy thread", "raise `ulimit -l`")
-TOO_MANY_THREADS = Problem("too many threads are busy for perf to sample them all")
-KERNEL_HIDDEN = Problem(
+NO_MEMORY = degraded("too little lockable memory for perf to sample every busy thread", "raise `ulimit -l`")
+TOO_MANY_THREADS = degraded("too many threads are busy for perf to sample them all")
+KERNEL_HIDDEN = degraded(
     "much of the time is in the kernel, which unprivileged perf cannot charge to operators",
     "run opprofd as root, or add --force-ptrace",
 )
@@ -151,7 +152,7 @@ class PerfSampler(Drainable):
             except ProcessLookupError:
                 pass
             except OSError as error:
-                self._sink.quality.problem = Problem(f"perf cannot sample a thread: {error.strerror}")
+                self._sink.quality.problem = degraded(f"perf cannot sample a thread: {error.strerror}")
         return bool(change.new)
 
     def _config(self) -> EventConfig:

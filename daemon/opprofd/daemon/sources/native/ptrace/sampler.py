@@ -6,18 +6,19 @@ from typing import ClassVar
 
 from opprofd.analysis.window import add_duration
 from opprofd.common.units import MS
+from opprofd.daemon.sources.base import degraded
 from opprofd.daemon.sources.native.drain import DRAIN_THREAD, Drainable, drain_interval_ns
 from opprofd.daemon.sources.native.permissions import ptrace_refusal
 from opprofd.daemon.sources.native.ptrace.helper import PtraceHelper
 from opprofd.daemon.sources.native.ptrace.standalone.protocol import STACK_BYTES, Note
-from opprofd.daemon.sources.native.sampler import Problem, SampleSink
+from opprofd.daemon.sources.native.sampler import SampleSink
 from opprofd.daemon.sources.native.unwind.walk import Snapshot, unwind
 from opprofd.daemon.targets.target import Target
 
 _RESTART_AFTER_NS = 500 * MS
 _REFUSED_SHARE = 0.25  # a few refusals are expected while the tracing agent is loaded
 
-HELPER_ENDED = Problem("the helper process that takes snapshots was killed or stalled, and is started again")
+HELPER_ENDED = degraded("the helper process that takes snapshots was killed or stalled, and is started again")
 
 
 class PtraceSampler:

@@ -2,6 +2,6 @@
 
 from opprofd.daemon.sources.trace.inject.checking import check
 from opprofd.daemon.sources.trace.inject.connecting import connect
-from opprofd.daemon.sources.trace.inject.link import AgentGoneError, AgentLink
+from opprofd.daemon.sources.trace.inject.link import AgentLink
 
-__all__ = ["AgentGoneError", "AgentLink", "check", "connect"]
+__all__ = ["AgentLink", "check", "connect"]

@@ -28,10 +28,6 @@ _RENEWALS_PER_LEASE = 5
 _SEND_TIMEOUT_S = 2.0
 
 
-class AgentGoneError(OpprofdError):
-    """The connection has ended. Connecting again may work."""
-
-
 class AgentLink:
     """One thread may receive while others send."""
 
@@ -111,13 +107,13 @@ class AgentLink:
         except BlockingIOError:
             return False
         except OSError:
-            raise self._gone or AgentGoneError("the agent has gone") from None
+            raise self._gone or OpprofdError("the agent has gone") from None
         return True
 
     def _wait(self, event: int, deadline: float) -> bool:
         fd = self.fileno()
         if fd < 0:
-            raise self._gone or AgentGoneError("the link to the agent is closed")
+            raise self._gone or OpprofdError("the link to the agent is closed")
         poll = select.poll()
         poll.register(fd, event)
         return bool(poll.poll(max(0.0, deadline - time.monotonic()) * 1000))
@@ -179,7 +175,7 @@ class AgentLink:
         return value
 
     def _give_up(self, cause: str, remedy: str = "") -> OpprofdError:
-        self._gone = OpprofdError(cause, remedy) if remedy else AgentGoneError(cause)
+        self._gone = OpprofdError(cause, remedy)
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         return self._gone

@@ -1,7 +1,6 @@
 """Finding the agent that a process holds, and reaching it through one of those in agent/sockets.py."""
 
 import contextlib
-import ctypes
 import os
 import re
 import socket
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 
 from opprofd.common.errors import DeniedError
 from opprofd.daemon.linux import procfs
+from opprofd.daemon.linux.libc import LIBC, checked, syscall
 from opprofd.daemon.targets.exits import open_pidfd
 from opprofd.daemon.targets.target import Target
 
@@ -19,8 +19,6 @@ _CLONE_NEWNET = 0x40000000
 _UCRED = struct.Struct("iII")
 # A line of /proc/net/unix whose flags are __SO_ACCEPTCON: a listener.
 _LISTENER = rb"00010000 \w+ \w+ +(\d+) @(opprofd-agent-%d-(\d{1,9})-[0-9a-f]{16})$"
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ def _by_socket_pair(target: Target, address: AgentAddress) -> socket.socket:
         if (pidfd := open_pidfd(target)) is None:
             raise ProcessLookupError
         stack.callback(os.close, pidfd)
-        fd = _checked(_libc.syscall(_SYS_PIDFD_GETFD, pidfd, address.socket_pair_fd, 0))
+        fd = syscall(_SYS_PIDFD_GETFD, pidfd, address.socket_pair_fd, 0)
         stack.callback(os.close, fd)
         jobs_end = socket.socket(fileno=fd)
         stack.callback(jobs_end.detach)
@@ -94,7 +92,7 @@ def _by_listener(target: Target, address: AgentAddress) -> socket.socket:
 
 def _socket_in_namespace_of(target: Target) -> socket.socket:
     with open(procfs.path(target.pid, "ns/net"), "rb") as namespace:
-        _checked(_libc.setns(namespace.fileno(), _CLONE_NEWNET))
+        checked(LIBC.setns(namespace.fileno(), _CLONE_NEWNET))
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
@@ -102,9 +100,3 @@ def _require_peer(connection: socket.socket, target: Target) -> None:
     pid, _, _ = _UCRED.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))
     if pid != target.pid or not target.alive():
         raise PermissionError("another process is at the other end of its socket")
-
-
-def _checked(result: int) -> int:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
