@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import NoReturn
 
 from opprofd.cli.environment import inherited_environment
-from opprofd.cli.output import note
+from opprofd.cli.output import warn
 from opprofd.common.errors import OpprofdError
 
 TIMEOUT_S = 30.0
@@ -38,9 +38,8 @@ def run_job(
     """Exits with the job's code, as a shell gives it. Call it before any thread starts."""
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the kernel drops exit codes
     if callable(signal.getsignal(signal.SIGINT)):
-        signal.signal(
-            signal.SIGINT, signal.SIG_DFL
-        )  # until the job starts, a signal ends us as it would the job
+        # Until the job starts, a signal ends us as it would the job.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     profiler, environment = _start_profiler(profile)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
 
@@ -95,7 +94,7 @@ def _start_profiler(profile: Callable[[Connection], None]) -> "tuple[_Profiler |
         why = "the profiler could not start"
     except OSError as error:
         why = f"the profiler could not start: {error.strerror}"
-    note(f"opprofd: {why}, so the job runs without it")
+    warn(f"{why}, so the job runs without it")
     return None, inherited_environment()
 
 
@@ -125,7 +124,7 @@ class _Profiler:
             if self._ends_in_time():
                 return
         os.kill(self.pid, signal.SIGKILL)
-        note("opprofd: the profiler did not finish and was stopped")
+        warn("the profiler did not finish and was stopped")
 
     def _ends_in_time(self) -> bool:
         deadline_s = time.monotonic() + TIMEOUT_S
@@ -136,9 +135,7 @@ class _Profiler:
             if caught is None or caught.si_signo in _SKIP_THE_WAIT:
                 return False
         if ended.si_code != os.CLD_EXITED:
-            note(
-                f"opprofd: the profiler died of signal {ended.si_status}; `opprofd report` shows what it saved"
-            )
+            warn(f"the profiler died of signal {ended.si_status}; `opprofd report` shows what it saved")
         return True
 
 
@@ -149,9 +146,9 @@ def _run_and_exit(profile: Callable[[Connection], None], pipe: Connection) -> No
     except (EOFError, ConnectionError):  # our parent has gone, or the reader of our output
         pass
     except OpprofdError as error:
-        note(f"opprofd: {error}")
+        warn(error)
     except Exception as error:
-        note(f"opprofd: the profiler failed: {error!r} (set OPPROFD_DEBUG=1 to see where)")
+        warn(f"the profiler failed: {error!r} (set OPPROFD_DEBUG=1 to see where)")
         if os.getenv("OPPROFD_DEBUG"):
             traceback.print_exc()
     finally:

@@ -1,14 +1,18 @@
 """Flags that several commands share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NewType
 
+from opprofd.cli.output import warn
 from opprofd.common.errors import UsageError
 from opprofd.common.flags import Option
+from opprofd.common.settings import parse_ranks
 
 if TYPE_CHECKING:
-    from opprofd.client import Client, Credentials
+    from opprofd.analysis.profile import Profile
+    from opprofd.client import Client, Credentials, Fleet
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout; all else goes to stderr.")]
 Jsonl = Annotated[bool, Option("--jsonl", help="Print a JSON report for each interval, one to a line.")]
@@ -32,6 +36,14 @@ Output = Annotated[
     Path | None, Option("--output", "-o", metavar="FILE", help="Save the recording in this file.")
 ]
 Force = Annotated[bool, Option("--overwrite", "--force", help="Overwrite the output file if it exists.")]
+ConfigFile = Annotated[
+    Path | None,
+    Option(
+        "--config",
+        metavar="FILE",
+        help="A JSON file of settings, or a Paddle profiler config. Flags override it.",
+    ),
+]
 SettingFlags = NewType("SettingFlags", dict[str, Any])
 """Stands for a flag for each setting that the command does not declare itself. Holds those that were given."""
 
@@ -77,14 +89,14 @@ class Connection:
             raise UsageError("this command speaks to one daemon", "give one --address")
         return Client(addresses[0], self.credentials()) if addresses else Client()
 
-    def clients(self) -> "list[Client]":
-        """For each daemon that was named; there must be one at least."""
-        from opprofd.client import Client
+    def fleet(self) -> "Fleet":
+        """Of the daemons that were named; there must be one at least."""
+        from opprofd.client import Fleet
 
         addresses, credentials = self.addresses(), self.credentials()
         if not addresses:
             raise UsageError("no daemon was named", "give --address, or start one with `opprofd serve`")
-        return [Client(address, credentials) for address in addresses]
+        return Fleet(addresses, credentials)
 
 
 @dataclass(frozen=True)
@@ -95,11 +107,11 @@ class Reporting:
     top: Top = None
 
 
-ConfigFile = Annotated[
-    Path | None,
-    Option(
-        "--config",
-        metavar="FILE",
-        help="A JSON file of settings, or a Paddle profiler config. Flags override it.",
-    ),
-]
+def load_files(files: Sequence[str] | None, since: Since, until: Until, rank: Ranks) -> "Profile":
+    """Tells the user what the files lack."""
+    from opprofd.analysis.loading import load
+
+    profile = load(files or [], since, until, parse_ranks(rank) if rank is not None else ())
+    for text in profile.notes:
+        warn(text)
+    return profile

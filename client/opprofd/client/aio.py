@@ -1,33 +1,23 @@
 """The asyncio client of one daemon. Its methods mean what the blocking client's do."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import grpc
 
-from opprofd.client.channel import CALL_TIMEOUT_S, Credentials, open_channel, translated_errors
-from opprofd.client.private_daemon import PrivateDaemon
-from opprofd.common.endpoints import parse_endpoint
+from opprofd.client.channel import CALL_TIMEOUT_S, BaseClient, translated_errors
 from opprofd.protos.v1 import inspect_pb2, service_pb2
 from opprofd.protos.v1.service_pb2 import Attachment, Part, Settings, StreamWindowsResponse
-from opprofd.protos.v1.service_pb2_grpc import ProfilerServiceStub
 from opprofd.protos.v1.window_pb2 import Window
 
+_Response = TypeVar("_Response")
 
-class AsyncClient:
+
+class AsyncClient(BaseClient):
     """Make it inside a running event loop, and use it in `async with`."""
 
-    def __init__(self, address: str | None = None, credentials: Credentials | None = None) -> None:
-        self.daemon = PrivateDaemon() if address is None else None
-        endpoint = parse_endpoint(self.daemon.address if self.daemon else address or "")
-        self.address = str(endpoint)
-        credentials = credentials or Credentials()
-        self._metadata = credentials.metadata()
-        self._channel = open_channel(grpc.aio, endpoint, credentials)
-        self._stub = ProfilerServiceStub(self._channel)
-        self._starting = asyncio.Lock()
-        self._closed = False
+    _api = grpc.aio
 
     async def attach(
         self,
@@ -43,8 +33,7 @@ class AsyncClient:
             wait_for_python=wait_for_python,
             needs_subscriber=needs_subscriber,
         )
-        response: service_pb2.AttachResponse = await self._call(self._stub.Attach, request)
-        return response.attachment
+        return (await self._call(self._stub.Attach, request)).attachment
 
     async def detach(self, *attachment_ids: str) -> list[str]:
         request = service_pb2.DetachRequest(attachment_ids=attachment_ids)
@@ -54,9 +43,8 @@ class AsyncClient:
         return list((await self._call(self._stub.Detach, service_pb2.DetachRequest(all=True))).attachment_ids)
 
     async def attachments(self) -> list[Attachment]:
-        return list(
-            (await self._call(self._stub.ListAttachments, service_pb2.ListAttachmentsRequest())).attachments
-        )
+        request = service_pb2.ListAttachmentsRequest()
+        return list((await self._call(self._stub.ListAttachments, request)).attachments)
 
     def stream(
         self, attachment_id: str = "", parts: Sequence[Part.ValueType] = (), since_unix_ns: int | None = None
@@ -90,26 +78,17 @@ class AsyncClient:
         return list((await self._call(self._stub.Trace, request)).attachment_ids)
 
     async def processes(self) -> inspect_pb2.ListProcessesResponse:
-        request = inspect_pb2.ListProcessesRequest()
-        response: inspect_pb2.ListProcessesResponse = await self._call(self._stub.ListProcesses, request)
-        return response
+        return await self._call(self._stub.ListProcesses, inspect_pb2.ListProcessesRequest())
 
     async def check(self, pid: int | None = None) -> inspect_pb2.CheckResponse:
-        response: inspect_pb2.CheckResponse = await self._call(
-            self._stub.Check, inspect_pb2.CheckRequest(pid=pid)
-        )
-        return response
+        return await self._call(self._stub.Check, inspect_pb2.CheckRequest(pid=pid))
 
     async def dump(self, pid: int | None = None, no_children: bool = False) -> inspect_pb2.JobDump:
         request = inspect_pb2.DumpRequest(pid=pid, no_children=no_children)
-        response: inspect_pb2.DumpResponse = await self._call(self._stub.Dump, request)
-        return response.dump
+        return (await self._call(self._stub.Dump, request)).dump
 
     async def info(self) -> service_pb2.GetInfoResponse:
-        response: service_pb2.GetInfoResponse = await self._call(
-            self._stub.GetInfo, service_pb2.GetInfoRequest()
-        )
-        return response
+        return await self._call(self._stub.GetInfo, service_pb2.GetInfoRequest())
 
     async def close(self) -> None:
         if not self._closed:
@@ -124,21 +103,20 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _wait_for_daemon(self) -> None:
+    async def _start(self, method: Any, request: Any, timeout_s: float | None) -> Any:
         if self.daemon:
-            async with self._starting:
-                await asyncio.to_thread(self.daemon.wait_until_ready)
+            await asyncio.to_thread(self.daemon.wait_until_ready)
+        return method(request, timeout=timeout_s, metadata=self._metadata)
 
-    async def _call(self, method: Any, request: Any) -> Any:
-        await self._wait_for_daemon()
+    async def _call(self, method: Callable[..., _Response], request: Any) -> _Response:
+        call: Awaitable[_Response] = await self._start(method, request, CALL_TIMEOUT_S)
         with translated_errors(self.address):
-            return await method(request, timeout=CALL_TIMEOUT_S, metadata=self._metadata)
+            return await call
 
     async def _responses(
         self, method: Any, request: Any, timeout_s: float | None = None
     ) -> AsyncIterator[Any]:
-        await self._wait_for_daemon()
-        call = method(request, timeout=timeout_s, metadata=self._metadata)
+        call = await self._start(method, request, timeout_s)
         try:
             with translated_errors(self.address):
                 async for response in call:

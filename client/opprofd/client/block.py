@@ -52,9 +52,8 @@ class ProfiledBlock:
         except OpprofdError as error:
             if kind is None:
                 raise
-            warnings.warn(
-                f"opprofd: {error}", RuntimeWarning, stacklevel=2
-            )  # the block's own error matters more
+            # The block's own error matters more.
+            warnings.warn(f"opprofd: {error}", RuntimeWarning, stacklevel=2)
 
     @property
     def report(self) -> Report:
@@ -75,12 +74,8 @@ class ProfiledBlock:
         with open(descriptors[0], "rb") as trace, open(descriptors[1], "rb") as notes:
             events = read_capture(trace, notes)
         window = summarize(events)
-        window.host, window.process.pid, window.sequence, window.last = (
-            socket.gethostname(),
-            self._pid,
-            1,
-            True,
-        )
+        window.host, window.process.pid = socket.gethostname(), self._pid
+        window.sequence, window.last = 1, True
         window.attachment_id = window.traced.capture_series[0].id = secrets.token_hex(4)
         self._capture = window, events
 

@@ -5,32 +5,21 @@ from typing import Any, TypeVar
 
 import grpc
 
-from opprofd.client.channel import CALL_TIMEOUT_S, Credentials, open_channel, translated_errors
-from opprofd.client.private_daemon import PrivateDaemon
-from opprofd.common.endpoints import parse_endpoint
+from opprofd.client.channel import CALL_TIMEOUT_S, BaseClient, translated_errors
 from opprofd.protos.v1 import inspect_pb2, service_pb2
 from opprofd.protos.v1.service_pb2 import Attachment, Part, Settings, StreamWindowsResponse
-from opprofd.protos.v1.service_pb2_grpc import ProfilerServiceStub
 from opprofd.protos.v1.window_pb2 import Window
 
 _Response = TypeVar("_Response")
 
 
-class Client:
+class Client(BaseClient):
     """Speaks to the daemon at `address`, or starts a private one that ends with `close`.
 
     A call that fails raises OpprofdError, with the cause and the remedy.
     """
 
-    def __init__(self, address: str | None = None, credentials: Credentials | None = None) -> None:
-        self.daemon = PrivateDaemon() if address is None else None
-        endpoint = parse_endpoint(self.daemon.address if self.daemon else address or "")
-        self.address = str(endpoint)
-        credentials = credentials or Credentials()
-        self._metadata = credentials.metadata()
-        self._channel = open_channel(grpc, endpoint, credentials)
-        self._stub = ProfilerServiceStub(self._channel)
-        self._closed = False
+    _api = grpc
 
     def attach(
         self,

@@ -1,6 +1,7 @@
-"""What the blocking and the async client share: credentials, channel options and the meaning of errors."""
+"""What the blocking and the async client share: credentials, the connection and the meaning of errors."""
 
 import contextlib
+import re
 import ssl
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,9 +10,11 @@ from typing import Any
 
 import grpc
 
-from opprofd.common.endpoints import Endpoint, read_tokens
+from opprofd.client.private_daemon import PrivateDaemon
+from opprofd.common.endpoints import Endpoint, parse_endpoint, read_tokens
 from opprofd.common.errors import REMEDY_KEY, STATUS_NAMES, OpprofdError, UnreachableError, UsageError
 from opprofd.common.text import read_text
+from opprofd.protos.v1.service_pb2_grpc import ProfilerServiceStub
 
 CALL_TIMEOUT_S = 60
 
@@ -74,8 +77,23 @@ class Credentials:
         return (("authorization", f"Bearer {self.token}"),) if self.token else ()
 
 
-def open_channel(api: Any, endpoint: Endpoint, credentials: Credentials) -> Any:
-    """`api` is grpc or grpc.aio. Beyond this machine it is always TLS, so a token never travels in the clear."""
+class BaseClient:
+    _api: Any
+    """grpc or grpc.aio."""
+
+    def __init__(self, address: str | None = None, credentials: Credentials | None = None) -> None:
+        self.daemon = PrivateDaemon() if address is None else None
+        endpoint = parse_endpoint(self.daemon.address if self.daemon else address or "")
+        self.address = str(endpoint)
+        credentials = credentials or Credentials()
+        self._metadata = credentials.metadata()
+        self._channel = _open_channel(self._api, endpoint, credentials)
+        self._stub = ProfilerServiceStub(self._channel)
+        self._closed = False
+
+
+def _open_channel(api: Any, endpoint: Endpoint, credentials: Credentials) -> Any:
+    """Beyond this machine it is always TLS, so a token never travels in the clear."""
     if endpoint.is_unix:
         return api.insecure_channel(endpoint.grpc_target, CHANNEL_OPTIONS)
     options = CHANNEL_OPTIONS + TCP_OPTIONS
@@ -98,31 +116,22 @@ def _translate(error: Any, address: str) -> OpprofdError:
     code, details = error.code(), error.details() or ""
     remedy = next((value for key, value in error.trailing_metadata() or () if key == REMEDY_KEY), None)
     if remedy is None and code.name in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED"):
-        return _unreachable(address, details)
+        return UnreachableError(*_why_unreachable(address, details.lower()))
     kind = next((kind for kind, name in STATUS_NAMES.items() if name == code.name), OpprofdError)
     return kind(details, (remedy or b"").decode(errors="replace"))
 
 
-def _unreachable(address: str, details: str) -> UnreachableError:
-    lowered = details.lower()
-    if "permission denied" in lowered:
-        return UnreachableError(f"you may not open {address}", "only the daemon's own user and root can")
-    if "peer name" in lowered or "hostname verification" in lowered:
+def _why_unreachable(address: str, details: str) -> tuple[str, str]:
+    """The cause and the remedy."""
+    if "permission denied" in details:
+        return f"you may not open {address}", "only the daemon's own user and root can"
+    if re.search("peer name|hostname verification", details):
         cause = f"the certificate of {address} was made for another name"
-        return UnreachableError(
-            cause, "use a name that is in it, or make a new one with `opprofd credentials`"
-        )
-    if any(word in lowered for word in ("certificate", "ssl", "tls")):
+        return cause, "use a name that is in it, or make a new one with `opprofd credentials`"
+    if re.search("certificate|ssl|tls", details):
         cause = f"the TLS handshake with {address} failed"
-        return UnreachableError(
-            cause, "check --tls-ca, and --tls-cert if the daemon asks for client certificates"
-        )
-    if any(
-        words in lowered
-        for words in ("socket closed", "connection reset", "end of tcp stream", "broken pipe")
-    ):
+        return cause, "check --tls-ca, and --tls-cert if the daemon asks for client certificates"
+    if re.search("socket closed|connection reset|end of tcp stream|broken pipe", details):
         cause = f"the daemon at {address} closed the connection"
-        return UnreachableError(cause, "check that it is running, and that the --tls-* flags match its own")
-    return UnreachableError(
-        f"no daemon answers at {address}", "check the address, or start one with `opprofd serve`"
-    )
+        return cause, "check that it is running, and that the --tls-* flags match its own"
+    return f"no daemon answers at {address}", "check the address, or start one with `opprofd serve`"

@@ -59,9 +59,7 @@ class RemoteNode:
         data = self.client.events(capture_id)
         if not self.clock_offset_ns:
             return data
-        from opprofd.analysis.traces import (
-            EventList,
-        )  # it needs NumPy, which a client can otherwise do without
+        from opprofd.analysis.traces import EventList  # which needs numpy
 
         events = EventList.decode(data)
         events.rows = events.rows.copy()

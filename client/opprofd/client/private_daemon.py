@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 
 from opprofd.common.errors import OpprofdError
 
@@ -52,18 +53,20 @@ class PrivateDaemon:
         )
         self.pid = self._process.pid
         self._ready = False
+        self._starting = threading.Lock()
 
     def wait_until_ready(self) -> None:
-        if self._ready:
-            return
         assert self._process.stdout is not None
-        if not any(line.startswith(b"listening on") for line in self._process.stdout):
+        with self._starting:
+            self._ready = self._ready or any(
+                line.startswith(b"listening on") for line in self._process.stdout
+            )
+        if not self._ready:
             self._log.seek(0)
             last_lines = self._log.read().decode(errors="replace").strip().splitlines()[-2:]
             raise OpprofdError(
                 f"the daemon did not start: {' '.join(last_lines)}", "set OPPROFD_DEBUG=1 to see its log"
             )
-        self._ready = True
 
     def close(self) -> None:
         self._process.terminate()  # not by its stdin: a child that we forked may hold that open

@@ -33,8 +33,8 @@ def attach(
         )
     with connection.client() as client:  # first, so that a private daemon starts while the rest is imported
         from opprofd.cli.live.displays import open_display
-        from opprofd.cli.live.interruptions import Interruptions
         from opprofd.cli.live.profiling import profile_job, read_flags
+        from opprofd.cli.live.session import Interruptions
         from opprofd.cli.output import print_json
 
         request = read_flags(flags, reporting, config)
@@ -43,13 +43,8 @@ def attach(
             print_json({"id": attachment_id}) if reporting.json else print(attachment_id)
             return
         with Interruptions().from_signals() as interruptions:
-            session, error = profile_job(
-                client,
-                pids,
-                request,
-                interruptions,
-                lambda: open_display(json=reporting.json, jsonl=jsonl, top=reporting.top),
-            )
-            session.conclude(request.reporting, jsonl)
-    if error:
-        raise error
+            display = open_display(json=reporting.json, jsonl=jsonl, top=reporting.top)
+            session = profile_job(client, pids, request, interruptions, display)
+            session.conclude(jsonl)
+    if session.error:
+        raise session.error

@@ -14,13 +14,11 @@ def check(
 ) -> None:
     """Check what can be measured on a host or a job. For what cannot, it gives the remedy."""
     from opprofd.cli.output import print_json
-    from opprofd.cli.views.checks import check_rows, print_checks
-    from opprofd.cli.views.console import make_console
+    from opprofd.cli.views.checks import as_json, print_checks
 
     with connection.client() as client:
         answer = client.check(pid)
-    rows = check_rows(answer.items)
     if json:
-        print_json({"host": answer.host, "pid": pid, "checks": rows})
+        print_json({"host": answer.host, "pid": pid, "checks": list(map(as_json, answer.items))})
     else:
-        print_checks(rows, make_console())
+        print_checks(answer.items)

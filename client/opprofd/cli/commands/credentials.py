@@ -22,10 +22,9 @@ def credentials(
     from opprofd.client.addresses import expand_addresses
     from opprofd.common.endpoints import DEFAULT_PORT, parse_endpoint
 
-    hosts = [parse_endpoint(address).host for address in expand_addresses(host or [])] or [
-        socket.gethostname()
-    ]
-    write_credentials(folder, [*hosts, socket.gethostname(), "localhost", "127.0.0.1", "::1"])
+    hosts = [parse_endpoint(address).host for address in expand_addresses(host or [])]
+    hosts += [socket.gethostname(), "localhost", "127.0.0.1", "::1"]
+    write_credentials(folder, hosts)
     at = shlex.quote(str(folder))
     print(
         f"wrote tokens and certificates, valid for a year, to {at}\n\n"

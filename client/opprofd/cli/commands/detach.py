@@ -15,8 +15,8 @@ def detach(
     json: Json = False,
 ) -> None:
     """End attachments on daemons, and leave the jobs running."""
-    from opprofd.cli.outcomes import print_outcomes
-    from opprofd.client.fleet import Fleet, RemoteNode
+    from opprofd.cli.output import print_outcomes
+    from opprofd.client.fleet import RemoteNode
 
     if all_ == bool(ids):
         raise UsageError("say what to detach", "give attachment ids, or --all")
@@ -25,7 +25,7 @@ def detach(
         own = [attachment.id for attachment in node.client.attachments() if attachment.id in (ids or ())]
         return node.client.detach(*own) if own else []
 
-    with Fleet(connection.clients()) as fleet:
+    with connection.fleet() as fleet:
         detached = print_outcomes(fleet.detach_all() if all_ else fleet.each(detach_own), "detached", json)
     if missing := [name for name in ids or () if name not in detached]:
         raise NotFoundError(

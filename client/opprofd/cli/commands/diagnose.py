@@ -1,8 +1,17 @@
-from typing import Annotated
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
 
-from opprofd.cli.options import Connection, Ranks, Reporting, SettingFlags, Since, Until
+from opprofd.cli.options import Connection, Ranks, Reporting, SettingFlags, Since, Until, load_files
+from opprofd.cli.output import note, print_json
 from opprofd.common.errors import UsageError
 from opprofd.common.flags import Argument, Option
+from opprofd.common.units import MS, format_ms
+
+if TYPE_CHECKING:
+    from opprofd.analysis.report import Report
+    from opprofd.protos.v1.inspect_pb2 import JobDump
 
 _DURATION = "12s"
 _LARGEST_PID = 2**22
@@ -35,9 +44,8 @@ def diagnose(
                 "a file takes no flags for profiling",
                 "give a running job's PID, or choose a part of the file with --since and --until",
             )
-        from opprofd.cli.diagnosis import diagnose_files
-
-        outcome = diagnose_files(targets, since, until, rank, reporting)
+        profile = load_files(targets, since, until, rank or None)
+        code = _show(profile.report, reporting, profile.dumps)
     elif len(pids) < len(targets):
         raise UsageError("give either PIDs or files", "write a file whose name is a number as ./NAME")
     elif not all(0 < pid <= _LARGEST_PID for pid in pids):
@@ -45,9 +53,45 @@ def diagnose(
     elif since or until:
         raise UsageError("--since and --until are for files", "for a running job, give --duration")
     else:
-        with connection.client() as client:  # first, so that a private daemon starts during the imports
-            from opprofd.cli.diagnosis import diagnose_job
+        code = _watch(connection, pids, {**flags, "duration": duration or _DURATION, "rank": rank}, reporting)
+    raise SystemExit(code)
 
-            given = {**flags, "duration": duration or _DURATION, "rank": rank}
-            outcome = diagnose_job(client, pids, given, reporting)
-    raise SystemExit(_EXIT_CODES[outcome])
+
+def _watch(connection: Connection, pids: Sequence[int], flags: dict[str, Any], reporting: Reporting) -> int:
+    with connection.client() as client:  # first, so that a private daemon starts during the imports
+        from opprofd.cli.live.displays import Display
+        from opprofd.cli.live.profiling import profile_job, read_flags
+        from opprofd.cli.live.session import Interruptions
+
+        @contextmanager
+        def watching() -> Iterator[Display]:
+            if sys.stderr.isatty():
+                duration = format_ms(request.settings.duration_ns / MS)
+                note(f"watching for {duration}; Ctrl-C judges what was seen so far")
+            yield Display()
+
+        request = read_flags(flags, reporting)
+        with Interruptions().from_signals() as interruptions:
+            session = profile_job(client, pids, request, interruptions, watching(), always_record=False)
+            code = _show(session.report(), reporting)
+    session.note_recording()
+    if session.error:
+        raise session.error
+    return code
+
+
+def _show(report: "Report", reporting: Reporting, dumps: "Sequence[JobDump]" = ()) -> int:
+    """Returns the exit code."""
+    if reporting.json:
+        print_json(report.top(reporting.top))
+    else:
+        from opprofd.cli.views.console import make_console
+        from opprofd.cli.views.dump import print_hang
+        from opprofd.cli.views.summary import print_diagnosis
+
+        console = make_console()
+        print_diagnosis(report, console)
+        if dumps:
+            console.print()
+            print_hang(dumps[-1], console)
+    return _EXIT_CODES[report.verdict.outcome if report.verdict else "cannot_tell"]

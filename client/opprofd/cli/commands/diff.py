@@ -33,22 +33,18 @@ def diff(
 ) -> None:
     """Show what got slower per step from A to B. They are two runs, or two time ranges or ranks of one."""
     from opprofd.analysis.diff import compare
-    from opprofd.analysis.loading import load
     from opprofd.analysis.profile import Profile
     from opprofd.analysis.views.layout import unit_name
-    from opprofd.cli.output import note, print_json
+    from opprofd.cli.output import print_json
     from opprofd.cli.views.console import make_console
     from opprofd.cli.views.diff import print_diff
     from opprofd.common.errors import UsageError
-    from opprofd.common.settings import parse_ranks
     from opprofd.common.units import parse_share
 
     def side(file: str, start: str | None, end: str | None, ranks: str | None) -> Profile:
-        ranks = ranks or rank
-        profile = load([file], start or since, end or until, parse_ranks(ranks) if ranks else ())
+        ranks = ranks or rank or None
+        profile = options.load_files([file], start or since, end or until, ranks)
         profile.name += f" rank {ranks}" if ranks else ""
-        for text in profile.notes:
-            note(f"opprofd: {text}")
         return profile
 
     limit = None if fail_above is None else parse_share(fail_above, "--fail-above")

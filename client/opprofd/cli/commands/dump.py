@@ -1,10 +1,7 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from opprofd.cli import options
 from opprofd.common.flags import Argument, Option
-
-if TYPE_CHECKING:
-    from opprofd.analysis.report.dump import Dump
 
 
 def dump(
@@ -24,12 +21,24 @@ def dump(
     json: options.Json = False,
 ) -> None:
     """Show every thread's stack now, for the whole job. Identical stacks are grouped."""
+    from opprofd.analysis.report.dump import group_dumps
     from opprofd.cli.output import print_json
     from opprofd.cli.views.console import make_console
     from opprofd.cli.views.dump import print_dump
-    from opprofd.common.errors import NotFoundError, OpprofdError
+    from opprofd.common.errors import NotFoundError, OpprofdError, UsageError
 
-    document = _dump_fleet(connection) if pid is None else _dump_job(connection, pid, no_children)
+    if pid is not None:
+        with connection.client() as client:
+            document = group_dumps([client.dump(pid, no_children)])
+    elif connection.addresses():
+        with connection.fleet() as fleet:
+            answers = fleet.dump()
+        document = group_dumps(
+            [answer for answer in answers.values() if not isinstance(answer, OpprofdError)],
+            {address: answer for address, answer in answers.items() if isinstance(answer, OpprofdError)},
+        )
+    else:
+        raise UsageError("no job was named", "give a PID from `opprofd ps`, or a daemon's --address")
     if not document.groups:
         for node in document.failed_nodes:
             raise OpprofdError(node.error, node.remedy or "")
@@ -40,25 +49,3 @@ def dump(
         print_json(document)
     else:
         print_dump(document, make_console())
-
-
-def _dump_job(connection: options.Connection, pid: int, no_children: bool) -> "Dump":
-    from opprofd.analysis.report.dump import group_dumps
-
-    with connection.client() as client:
-        return group_dumps([client.dump(pid, no_children)])
-
-
-def _dump_fleet(connection: options.Connection) -> "Dump":
-    from opprofd.analysis.report.dump import group_dumps
-    from opprofd.client.fleet import Fleet
-    from opprofd.common.errors import OpprofdError, UsageError
-
-    if not connection.addresses():
-        raise UsageError("no job was named", "give a PID from `opprofd ps`, or a daemon's --address")
-    with Fleet(connection.clients()) as fleet:
-        answers = fleet.dump()
-    return group_dumps(
-        [answer for answer in answers.values() if not isinstance(answer, OpprofdError)],
-        {address: answer for address, answer in answers.items() if isinstance(answer, OpprofdError)},
-    )

@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from opprofd.cli.options import Force, Ranks, Since, Top, Unit, Until
+from opprofd.cli.options import Force, Ranks, Since, Top, Unit, Until, load_files
 from opprofd.common.flags import Argument, Option
 
 
@@ -49,10 +49,8 @@ def export(
 ) -> None:
     """Write an HTML report, a timeline, a flame graph or a table."""
     from opprofd.analysis.exports import Export
-    from opprofd.analysis.loading import load
     from opprofd.cli.output import note
     from opprofd.common.errors import UsageError
-    from opprofd.common.settings import parse_ranks
 
     names = None if columns is None else [name.strip() for name in columns.split(",")]
     request = Export(
@@ -71,9 +69,7 @@ def export(
     ]
     if output.exists() and any(path.exists() and path.samefile(output) for path in inputs):
         raise UsageError(f"{output} is one of the files to export", "give the export another name")
-    profile = load(files or [], since, until, parse_ranks(rank) if rank else ())
+    profile = load_files(files, since, until, rank or None)
     request.write(profile)
-    for text in profile.notes:
-        note(text)
     where = "stdout" if str(output) == "-" else output
     note("; ".join([f"wrote {where} ({request.format}) from {profile.name}", *request.notes]))

@@ -33,13 +33,11 @@ def report(
     json: options.Json = False,
 ) -> None:
     """Show tables from recordings or trace files."""
-    from opprofd.analysis.loading import load
-    from opprofd.cli.output import note
+    from opprofd.cli.output import warn
     from opprofd.cli.views.report import ReportOptions, print_document, print_views
-    from opprofd.common.settings import parse_ranks
 
     request = ReportOptions(view or [], sort, unit, top, per_thread)
-    profile = load(files or [], since, until, parse_ranks(rank) if rank is not None else ())
-    for text in profile.notes if files else [f"reading {profile.name}", *profile.notes]:
-        note(f"opprofd: {text}")
+    profile = options.load_files(files, since, until, rank)
+    if not files:
+        warn(f"reading {profile.name}")
     (print_document if json else print_views)(profile, request)

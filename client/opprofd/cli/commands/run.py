@@ -7,7 +7,6 @@ from opprofd.common.flags import Argument
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
-    from pathlib import Path
 
 
 def run(
@@ -29,7 +28,7 @@ def run(
     run_job(command, lambda parent: _profile(parent, flags, reporting, config), reporting.json)
 
 
-def _profile(parent: "Connection", flags: SettingFlags, reporting: Reporting, config: "Path | None") -> None:
+def _profile(parent: "Connection", flags: SettingFlags, reporting: Reporting, config: ConfigFile) -> None:
     """In a process of its own. See cli/job.py."""
     import threading
     from contextlib import nullcontext, suppress
@@ -37,9 +36,9 @@ def _profile(parent: "Connection", flags: SettingFlags, reporting: Reporting, co
     from opprofd.analysis.report import build_report
     from opprofd.cli.environment import environment_for_job
     from opprofd.cli.live.displays import Display
-    from opprofd.cli.live.interruptions import Interruptions
     from opprofd.cli.live.profiling import profile_job, read_flags
-    from opprofd.cli.output import note, print_json
+    from opprofd.cli.live.session import Interruptions
+    from opprofd.cli.output import print_json, warn
     from opprofd.client import Client
 
     try:
@@ -60,16 +59,16 @@ def _profile(parent: "Connection", flags: SettingFlags, reporting: Reporting, co
         pid = parent.recv()
         threading.Thread(target=count_requests_to_stop, daemon=True).start()
         try:
-            session, error = profile_job(
-                client, [pid], request, interruptions, lambda: nullcontext(Display()), wait_for_python=True
-            )
+            display = nullcontext(Display())
+            session = profile_job(client, [pid], request, interruptions, display, wait_for_python=True)
+            error = session.error
         except OpprofdError as failure:
             error = failure
     if error:
         too_late = interruptions.count and not session
-        note("opprofd: the job ended before it could be profiled" if too_late else f"opprofd: {error}")
+        warn("the job ended before it could be profiled" if too_late else error)
     job_ended.wait()  # the summary follows the job's own output
     if session:
-        session.conclude(request.reporting)
+        session.conclude()
     elif reporting.json:
         print_json(build_report([]))

@@ -13,11 +13,10 @@ def trace(
     json: Json = False,
 ) -> None:
     """Take one traced window on all daemons at the same moment."""
-    from opprofd.cli.outcomes import print_outcomes
-    from opprofd.client import Fleet
+    from opprofd.cli.output import print_outcomes
     from opprofd.common.settings import check_trace_steps
 
     check_trace_steps(steps)
-    with Fleet(connection.clients()) as fleet:
+    with connection.fleet() as fleet:
         if not print_outcomes(fleet.trace(steps), "tracing", json):
             raise NotFoundError("no job is being profiled", "first use `opprofd attach PID --background`")

@@ -2,19 +2,19 @@
 
 import os
 import re
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from opprofd.analysis.recording import RecordingWriter
-from opprofd.analysis.recording.schema import SUFFIX
 from opprofd.common.errors import OpprofdError, UsageError
 from opprofd.common.settings_files import convert, refusal
 from opprofd.common.units import SECOND
 from opprofd.protos.v1.traced_pb2 import Capture
 from opprofd.protos.v1.window_pb2 import Window
+
+CHROME_SUFFIX = ".paddle_trace.json"
 
 
 def file_name(value: Any, place: str) -> str:
@@ -36,10 +36,8 @@ def output_path(value: Any, place: str) -> Path:
 
 
 @dataclass(frozen=True)
-class WindowFiles(ABC):
-    LONGEST_NAME_BYTES: ClassVar[int] = 128
-    suffix: ClassVar[str]
-
+class WindowFiles:
+    suffix: str
     folder: Path
     worker_name: str
     place: str
@@ -53,14 +51,13 @@ class WindowFiles(ABC):
                 f"{self.place}: {nearest} is not a folder that you can write in", "name another dir_name"
             )
 
-    def write(self, window: Window, capture: Capture, events: bytes) -> Path:
+    def write(self, window: Window, capture: Capture, events: bytes) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         path = self._free_path(window, capture)
-        self._write(path, window, capture, events)
-        return path
-
-    @abstractmethod
-    def _write(self, path: Path, window: Window, capture: Capture, events: bytes) -> None: ...
+        if self.suffix == CHROME_SUFFIX:
+            _write_chrome(path, events)
+        else:
+            _write_recording(path, window, capture, events)
 
     def _free_path(self, window: Window, capture: Capture) -> Path:
         process = window.process
@@ -76,36 +73,30 @@ class WindowFiles(ABC):
         return path
 
 
-class ChromeFiles(WindowFiles):
-    suffix = ".paddle_trace.json"
+def _write_chrome(path: Path, events: bytes) -> None:
+    from opprofd.analysis.exports.chrome import write_capture  # which needs numpy
+    from opprofd.analysis.traces import EventList
 
-    def _write(self, path: Path, window: Window, capture: Capture, events: bytes) -> None:
-        from opprofd.analysis.exports.chrome import write_capture  # which needs numpy
-        from opprofd.analysis.traces import EventList
-
-        decoded, file = EventList.decode(events), path.open("xb")
-        try:
-            with file:
-                write_capture(decoded, file)
-        except BaseException:
-            path.unlink(missing_ok=True)
-            raise
+    decoded, file = EventList.decode(events), path.open("xb")
+    try:
+        with file:
+            write_capture(decoded, file)
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
 
 
-class RecordingFiles(WindowFiles):
-    suffix = SUFFIX
+def _write_recording(path: Path, window: Window, capture: Capture, events: bytes) -> None:
+    from opprofd.analysis.traces import EventList, summarize  # which need numpy
 
-    def _write(self, path: Path, window: Window, capture: Capture, events: bytes) -> None:
-        from opprofd.analysis.traces import EventList, summarize  # which need numpy
-
-        # `window` may hold several captures, and the file is for one.
-        alone = summarize(EventList.decode(events))
-        alone.host, alone.attachment_id = window.host, window.attachment_id
-        alone.process.CopyFrom(window.process)
-        alone.traced.ClearField("capture_series")
-        alone.traced.capture_series.append(capture)
-        with RecordingWriter(path, is_latest=False) as recording:
-            recording.add_events(capture.id, events)
-            recording.add([alone])
-        if recording.lost:
-            raise OpprofdError(f"cannot write {path}: {recording.failure}")
+    # `window` may hold several captures, and the file is for one.
+    alone = summarize(EventList.decode(events))
+    alone.host, alone.attachment_id = window.host, window.attachment_id
+    alone.process.CopyFrom(window.process)
+    alone.traced.ClearField("capture_series")
+    alone.traced.capture_series.append(capture)
+    with RecordingWriter(path, is_latest=False) as recording:
+        recording.add_events(capture.id, events)
+        recording.add([alone])
+    if recording.lost:
+        raise OpprofdError(f"cannot write {path}: {recording.failure}")

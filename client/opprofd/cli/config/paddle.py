@@ -6,7 +6,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
-from opprofd.cli.config.handlers import ChromeFiles, RecordingFiles, WindowFiles, file_name, output_path
+from opprofd.analysis.recording.schema import SUFFIX
+from opprofd.cli.config.handlers import CHROME_SUFFIX, WindowFiles, file_name, output_path
 from opprofd.common.settings_files import convert, refusal
 from opprofd.protos.v1.tracing_pb2 import StepSchedule
 
@@ -15,10 +16,8 @@ _Step = Annotated[int, Meta(ge=-_LARGEST_STEP, le=_LARGEST_STEP)]
 _Count = Annotated[int, Meta(ge=0, le=_LARGEST_STEP)]
 _Target = Annotated[str, Meta(pattern=r"(?i)^(CPU|GPU)\Z")]
 _MODULES = ("paddle.profiler", "paddle.profiler.profiler")
-_EXPORTERS: dict[str, type[WindowFiles]] = {
-    "export_chrome_tracing": ChromeFiles,
-    "export_protobuf": RecordingFiles,
-}
+_EXPORT_SUFFIXES = {"export_chrome_tracing": CHROME_SUFFIX, "export_protobuf": SUFFIX}
+_LONGEST_NAME_BYTES = 128
 _EXPORT_PARAMETERS = ("dir_name", "worker_name")
 
 
@@ -60,7 +59,7 @@ def read_scheduler(value: Any, place: str) -> StepSchedule:
 
 
 def read_on_trace_ready(value: Any, place: str) -> WindowFiles:
-    function, call, place = _read_call(value, place, _EXPORTERS)
+    function, call, place = _read_call(value, place, _EXPORT_SUFFIXES)
     if len(call.args) > len(_EXPORT_PARAMETERS) or call.kwargs.keys() - _EXPORT_PARAMETERS:
         raise refusal(place, f"{function} takes only dir_name and worker_name")
     given = {_EXPORT_PARAMETERS[i]: (argument, f"{place}.args[{i}]") for i, argument in enumerate(call.args)}
@@ -72,9 +71,11 @@ def read_on_trace_ready(value: Any, place: str) -> WindowFiles:
         raise refusal(place, "dir_name is missing", 'add "kwargs": {"dir_name": "traces"}')
     worker, worker_place = given.get("worker_name", (None, ""))
     worker = "" if worker in (None, "") else file_name(worker, worker_place)
-    if "/" in worker or len(worker.encode()) > WindowFiles.LONGEST_NAME_BYTES:
+    if "/" in worker or len(worker.encode()) > _LONGEST_NAME_BYTES:
         raise refusal(worker_place, "expected a short name with no slash", "folders belong in dir_name")
-    return _EXPORTERS[function](output_path(*given["dir_name"]), worker, given["dir_name"][1])
+    return WindowFiles(
+        _EXPORT_SUFFIXES[function], output_path(*given["dir_name"]), worker, given["dir_name"][1]
+    )
 
 
 def _read_call(value: Any, place: str, functions: Collection[str]) -> tuple[str, _Call, str]:

@@ -10,7 +10,7 @@ from opprofd.analysis.report import Report, build_report
 from opprofd.analysis.report.document import iso_time
 from opprofd.analysis.window import spans_of, union
 from opprofd.analysis.window.merge import merge
-from opprofd.cli.output import note, print_json
+from opprofd.cli.output import print_json, warn
 from opprofd.common.units import MS
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
@@ -29,11 +29,11 @@ class Display:
         pass
 
     def warn(self, text: str) -> None:
-        note(f"opprofd: {text}")
+        warn(text)
 
     def announce(self, text: str) -> None:
         """News that the report also holds."""
-        note(f"opprofd: {text}")
+        warn(text)
 
     def refresh(self, report: Callable[[], Report], changed: bool) -> bool:
         """Called several times a second. False if the user wants to quit."""
@@ -173,7 +173,7 @@ def open_display(
                 yield live
         finally:
             for warning in live.warnings:
-                note(f"opprofd: {warning}")
+                warn(warning)
         return
     else:
         display = Display() if json else _Plain()

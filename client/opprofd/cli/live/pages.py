@@ -7,7 +7,7 @@ from opprofd.analysis.views import code, job, operators
 from opprofd.analysis.views.catalogue import screen_tables
 from opprofd.analysis.views.layout import Layout
 from opprofd.cli.views import sections
-from opprofd.cli.views.layout import line, wrapped
+from opprofd.cli.views.console import line, wrapped
 from opprofd.cli.views.tables import summary_lines
 
 _KEYS = "q quit  o operators  s stacks  r ranks  f findings  ? help"

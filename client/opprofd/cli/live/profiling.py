@@ -1,32 +1,21 @@
-"""What `attach`, `run` and `demo` share: from flags to settings, and from a PID to the summary."""
+"""What the commands that profile share: from flags to settings, and from a PID to the summary."""
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from opprofd.analysis.recording import RecordingWriter, default_path, tidy_recordings
 from opprofd.analysis.recording.files import check_free
 from opprofd.cli.live.displays import Display
-from opprofd.cli.live.interruptions import Interruptions
-from opprofd.cli.live.session import Session, TraceHandler
+from opprofd.cli.live.session import Interruptions, Request, Session
 from opprofd.cli.options import Reporting
-from opprofd.cli.output import note
+from opprofd.cli.output import warn
 from opprofd.client import Client, Fleet
 from opprofd.common.errors import OpprofdError, UsageError
 from opprofd.common.settings import make_settings
-from opprofd.common.units import SECOND
 from opprofd.protos.v1.service_pb2 import Settings
-
-
-@dataclass(frozen=True)
-class Request:
-    settings: Settings
-    reporting: Reporting
-    on_trace_ready: TraceHandler | None = None
 
 
 def read_flags(flags: Mapping[str, Any], reporting: Reporting, config_file: Path | None = None) -> Request:
@@ -39,18 +28,11 @@ def read_flags(flags: Mapping[str, Any], reporting: Reporting, config_file: Path
         base, on_trace_ready = config.settings, config.on_trace_ready
         reporting = dataclasses.replace(reporting, output=reporting.output or config.output)
     settings = make_settings(base, **flags)
-    check_output(reporting.output, reporting.force)
+    if path := reporting.output:
+        check_free(path, reporting.force)
+        if not os.access(folder := path.absolute().parent, os.W_OK | os.X_OK):
+            raise UsageError(f"cannot write in {folder}", "check that the folder exists and is yours")
     return Request(settings, reporting, on_trace_ready)
-
-
-def check_output(path: Path | None, overwrite: bool) -> None:
-    """Before the job is touched or started."""
-    if path is not None:
-        check_free(path, overwrite)
-        if not os.access(path.absolute().parent, os.W_OK | os.X_OK):
-            raise UsageError(
-                f"cannot write in {path.absolute().parent}", "check that the folder exists and is yours"
-            )
 
 
 def profile_job(
@@ -58,25 +40,20 @@ def profile_job(
     pids: Sequence[int],
     request: Request,
     interruptions: Interruptions,
-    display: Callable[[], AbstractContextManager[Display]],
+    display: AbstractContextManager[Display],
     wait_for_python: bool = False,
-) -> tuple[Session, OpprofdError | None]:
-    """Attaches and records until the end. The error, if the daemon failed midway, is to be raised after the summary."""
-    settings = request.settings
-    attachment_id, joined = attach_or_join(client, pids, settings, wait_for_python)
-    recording = _open_recording(request.reporting, f"pid-{pids[0]}")
-    session = Session(Fleet([client]), interruptions, recording, request.on_trace_ready)
-    try:
-        with display() as shown:
-            return session, session.follow_attachment(
-                attachment_id, shown, settings.duration_ns / SECOND or None, joined
-            )
-    finally:
-        session.close()
+    always_record: bool = True,
+) -> Session:
+    """Attaches and follows until the end."""
+    attachment_id, joined = _attach_or_join(client, pids, request.settings, wait_for_python)
+    name = f"pid-{pids[0]}" if always_record else None
+    with Session(Fleet([client]), interruptions, request, name) as session, display as shown:
+        session.follow_attachment(attachment_id, shown, joined)
+    return session
 
 
-def attach_or_join(
-    client: Client, pids: Sequence[int], settings: Settings, wait_for_python: bool = False
+def _attach_or_join(
+    client: Client, pids: Sequence[int], settings: Settings, wait_for_python: bool
 ) -> tuple[str, bool]:
     """The attachment's id, and whether it is one that the daemon had already."""
     try:
@@ -88,20 +65,6 @@ def attach_or_join(
         for attachment in client.attachments():
             held = {*attachment.pids, *(process.pid for process in attachment.processes)}
             if held >= set(pids) and not attachment.settings.HasField("every_ns"):
-                note(
-                    f"opprofd: joining attachment {attachment.id}, which has this job already and will go on"
-                )
+                warn(f"joining attachment {attachment.id}, which has this job already and will go on")
                 return attachment.id, True
         raise
-
-
-def _open_recording(reporting: Reporting, name: str) -> RecordingWriter | None:
-    if reporting.output is not None:
-        return RecordingWriter(reporting.output, reporting.force)
-    if news := tidy_recordings():
-        note(f"opprofd: {news}")
-    try:
-        return RecordingWriter(default_path(name), spares_disk=True)
-    except OpprofdError as error:  # a read-only home, as in many containers
-        note(f"opprofd: this run is not saved: {error}")
-        return None

@@ -1,50 +1,80 @@
 """Following daemons until the end: each window goes to the totals, the recording and the display."""
 
 import contextlib
+import signal
 import threading
 import time
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from opprofd.analysis.findings import diagnose
-from opprofd.analysis.recording import RecordingWriter
+from opprofd.analysis.recording import RecordingWriter, default_path, tidy_recordings
 from opprofd.analysis.report import Report, build_report
 from opprofd.analysis.report.processes import NodeRow
 from opprofd.cli.live.displays import Display
-from opprofd.cli.live.interruptions import Interruptions
 from opprofd.cli.options import Reporting
-from opprofd.cli.output import note, print_json
+from opprofd.cli.output import note, print_json, warn
 from opprofd.client import Collector, Fleet
 from opprofd.client.fleet import Update
 from opprofd.common.errors import OpprofdError, UnreachableError
-from opprofd.protos.v1.service_pb2 import Part
+from opprofd.common.units import SECOND
+from opprofd.protos.v1.service_pb2 import Part, Settings
 from opprofd.protos.v1.traced_pb2 import Capture
 from opprofd.protos.v1.verdict_pb2 import Verdict
 from opprofd.protos.v1.window_pb2 import Window
+
+if TYPE_CHECKING:
+    from opprofd.cli.config.handlers import WindowFiles
 
 _POLL_S = 0.2
 _LIVE_WINDOWS = 2000
 
 
-class TraceHandler(Protocol):
-    def write(self, window: Window, capture: Capture, events: bytes, /) -> Path: ...
+@dataclass(frozen=True)
+class Request:
+    settings: Settings
+    reporting: Reporting
+    on_trace_ready: "WindowFiles | None"
+
+
+class Interruptions:
+    """Counts requests to stop. The first ends profiling in order; the second stops waiting for that."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def add(self, *_: object) -> None:
+        self.count += 1
+
+    @contextlib.contextmanager
+    def from_signals(self) -> Iterator["Interruptions"]:
+        numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+        # nohup asked for hang-ups to be ignored.
+        numbers = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
+        earlier = [signal.signal(number, self.add) for number in numbers]
+        try:
+            yield self
+        finally:
+            for number, handler in zip(numbers, earlier, strict=True):
+                signal.signal(number, handler)
 
 
 class Session:
+    """Leaving its `with` closes the recording. Without -o there is one only if it has a `default_name`."""
+
     def __init__(
-        self,
-        fleet: Fleet,
-        interruptions: Interruptions,
-        recording: RecordingWriter | None = None,
-        on_trace_ready: TraceHandler | None = None,
+        self, fleet: Fleet, interruptions: Interruptions, request: Request, default_name: str | None = None
     ) -> None:
-        self.collector = Collector()
-        self.end_reason = ""
+        self.error: OpprofdError | None = None
+        """Set if the daemon failed midway, and to be raised after the summary."""
+        self._collector = Collector()
+        self._end_reason = ""
         self._fleet = fleet
         self._interruptions = interruptions
-        self._recording = recording
-        self._on_trace_ready = on_trace_ready
+        self._reporting, self._on_trace_ready = request.reporting, request.on_trace_ready
+        self._duration_s = request.settings.duration_ns / SECOND or float("inf")
+        self._recording = _open_recording(request.reporting, default_name)
         self._display = Display()
         self._verdicts: dict[tuple[str, str], Verdict] = {}
         self._disk_failure: str | None = None
@@ -52,24 +82,20 @@ class Session:
         self._nodes_due_s = 0.0
         self._down: set[str] = set()
 
-    def follow_attachment(
-        self, attachment_id: str, display: Display, duration_s: float | None, joined: bool = False
-    ) -> OpprofdError | None:
-        """Until it ends; one that was only `joined` is left running. Returns why, if it was the daemon that failed."""
+    def follow_attachment(self, attachment_id: str, display: Display, joined: bool) -> None:
+        """Until it ends; one that was only `joined` is left running."""
         self._display = display
         node, detaching = self._fleet.nodes[0], False
-        give_up_s = time.monotonic() + (duration_s or float("inf"))
+        give_up_s = time.monotonic() + self._duration_s
         self._fleet.follow(attachment_id, from_start=not joined)
-        while not self.end_reason and self._interruptions.count < 2:
+        while not self._end_reason and self._interruptions.count < 2:
             error = node.error  # read first: whatever came before the failure is then already in the queue
             if not self._step() and error:
                 may_return = isinstance(error, UnreachableError) and node.client.daemon is None
                 if not may_return or self._interruptions.count or time.monotonic() > give_up_s:
-                    return (
-                        OpprofdError("the daemon died", "run it again with OPPROFD_DEBUG=1")
-                        if node.client.daemon
-                        else error
-                    )
+                    died = OpprofdError("the daemon died", "run it again with OPPROFD_DEBUG=1")
+                    self.error = died if node.client.daemon else error
+                    return
             if joined:
                 # However short the duration, there must be a window to show.
                 if self._interruptions.count or (self._verdicts and time.monotonic() > give_up_s):
@@ -77,27 +103,29 @@ class Session:
             elif self._interruptions.count and not detaching:
                 detaching = True
                 threading.Thread(target=self._detach, args=(attachment_id,), daemon=True).start()
-        return None
 
-    def follow_all(self, display: Display, duration_s: float | None, parts: Sequence[Part.ValueType]) -> None:
+    def follow_all(self, display: Display, parts: Sequence[Part.ValueType]) -> None:
         self._display = display
-        deadline_s = time.monotonic() + (duration_s or float("inf"))
+        deadline_s = time.monotonic() + self._duration_s
         self._fleet.follow(parts=parts)
         while not self._interruptions.count and time.monotonic() < deadline_s:
             self._step(nodes_changed=self._notice_nodes())
 
-    def close(self) -> None:
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *_: object) -> None:
         if self._recording:
             self._recording.close()
 
     def report(self) -> Report:
-        report = self.collector.report()
+        report = self._collector.report()
         report.nodes = self._nodes
         return report
 
-    def conclude(self, reporting: Reporting, jsonl: bool = False) -> Report:
+    def conclude(self, jsonl: bool = False) -> None:
         """Prints the summary of all that was seen, and says where it was saved."""
-        report = self.report()
+        report, reporting = self.report(), self._reporting
         if reporting.json:
             print_json(report.top(reporting.top))
         else:
@@ -105,12 +133,14 @@ class Session:
             from opprofd.cli.views.summary import print_summary
 
             print_summary(report, make_console(stderr=jsonl), reporting.top)
+        self.note_recording()
+
+    def note_recording(self) -> None:
         if self._recording:
             if self._recording.problem:
-                note(f"opprofd: {self._recording.problem}")
+                warn(self._recording.problem)
             if self._recording.path.exists():
                 note(f"saved {self._recording.path}")
-        return report
 
     def _step(self, nodes_changed: bool = False) -> bool:
         """True if a message came."""
@@ -123,9 +153,9 @@ class Session:
 
     def _take(self, update: Update) -> None:
         node, message = update
-        self.collector.add(message)
+        self._collector.add(message)
         self._verdicts[node.client.address, message.attachment_id] = message.verdict
-        self.end_reason = message.end_reason
+        self._end_reason = message.end_reason
         if self._recording or self._on_trace_ready:
             for window in message.windows:
                 for capture in window.traced.capture_series:
@@ -148,12 +178,14 @@ class Session:
             self._display.warn(f"the raw events of a traced window were not saved: {error}")
 
     def _live_report(self) -> Report:
-        totals, several = self.collector.totals.windows(), len(self._verdicts) > 1
-        recent = self.collector.history.latest(max(_LIVE_WINDOWS // (len(totals) or 1), 8) if several else 12)
+        totals, several = self._collector.totals.windows(), len(self._verdicts) > 1
+        recent = self._collector.history.latest(
+            max(_LIVE_WINDOWS // (len(totals) or 1), 8) if several else 12
+        )
         # One attachment's verdict is the daemon's; only a client can judge several together.
         verdict = diagnose(recent) if several else next(iter(self._verdicts.values()), None)
         report = build_report(totals, recent, verdict)
-        report.cost.dropped_windows, report.nodes = self.collector.dropped_windows, self._nodes
+        report.cost.dropped_windows, report.nodes = self._collector.dropped_windows, self._nodes
         return report
 
     def _notice_nodes(self) -> bool:
@@ -172,7 +204,20 @@ class Session:
         return self._nodes != earlier
 
     def _detach(self, attachment_id: str) -> None:
-        with contextlib.suppress(
-            OpprofdError, ValueError
-        ):  # it has ended, or the stream will tell what is wrong
+        # It has ended, or the stream will tell what is wrong.
+        with contextlib.suppress(OpprofdError, ValueError):
             self._fleet.nodes[0].client.detach(attachment_id)
+
+
+def _open_recording(reporting: Reporting, name: str | None) -> RecordingWriter | None:
+    if reporting.output is not None:
+        return RecordingWriter(reporting.output, reporting.force)
+    if name is None:
+        return None
+    if news := tidy_recordings():
+        warn(news)
+    try:
+        return RecordingWriter(default_path(name), spares_disk=True)
+    except OpprofdError as error:  # a read-only home, as in many containers
+        warn(f"this run is not saved: {error}")
+        return None

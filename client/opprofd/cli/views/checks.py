@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable
 
-from msgspec import Struct
-from rich.console import Console
 from rich.text import Text
 
+from opprofd.cli.views.console import make_console
 from opprofd.common.text import printable
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OK, CheckItem
 
@@ -14,27 +13,17 @@ _STYLES = {"ok": "green", "degraded": "yellow", "off": "red"}
 _INDENT = 18
 
 
-class CheckRow(Struct):
-    name: str
-    state: str
-    detail: str
-    remedy: str | None
+def as_json(item: CheckItem) -> dict[str, str | None]:
+    state = _STATES.get(item.state, "off")
+    return {"name": item.name, "state": state, "detail": item.detail, "remedy": item.remedy or None}
 
 
-def check_rows(items: Iterable[CheckItem]) -> list[CheckRow]:
-    return [
-        CheckRow(item.name, _STATES.get(item.state, "off"), item.detail, item.remedy or None)
-        for item in items
-    ]
-
-
-def print_checks(rows: Iterable[CheckRow], console: Console) -> None:
+def print_checks(rows: Iterable[CheckItem]) -> None:
     """A remedy is given once, and never broken over lines, so that its command can be copied."""
-    remedies = set()
+    console, remedies = make_console(), set()
     for row in rows:
-        margin = Text.assemble(
-            (f"{printable(row.name):<8}", "bold"), (f"{row.state:<10}", _STYLES[row.state])
-        )
+        state = _STATES.get(row.state, "off")
+        margin = Text.assemble((f"{printable(row.name):<8}", "bold"), (f"{state:<10}", _STYLES[state]))
         for line in Text(printable(row.detail)).wrap(console, max(20, console.width - _INDENT)):
             console.print(margin + line, soft_wrap=True)
             margin = Text(" " * _INDENT)

@@ -73,7 +73,12 @@ def print_views(profile: Profile, options: ReportOptions) -> None:
         if index:
             console.print()
         if view == "overview":
-            _print_overview(profile, options)
+            print_summary(
+                sorted_report(profile.report, options.sort), console, options.top, unit=options.unit
+            )
+            if profile.dumps:
+                console.print()
+                _print_hangs(profile, 1)
         elif view == _HANGS:
             _print_hangs(profile, len(profile.dumps))
         elif options.per_thread:
@@ -84,14 +89,6 @@ def print_views(profile: Profile, options: ReportOptions) -> None:
 
 def _print_view(report: Report, view: str, options: ReportOptions) -> None:
     print_tables(table(report, view, options.sort, options.unit, options.top, "terminal"), make_console())
-
-
-def _print_overview(profile: Profile, options: ReportOptions) -> None:
-    console = make_console()
-    print_summary(sorted_report(profile.report, options.sort), console, options.top, unit=options.unit)
-    if profile.dumps:
-        console.print()
-        _print_hangs(profile, 1)
 
 
 def _print_hangs(profile: Profile, newest: int) -> None:
@@ -107,10 +104,7 @@ def _print_hangs(profile: Profile, newest: int) -> None:
 
 
 def _threads(profile: Profile, view: str) -> "dict[SplitKey, Report]":
-    from opprofd.analysis.profile.splits import (
-        sampled_by_thread,  # which need numpy
-        traced_by_thread,  # which need numpy
-    )
+    from opprofd.analysis.profile.splits import sampled_by_thread, traced_by_thread  # which need numpy
 
     is_sampled = VIEWS[view].by_thread == "sampled"
     return (sampled_by_thread(profile) if is_sampled else {}) or traced_by_thread(profile)

@@ -5,7 +5,7 @@ from rich.text import Text
 from opprofd.analysis.report import Report
 from opprofd.analysis.views import overview
 from opprofd.analysis.views.layout import Layout
-from opprofd.cli.views.layout import hanging, line, wrapped
+from opprofd.cli.views.console import hanging, line, wrapped
 
 _VERDICT_LOOKS = {
     "no_bottleneck": ("OK", "bold green"),

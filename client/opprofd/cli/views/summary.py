@@ -7,7 +7,7 @@ from opprofd.analysis.views.catalogue import summary_tables
 from opprofd.analysis.views.code import stack_summary
 from opprofd.analysis.views.layout import Layout
 from opprofd.cli.views import sections
-from opprofd.cli.views.layout import line, print_blocks, wrapped
+from opprofd.cli.views.console import line, print_blocks, wrapped
 from opprofd.cli.views.tables import summary_lines
 
 _STACKS = 3

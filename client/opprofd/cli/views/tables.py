@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from opprofd.analysis.views import Column, Table
-from opprofd.cli.views.layout import line
+from opprofd.cli.views.console import line
 from opprofd.common.text import printable
 
 _GAP = "  "
