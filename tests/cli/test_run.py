@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -27,20 +28,53 @@ def test_the_duration_ends_the_profiling_and_not_the_job():
     assert result.stdout.startswith("whole\n") and "opprofd" in result.stdout
 
 
+def counts_signals(number, first=""):
+    """A job that exits with 40 and the number of deliveries, which a Python handler would merge."""
+    script = f"""
+import os, signal, sys
+{first}
+signal.pthread_sigmask(signal.SIG_BLOCK, [{number.value}])
+print("ready", flush=True)
+signal.sigwait([{number.value}])
+sys.exit(41 + bool(signal.sigtimedwait([{number.value}], 0.6)))
+"""
+    return Running("run", "--", sys.executable, "-c", script)
+
+
+def witness_of(run):
+    def found():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            children = psutil.Process(run.pid).children()
+            return next((child for child in children if child.cmdline() == ["cat"]), None)
+
+    return "ready" in run.stdout and found()
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGALRM])
 def test_signals_reach_the_job_once(number):
-    script = f"""
-import signal, sys, time
-caught = []
-signal.signal({number.value}, lambda *_: caught.append(1))
-print("ready", flush=True)
-while not caught: time.sleep(0.01)
-time.sleep(0.3)
-sys.exit(40 + len(caught))
-"""
-    with Running("run", "--", sys.executable, "-c", script) as run:
+    with counts_signals(number) as run:
         run.wait_until(lambda: "ready" in run.stdout, "the job")
         run.finish(code=41, signal_number=number)
+
+
+@pytest.mark.parametrize(
+    ("number", "first"), [(signal.SIGTERM, ""), (signal.SIGUSR1, ""), (signal.SIGINT, "os.setpgid(0, 0)")]
+)
+def test_a_signal_to_us_and_then_the_group_reaches_the_job_once(number, first):
+    with counts_signals(number, first) as run:
+        run.wait_until(lambda: witness_of(run), "the job")
+        os.kill(run.pid, number)  # as `timeout` does
+        time.sleep(0.02)  # or two deliveries might merge
+        os.killpg(run.pid, number)
+        run.finish(code=41)
+
+
+def test_a_signal_is_not_lost_after_the_witness_alone_was_killed():
+    with counts_signals(signal.SIGTERM) as run:
+        killed = run.wait_until(lambda: witness_of(run), "the job")
+        killed.terminate()
+        run.wait_until(lambda: witness_of(run) not in (None, killed), "another witness")
+        run.finish(code=41, signal_number=signal.SIGTERM)
 
 
 def test_a_job_killed_by_a_signal_gives_the_shells_code():

@@ -29,6 +29,8 @@ _FROM_OUR_WRITES = {signal.SIGPIPE, signal.SIGXFSZ}  # which Python ignores
 _BLOCKED = signal.valid_signals() - _JOB_CONTROL - _FROM_OUR_WRITES
 _FROM_THE_TERMINAL = {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
 _SKIP_THE_WAIT = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+_SENT_TO_GROUPS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+_WITNESS_WAIT_S = 0.25
 _SI_KERNEL = 0x80
 
 
@@ -67,17 +69,57 @@ def run_job(
 
 
 def _forward_signals(job: "subprocess.Popen[bytes]") -> int:
-    """Until the job ends. The terminal signals it by itself, unless it did not exist yet."""
-    too_early = signal.sigpending()
+    """Until the job ends, and only those that it lacks: a second SIGTERM may abort its checkpoint."""
+    witness = _Witness()
+    too_early = signal.sigpending()  # the job may not have existed yet
     while job.poll() is None:
         caught = signal.sigwaitinfo(_BLOCKED)
         number = caught.si_signo
-        has_it = number in _FROM_THE_TERMINAL and caught.si_code == _SI_KERNEL and number not in too_early
+        to_group = number in _FROM_THE_TERMINAL and caught.si_code == _SI_KERNEL
+        to_group |= witness.saw(number)
+        has_it = to_group and number not in too_early and os.getpgid(job.pid) == os.getpgrp()
         too_early.discard(number)
         if number != signal.SIGCHLD and not has_it:
             with contextlib.suppress(PermissionError):  # it has changed its user
                 job.send_signal(number)
     return job.returncode
+
+
+class _Witness:
+    """An idle `cat` in our process group and cgroup. It ends with us, as its stdin closes.
+
+    A signal does not tell whether it was sent to us alone, or to all as by `timeout` and Slurm. In the second
+    case this process dies of it. A fork of ours would also be hit by `pkill opprofd`, which misses the job.
+    """
+
+    def __init__(self) -> None:
+        self._process = self._start()
+
+    def saw(self, number: int) -> bool:
+        """Also to be called for SIGCHLD, so that a death of its own is not taken for a later signal's."""
+        if self._process is None:
+            return False
+        try:
+            code = self._process.wait(_WITNESS_WAIT_S if number in _SENT_TO_GROUPS else 0)
+        except subprocess.TimeoutExpired:
+            return False
+        self._process = self._start() if code < 0 else None
+        if code == -number:
+            signal.sigtimedwait({number}, 0)  # `timeout` signals us first, and then the group
+        return code == -number
+
+    @staticmethod
+    def _start() -> "subprocess.Popen[bytes] | None":
+        def expose() -> None:
+            for number in _SENT_TO_GROUPS:
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SENT_TO_GROUPS)
+
+        with contextlib.suppress(OSError):  # then every signal is forwarded
+            return subprocess.Popen(
+                ["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, preexec_fn=expose
+            )
+        return None
 
 
 def _start_profiler(profile: Callable[[Connection], None]) -> "tuple[_Profiler | None, Mapping[str, str]]":
