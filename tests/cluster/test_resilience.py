@@ -1,3 +1,4 @@
+import json
 import shlex
 import signal
 import sys
@@ -100,6 +101,13 @@ def test_a_node_whose_clock_is_an_hour_ahead_is_put_on_ours(start_job):
         assert before_ns - SECOND < window.start_unix_ns < end_unix_ns(window) < time.time_ns() + SECOND
         assert node.clock_offset_ns == pytest.approx(3600 * SECOND, abs=SECOND)
     job.finish()
+
+
+def test_the_shortest_top_tells_a_live_node_from_a_dead_one():
+    with Served() as daemon:
+        both = ["--address", daemon.address, "--address", f"unix:{daemon.folder}/gone"]
+        live, gone = json.loads(opprofd("top", "-d", "1ms", "--json", *both).stdout)["nodes"]
+    assert live["up"] and not gone["up"] and "no daemon answers" in gone["error"]
 
 
 def test_a_node_that_is_down_is_shown_and_the_rest_go_on(start_job):

@@ -110,6 +110,10 @@ class Session:
         self._fleet.follow(parts=parts)
         while not self._interruptions.count and time.monotonic() < deadline_s:
             self._step(nodes_changed=self._notice_nodes())
+        # However short the duration, a node is down only once its first call has failed.
+        while not self._interruptions.count and not all(node.up or node.error for node in self._fleet.nodes):
+            time.sleep(_POLL_S / 10)
+        self._nodes = [node.row() for node in self._fleet.nodes]
 
     def __enter__(self) -> "Session":
         return self
@@ -192,7 +196,10 @@ class Session:
         if time.monotonic() < self._nodes_due_s:
             return False
         self._nodes_due_s = time.monotonic() + _POLL_S
-        earlier, self._nodes = self._nodes, [node.row() for node in self._fleet.nodes]
+        earlier, self._nodes = (
+            self._nodes,
+            [node.row() for node in self._fleet.nodes if node.up or node.error],
+        )
         for node in self._fleet.nodes:
             address, error = node.client.address, node.error
             if error and address not in self._down:
