@@ -4,13 +4,13 @@ import contextlib
 import sys
 from collections.abc import Mapping
 
-import msgspec
-
 from opprofd.common.errors import OpprofdError
 from opprofd.common.text import printable
 
 
 def print_json(document: object) -> None:
+    import msgspec  # which --help does without
+
     sys.stdout.flush()
     sys.stdout.buffer.write(msgspec.json.encode(document) + b"\n")
     sys.stdout.buffer.flush()
