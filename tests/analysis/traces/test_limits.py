@@ -11,7 +11,7 @@ import subprocess
 
 import pytest
 
-from opprofd.analysis.traces import EventList, encoding, is_trace, read, read_trace
+from opprofd.analysis.traces import EventList, event_list, is_trace, read, read_trace
 from opprofd.analysis.traces.capture import notes, read_capture
 from opprofd.analysis.traces.read import files, jax, scanner
 from opprofd.common.errors import LimitError, OpprofdError
@@ -153,5 +153,5 @@ def test_a_parser_that_is_ended_at_a_limit(number, limit, tmp_path, monkeypatch)
 def test_stored_events_that_would_take_too_much_memory(monkeypatch):
     events = events_of(text_of([op("aten::a", number, 1) for number in range(1000)]))
     for limit in (events.rows.nbytes - 1, 100):
-        monkeypatch.setattr(encoding, "MAX_DECODED_BYTES", limit)
+        monkeypatch.setattr(event_list, "MAX_DECODED_BYTES", limit)
         assert "the stored events" in refusal(EventList.decode, events.encode())

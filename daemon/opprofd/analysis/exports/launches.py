@@ -3,19 +3,19 @@
 import csv
 import io
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import BinaryIO
 
 import numpy as np
 
 from opprofd.analysis.classify.user_code import user_frame
-from opprofd.analysis.exports.chrome_writer import microseconds
+from opprofd.analysis.exports.chrome.writer import microseconds
 from opprofd.analysis.exports.tables import cell as inert_cell
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.events import Ints, KernelDetail, Kind
 from opprofd.analysis.traces.inputs import kernel_detail
 from opprofd.analysis.traces.nesting import NOWHERE, Nesting, of_parent
-from opprofd.analysis.traces.read.base import Memo
 from opprofd.analysis.traces.summary.launches import Launches
 from opprofd.analysis.traces.summary.sites import PHASES, Sites
 from opprofd.analysis.window import rank_of
@@ -96,8 +96,7 @@ def _columns(label: str, window: Window, events: EventList) -> dict[str, _Column
 
     def text(values: Ints, to_text: Callable[[int], object]) -> _Column:
         """For columns whose values repeat."""
-        cells: Memo[int, str] = Memo(lambda value: _cell(to_text(value)))
-        return values, cells.__getitem__
+        return values, cache(lambda value: _cell(to_text(value)))
 
     def detail(to_text: Callable[[KernelDetail], object]) -> _Column:
         return text(work["detail"], lambda index: to_text(kernel_detail(events.strings[index])))

@@ -129,10 +129,9 @@ def _open(path: Path) -> "Sequence[Recording | TraceFile]":
             raise OpprofdError(f"{path} is empty", _WHAT_WE_READ)
         if is_sqlite(path):
             return [Recording(path)]
-        from opprofd.analysis.profile.trace_file import (
-            is_trace,  # which need numpy
-            open_trace,  # which need numpy
-        )
+        # These need numpy.
+        from opprofd.analysis.profile.trace_file import open_trace
+        from opprofd.analysis.traces import is_trace
 
         if not is_trace(path):
             raise OpprofdError(f"{path} is neither a recording nor a trace file", _WHAT_WE_READ)

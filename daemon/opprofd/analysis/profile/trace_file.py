@@ -1,19 +1,17 @@
 """A trace file as one traced window for each of its processes."""
 
 import copy
-from collections import defaultdict
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from opprofd.analysis.traces import EventList, is_trace, read_trace, summarize
-from opprofd.analysis.traces.events import Mask, Origin
+from opprofd.analysis.traces import EventList, read_trace, summarize
+from opprofd.analysis.traces.events import Mask
 from opprofd.analysis.window import process_key
+from opprofd.common.grouping import group_by
 from opprofd.common.text import storable
 from opprofd.protos.v1.window_pb2 import Window
-
-__all__ = ["TraceFile", "is_trace", "narrowed", "open_trace"]
 
 
 class TraceFile:
@@ -53,9 +51,7 @@ class TraceFile:
 def open_trace(path: Path) -> list[TraceFile]:
     """Only a timeline that we merged holds several processes."""
     events = read_trace(path)
-    parts_of: dict[Origin, list[int]] = defaultdict(list)
-    for part, origin in events.origins.items():
-        parts_of[origin].append(part)
+    parts_of = group_by(events.origins, events.origins.__getitem__)
     if len(parts_of) < 2 or not len(events):
         return [TraceFile(path, events)]
     parts = events.thread_field("part")[events.rows["thread"]]

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
-from opprofd.analysis.recording.detail import refine
 from opprofd.analysis.recording.opening import reading
 from opprofd.analysis.recording.reader import EARLIEST, LATEST, Recording, StreamKey
 from opprofd.analysis.recording.schema import Block
-from opprofd.analysis.recording.selection import Run, fewest_blocks, history_blocks, runs_of
+from opprofd.analysis.recording.selection import Run, fewest_blocks, history_blocks, refine, runs_of
 from opprofd.analysis.window import end_unix_ns, rank_of
+from opprofd.analysis.window.history import ENDED_WORKERS
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.inspect_pb2 import JobDump
 from opprofd.protos.v1.window_pb2 import Window
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 _COARSE_LEVEL = 3
 """A history with blocks this large, which take 17 minutes, is too coarse to say when something happened."""
-_ENDED_WORKERS = 128
-"""As in `History`."""
 _DUMPS = 16
 
 Seen = dict[StreamKey, list["array[int]"]]
@@ -128,7 +126,7 @@ class Excerpt:
             for stream, window in self._newest.items()
             if window.last and window.process.role != ROLE_TRAINER
         ]
-        return {stream for _, stream in sorted(ended)[:-_ENDED_WORKERS]}
+        return {stream for _, stream in sorted(ended)[:-ENDED_WORKERS]}
 
 
 def _identity(window: Window) -> Window:

@@ -19,6 +19,7 @@ from opprofd.common.units import format_bytes
 # SQLite's file header: magic, page size, write version, page count, user version, application id.
 _HEADER = struct.Struct(">16sHB9xI28xI4xI")
 _WAL_WRITE_VERSION = 2
+_DAMAGE = (sqlite3.Error, zlib.error, DecodeError, LookupError, TypeError, ValueError, ArithmeticError)
 _COPY_AGAIN = "copy it again, together with its -wal file if it has one"
 
 
@@ -38,15 +39,7 @@ def reading(name: object) -> Iterator[None]:
         yield
     except LimitError as error:
         raise LimitError(f"{name}: {error.cause}", error.remedy or "ask for less with --since") from None
-    except (
-        sqlite3.Error,
-        zlib.error,
-        DecodeError,
-        LookupError,
-        TypeError,
-        ValueError,
-        ArithmeticError,
-    ) as error:
+    except _DAMAGE as error:
         raise OpprofdError(f"{name} is damaged or truncated: {error}", _COPY_AGAIN) from None
 
 

@@ -1,4 +1,4 @@
-"""Where recordings go when no path is given, and which one is the latest."""
+"""Where recordings go when no path is given, which one is the latest, and how many are kept."""
 
 import contextlib
 import os
@@ -6,8 +6,13 @@ import re
 import time
 from pathlib import Path
 
+from opprofd.analysis.recording import files
 from opprofd.analysis.recording.schema import SUFFIX
-from opprofd.common.errors import NotFoundError
+from opprofd.common.errors import NotFoundError, UsageError
+from opprofd.common.units import format_bytes, parse_size
+
+SIZE_VARIABLE = "OPPROFD_RECORDINGS_SIZE"
+_WORTH_TELLING_BYTES = 2 * 2**30
 
 
 def recordings_folder() -> Path:
@@ -55,3 +60,31 @@ def latest() -> Path:
             f"there is no recording in {folder}", "name a file, or make one with `opprofd attach PID`"
         )
     return newest
+
+
+def tidy_recordings() -> str | None:
+    """Deletes old unnamed recordings, but only if the user has set a size. Returns what the user must be told."""
+    folder = recordings_folder()
+    sizes = {path: files.size_on_disk(path) for path in default_recordings()}
+    total = sum(sizes.values())
+    if not (limit := os.environ.get(SIZE_VARIABLE)):
+        if total <= _WORTH_TELLING_BYTES:
+            return None
+        return (
+            f"earlier recordings take {format_bytes(total)} in {folder}; "
+            f"delete some, or set {SIZE_VARIABLE}=2GB to have the oldest deleted"
+        )
+    try:
+        excess = total - parse_size(limit, SIZE_VARIABLE)
+    except UsageError as error:
+        return f"no recording was deleted: {error}"
+    deleted: list[Path] = []
+    for path, size in list(sizes.items())[:-1]:
+        if excess > 0 and not files.log_of(path).exists():  # with a log it may still be written
+            with contextlib.suppress(OSError):
+                files.remove(path)
+                deleted.append(path)
+                excess -= size
+    if not deleted:
+        return None
+    return f"deleted {len(deleted)} old recording(s), up to {deleted[-1]}, as {SIZE_VARIABLE} is {limit}"

@@ -21,8 +21,8 @@ MAX_WINDOW_BYTES = 64 * 2**20
 MAX_WINDOW_FRAMES = 20_000_000
 """Summed over its stacks."""
 MAX_EVENTS_BYTES = 512 * 2**20
-EVENTS_TOO_LARGE = f"a traced window is over the limit of {MAX_EVENTS_BYTES >> 20} MiB", "trace fewer steps"
 """Of one traced window's stored events."""
+EVENTS_TOO_LARGE = f"a traced window is over the limit of {MAX_EVENTS_BYTES >> 20} MiB", "trace fewer steps"
 
 TABLES = ("strings", "frames", "stacks", "streams", "windows", "rollups", "events", "counters")
 

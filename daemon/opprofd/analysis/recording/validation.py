@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf.descriptor import FieldDescriptor
 
 from opprofd.analysis.window import spans_of
-from opprofd.analysis.window.merge import is_repeated
+from opprofd.analysis.window.merge import holds, values_of
 from opprofd.analysis.window.stacks import decode_stacks
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -24,34 +24,26 @@ def check_times(window: Window) -> None:
 
 def check_numbers(message: Any) -> None:
     for field, value in message.ListFields():
-        if field.message_type is None:
-            if limit := _LIMITS.get(field.type):
-                numbers = value if is_repeated(field) else (value,)
-                if not all(-limit < number < limit for number in numbers):
-                    raise ValueError(f"{field.name} is out of range")
-        elif _holds_fractions(field.message_type):
-            for row in value if is_repeated(field) else (value,):
+        if limit := _LIMITS.get(field.type):
+            if not all(-limit < number < limit for number in values_of(field, value)):
+                raise ValueError(f"{field.name} is out of range")
+        elif field.message_type and holds(field.message_type, _is_fraction):
+            for row in values_of(field, value):
                 check_numbers(row)
 
 
-@cache
-def _holds_fractions(descriptor: Any) -> bool:
+def _is_fraction(field: Any) -> bool:
     """The large tables hold only whole numbers, whose overflow the merge reports."""
-    return any(
-        _holds_fractions(field.message_type)
-        if field.message_type
-        else field.type == FieldDescriptor.TYPE_DOUBLE
-        for field in descriptor.fields
-    )
+    return bool(field.type == FieldDescriptor.TYPE_DOUBLE)
 
 
 def check_stack_indices(message: Any, stack_count: int) -> None:
     """Follows the rule in window.proto. An inner message with a stack table of its own refers to that."""
     for field, value in message.ListFields():
-        if field.name in ("stack", "stack_series") and field.message_type is None:
-            _check(max(value) if is_repeated(field) else value, stack_count)
-        elif field.message_type is not None and _refers_to_stacks(field.message_type):
-            rows = value if is_repeated(field) else [value]
+        if _is_stack_index(field):
+            _check(max(values_of(field, value)), stack_count)
+        elif _leads_to_stacks(field):
+            rows = values_of(field, value)
             if _has_only_own_stack(field.message_type):
                 _check(max(map(_STACK, rows)), stack_count)
                 continue
@@ -65,15 +57,12 @@ def _check(index: int, stack_count: int) -> None:
         raise ValueError("a row refers to a stack that is not there")
 
 
+def _is_stack_index(field: Any) -> bool:
+    return field.message_type is None and field.name in ("stack", "stack_series")
+
+
 def _leads_to_stacks(field: Any) -> bool:
-    if field.message_type is None:
-        return field.name in ("stack", "stack_series")
-    return _refers_to_stacks(field.message_type)
-
-
-@cache
-def _refers_to_stacks(descriptor: Any) -> bool:
-    return any(map(_leads_to_stacks, descriptor.fields))
+    return holds(field.message_type, _is_stack_index) if field.message_type else _is_stack_index(field)
 
 
 @cache

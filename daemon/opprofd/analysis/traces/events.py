@@ -158,8 +158,3 @@ class Pool(Generic[_T]):
             found = self._indices[value] = len(self.values)
             self.values.append(value)
         return found
-
-
-def is_summable(rows: Rows) -> bool:
-    columns = (np.abs(rows[name], dtype=np.float64) for name in ("duration_ns", "size_bytes"))
-    return all(column.sum() < 2**60 for column in columns)

@@ -9,6 +9,7 @@ from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.window_pb2 import Window
 
 _GROUP = 8
+RECENT, PER_LEVEL, ENDED_WORKERS = 150, 32, 128
 MOST_ROWS = 1000
 """In each table of a merged window."""
 
@@ -22,7 +23,11 @@ class History:
     """
 
     def __init__(
-        self, recent: int = 150, per_level: int = 32, ended_workers: int = 128, ended_trainers: int = 4096
+        self,
+        recent: int = RECENT,
+        per_level: int = PER_LEVEL,
+        ended_workers: int = ENDED_WORKERS,
+        ended_trainers: int = 4096,
     ) -> None:
         self._recent = recent
         self._per_level = per_level

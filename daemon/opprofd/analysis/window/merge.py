@@ -62,7 +62,7 @@ class _Sum:
 
     def _add_table(self, name: str, rows: Any, stack_indices: list[int]) -> None:
         key_names, key_of, has_stack = _row_key(rows[0].DESCRIPTOR)
-        is_plain, add_row = _is_plain(rows[0].DESCRIPTOR), getattr(self._message, name).add
+        is_plain, add_row = not holds(rows[0].DESCRIPTOR, _needs_adding), getattr(self._message, name).add
         for row in rows:
             stack = stack_indices[row.stack] if has_stack else 0
             key = (name, key_of(row), stack)
@@ -90,21 +90,29 @@ def is_repeated(field: Any) -> bool:
     return bool(field.is_repeated if hasattr(field, "is_repeated") else field.label == field.LABEL_REPEATED)
 
 
+def values_of(field: Any, value: Any) -> Any:
+    """Of a field that may or may not be repeated."""
+    return value if is_repeated(field) else (value,)
+
+
+@cache
+def holds(descriptor: Any, is_wanted: Callable[[Any], bool]) -> bool:
+    """Whether a type of message has such a field, at any depth."""
+    return any(
+        is_wanted(field) or (field.message_type and holds(field.message_type, is_wanted))
+        for field in descriptor.fields
+    )
+
+
 @cache
 def _row_key(descriptor: Any) -> tuple[list[str], Callable[[Message], Any], bool]:
     names = [field.name for field in descriptor.fields if _is_key(field) and field.name != "stack"]
     return names, attrgetter(*names) if names else lambda _: (), "stack" in descriptor.fields_by_name
 
 
-@cache
-def _is_plain(descriptor: Any) -> bool:
-    """Whether the sum of one such message is a copy of it, which is much quicker to make."""
-    return descriptor is not Gauge.DESCRIPTOR and not any(
-        is_repeated(field)
-        or "series" in field.name
-        or (field.message_type and not _is_plain(field.message_type))
-        for field in descriptor.fields
-    )
+def _needs_adding(field: Any) -> bool:
+    """Without such a field, the sum of one message is a copy of it, which is much quicker to make."""
+    return is_repeated(field) or "series" in field.name or field.message_type is Gauge.DESCRIPTOR
 
 
 @cache

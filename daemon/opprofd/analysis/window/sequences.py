@@ -1,9 +1,8 @@
 """Joining streams of windows: each window once, all on one clock."""
 
-from functools import cache
 from typing import Any
 
-from opprofd.analysis.window.merge import is_repeated
+from opprofd.analysis.window.merge import holds, values_of
 from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -39,17 +38,12 @@ class SeenWindows:
 def shift_clock(message: Any, by_ns: int) -> None:
     """Moves every clock time in a protobuf message: the fields whose names end in unix_ns."""
     for field, value in message.ListFields():
-        if field.name.endswith("unix_ns"):
+        if _is_time(field):
             setattr(message, field.name, value + by_ns)
-        elif field.message_type is not None and _holds_times(field.message_type):
-            for child in value if is_repeated(field) else [value]:
+        elif field.message_type is not None and holds(field.message_type, _is_time):
+            for child in values_of(field, value):
                 shift_clock(child, by_ns)
 
 
-@cache
-def _holds_times(descriptor: Any) -> bool:
-    return any(
-        field.name.endswith("unix_ns")
-        or (field.message_type is not None and _holds_times(field.message_type))
-        for field in descriptor.fields
-    )
+def _is_time(field: Any) -> bool:
+    return bool(field.name.endswith("unix_ns"))

@@ -1,5 +1,6 @@
 """The flame graph's data: the stacks of all measures as one tree of prefixes, in flat arrays."""
 
+from functools import cache
 from typing import Any
 
 from opprofd.analysis.classify.user_code import is_user_file
@@ -18,11 +19,9 @@ class _Prefixes:
         """How many nodes back the parent is: mostly 1, which is short to write."""
         self.node_frames = [0]
         self._nodes: dict[tuple[int, Frame], int] = {}
-        self._stacks: dict[Stack, int] = {}
+        self.node = cache(self._node)
 
-    def node(self, stack: Stack) -> int:
-        if stack in self._stacks:
-            return self._stacks[stack]
+    def _node(self, stack: Stack) -> int:
         node = 0
         for frame in stack:
             child = self._nodes.get((node, frame))
@@ -31,7 +30,6 @@ class _Prefixes:
                 self.parents_back.append(child - node)
                 self.node_frames.append(self.frames.setdefault(frame, len(self.frames)))
             node = child
-        self._stacks[stack] = node
         return node
 
 

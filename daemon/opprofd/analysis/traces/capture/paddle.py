@@ -14,6 +14,7 @@ from opprofd.analysis.traces.events import ABSENT, Ints, Kind
 from opprofd.analysis.traces.inputs import dtypes_json, shapes_json
 from opprofd.analysis.traces.nesting import NOWHERE, Nesting
 from opprofd.analysis.window.stacks import Frame, Stack
+from opprofd.common.grouping import group_by
 from opprofd.common.text import storable
 
 _FRAME = re.compile(r'  File "(.*)", line ([0-9]{1,9}), in (.*)', re.DOTALL)
@@ -103,10 +104,10 @@ def _add_runs(events: EventList, notes: Notes, rows: Ints) -> None:
     starts = events.rows["start_unix_ns"][rows]
     programs = [_sites_by_name(events, program) for program in notes.programs]
     for program, start_ns, end_ns in notes.runs:
-        ran = defaultdict(list)
-        for row in rows[np.searchsorted(starts, start_ns) : np.searchsorted(starts, end_ns)].tolist():
-            ran[_plain(events.strings[events.rows["name"][row]])].append(row)
-        for name, same in ran.items():
+        inside = rows[np.searchsorted(starts, start_ns) : np.searchsorted(starts, end_ns)].tolist()
+        for name, same in group_by(
+            inside, lambda row: _plain(events.strings[events.rows["name"][row]])
+        ).items():
             sites = programs[program].get(name, []) if program < len(programs) else []
             if len(set(sites)) == 1:
                 sites = sites[:1] * len(same)

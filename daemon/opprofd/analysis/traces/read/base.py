@@ -3,9 +3,8 @@
 import re
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
 from decimal import Decimal
-from typing import TypeVar
+from functools import cache
 
 import msgspec
 import numpy as np
@@ -43,19 +42,6 @@ _MAX_US = Decimal(MAX_TIME_NS // 1000)
 _MIN_US = -_MAX_US
 _MAX_DURATION_US = 366 * 86400 * 1e6
 _LONG_AFTER_ZERO_NS = 60 * SECOND
-_K = TypeVar("_K", bound=Hashable)
-_V = TypeVar("_V")
-
-
-class Memo(dict[_K, _V]):
-    """A function's results by argument. A hit costs one dictionary look-up and no call."""
-
-    def __init__(self, function: Callable[[_K], _V]) -> None:
-        self._function = function
-
-    def __missing__(self, key: _K) -> _V:
-        value = self[key] = self._function(key)
-        return value
 
 
 def first_number(label: int | str) -> int:
@@ -74,14 +60,12 @@ class Reader(ABC):
         self._pids: list[int] = []
         """Of each thread."""
         self._thread_names: dict[tuple[int, int], str] = {}
-        self._threads: Memo[tuple[int | str, int | str, int], int] = Memo(self._add_thread)
+        self._threads = cache(self._add_thread)
         self._known_threads: dict[tuple[int, Thread], int] = {}
-        self._strings: Memo[str, int] = Memo(lambda text: events.strings.index(storable(text)))
-        self._shapes: Memo[bytes, int] = Memo(lambda raw: events.strings.index(shapes_json(raw)))
-        self._dtypes: Memo[bytes, int] = Memo(lambda raw: events.strings.index(dtypes_json(raw)))
-        self._details: Memo[KernelDetail, int] = Memo(
-            lambda detail: events.strings.index(msgspec.json.encode(detail).decode())
-        )
+        self._strings = cache(lambda text: events.strings.index(storable(text)))
+        self._shapes = cache(lambda raw: events.strings.index(shapes_json(raw)))
+        self._dtypes = cache(lambda raw: events.strings.index(dtypes_json(raw)))
+        self._details = cache(lambda detail: events.strings.index(msgspec.json.encode(detail).decode()))
 
     @abstractmethod
     def _row(self, record: Record, start_ns: int, duration_ns: int) -> Row | None:
@@ -133,20 +117,20 @@ class Reader(ABC):
     ) -> Row:
         args = record.args
         device = args.device if args.device >= 0 else max(0, first_number(record.pid))
-        thread = self._threads[record.pid, record.tid if args.stream is None else args.stream, device]
+        thread = self._threads(record.pid, record.tid if args.stream is None else args.stream, device)
         detail = 0
         if kind is Kind.KERNEL:
             grid = () if isinstance(args.grid, str) else args.grid
             occupancy = args.theoretical_occupancy if args.occupancy is None else args.occupancy
-            detail = self._details[
+            detail = self._details(
                 KernelDetail(grid, args.block, occupancy, args.registers, args.shared_memory)
-            ]
+            )
         link = max(args.correlation, args.correlation_id)
         size = max(size, args.copied_bytes, 0)
         return kind, name, thread, start_ns, duration_ns, link, False, 0, 0, 0, 0, size, ABSENT, detail
 
-    def _add_thread(self, key: tuple[int | str, int | str, int]) -> int:
-        pid, thread = first_number(key[0]), Thread(first_number(key[1]), "", key[2], self._part)
+    def _add_thread(self, pid_label: int | str, tid_label: int | str, device: int) -> int:
+        pid, thread = first_number(pid_label), Thread(first_number(tid_label), "", device, self._part)
         index = self._known_threads.setdefault((pid, thread), len(self._pids))
         if index == len(self._pids):
             self._pids.append(pid)

@@ -1,6 +1,7 @@
 """The reader of PyTorch's traces, from 2021 on, and of our own timeline, which is written in their form."""
 
 import re
+from functools import cache
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -9,7 +10,7 @@ import numpy as np
 from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, MAX_TIME_NS, Kind, Origin
 from opprofd.analysis.traces.inputs import decode_or_none, element_bytes, tensor_bytes
 from opprofd.analysis.traces.read.autograd import AutogradLinks, sequence_key
-from opprofd.analysis.traces.read.base import Memo, Reader, Row
+from opprofd.analysis.traces.read.base import Reader, Row
 from opprofd.analysis.traces.read.records import Args, OwnArgs, Record
 from opprofd.analysis.traces.read.scanner import Scanner
 from opprofd.analysis.window.stacks import Frame
@@ -87,43 +88,42 @@ class KinetoReader(Reader):
         super().__init__("torch")
         self._links = AutogradLinks()
         self._is_ours = False
-        self._meanings = Memo(self._meaning)
-        self._call_stacks = Memo(self._call_stack)
-        self._own_args = Memo(self._own)
-        self._message_bytes: Memo[tuple[int, int], int] = Memo(
-            lambda inputs: tensor_bytes(*(self.events.strings[index] for index in inputs))
-        )
+        self._meanings = cache(self._meaning)
+        self._call_stacks = cache(self._call_stack)
+        self._own_args = cache(self._own)
+        strings = self.events.strings
+        self._message_bytes = cache(lambda shapes, dtypes: tensor_bytes(strings[shapes], strings[dtypes]))
 
     def _row(self, record: Record, start_ns: int, duration_ns: int) -> Row | None:
-        meaning = self._meanings[record.cat or self._implied_category(record), record.name]
+        meaning = self._meanings(record.cat or self._implied_category(record), record.name)
         if meaning is None:
             return None
         kind, name, stack = meaning
         args = record.args
         if kind in _ON_GPU:
             return self._gpu_row(kind, name, record, start_ns, duration_ns, self._size(args))
-        thread = self._threads[record.pid, record.tid, ABSENT]
+        thread = self._threads(record.pid, record.tid, ABSENT)
         link, backward, module, size, held = args.correlation, False, 0, 0, ABSENT
         shapes = dtypes = 0
         if (raw_shapes := args.shapes or args.shapes_2021) or args.dtypes:
-            shapes, dtypes = self._shapes[bytes(raw_shapes)], self._dtypes[bytes(args.dtypes)]
+            shapes, dtypes = self._shapes(bytes(raw_shapes)), self._dtypes(bytes(args.dtypes))
         if args.call_stack:
-            stack = self._call_stacks[args.call_stack]
+            stack = self._call_stacks(args.call_stack)
         if args.elements or args.own:
             size = self._size(args)
         if kind is _OPERATOR:
             backward = args.sequence >= 0 and args.forward_thread > 0
             link = sequence_key(args.forward_thread, args.sequence) if args.sequence >= 0 else ABSENT
         elif kind is _COLLECTIVE:
-            size = size or self._message_bytes[shapes, dtypes]
+            size = size or self._message_bytes(shapes, dtypes)
         elif kind is _ALLOCATION:
             device = _DEVICE_TYPES.get(args.device_type, "device")
-            name = self._strings[device if args.device_id < 0 else f"{device}:{args.device_id}"]
+            name = self._strings(device if args.device_id < 0 else f"{device}:{args.device_id}")
             size, held = args.allocated_bytes, args.held_bytes
         if args.own:
-            own, module, own_stack = self._own_args[bytes(args.own)]
+            own, module, own_stack = self._own_args(bytes(args.own))
             link, backward, stack = max(link, own.link), own.backward, own_stack or stack
-            name = self._strings[own.device] if own.device else name
+            name = self._strings(own.device) if own.device else name
         return (
             kind, name, thread, start_ns, duration_ns, link, backward,
             shapes, dtypes, module, stack, size, held, 0,
@@ -132,7 +132,7 @@ class KinetoReader(Reader):
     def _size(self, args: Args) -> int:
         if args.elements > 0:
             return min(args.elements * element_bytes(args.element_type), 2**56)
-        return self._own_args[bytes(args.own)][0].size_bytes if args.own else 0
+        return self._own_args(bytes(args.own))[0].size_bytes if args.own else 0
 
     @staticmethod
     def _implied_category(record: Record) -> str:
@@ -140,20 +140,19 @@ class KinetoReader(Reader):
             return CATEGORIES[Kind.ALLOCATION]
         return CATEGORIES[Kind.OPERATOR] if record.pid == _AUTOGRAD_PROFILER_PID else ""
 
-    def _meaning(self, key: tuple[str, str]) -> _Meaning | None:
-        category, name = key
+    def _meaning(self, category: str, name: str) -> _Meaning | None:
         kind = _KINDS.get(category)
         if kind is None or (kind is Kind.ALLOCATION and name != MEMORY_EVENT) or _UNCOUNTED.match(name):
             return None
         if kind is Kind.PYTHON:
             if name.startswith(MODULE_PREFIX):
-                return _Meaning(Kind.MODULE, self._strings[name.removeprefix(MODULE_PREFIX)])
+                return _Meaning(Kind.MODULE, self._strings(name.removeprefix(MODULE_PREFIX)))
             stack = self.events.stacks.index(tuple(_frames([name])))
-            return _Meaning(kind, self._strings[_ADDRESS.sub("", name)], stack)
+            return _Meaning(kind, self._strings(_ADDRESS.sub("", name)), stack)
         if kind in (Kind.OPERATOR, Kind.RANGE) and category != PLAIN_RANGE:
             patterns = *KNOWN_BY_NAME.items(), (Kind.RANGE, _RANGE_NAME)
             kind = next((named for named, pattern in patterns if pattern.match(name)), kind)
-        return _Meaning(kind, self._strings[name])
+        return _Meaning(kind, self._strings(name))
 
     def _call_stack(self, text: str) -> int:
         return self.events.stacks.index(tuple(_frames(text.split(";")[::-1])))
@@ -162,13 +161,13 @@ class KinetoReader(Reader):
         """With the indices of its module and stack."""
         own = decode_or_none(raw, OwnArgs) or OwnArgs()
         stack = tuple(Frame(storable(function), storable(file), line) for function, file, line in own.stack)
-        return own, self._strings[own.module], self.events.stacks.index(stack)
+        return own, self._strings(own.module), self.events.stacks.index(stack)
 
     def _note(self, record: Record) -> None:
         if record.cat == "ac2g":
             return
         if record.cat in ("fwdbwd", "forward_backward"):
-            self._links.add_flow(record, self._threads[record.pid, record.tid, ABSENT])
+            self._links.add_flow(record, self._threads(record.pid, record.tid, ABSENT))
         elif record.name == CAPTURE_RECORD:
             capture = decode_or_none(bytes(record.args.own), CaptureArgs) or CaptureArgs()
             header = self.events.header
@@ -180,7 +179,7 @@ class KinetoReader(Reader):
             self.events.origins[self._part] = Origin(
                 header.framework, storable(capture.name), storable(capture.host), capture.pid, capture.rank
             )
-            self._threads.clear()
+            self._threads.cache_clear()
         else:
             super()._note(record)
 

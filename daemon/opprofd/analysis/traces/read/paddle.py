@@ -1,12 +1,13 @@
 """The reader of Paddle's Chrome traces, dynamic and static."""
 
 import re
+from functools import cache
 
 import numpy as np
 
 from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, Kind
 from opprofd.analysis.traces.nesting import NOWHERE, Nesting
-from opprofd.analysis.traces.read.base import Memo, Reader, Row
+from opprofd.analysis.traces.read.base import Reader, Row
 from opprofd.analysis.traces.read.records import Record
 from opprofd.analysis.traces.read.scanner import Scanner
 
@@ -44,23 +45,23 @@ class PaddleReader(Reader):
     def __init__(self) -> None:
         super().__init__("paddle")
         self._origin_ns: int | None = None
-        self._meanings = Memo(self._meaning)
+        self._meanings = cache(self._meaning)
 
     def _row(self, record: Record, start_ns: int, duration_ns: int) -> Row | None:
         args, label = record.args, record.name
         suffix = _DURATION_SUFFIX.search(label, max(0, len(label) - _LONGEST_SUFFIX))
-        kind, name, backward = self._meanings[record.cat, label[: suffix.start()] if suffix else label]
+        kind, name, backward = self._meanings(record.cat, label[: suffix.start()] if suffix else label)
         start_ns = self._precise_start(start_ns, args.start_time)
         if kind in GPU_KINDS:
             return self._gpu_row(kind, name, record, start_ns, duration_ns)
         size, held = 0, ABSENT
         if kind is Kind.ALLOCATION:
-            name = self._strings[_PLACE.sub(r"\1", args.place)]
+            name = self._strings(_PLACE.sub(r"\1", args.place))
             size, held = args.increase_bytes, args.current_allocated
         elif record.ph != "X":
             return None
-        thread = self._threads[record.pid, record.tid, ABSENT]
-        shapes, dtypes = self._shapes[bytes(args.input_shapes)], self._dtypes[bytes(args.input_dtypes)]
+        thread = self._threads(record.pid, record.tid, ABSENT)
+        shapes, dtypes = self._shapes(bytes(args.input_shapes)), self._dtypes(bytes(args.input_dtypes))
         link = args.correlation_id
         return kind, name, thread, start_ns, duration_ns, link, backward, shapes, dtypes, 0, 0, size, held, 0
 
@@ -75,17 +76,16 @@ class PaddleReader(Reader):
         start_ns = self._origin_ns + offset_ns
         return start_ns if abs(start_ns - whole_ns) <= 2000 else whole_ns
 
-    def _meaning(self, key: tuple[str, str]) -> tuple[Kind, int, bool]:
-        category, name = key
+    def _meaning(self, category: str, name: str) -> tuple[Kind, int, bool]:
         if category in _PHASES:
-            return Kind.PHASE, self._strings[_PHASES[category]], False
+            return Kind.PHASE, self._strings(_PHASES[category]), False
         kind = _KINDS.get(category, Kind.INTERNAL)
         if kind is not Kind.OPERATOR:
-            return kind, self._strings[name], False
+            return kind, self._strings(name), False
         name = _DECORATION.sub("", name[:1024])
         if node := _GRADIENT_NODE.match(name):
             name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", node[1]).lower() + "_grad"
-        return kind, self._strings[name], _GRADIENT.match(name) is not None
+        return kind, self._strings(name), _GRADIENT.match(name) is not None
 
     def _note(self, record: Record) -> None:
         if record.name == "thread_name":
@@ -102,4 +102,4 @@ class PaddleReader(Reader):
         names, backward = events.rows["name"], events.rows["backward"]
         for part, node in zip(parts[::-1].tolist(), nodes[::-1].tolist(), strict=True):
             if node != NOWHERE and backward[node]:
-                names[node] = self._strings[events.strings[names[part]].removesuffix(" infer_meta")]
+                names[node] = self._strings(events.strings[names[part]].removesuffix(" infer_meta"))

@@ -71,10 +71,8 @@ def _add_kernels(draft: Draft, events: EventList, sites: Sites, launches: Launch
         if key is not None:
             name, kind, operator, stack = key
             row.name, row.kind = events.strings[name], Kind(kind).name.lower()
-            row.operator, row.stack = (
-                launches.operator_name(operator),
-                draft.stacks.index(sites.frames(stack)),
-            )
+            row.operator = launches.operator_name(operator)
+            row.stack = draft.stacks.index(sites.frames(stack))
 
 
 def _add_ranges(

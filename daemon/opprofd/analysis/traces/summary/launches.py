@@ -71,15 +71,8 @@ def gpu_time(events: EventList) -> GpuTime | None:
     for rows in np.split(work[order], edges):
         starts = events.rows["start_unix_ns"][rows]
         ends = starts + events.rows["duration_ns"][rows]
-        busy, any_kernel, compute, communication = (
-            _covered(starts[chosen], ends[chosen])
-            for chosen in (
-                slice(None),
-                kernels[rows],
-                kernels[rows] & ~communicating[rows],
-                communicating[rows],
-            )
-        )
+        subsets = slice(None), kernels[rows], kernels[rows] & ~communicating[rows], communicating[rows]
+        busy, any_kernel, compute, communication = (_covered(starts[some], ends[some]) for some in subsets)
         idle = int(ends.max() - starts[0]) - busy
         figures = busy, idle, compute, communication, compute + communication - any_kernel
         sums = [min(total + figure, 2**62) for total, figure in zip(sums, figures, strict=True)]

@@ -1,5 +1,7 @@
 """The operator and call tables, counted as the framework's own profiler counts them."""
 
+from functools import cache
+
 import numpy as np
 
 from opprofd.analysis.traces.event_list import EventList
@@ -43,15 +45,13 @@ def add_operators(
     keys = rows["name"], sites.phase, rows["shapes"], rows["dtypes"], sites.module, sites.stack
     groups = Groups([column[chosen] for column in keys], (own, cpu, gpu), MAX_CALLS)
     figures = groups.keys, groups.timings(cpu), groups.sums(own), groups.known_sums(gpu)
-    stacks: dict[int, int] = {}
+    stack_index = cache(lambda stack: draft.stacks.index(sites.frames(stack)))
     for key, cpu_timing, total_self, total_gpu in zip(*figures, strict=True):
         call = traced.calls.add(operator=OTHER, cpu=cpu_timing, self_ns=total_self, gpu_ns=total_gpu)
         if key is not None:
             operator, phase, shapes, dtypes, module, stack = key
-            if stack not in stacks:
-                stacks[stack] = draft.stacks.index(sites.frames(stack))
             call.operator, call.phase, call.module = strings[operator], PHASES[phase], strings[module]
-            call.shapes, call.dtypes, call.stack = strings[shapes], strings[dtypes], stacks[stack]
+            call.shapes, call.dtypes, call.stack = strings[shapes], strings[dtypes], stack_index(stack)
 
 
 def _self_times(events: EventList, nesting: Nesting) -> tuple[Mask, Ints, Ints]:

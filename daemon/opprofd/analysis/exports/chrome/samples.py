@@ -3,7 +3,7 @@
 import math
 
 from opprofd.analysis.classify.user_code import is_user_file
-from opprofd.analysis.exports.chrome_writer import ChromeWriter, microseconds, to_json
+from opprofd.analysis.exports.chrome.writer import ChromeWriter, microseconds, to_json
 from opprofd.analysis.window import mean
 from opprofd.analysis.window.stacks import Frame, decode_stacks
 from opprofd.protos.v1.window_pb2 import Window

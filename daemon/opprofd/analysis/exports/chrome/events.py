@@ -1,17 +1,17 @@
 """A traced window on the timeline, in Kineto's terms, so that tools made for PyTorch's traces read it."""
 
 from collections.abc import Hashable
+from functools import cache
 
 import msgspec
 import numpy as np
 
-from opprofd.analysis.exports.chrome_writer import ChromeWriter, microseconds, to_json
+from opprofd.analysis.exports.chrome.writer import ChromeWriter, microseconds, to_json
 from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, Ints, Kind, Mask, Origin
 from opprofd.analysis.traces.inputs import kernel_detail, parse_list
 from opprofd.analysis.traces.nesting import NOWHERE, last_with_link
 from opprofd.analysis.traces.read import kineto
-from opprofd.analysis.traces.read.base import Memo
 from opprofd.analysis.traces.read.records import OwnArgs
 
 _ROWS_AT_ONCE = 2**14
@@ -25,11 +25,11 @@ class CaptureWriter:
     ) -> None:
         self._out, self._events = out, events
         self._origin, self._process, self._name = origin, process, name
-        self._places = Memo(self._place)
-        self._titles = Memo(self._title)
-        self._inputs = Memo(self._input_args)
-        self._details = Memo(self._detail_args)
-        self._stacks = Memo(self._frames)
+        self._places = cache(self._place)
+        self._titles = cache(self._title)
+        self._inputs = cache(self._input_args)
+        self._details = cache(self._detail_args)
+        self._stacks = cache(self._frames)
         # Other captures in the file use the same numbers.
         known, numbers = np.unique(events.rows["link"], return_inverse=True)
         self._links = np.where(events.rows["link"] < 0, ABSENT, numbers + out.take_ids(len(known)))
@@ -57,13 +57,13 @@ class CaptureWriter:
         kind, name, thread, start, duration, _, backward = row[:7]
         shapes, dtypes, module, stack, size, held, detail = row[7:]
         strings, out = self._events.strings, self._out
-        args = [self._inputs[shapes, dtypes]] if shapes or dtypes else []
+        args = [self._inputs(shapes, dtypes)] if shapes or dtypes else []
         timing, own = f'"dur":{microseconds(duration)}', None
         if kind in GPU_KINDS:
             stream = self._events.threads[thread]
             args += [
                 f'"device":{stream.device},"stream":{stream.tid},"correlation":{link}',
-                self._details[detail],
+                self._details(detail),
             ]
             if kind != Kind.KERNEL:
                 args.append(f'"bytes":{size}')
@@ -78,12 +78,12 @@ class CaptureWriter:
                 pid = self._host_pid(self._events.threads[thread].part)
                 out.counter(f"allocated bytes, {strings[name]}", pid, start, held)
         elif kind != Kind.PYTHON and (link != ABSENT or backward or module or stack or size):
-            own = OwnArgs(link, bool(backward), strings[module], self._stacks[stack], size)
+            own = OwnArgs(link, bool(backward), strings[module], self._stacks(stack), size)
         if own:
             args.append(f'"opprofd":{to_json(msgspec.to_builtins(own))}')
-        title = self._titles[kind, name, stack if kind == Kind.PYTHON else 0]
+        title = self._titles(kind, name, stack if kind == Kind.PYTHON else 0)
         out.record(
-            f'{title},{self._places[thread]},"ts":{out.time(start)},{timing},'
+            f'{title},{self._places(thread)},"ts":{out.time(start)},{timing},'
             f'"args":{{{",".join(filter(None, args))}}}'
         )
 
@@ -94,7 +94,7 @@ class CaptureWriter:
         for origin, target in zip(origins[origins != NOWHERE], targets[origins != NOWHERE], strict=True):
             flow = f'"cat":"{category}","name":"{category}","id":{out.take_ids(1)}'
             for phase, row in (('"ph":"s"', origin), ('"ph":"f","bp":"e"', target)):
-                place, start = self._places[int(rows["thread"][row])], int(rows["start_unix_ns"][row])
+                place, start = self._places(int(rows["thread"][row])), int(rows["start_unix_ns"][row])
                 out.record(f'{phase},{flow},{place},"ts":{out.time(start)}')
 
     def _host_pid(self, part: int) -> int:
@@ -114,8 +114,8 @@ class CaptureWriter:
         self._out.thread(pid, thread.tid, name)
         return f'"pid":{pid},"tid":{thread.tid}'
 
-    def _title(self, key: tuple[int, int, int]) -> str:
-        kind, name, stack = Kind(key[0]), self._events.strings[key[1]], self._events.stacks[key[2]]
+    def _title(self, number: int, name_index: int, stack_index: int) -> str:
+        kind, name, stack = Kind(number), self._events.strings[name_index], self._events.stacks[stack_index]
         phase, category = "X", kineto.CATEGORIES.get(kind)
         taken_for = next(
             (other for other, pattern in kineto.KNOWN_BY_NAME.items() if pattern.match(name)), None
@@ -135,8 +135,8 @@ class CaptureWriter:
     def _frames(self, stack: int) -> tuple[tuple[str, str, int], ...]:
         return tuple((frame.function, frame.file, frame.line) for frame in self._events.stacks[stack])
 
-    def _input_args(self, key: tuple[int, int]) -> str:
-        values = (parse_list(self._events.strings[index]) for index in key)
+    def _input_args(self, shapes: int, dtypes: int) -> str:
+        values = (parse_list(self._events.strings[index]) for index in (shapes, dtypes))
         named = zip(("Input Dims", "Input type"), values, strict=True)
         return to_json({name: value for name, value in named if value})[1:-1]
 

@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from typing import Any, BinaryIO
 
-from opprofd.analysis.exports.chrome_events import CaptureWriter
-from opprofd.analysis.exports.chrome_samples import write_counters, write_sampled_frames
-from opprofd.analysis.exports.chrome_writer import ChromeWriter
+from opprofd.analysis.exports.chrome.events import CaptureWriter
+from opprofd.analysis.exports.chrome.samples import write_counters, write_sampled_frames
+from opprofd.analysis.exports.chrome.writer import ChromeWriter
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.traces import EventList
 from opprofd.analysis.traces.events import Origin
