@@ -45,11 +45,12 @@ def simulated_gpu(tmp_path):
     return lambda pid: StandIn(tmp_path, Gpu(processes={2**22: GIB, pid: GIB}, throttling=["sw_thermal"])).env
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item):
     """In CI a missing tool is a failure: only the tests that need a GPU may skip."""
     report = yield
-    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+    known_failure = hasattr(report, "wasxfail")  # pytest reports an xfail as skipped, too
+    if report.skipped and not known_failure and os.environ.get("CI") and not item.get_closest_marker("gpu"):
         report.outcome = "failed"
         report.longrepr = f"only GPU tests may skip in CI: {report.longrepr}"
     return report
