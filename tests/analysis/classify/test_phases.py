@@ -9,6 +9,7 @@ LOADER = "torch/utils/data/dataloader.py:__next__"
 STEP = "torch/optim/optimizer.py:wrapper"
 BACKWARD = "torch/_tensor.py:Tensor.backward"
 ALL_REDUCE = "torch/distributed/distributed_c10d.py:all_reduce"
+JAX_GRAD = "jax/_src/api.py:value_and_grad.<locals>.value_and_grad_f"
 
 
 @pytest.mark.parametrize(
@@ -26,6 +27,8 @@ ALL_REDUCE = "torch/distributed/distributed_c10d.py:all_reduce"
         ([LOADER, "torch/serialization.py:load"], "data"),
         ([LOADER, "multiprocessing/process.py:BaseProcess._bootstrap", "queue.py:get"], "other"),
         (["paddle/base/dygraph/tensor_patch_methods.py:backward"], "backward"),
+        ([JAX_GRAD, "jax/_src/api.py:_vjp", "jax/_src/lax/lax.py:tanh"], "forward"),
+        ([JAX_GRAD, "jax/_src/lax/lax.py:full_like"], "backward"),
         ([], "other"),
     ],
 )

@@ -17,6 +17,8 @@ RULES = (
     Rule(Fallback(Phase.OPTIMIZER), r"optax/(?!losses/).*|jax/example_libraries/optimizers\.py"),
     Rule(Fallback(Phase.FORWARD), "optax/losses/.*"),
     Rule(Fallback(Phase.FORWARD), r"jax/_src/(api|interpreters/ad)\.py", "_?vjp|linearize"),
+    # What jax.grad does around its forward pass: seeding the gradient, and freeing what was saved for it.
+    Rule(Fallback(Phase.BACKWARD), r"jax/_src/api\.py", "value_and_grad_f"),
     Rule(Activity.COMPILE, r"jax/_src/compiler\.py"),
     Rule(Activity.GPU_SYNC, "jax/.*", "block_until_ready"),
     Rule(Activity.FRAMEWORK, "(jax|jaxlib|flax|optax)/.*"),
