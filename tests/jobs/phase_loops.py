@@ -1,8 +1,10 @@
 """A small training loop in each framework, all in functions whose names say nothing. The argument picks one."""
 
+import json
 import os
 import sys
 import threading
+import time
 
 import harness
 
@@ -22,20 +24,36 @@ def torch_thread():
     folder = os.environ["JOB_FOLDER"]
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=1)
 
-    def one():
-        harness.ready()
-        for (batch,) in iter(lambda: next(iter(torch.utils.data.DataLoader(data, batch_size=256))), None):
-            model(batch).sum().backward()
-            torch.distributed.all_gather([torch.empty_like(data.tensors[0])], data.tensors[0])
-            optimizer.step()
-            torch.save(model.state_dict(), f"{folder}/model")
-            if not harness.running():
-                return
+    marks = []
 
+    def mark(phase):
+        marks.append((time.time_ns(), phase))
+
+    def one():
+        while harness.running():
+            mark("data")
+            (batch,) = next(iter(torch.utils.data.DataLoader(data, batch_size=256)))
+            mark("forward")
+            loss = model(batch).sum()
+            mark("backward")
+            loss.backward()
+            mark("communication")
+            torch.distributed.all_gather([gathered], data.tensors[0])
+            mark("optimizer")
+            optimizer.step()
+            mark("checkpoint")
+            torch.save(model.state_dict(), f"{folder}/model")
+            mark("other")
+            if len(marks) == 7:  # the first step also imports and allocates
+                harness.ready()
+
+    gathered = torch.empty_like(data.tensors[0])
     thread = threading.Thread(target=one, name="loop")
     thread.start()
     thread.join()
     torch.distributed.destroy_process_group()
+    with open(f"{folder}/marks", "w") as file:
+        json.dump(marks, file)
 
 
 def paddle_workers():
@@ -123,7 +141,7 @@ def jax_eager():
     gradient(weights)
     harness.ready()
     while harness.running():
-        weights = weights - 0.01 * gradient(weights)
+        gradient(weights)  # an update by hand is in no phase, and its share varies with the machine's load
 
 
 globals()[sys.argv[1]]()

@@ -1,8 +1,10 @@
 """Small jobs that are awkward to sample. The argument names the one to run. Standard library only."""
 
+import ctypes
 import mmap
 import multiprocessing
 import os
+import queue
 import sys
 import threading
 import time
@@ -64,6 +66,25 @@ def gil_hog():
         time.sleep(0.002)
 
 
+def gil_keeper():
+    """Nobody else asks for the GIL, so the hog has it at all times."""
+
+    access = ctypes.PyDLL(None).access  # unlike os.access, it keeps the GIL
+    stop = os.fsencode(os.environ["JOB_FOLDER"]) + b"/stop"
+
+    def keep():
+        harness.ready()
+        while harness.running():
+            end = time.monotonic() + 60
+            while time.monotonic() < end and access(stop, os.F_OK) != 0:
+                spin(0.02)
+        batches.put(None)
+
+    batches = queue.Queue()
+    start(keep, "hog")
+    batches.get()
+
+
 def briefly(seconds=0.2):
     began = time.monotonic()
     spin(seconds)
@@ -100,7 +121,8 @@ def many_threads():
 def calls_exec():
     harness.ready()
     harness.wait_for("exec")
-    os.execv(sys.executable, [sys.executable, os.path.join(os.path.dirname(__file__), "numpy_loop.py")])
+    script = os.path.join(os.path.dirname(__file__), sys.argv[2])
+    os.execv(sys.executable, [sys.executable, script, *sys.argv[3:]])
 
 
 def recurse(depth):

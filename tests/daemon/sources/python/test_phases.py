@@ -1,8 +1,14 @@
 """Phases and roles of real training loops."""
 
+import itertools
+import json
+from collections import Counter
+
 import pytest
 
+from opprofd.analysis.window import end_unix_ns
 from tests.support.jobs import wait_until
+from tests.support.native import distance
 from tests.support.needs import need_module
 from tests.support.stacks import Following, Sampling
 
@@ -10,27 +16,33 @@ LOOPS = "phase_loops.py"
 STEP = {"forward", "backward", "optimizer", "data"}
 
 
-def sample_phases(target, wanted):
+def phase_times(windows):
+    wall_ns = Counter()
+    for window in windows:
+        wall_ns.update({phase.name: phase.wall_ns for phase in window.python.phases})
+    return wall_ns
+
+
+def sample_phases(target, wanted, samples=400):
     """Samples until every wanted phase has been seen, and checks that no other takes much of the time."""
-
-    def wall_ns(names):
-        return sum(
-            phase.wall_ns for one in sampling.windows for phase in one.python.phases if phase.name in names
-        )
-
-    with Sampling(target) as sampling:
-        sampling.until_samples(150)
-        sampling.until(lambda _: all(wall_ns({name}) for name in wanted), f"the phases {wanted}")
-        rest = {"other", "communication", "checkpoint", *STEP} - wanted
-        sampling.until(lambda _: wall_ns(wanted) > wall_ns(rest), "them to take most of the time")
+    with Sampling(target, hz=200) as sampling:
+        sampling.until_samples(samples)
+        sampling.until(lambda _: wanted <= set(phase_times(sampling.windows)), f"the phases {wanted}")
+    wall_ns = phase_times(sampling.windows)
+    assert sum(wall_ns[name] for name in wanted) > 0.75 * wall_ns.total(), wall_ns
     return sampling.windows
 
 
-def test_every_phase_of_a_pytorch_loop_off_the_main_thread(start_job):
+def test_every_phase_of_a_pytorch_loop_off_the_main_thread_agrees_with_its_own_clock(start_job):
     job = start_job(LOOPS, "torch_thread", env={"GLOO_SOCKET_IFNAME": "lo"})
-    windows = sample_phases(job.pid, {*STEP, "communication", "checkpoint"})
+    windows = sample_phases(job.pid, {*STEP, "communication", "checkpoint"}, samples=1500)
     assert {row.thread for row in windows[-1].python.stacks if row.training} == {"loop"}
     job.finish()
+    first_ns, last_ns = windows[0].start_unix_ns, end_unix_ns(windows[-1])
+    timed_ns = Counter()
+    for (start_ns, phase), (end_ns, _) in itertools.pairwise(json.loads((job.folder / "marks").read_text())):
+        timed_ns[phase] += max(0, min(end_ns, last_ns) - max(start_ns, first_ns))
+    assert distance(phase_times(windows), timed_ns) < 0.1, (phase_times(windows), timed_ns)
 
 
 @pytest.mark.matrix

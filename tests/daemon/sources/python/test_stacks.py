@@ -14,9 +14,10 @@ from opprofd.analysis.window.stacks import decode_stacks
 from opprofd.common.units import SECOND
 from opprofd.daemon.sources.host import HostSource
 from opprofd.daemon.sources.python.formats import MOST_FRAMES
+from opprofd.daemon.sources.python.pyspy import PySpy
 from opprofd.daemon.sources.python.tally import MOST_ROWS
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK
-from tests.support.jobs import JOBS, wait_until
+from tests.support.jobs import JOBS, PATIENCE_S, wait_until
 from tests.support.needs import need_python, need_root, need_tool
 from tests.support.stacks import Following, Sampling, py_spies_under, rows_in
 
@@ -36,17 +37,44 @@ def resting_tid(job):
     return int(re.search(r"resting thread (\d+)", job.stdout)[1])
 
 
-def test_windows_leave_no_gap_and_count_nothing_twice(start_job):
+@pytest.fixture
+def spies(monkeypatch):
+    """Every py-spy that has been started, by what it looks at."""
+    started = {"stacks": [], "gil": []}
+
+    def start_and_note(spy, arguments, start=PySpy.__init__):
+        start(spy, arguments)
+        started["gil" if "--gil" in arguments else "stacks"].append(spy)
+
+    monkeypatch.setattr(PySpy, "__init__", start_and_note)
+    return started
+
+
+def cut_after_look_at_the_gil(sampling, spies):
+    assert spies["gil"][-1].wait(PATIENCE_S)
+    return sampling.cut(0)
+
+
+def moves_on_exec(python):
+    """py-spy keeps reading where it found the interpreter. In Debian's Python that place is fixed."""
+    show = (
+        "import ctypes; find = ctypes.pythonapi.PyInterpreterState_Main;"
+        "find.restype = ctypes.c_void_p; print(find())"
+    )
+    return len({subprocess.check_output([python, "-c", show]) for _ in range(2)}) == 2
+
+
+def test_windows_leave_no_gap_and_count_nothing_twice(start_job, spies, monkeypatch):
+    def interrupt_once_replaced(spy, interrupt=PySpy.interrupt):
+        latest = spies["stacks"][-1]
+        assert latest is not spy and b"Sampling process" in latest.output
+        interrupt(spy)
+
+    monkeypatch.setattr(PySpy, "interrupt", interrupt_once_replaced)
     job = start_job(CASES, "plain")
     resting_tid(job)
     with Sampling(job.pid) as sampling:
-        # Of a window in which many reads failed, or whose py-spy was late, not all the time is given out.
-        timed = [
-            sampling.until(lambda one: one.python.series_duration_ns == one.duration_ns, "it")
-            for _ in range(4)
-        ]
-    main_ns = sum(row.wall_ns for one in sampling.windows for row in one.python.stacks if row.training)
-    assert main_ns <= sum(window.duration_ns for window in sampling.windows)
+        _, *timed = [sampling.cut() for _ in range(7)]  # the first begins before py-spy does
     for window in timed:
         python = window.python
         assert python.series_start_unix_ns + python.series_duration_ns == end_unix_ns(window)
@@ -58,7 +86,7 @@ def test_windows_leave_no_gap_and_count_nothing_twice(start_job):
         assert sum(phase.wall_ns for phase in python.phases) == pytest.approx(window.duration_ns, rel=1e-6)
         assert window.sources[0].cost_cpu_ns > 0
     assert sum(row.cpu_ns for row in rows_in("work", *timed)) > 0
-    assert all(row.cpu_ns == 0 for row in rows_in("wait", *timed))
+    assert {row.cpu_ns for row in rows_in("rest", *timed)} == {0}
     assert not py_spies_under(os.getpid())
     job.finish()
 
@@ -117,16 +145,25 @@ def test_a_loop_off_the_main_thread_is_the_training_thread(start_job):
     job.finish()
 
 
-def test_the_gil_is_watched_closely_while_a_thread_hogs_it(start_job):
-    def watched_closely(_):
-        times = [window.start_unix_ns for window in sampling.windows if window.python.gil_observed_ns]
-        return len(times) > 1 and times[-1] - times[-2] < 20 * SECOND
-
+def test_the_gil_is_watched_closely_while_a_thread_hogs_it(start_job, spies):
     job = start_job(CASES, "gil_hog")
     with Sampling(job.pid) as sampling:
-        sampling.until(watched_closely, "two looks at the GIL, close together")
-    held_ns = sum(row.wall_ns for row in rows_in("work", *sampling.windows, table="gil_stacks"))
-    assert 0.3 < held_ns / sum(window.python.gil_observed_ns for window in sampling.windows) <= 1
+        sampling.until(lambda window: window.python.gil_observed_ns, "the first look")
+        looks = [cut_after_look_at_the_gil(sampling, spies) for _ in range(3)]
+    for window in looks:
+        assert window.python.gil_observed_ns
+        assert rows_in("work", window, table="gil_stacks")
+    job.finish()
+
+
+def test_a_thread_that_never_lets_go_of_the_gil_has_all_of_it(start_job, spies):
+    job = start_job(CASES, "gil_keeper")
+    with Sampling(job.pid) as sampling:
+        sampling.cut()
+        looks = [cut_after_look_at_the_gil(sampling, spies).python for _ in range(4)]
+    assert {row.thread for look in looks for row in look.gil_stacks} == {"hog"}
+    held_ns = sum(row.wall_ns for look in looks for row in look.gil_stacks)
+    assert held_ns == sum(look.gil_observed_ns for look in looks)
     job.finish()
 
 
@@ -274,23 +311,41 @@ def test_a_job_under_strace_is_found_and_read(start_job):
 
 
 def test_after_exec_the_failures_are_counted_and_sampling_resumes(start_job):
-    job = start_job(CASES, "calls_exec")
+    if not moves_on_exec(sys.executable):
+        pytest.skip("needs a Python that is loaded at a random address")
+    job = start_job(CASES, "calls_exec", "numpy_loop.py")
     following = Following(job.pid)
     (target,) = following.targets
+    began = time.monotonic()
     with Sampling(target, hz=200) as sampling:
         job.tell("exec")
         job.wait_for("ready", 2)
-        window = sampling.cut(1.5)
+        # However slow the machine, at most a quarter of the window lies before the exec.
+        window = sampling.cut(max(1.5, 3 * (time.monotonic() - began)))
         (status,) = window.sources
-        if rows_in("multiply", window):  # a Python at a fixed address, as Debian's is, stays readable
-            assert status.samples > 0
-        else:
-            assert status.state == SOURCE_STATE_DEGRADED
-            assert status.failed > status.samples
-            assert sum(row.wall_ns for row in window.python.stacks) < window.duration_ns / 2
+        assert status.state == SOURCE_STATE_DEGRADED
+        assert "exec" in status.reason
+        assert status.failed > status.samples
+        assert sum(row.wall_ns for row in window.python.stacks) < window.duration_ns / 2
         sampling.until(sees("multiply"), "the new program")
     wait_until(lambda: following.shape() and target.process.framework == "numpy", "the new label")
     assert target.process.name == "numpy_loop.py"
+    job.finish()
+
+
+@pytest.mark.matrix
+def test_a_python_at_a_fixed_address_is_read_straight_through_exec(start_job):
+    python = need_tool("/usr/bin/python3")
+    if moves_on_exec(python):
+        pytest.skip("needs a system Python at a fixed address, such as Debian's")
+    job = start_job(CASES, "calls_exec", CASES, "plain", python=python)
+    began = time.monotonic()
+    with Sampling(job.pid, hz=200) as sampling:
+        job.tell("exec")
+        job.wait_for("ready", 2)
+        window = sampling.cut(max(1.5, 9 * (time.monotonic() - began)))
+    assert window.sources[0].state == SOURCE_STATE_OK
+    assert sum(row.wall_ns for row in rows_in("work", window)) > 0.75 * window.duration_ns
     job.finish()
 
 
