@@ -11,16 +11,10 @@ from tests.support.needs import need_module, need_tool, need_torch_python
 pytestmark = pytest.mark.timeout(900)  # each test starts PyTorch several times over
 
 SEED = 0
-UNFIXED = {
-    "runs_much_python_to_give_its_sizes": "a window that ends while the profiler asks for sizes crashes the job",
-    "times_out_by_a_signal": "a TimeoutError raised during a switch is taken for an OSError of ours, and lost",
-}
-"""Faults that are not to stay. The slice leaves them out, and the full suite fails on them."""
 
 
 def check(python, sample, pattern=""):
-    left_out = "".join(f"(?!.*/{name}$)" for name in UNFIXED)
-    results = compare(python, list(sample), SEED, f"^{left_out}.*({pattern})", sample)
+    results = compare(python, list(sample), SEED, pattern, sample)
     assert {name.partition("/")[0] for name in results} == {*sample, "process"}
     allowed = (Verdict.SAME, Verdict.PARTLY_TRACED, Verdict.KNOWN_LIMIT)
     faults = [
@@ -35,6 +29,10 @@ def check(python, sample, pattern=""):
 def test_pytorchs_samples_and_small_programs_are_unharmed():
     need_module("expecttest")
     check(sys.executable, {"modules": 20, "optimizers": 6, "features": 16, "interpreter": 20, "endings": 1})
+
+
+def test_a_window_does_not_end_inside_the_profiler():
+    check(sys.executable, {"features": None}, "runs_much_python_to_give_its_sizes")
 
 
 @pytest.mark.matrix

@@ -10,6 +10,7 @@ from typing import Callable
 from . import memory
 from .frameworks.base import Framework, Options
 from .hooks.guard import if_free, raised_by_job
+from .hooks.signals import with_handlers_deferred
 from .schedule import Schedule, State
 from .steps import StepCounter
 from .thread_entry import ThreadEntry, compiling
@@ -278,7 +279,7 @@ class Planner:
 
     def _attempt(self, plan: TracePlan, action: Callable[[], None]) -> None:
         try:
-            action()
+            with_handlers_deferred(action)
         except BaseException as error:
             self._emit(failure(plan.request, error), ())
             if raised_by_job(error):

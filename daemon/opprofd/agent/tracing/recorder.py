@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import json
 import os
@@ -78,7 +79,7 @@ class WindowRecorder:
             notes = os.path.join(folder, "notes")
             with open(notes, "wb") as file:
                 file.write(json.dumps(self._notes(partial_reason)).encode() + b"\n")
-                file.write(self.lines.entries if self.lines else b"")
+                array.array("q", self.lines.entries if self.lines else ()).tofile(file)
             with open(trace, "rb") as first, open(notes, "rb") as second:
                 return os.dup(first.fileno()), os.dup(second.fileno())
 

@@ -6,11 +6,13 @@ import atexit
 import os
 import threading
 import weakref
+from functools import partial
 from time import monotonic, monotonic_ns, sleep
 from typing import Any, Callable, Sequence
 
 from .frameworks.base import USERS_PROFILER, Framework, Options
 from .hooks.guard import TracingError, explain, guarded, if_free, insist, raised_by_job
+from .hooks.signals import with_handlers_deferred
 from .lines.log import JOB_ENDED, LineLog
 from .memory import SHORT, MemoryGuard
 from .recorder import WindowRecorder
@@ -38,7 +40,7 @@ class TraceWindow:
         self.opened_ns = self.progress_ns = monotonic_ns()
         self.closed = self.closing = False
         self.keep = True
-        self.recorder = WindowRecorder(framework, options, self.end_soon)
+        self.recorder = WindowRecorder(framework, options, partial(self.end_soon, at_any_line=True))
         self._emit = emit
         self._memory = MemoryGuard()
         self.has_room = self._memory.has_room
@@ -55,7 +57,7 @@ class TraceWindow:
         self._switch(self.recorder.start)
 
     def close(self, partial_reason: str) -> None:
-        if_free(self._switching, self._close, partial_reason)
+        if_free(self._switching, with_handlers_deferred, self._close, partial_reason)
 
     def wait(self, timeout_s: float) -> None:
         """By polling: a signal handler that raised inside a threading.Event would leave it locked."""
@@ -76,9 +78,9 @@ class TraceWindow:
         """The log, if it is that of the calling thread."""
         return self.recorder.lines if self.on_own_thread else None
 
-    def end_soon(self, reason: str) -> None:
+    def end_soon(self, reason: str, at_any_line: bool = False) -> None:
         """Now, if that is safe here, or else at the first safe line of the window's thread."""
-        if self.on_own_thread and self.framework.switchable():
+        if self.on_own_thread and self.framework.switchable(at_any_line):
             self.close(reason)
         elif self.recorder.lines:
             self.recorder.lines.interrupt(reason)

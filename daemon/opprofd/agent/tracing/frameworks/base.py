@@ -84,8 +84,11 @@ class Framework(ABC):
     def has_started(self) -> bool:
         return True
 
-    def switchable(self) -> bool:
-        """Whether the profiler may be started or stopped at this point of the calling thread."""
+    def switchable(self, at_any_line: bool = False) -> bool:
+        """Whether the profiler may be started or stopped at this point of the calling thread.
+
+        `at_any_line` says that the point is not one of our hooks, but wherever the trace function fired.
+        """
         return True
 
     def uses_gpu(self, options: Options) -> bool:

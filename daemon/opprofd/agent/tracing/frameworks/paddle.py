@@ -79,7 +79,7 @@ class Paddle(Framework):
             self._has_optimizer = self._has_optimizer or found
         return self._has_optimizer
 
-    def switchable(self) -> bool:
+    def switchable(self, at_any_line: bool = False) -> bool:
         capturing = getattr(self.core, "is_cuda_graph_capturing", None)
         return not (capturing and capturing())
 

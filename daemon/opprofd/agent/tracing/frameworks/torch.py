@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ..hooks.guard import TracingError, running_code, uncompiled
+from ..hooks.libraries import is_on_stack
 from ..hooks.patches import family
 from .base import USERS_PROFILER, Framework, Listener, Options
 from .kineto import Kineto, KinetoState, Ours
@@ -85,9 +86,12 @@ class Torch(Framework):
             self._has_optimizer = any(getattr(member.step, "hooked", False) for member in classes)  # type: ignore[attr-defined]
         return self._has_optimizer
 
-    def switchable(self) -> bool:
+    def switchable(self, at_any_line: bool = False) -> bool:
         torch = self.module
         if torch._C._current_graph_task_id() != _NO_GRAPH_TASK:
+            return False
+        # The profiler may run Python to ask a tensor for its sizes, and would go on in freed memory.
+        if at_any_line and is_on_stack("libtorch_cpu.so"):
             return False
         return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 

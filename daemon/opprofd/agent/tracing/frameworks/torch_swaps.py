@@ -8,12 +8,12 @@ so a swap cannot mislead it: the count is put out of sight for that one call.
 
 from __future__ import annotations
 
-import collections
 import ctypes
 import threading
 from functools import partial
 from typing import Any
 
+from ..hooks.guard import in_one_call
 from ..hooks.patches import Patches
 
 # In a c10::intrusive_ptr_target it follows the vtable pointer and the strong count. Its top bit is a flag.
@@ -61,10 +61,9 @@ class Swaps:
             hide = [partial(setattr, count, "value", count.value & _WEAK_COUNT_FLAGS | 1) for count in counts]
             show = [partial(setattr, count, "value", count.value) for count in counts]
             try:
-                # All in one C call, so that no signal handler or other thread finds a count hidden.
-                collections.deque(map(partial.__call__, [*hide, partial(swap, *tensors), *show]), 0)
+                in_one_call(*hide, partial(swap, *tensors), *show)
             except BaseException:
-                collections.deque(map(partial.__call__, show), 0)
+                in_one_call(*show)
                 raise
 
 

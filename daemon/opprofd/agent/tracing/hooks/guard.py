@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import signal
 import sys
 import threading
 import traceback
+from functools import partial
 from types import CodeType
 from typing import Any, Callable
 
@@ -40,6 +42,11 @@ def raised_by_job(error: BaseException) -> bool:
     handlers += [type(handler).__call__ for handler in handlers if callable(handler)]
     codes = {id(getattr(handler, "__code__", None)) for handler in handlers}
     return any(id(frame.f_code) in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def in_one_call(*steps: partial[Any]) -> None:
+    """Calls native functions in turn, with no signal handler or other Python thread in between."""
+    collections.deque(map(partial.__call__, steps), 0)
 
 
 def if_free(lock: threading.Lock, action: Callable[..., None], *args: Any) -> None:

@@ -5,18 +5,36 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import re
 from typing import Iterator
+
+_MOST_NATIVE_FRAMES = 512
+_code: dict[str, list[range]] = {}
 
 
 def loaded(prefix: str) -> ctypes.CDLL | None:
     """The first loaded library whose file name starts with `prefix`."""
-    with open("/proc/self/maps", "rb") as maps:
-        paths = dict.fromkeys(line[line.find(b"/") :].rstrip(b"\n") for line in maps if b"/" in line)
-    for path in map(os.fsdecode, paths):
-        if os.path.basename(path).startswith(prefix):
-            with contextlib.suppress(OSError):
-                return ctypes.CDLL(path, mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
+    for path, _ in _code_of(prefix):
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(path, mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
     return None
+
+
+def is_on_stack(prefix: str) -> bool:
+    """Whether the calling thread is inside a call of that library, which must have been loaded by now."""
+    if prefix not in _code:
+        _code[prefix] = [addresses for _, addresses in _code_of(prefix)]
+    returns = (ctypes.c_size_t * _MOST_NATIVE_FRAMES)()
+    count = ctypes.pythonapi["backtrace"](returns, _MOST_NATIVE_FRAMES)
+    return any(address in addresses for addresses in _code[prefix] for address in returns[:count])
+
+
+def _code_of(prefix: str) -> Iterator[tuple[str, range]]:
+    with open("/proc/self/maps", "rb") as maps:
+        found = re.findall(rb"(?m)^(\w+)-(\w+) ..x[^/\n]*(/.*)", maps.read())
+    for start, end, path in found:
+        if os.path.basename(path).startswith(prefix.encode()):
+            yield os.fsdecode(path), range(int(start, 16), int(end, 16))
 
 
 class LogLevel:

@@ -7,7 +7,6 @@ to the operators by time. Since it runs on the traced thread, it is also how a w
 
 from __future__ import annotations
 
-import array
 import contextlib
 import itertools
 import os
@@ -22,8 +21,8 @@ from ..hooks.guard import guarded
 from ..hooks.identity import ById, remember
 from ..hooks.patches import WRAPPER_FILE
 from . import resizes
-from . import trace_function as events
 from .layers import LayerNames
+from .trace_function import ON_CALL, ON_LINE, ON_RETURN, WHAT_MASK, trace_function
 
 # The log holds pairs of a time and one of these, a line number, or FIRST_PLACE minus an index into `places`.
 RETURN = 0
@@ -57,7 +56,7 @@ class LineLog:
         end: Callable[[str], None],
         on_error: Callable[[Exception], None],
     ) -> None:
-        self.entries = array.array("q")
+        self.entries: list[int] = []
         self.places: dict[tuple[str, str, int, str], int] = {}
         """The number of each function, given as its name, file, first line and the layer that it runs for."""
         self.entry_cost_ns = 0.0
@@ -75,7 +74,7 @@ class LineLog:
         self._loader_depth = 0
         self._thread = threading.get_ident()
         self._on_main_thread = threading.get_native_id() == os.getpid()
-        self._function = events.trace_function(self._handler(on_error), guarded(self._resume, on_error))
+        self._function = trace_function(self._handler(on_error), guarded(self._resume, on_error))
 
     def interrupt(self, reason: str) -> None:
         """From any thread: has the traced thread end the window at its next Python call or line."""
@@ -128,7 +127,7 @@ class LineLog:
     def _handler(self, on_error: Callable[[Exception], None]) -> Callable[[slice], None]:
         """It runs for every call and line of the job, so it calls no Python code on the usual path."""
         entries, codes, open_frames, caller = self.entries, self._codes, self._open, sys._getframe
-        log, unsafe, returned = entries.fromlist, self._resizes, guarded(self._profiler.returned, on_error)
+        log, unsafe, returned = entries.extend, self._resizes, guarded(self._profiler.returned, on_error)
         classify, watch, skip, log_stack, overdue = (
             guarded(method, on_error)
             for method in (self._classify, self._watch, self._skip_batch, self._log_stack, self._overdue)
@@ -137,37 +136,37 @@ class LineLog:
         attempts = itertools.count()
 
         def handle(event: slice) -> None:
-            what, frame = event.stop & events.WHAT_MASK, caller(1)
-            if what == events.LINE:
+            what, frame = event.stop & WHAT_MASK, caller(1)
+            if what == ON_LINE:
                 if self._logging:
-                    log([time_ns(), frame.f_lineno or frame.f_code.co_firstlineno])
+                    log((time_ns(), frame.f_lineno or frame.f_code.co_firstlineno))
                 if unsafe and (id(frame.f_code), frame.f_lineno) in unsafe:
                     overdue(frame, resizes.REASON)
             else:
                 known = codes.get(id(frame.f_code))
                 kind, place, _ = known[0] if known else classify(frame.f_code) or _UNKNOWN
-                if what == events.CALL:
+                if what == ON_CALL:
                     frame.f_trace_lines = kind == _RESIZING or (kind == _WITH_LINES and not self._skipping)
-                elif what == events.RETURN:
+                elif what == ON_RETURN:
                     frame.f_trace_lines = True  # a generator's frame outlasts the window
                     if kind == _WATCHED:
                         returned(frame)
                 if kind == _IGNORED:
                     return
-                if what == events.CALL:
+                if what == ON_CALL:
                     if kind == _WATCHED:
                         place = watch(frame) or place
                     if self._logging:
                         open_frames.append(id(frame))
-                        log([time_ns(), place])
+                        log((time_ns(), place))
                 elif self._logging:
                     # Events go missing when a signal handler raises in here, or a greenlet switches stacks.
                     if not open_frames or open_frames[-1] != id(frame):
                         log_stack(frame)
-                    if what == events.RETURN:
+                    if what == ON_RETURN:
                         del open_frames[-1:]
-                        log([time_ns(), RETURN])
-                if what == events.RETURN and frame.f_back is None:
+                        log((time_ns(), RETURN))
+                if what == ON_RETURN and frame.f_back is None:
                     overdue(frame, JOB_ENDED if self._on_main_thread else "the training thread ended")
             if len(entries) > self._limit:
                 if next(attempts) % _EVENTS_BETWEEN_ATTEMPTS == 0:
@@ -182,7 +181,7 @@ class LineLog:
             self.leave_loader()
             if self._logging:
                 self._logging = False
-                self.entries.fromlist([time_ns(), LOST])
+                self.entries.extend([time_ns(), LOST])
             self._end(reason)
 
     def _resume(self) -> None:
@@ -196,17 +195,17 @@ class LineLog:
         """Starts afresh from these frames. What ran since the latest entry has no stack."""
         now = time_ns()
         if self.entries:
-            self.entries.fromlist([self.entries[-2], LOST])
+            self.entries.extend([self.entries[-2], LOST])
         self._open.clear()
         for frame in reversed(list(_frames(top))):
             kind, place, _ = self._code(frame.f_code)
             frame.f_trace_lines = kind in (_WITH_LINES, _RESIZING)
             if kind != _IGNORED:
                 self._open.append(id(frame))
-                self.entries.fromlist([now, place, now, frame.f_lineno or frame.f_code.co_firstlineno])
+                self.entries.extend([now, place, now, frame.f_lineno or frame.f_code.co_firstlineno])
 
     def _skip_batch(self) -> None:
-        self.entries.fromlist([time_ns(), RETURN] * len(self._open[self._loader_depth :]))
+        self.entries.extend([time_ns(), RETURN] * len(self._open[self._loader_depth :]))
         del self._open[self._loader_depth :]
         self._skipping, self._logging = True, False
 

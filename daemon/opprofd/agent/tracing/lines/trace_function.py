@@ -18,7 +18,7 @@ from typing import Callable
 from ..hooks.guard import uncompiled
 
 # PyTrace_CALL, PyTrace_LINE and PyTrace_RETURN. `what` is a C int, so the rest of its register may be anything.
-CALL, LINE, RETURN = 0, 2, 3
+ON_CALL, ON_LINE, ON_RETURN = 0, 2, 3
 WHAT_MASK = 7
 
 
