@@ -158,6 +158,7 @@ def test_the_exit_code_survives_the_death_or_a_hang_of_our_processes(tmp_path, v
     script = f"echo ready; until [ -e {tmp_path}/end ]; do sleep 0.05; done; exit 6"
     with Running("run", "--", "sh", "-c", script, env=with_fault(tmp_path, fault, "run")) as run:
         run.wait_until(lambda: "ready" in run.stdout, "the job")
+        run.wait_until(lambda: witness_of(run), "the witness")  # before its exec it looks like the profiler
         (profiler,) = (child for child in psutil.Process(run.pid).children() if "run" in child.cmdline())
         daemon = next(child for child in profiler.children() if "serve" in child.cmdline())
         {"profiler": profiler, "daemon": daemon}[victim].send_signal(number)
