@@ -16,6 +16,7 @@ COMMUNICATION = "(communication)"
 CUDA = "(CUDA)"
 KERNEL = "(kernel)"
 UNSAMPLED = "(unsampled)"
+NO_WORK = (OPENMP_SPIN, BLAS_SPIN, UNSAMPLED)
 
 
 class LabelKind(IntEnum):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from statistics import fmean
 from typing import NamedTuple
 
 from opprofd.analysis.diff.rows import ONE_TIMING_ERROR, SampleTotals, TimedRow, summed_variance
@@ -74,7 +75,7 @@ class DiffSide:
         """The variance of the mean step time, from parts of the run: slow steps come in bursts."""
         windows = [w for w in self.profile.history if process_key(w) == process_key(total)]
         step_times = (list(_step_times(batch)) for batch in _batches(windows))
-        return _variance_of_mean([math.fsum(times) / len(times) for times in step_times if times])
+        return _variance_of_mean([fmean(times) for times in step_times if times])
 
     def sampled(
         self, totals_of: Callable[[Sequence[Window], bool], SampleTotals], steps: StepTime | None
@@ -150,5 +151,5 @@ def _batches(windows: Sequence[Window]) -> list[Sequence[Window]]:
 def _variance_of_mean(values: Sequence[float]) -> float:
     if len(values) < 2:
         return 0.0
-    mean = math.fsum(values) / len(values)
+    mean = fmean(values)
     return math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1) / len(values)

@@ -21,11 +21,11 @@ TITLES = {
 }
 """Of each measure, by the name that --weight takes."""
 
-OPERATOR, KERNEL = "(operator)", "(GPU)"
+OPERATOR_FILE, KERNEL_FILE = "(operator)", "(GPU)"
 """What stands in place of a file in the frames that are not Python's."""
 
 _NO_STACK = (Frame("(no Python stack)", "", 0),)
-_BACKWARD = Frame("(backward)", OPERATOR, 0)
+_BACKWARD = Frame("(backward)", OPERATOR_FILE, 0)
 
 
 class Owner(NamedTuple):
@@ -78,7 +78,7 @@ def choose(found: dict[str, Measure], weight: str | None) -> str:
 
 
 def frame_title(frame: Frame) -> str:
-    if frame.file in ("", OPERATOR, KERNEL):
+    if frame.file in ("", OPERATOR_FILE, KERNEL_FILE):
         return frame.function
     return f"{frame.function} ({frame.file}:{frame.line})"
 
@@ -106,13 +106,13 @@ def _weighted(window: Window) -> Iterator[tuple[str, str, bool, Stack, int]]:
     for call in window.traced.calls:
         # A backward call has the stack of its forward call, from which it must still be told apart.
         marker = (_BACKWARD,) if call.phase == "backward" else ()
-        stack = (*stacks[call.stack], *marker, Frame(call.operator, OPERATOR, 0))
+        stack = (*stacks[call.stack], *marker, Frame(call.operator, OPERATOR_FILE, 0))
         yield "operator", "", True, stack, call.self_ns
     # Rows such as (cudaLaunchKernel) have no call sites, but are part of the operator table's total.
     called = {call.operator for call in window.traced.calls}
     for operator in window.traced.operators:
         if operator.name.startswith("(") and operator.name not in called:
-            yield "operator", "", True, (Frame(operator.name, OPERATOR, 0),), operator.self_ns
+            yield "operator", "", True, (Frame(operator.name, OPERATOR_FILE, 0),), operator.self_ns
     for kernel in window.traced.kernels:
-        leaves = Frame(kernel.operator, OPERATOR, 0), Frame(kernel.name, KERNEL, 0)
+        leaves = Frame(kernel.operator, OPERATOR_FILE, 0), Frame(kernel.name, KERNEL_FILE, 0)
         yield "gpu", "", True, (*stacks[kernel.stack], *leaves), kernel.gpu.total_ns

@@ -1,6 +1,6 @@
 """The verdict when nothing was found: all is well, or there was no way to know."""
 
-from opprofd.analysis.classify.labels import BLAS_SPIN, OPENMP_SPIN, UNSAMPLED, is_operator
+from opprofd.analysis.classify.labels import NO_WORK, is_operator
 from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import at, hottest, who
@@ -10,7 +10,6 @@ from opprofd.common.units import format_ms, format_share
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_CANNOT_TELL, OUTCOME_NO_BOTTLENECK, Verdict
 
 _MOST_ASKED = 8
-_NO_WORK = (UNSAMPLED, OPENMP_SPIN, BLAS_SPIN)
 
 
 def cannot_tell(reason: str) -> Verdict:
@@ -59,10 +58,8 @@ def _doubt(one: ProcessStats) -> str:
         if (share := one.share(activity)) >= thresholds.NOT_TRAINING:
             where = at(hottest(one.sites(activity)))
             return f"it was {doing}{where} for {format_share(share)} of the time{_longer(one)}"
-    if (
-        one.share(Activity.COLLECTIVE) >= thresholds.ONE_PLACE
-        and len({site.path for site in one.training}) == 1
-    ):
+    paths = {site.path for site in one.training}
+    if one.share(Activity.COLLECTIVE) >= thresholds.ONE_PLACE and len(paths) == 1:
         return f"{who(one)} waited for other ranks all the time{_longer(one)}"
     in_model = sum(one.phases[phase] for phase in MODEL_PHASES)
     if one.operators is None and one.gil(training=True) is None and in_model < thresholds.NOT_TRAINING:
@@ -73,7 +70,7 @@ def _doubt(one: ProcessStats) -> str:
 def _summary(one: ProcessStats) -> str:
     if (one.gpu_busy or 0) >= thresholds.GPU_KEPT_BUSY:
         return f": the GPU is busy {format_share(one.gpu_busy or 0)} of the time"
-    operators = {name: cores for name, cores in (one.operators or {}).items() if name not in _NO_WORK}
+    operators = {name: cores for name, cores in (one.operators or {}).items() if name not in NO_WORK}
     in_operators = sum(cores for name, cores in operators.items() if is_operator(name))
     if in_operators > sum(operators.values()) / 2:
         return f": {format_share(in_operators / sum(operators.values()))} of the CPU time is in operators"

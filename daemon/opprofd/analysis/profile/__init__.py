@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from opprofd.analysis.findings import diagnose
 from opprofd.analysis.recording.opening import reading
 from opprofd.analysis.report import Report, build_report
-from opprofd.analysis.window import end_unix_ns, process_key
+from opprofd.analysis.window import end_unix_ns, in_end_order
 from opprofd.analysis.window.merge import merge
 from opprofd.protos.v1.inspect_pb2 import JobDump
 from opprofd.protos.v1.verdict_pb2 import Verdict
@@ -74,8 +74,7 @@ class Profile:
     @cached_property
     def history(self) -> list[Window]:
         """A bounded number of windows, the older ones merged, in the order in which they ended."""
-        windows = (window for _, part in self._parts for window in part.history())
-        return sorted(windows, key=lambda window: (end_unix_ns(window), process_key(window)))
+        return in_end_order(window for _, part in self._parts for window in part.history())
 
     @cached_property
     def verdict(self) -> Verdict:

@@ -4,12 +4,12 @@ from array import array
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from opprofd.analysis.recording.opening import reading
 from opprofd.analysis.recording.reader import EARLIEST, LATEST, Recording, StreamKey
 from opprofd.analysis.recording.schema import Block
-from opprofd.analysis.recording.selection import Run, fewest_blocks, history_blocks, refine, runs_of
+from opprofd.analysis.recording.selection import Run, consecutive_runs, fewest_blocks, history_blocks, refine
 from opprofd.analysis.window import end_unix_ns, rank_of
 from opprofd.analysis.window.history import ENDED_WORKERS
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
@@ -56,7 +56,7 @@ class Excerpt:
 
     def history(self) -> Iterator[Window]:
         """Roll-ups leave out saved stacks, so those are put back."""
-        dumped = self._marked_dumps()
+        dumped = self._marked("dumps")[-_DUMPS:]
         forgotten = self._forgotten_workers()
         for stream, runs in self._runs.items():
             if stream in forgotten:
@@ -73,7 +73,7 @@ class Excerpt:
                 yield window
 
     def dumps(self) -> Iterator[JobDump]:
-        for block in self._marked_dumps():
+        for block in self._marked("dumps")[-_DUMPS:]:
             yield from self.recording.window(block).dump_series
 
     def windows(self) -> Iterator[Window]:
@@ -85,7 +85,7 @@ class Excerpt:
         """Those whose events were stored."""
         from opprofd.analysis.traces import EventList  # which needs numpy
 
-        for block in self._by_time(filter(self._holds, self.recording.marked("captures"))):
+        for block in self._marked("captures"):
             window = self.recording.window(block)
             for capture in window.traced.capture_series:
                 if (data := self.recording.events(capture.id)) is not None:
@@ -105,7 +105,7 @@ class Excerpt:
             taken = set().union(*earlier)
             earlier.append(sequences[stream])
             pairs = zip(positions[stream], sequences[stream], strict=True)
-            if found := runs_of(position for position, sequence in pairs if sequence not in taken):
+            if found := consecutive_runs(position for position, sequence in pairs if sequence not in taken):
                 runs[stream] = found
         return runs
 
@@ -114,11 +114,9 @@ class Excerpt:
         index = bisect_right(runs, (block.position, LATEST))
         return index > 0 and block.position < runs[index - 1][1]
 
-    def _by_time(self, blocks: Iterator[Block]) -> list[Block]:
-        return sorted(blocks, key=lambda block: end_unix_ns(self.recording.peek(block)))
-
-    def _marked_dumps(self) -> list[Block]:
-        return self._by_time(filter(self._holds, self.recording.marked("dumps")))[-_DUMPS:]
+    def _marked(self, column: Literal["captures", "dumps"]) -> list[Block]:
+        held = filter(self._holds, self.recording.marked(column))
+        return sorted(held, key=lambda block: end_unix_ns(self.recording.peek(block)))
 
     def _forgotten_workers(self) -> set[int]:
         ended = [

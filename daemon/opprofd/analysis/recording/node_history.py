@@ -40,14 +40,10 @@ class NodeHistory:
         self._next_sweep_ns = 0
         self._older_bytes = 0
         self._lost: Counter[str] = Counter()
-        self._failure: str | None = None
+        self.problem: str | None = None
+        """Set while nothing can be written."""
         self._closed = False
         self.sweep()
-
-    @property
-    def problem(self) -> str | None:
-        """Set while nothing can be written."""
-        return self._failure
 
     @property
     def lost_windows(self) -> int:
@@ -116,7 +112,7 @@ class NodeHistory:
             except (OpprofdError, OSError) as error:
                 failure = str(error)
             # No running count, since the daemon logs each new wording.
-            self._failure = failure and f"cannot keep history in {self.folder}: {failure}"
+            self.problem = failure and f"cannot keep history in {self.folder}: {failure}"
             if failure:
                 self._lost[counter] += count
             self._enforce_limits()

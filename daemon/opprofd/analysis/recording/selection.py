@@ -22,7 +22,7 @@ Run = tuple[int, int]
 """The positions from the first up to but not including the second."""
 
 
-def runs_of(positions: Iterable[int]) -> list[Run]:
+def consecutive_runs(positions: Iterable[int]) -> list[Run]:
     known = set(positions)
     starts = sorted(position for position in known if position - 1 not in known)
     stops = sorted(position + 1 for position in known if position + 1 not in known)

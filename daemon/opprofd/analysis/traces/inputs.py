@@ -1,4 +1,4 @@
-"""The JSON that events carry: operators' shapes and dtypes, and kernels' launch settings."""
+"""The texts that events carry: operators' shapes, dtypes and stacks, and kernels' launch settings."""
 
 import math
 import re
@@ -7,6 +7,8 @@ from typing import Any
 import msgspec
 
 from opprofd.analysis.traces.events import KernelDetail
+from opprofd.analysis.window.stacks import Frame, Stack
+from opprofd.common.text import storable
 
 MAX_JSON_CHARS = 2048
 """A longer list, as a fused optimizer's may be, loses its last entries."""
@@ -73,3 +75,9 @@ def _bounded(values: list[Any] | None) -> str:
             return text
         values = values[: len(values) // 2]
     return ""
+
+
+def parse_frames(pattern: re.Pattern[str], texts: list[str]) -> Stack:
+    """Of the texts that are frames. The pattern's groups are the file, the line and the function."""
+    matches = filter(None, map(pattern.fullmatch, texts))
+    return tuple(Frame(storable(match[3]), storable(match[1]), int(match[2])) for match in matches)

@@ -5,8 +5,9 @@ from collections import defaultdict
 from opprofd.analysis.classify.user_code import user_frames
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.stacks import StackRow
+from opprofd.analysis.views.calls import call_groups
 from opprofd.analysis.views.empty import filled, why_not_sampled, why_not_traced
-from opprofd.analysis.views.fields import AVG, CALLS, GPU, MAX, MIN, NAME, SHARE, TOTAL, Field, call_groups
+from opprofd.analysis.views.fields import AVG, CALLS, GPU, MAX, MIN, NAME, SHARE, TOTAL, Field
 from opprofd.analysis.views.job import main_processes
 from opprofd.analysis.views.layout import Layout
 from opprofd.analysis.views.model import Table

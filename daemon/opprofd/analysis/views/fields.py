@@ -1,11 +1,9 @@
-"""A column and how to read it from a row, the columns that many tables have, and rows that add up calls."""
+"""A column and how to read it from a row, and the columns that many tables have."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from opprofd.analysis.report.traced import CallRow
 from opprofd.analysis.views.model import ColumnKind, Value
-from opprofd.common.grouping import group_by
 from opprofd.common.units import ratio
 
 _Row = TypeVar("_Row")
@@ -52,27 +50,3 @@ def in_order(rows: Sequence[_Row], fields: Iterable[Field], key: str | None) -> 
             known = sorted((row for row in rows if read(row) is not None), key=read, reverse=key != "name")
             return known + [row for row in rows if read(row) is None]
     return None
-
-
-class CallGroup:
-    def __init__(self, key: Any, members: list[CallRow]) -> None:
-        self.key, self.members, self.first = key, members, members[0]
-        self.calls = sum(call.calls for call in members)
-        self.self_ms = sum(call.self_ms for call in members)
-        self.total_ms = sum(call.total_ms for call in members)
-        self.min_ms = min(call.min_ms for call in members)
-        self.max_ms = max(call.max_ms for call in members)
-        on_gpu = [call.gpu_ms for call in members if call.gpu_ms is not None]
-        self.gpu_ms = sum(on_gpu) if on_gpu else None
-
-
-def call_groups(key_of: Callable[[CallRow], Hashable], calls: Iterable[CallRow]) -> list[CallGroup]:
-    """The most self time first. Calls without a key are left out."""
-    groups = (CallGroup(key, members) for key, members in group_by(calls, key_of).items() if key)
-    return sorted(groups, key=lambda group: -group.self_ms)
-
-
-def grouped(fields: Sequence[Field], calls: Iterable[CallRow]) -> tuple[list[CallGroup], list[Field]]:
-    """The calls that agree in those fields, and the same fields as they are read from a group."""
-    groups = call_groups(lambda call: tuple(field.of(call) for field in fields), calls)
-    return groups, [field.within("first") for field in fields]

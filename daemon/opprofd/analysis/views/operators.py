@@ -6,21 +6,9 @@ from collections.abc import Iterable
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.operators import OperatorRow
 from opprofd.analysis.report.traced import CallRow
+from opprofd.analysis.views.calls import CallGroup, grouped
 from opprofd.analysis.views.empty import why_not_sampled, why_not_traced
-from opprofd.analysis.views.fields import (
-    AVG,
-    CALLS,
-    GPU,
-    MAX,
-    MIN,
-    SELF,
-    SHARE,
-    TOTAL,
-    CallGroup,
-    Field,
-    grouped,
-    in_order,
-)
+from opprofd.analysis.views.fields import AVG, CALLS, GPU, MAX, MIN, SELF, SHARE, TOTAL, Field, in_order
 from opprofd.analysis.views.layout import Layout
 from opprofd.analysis.views.model import Table
 from opprofd.analysis.window.stacks import Frame

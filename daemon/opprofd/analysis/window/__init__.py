@@ -50,6 +50,10 @@ def middle_unix_ns(window: Window) -> int:
     return (window.start_unix_ns + end_unix_ns(window)) // 2
 
 
+def in_end_order(windows: Iterable[Window]) -> list[Window]:
+    return sorted(windows, key=lambda window: (end_unix_ns(window), process_key(window)))
+
+
 def spans_of(window: Window) -> list[tuple[int, int]]:
     if window.spans:
         return [(span.start_unix_ns, span.end_unix_ns) for span in window.spans]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from opprofd.analysis.window import ProcessKey, end_unix_ns, process_key
+from opprofd.analysis.window import ProcessKey, in_end_order, process_key
 from opprofd.analysis.window.merge import merge_all
 from opprofd.analysis.window.trim import trimmed
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
@@ -72,6 +72,4 @@ def _merged(stored: list[bytes]) -> bytes:
 
 
 def _in_order(stored: Iterable[bytes]) -> list[Window]:
-    return sorted(
-        map(Window.FromString, stored), key=lambda window: (end_unix_ns(window), process_key(window))
-    )
+    return in_end_order(map(Window.FromString, stored))

@@ -2,16 +2,8 @@
 
 import re
 
-from opprofd.analysis.classify.labels import (
-    AUTOGRAD,
-    EXECUTOR,
-    PYTHON,
-    Label,
-    LabelKind,
-    identifier_at,
-    row_of_file,
-    snake_case,
-)
+from opprofd.analysis.classify import labels
+from opprofd.analysis.classify.labels import Label, LabelKind, identifier_at, row_of_file, snake_case
 from opprofd.analysis.classify.rules import (
     MODEL_PHASES,
     OPERATOR,
@@ -58,11 +50,11 @@ _KERNEL_VARIANT = re.compile(r"(?:Raw|Dense|Strided|Stride|Infer|WithXShape)(?=G
 _KERNEL_OPERATORS = {"conv": "conv2d", "conv_grad": "conv2d_grad", "adam": "adam_", "adamw": "adamw_"}
 _KERNEL_OPERATORS |= {"sgd": "sgd_", "momentum": "momentum_", "pool": "pool2d", "pool_grad": "pool2d_grad"}
 _AREAS = {
-    "_ZN3egr11RunBackwardE": Label(LabelKind.AREA, AUTOGRAD),
+    "_ZN3egr11RunBackwardE": Label(LabelKind.AREA, labels.AUTOGRAD),
     "_ZN6paddle9framework20PhiKernelInstruction3RunE": Label(LabelKind.AREA, "(unnamed operator)"),
-    "_ZN6paddle9framework14PirInterpreter": Label(LabelKind.AREA, EXECUTOR),
-    "_ZN6paddle9framework18ProgramInterpreter": Label(LabelKind.AREA, EXECUTOR),
-    "_ZN6paddle9framework15ThreadPoolTempl": Label(LabelKind.AREA, EXECUTOR),
+    "_ZN6paddle9framework14PirInterpreter": Label(LabelKind.AREA, labels.EXECUTOR),
+    "_ZN6paddle9framework18ProgramInterpreter": Label(LabelKind.AREA, labels.EXECUTOR),
+    "_ZN6paddle9framework15ThreadPoolTempl": Label(LabelKind.AREA, labels.EXECUTOR),
 }
 
 
@@ -76,7 +68,7 @@ def label_symbol(symbol: str, file_name: str) -> Label | None:
 
 def label_file(name: str) -> Label | None:
     if name == "libpaddle.so":  # its operators and executors are all exported, and most of the rest is glue
-        return Label(LabelKind.BINDING, PYTHON)
+        return Label(LabelKind.BINDING, labels.PYTHON)
     return Label(LabelKind.CORE, row_of_file(name)) if name.startswith("libphi") else None
 
 

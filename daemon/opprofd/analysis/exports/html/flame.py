@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 from opprofd.analysis.classify.user_code import is_user_file
-from opprofd.analysis.exports.weights import KERNEL, OPERATOR, TITLES, Measure
+from opprofd.analysis.exports.weights import KERNEL_FILE, OPERATOR_FILE, TITLES, Measure
 from opprofd.analysis.window.stacks import Frame, Stack
 from opprofd.common.text import printable
 from opprofd.common.units import MS
@@ -66,4 +66,5 @@ def flame_data(found: dict[str, Measure]) -> dict[str, Any]:
 
 
 def _kind(file: str) -> str:
-    return {OPERATOR: "operator", KERNEL: "kernel"}.get(file) or ("user" if is_user_file(file) else "library")
+    kinds = {OPERATOR_FILE: "operator", KERNEL_FILE: "kernel"}
+    return kinds.get(file) or ("user" if is_user_file(file) else "library")

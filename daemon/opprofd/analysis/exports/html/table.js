@@ -1,4 +1,4 @@
-// Draws a Table of analysis/tables: its first rows, and the rest on request. A click on a heading sorts it.
+// Draws a Table of analysis/views: its first rows, and the rest on request. A click on a heading sorts it.
 //
 // A cell is a text, or a value and its text. drawFrame(frame, text, isDetail) draws those that hold a frame.
 

@@ -85,12 +85,12 @@ def feeds_model(site: Site, training: Shares) -> bool:
     return later > 0
 
 
-def place(line: Frame | None) -> str:
+def function_at(line: Frame | None) -> str:
     return f"{line.function} ({posixpath.basename(line.file)}:{line.line})" if line else "library code"
 
 
 def at(spot: Hotspot | None) -> str:
-    return f" in {place(spot.line)}" if spot and spot.line else ""
+    return f" in {function_at(spot.line)}" if spot and spot.line else ""
 
 
 def call_path(spot: Hotspot | None, label: str = "stack") -> str:
@@ -98,7 +98,7 @@ def call_path(spot: Hotspot | None, label: str = "stack") -> str:
     if not spot or not (spot.site.path or spot.site.call):
         return ""
     frames = [*spot.site.path[-_LISTED:], *([spot.site.call] if spot.site.call else [])]
-    return f"{label}: " + " > ".join(map(place, frames))
+    return f"{label}: " + " > ".join(map(function_at, frames))
 
 
 def clock(unix_ns: int) -> str:

@@ -126,9 +126,6 @@ class ProcessStats:
     def share(self, *activities: Activity) -> float:
         return sum(self.sites(*activities).values())
 
-    def share_of_line(self, line: Frame | None) -> float:
-        return sum(share for site, share in self.training.items() if site.line == line)
-
     @cached_property
     def threads(self) -> dict[ThreadKey, Shares]:
         """Where the other threads were."""
@@ -241,8 +238,7 @@ class ProcessStats:
     @cached_property
     def gpu_busy(self) -> float | None:
         """Of the busiest device: a process often holds an idle context on another."""
-        loads = [load for gpu in self.gpus if (load := mean(gpu.utilization)) is not None]
-        if loads:
+        if loads := [load for gpu in self.gpus if (load := mean(gpu.utilization)) is not None]:
             return max(loads)
         time = self.traced.traced.gpu_time
         # Idle time is counted between the first kernel and the last, which may be a sliver of the trace.
@@ -280,6 +276,10 @@ def has_operators(window: Window) -> bool:
 
 def only(shares: Shares, *activities: Activity) -> Shares:
     return {site: share for site, share in shares.items() if site.activity in activities}
+
+
+def share_of_line(shares: Shares, line: Frame | None) -> float:
+    return sum(share for site, share in shares.items() if site.line == line)
 
 
 def _divided(amounts: Mapping[K, float], total: float) -> dict[K, float]:

@@ -8,7 +8,7 @@ from opprofd.analysis.classify.labels import PYTHON
 from opprofd.analysis.classify.rules import WAITS, Activity
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import Hotspot, hottest
-from opprofd.analysis.findings.evidence.process_stats import ProcessStats, Shares
+from opprofd.analysis.findings.evidence.process_stats import ProcessStats
 from opprofd.common.units import SECOND
 
 _EXPLAIN_SLEEP = (
@@ -21,12 +21,8 @@ _EXPLAIN_SLEEP = (
 )
 
 
-def unclassified(one: ProcessStats) -> Shares:
-    return one.sites(Activity.UNCLASSIFIED)
-
-
 def unclassified_spot(one: ProcessStats) -> Hotspot | None:
-    return hottest(unclassified(one))
+    return hottest(one.sites(Activity.UNCLASSIFIED))
 
 
 def interpreting(one: ProcessStats) -> float:
@@ -47,7 +43,7 @@ def blocked(one: ProcessStats) -> float:
     unexplained = one.asleep - one.share(*_EXPLAIN_SLEEP, Activity.LOADING) - elsewhere - others_hold_gil
     # Or it sleeps while a pool of native threads computes for it.
     pool = max((one.cpu or 0.0) - (one.running or 0.0), 0.0)
-    return max(min(unexplained - pool, sum(unclassified(one).values())), 0.0)
+    return max(min(unexplained - pool, one.share(Activity.UNCLASSIFIED)), 0.0)
 
 
 def written_bytes_a_second(one: ProcessStats) -> float:

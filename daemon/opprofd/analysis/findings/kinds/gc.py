@@ -3,7 +3,7 @@
 from opprofd.analysis.classify.labels import GARBAGE_COLLECTION
 from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import call_path, finding, hottest, place
+from opprofd.analysis.findings.evidence.hotspots import call_path, finding, function_at, hottest
 from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
 from opprofd.common.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
@@ -23,7 +23,7 @@ def find(trainer: ProcessStats, job: JobStats) -> Finding | None:
         spot = hottest(trainer.training)
     message = f"{format_share(share)} of the time goes to garbage collection"
     if spot and spot.line:
-        message += f", set off in {place(spot.line)}"
+        message += f", set off in {function_at(spot.line)}"
     evidence = ["native samples found the interpreter inside its collector", call_path(spot)]
     return finding("gc", trainer, share, message, spot, evidence, _ADVICE)
 

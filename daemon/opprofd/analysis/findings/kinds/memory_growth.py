@@ -6,7 +6,7 @@ from itertools import pairwise
 from opprofd.analysis.classify.labels import is_operator
 from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
 from opprofd.analysis.findings import thresholds
-from opprofd.analysis.findings.evidence.hotspots import finding, hottest, place, who
+from opprofd.analysis.findings.evidence.hotspots import finding, function_at, hottest, who
 from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
 from opprofd.analysis.window import end_unix_ns
 from opprofd.common.units import SECOND, format_bytes, format_ms
@@ -91,7 +91,7 @@ def _finding(one: ProcessStats, what: str, first: float, last: float, duration_n
     spot = spot if outside_model else None
     if spot and (line := spot.line):
         evidence.append(
-            f"samples do not show who keeps it; the busiest line outside the model is {place(line)}"
+            f"samples do not show who keeps it; the busiest line outside the model is {function_at(line)}"
         )
     message = f"the {what} of {who(one)} keeps growing, by {a_minute} a minute"
     return finding("memory_growth", one, None, message, spot, evidence, _ADVICE)

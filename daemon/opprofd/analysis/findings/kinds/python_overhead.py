@@ -4,12 +4,7 @@ from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import at, call_path, feeds_model, finding, hottest
 from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats, Shares
-from opprofd.analysis.findings.evidence.unclassified import (
-    blocked,
-    interpreting,
-    unclassified,
-    unclassified_spot,
-)
+from opprofd.analysis.findings.evidence.unclassified import blocked, interpreting, unclassified_spot
 from opprofd.analysis.findings.evidence.workers import busiest_worker
 from opprofd.common.units import format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
@@ -44,7 +39,7 @@ def _interprets(trainer: ProcessStats) -> Finding | None:
     if not spot or spot.share < thresholds.PYTHON_IN_ONE_FUNCTION:
         return None
     share = trainer.steady(
-        lambda one: min(interpreting(one), sum(unclassified(one).values())), thresholds.PYTHON
+        lambda one: min(interpreting(one), one.share(Activity.UNCLASSIFIED)), thresholds.PYTHON
     )
     if share is None:
         return None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from opprofd.analysis.classify.rules import WAITS, Activity
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import Hotspot, at, call_path, clock, finding, grown
-from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats, share_of_line
 from opprofd.analysis.findings.evidence.slow_period import Period, SlowPeriod, slow_period
 from opprofd.analysis.findings.evidence.workers import busiest_worker
 from opprofd.analysis.findings.kinds.straggler import waiting
@@ -41,7 +41,7 @@ def find(peers: list[ProcessStats], job: JobStats) -> Slowdown | None:
     spot = grown(before.training, after.training, period.factor)
     evidence = [_operator_growth(before, after, period.factor)]
     if spot:
-        was, now = before.share_of_line(spot.line), after.share_of_line(spot.line)
+        was, now = share_of_line(before.training, spot.line), share_of_line(after.training, spot.line)
         evidence.append(f"that line {_growth(was, now, period.factor)}")
     helpers = [during for helper in job.helpers(culprit) if (during := period.after.of(helper))]
     if spot and spot.site.activity in WAITS and (worker := busiest_worker(after, helpers)):

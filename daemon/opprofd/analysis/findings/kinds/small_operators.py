@@ -1,24 +1,17 @@
 """So many operators, each so small, that calling them costs more than what they compute."""
 
-from opprofd.analysis.classify.labels import (
-    BLAS_SPIN,
-    GIL_WAIT,
-    OPENMP_SPIN,
-    POOL_WORK,
-    UNSAMPLED,
-    is_operator,
-)
+from opprofd.analysis.classify.labels import GIL_WAIT, NO_WORK, POOL_WORK, is_operator
 from opprofd.analysis.classify.matching import meaning_of
 from opprofd.analysis.classify.rules import MODEL_PHASES, OPERATOR, Activity, Mark
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import Hotspot, at, call_path, finding, hottest
-from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
-from opprofd.analysis.findings.evidence.unclassified import interpreting, unclassified, unclassified_spot
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats, share_of_line
+from opprofd.analysis.findings.evidence.unclassified import interpreting, unclassified_spot
 from opprofd.common.units import format_ms, format_share
 from opprofd.protos.v1.verdict_pb2 import Finding
 
 _ADVICE = "Replace the loop with operations on whole tensors, raise the batch size, or compile the function."
-_OF_POOLS = (OPENMP_SPIN, BLAS_SPIN, POOL_WORK, UNSAMPLED)
+_OF_POOLS = (*NO_WORK, POOL_WORK)
 _UNSEEN = 0.01
 _NUMPY_CORE = "(in _multiarray_umath)"
 
@@ -54,11 +47,9 @@ def _tight_loop(trainer: ProcessStats) -> Finding | None:
     loop = unclassified_spot(trainer)
     if not loop or not loop.line:
         return None
-
-    def in_line(one: ProcessStats) -> float:
-        return sum(share for site, share in unclassified(one).items() if site.line == loop.line)
-
-    share = trainer.steady(in_line, thresholds.TIGHT_LOOP)
+    share = trainer.steady(
+        lambda one: share_of_line(one.sites(Activity.UNCLASSIFIED), loop.line), thresholds.TIGHT_LOOP
+    )
     if share is None:
         return None
     # Whatever the rest of the step could account for is not this line's.

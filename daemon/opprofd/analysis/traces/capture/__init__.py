@@ -6,7 +6,7 @@ from opprofd.analysis.traces.capture.lines import add_lines
 from opprofd.analysis.traces.capture.notes import Notes, read_notes
 from opprofd.analysis.traces.capture.paddle import add_paddle_notes
 from opprofd.analysis.traces.event_list import EventList
-from opprofd.analysis.traces.events import Event, Kind, Pool, Thread
+from opprofd.analysis.traces.events import Event, Kind, Thread
 from opprofd.analysis.traces.read import read_trace
 from opprofd.analysis.traces.read.jax import read_jax
 from opprofd.common.errors import OpprofdError
@@ -24,7 +24,7 @@ def read_capture(trace: BinaryIO, notes_file: BinaryIO) -> EventList:
     header = events.header
     header.framework = notes.framework
     header.partial_reason = header.partial_reason or storable(notes.partial_reason)
-    events.threads = Pool(events.threads.values)  # a reader lists them without indexing them
+
     thread = _training_thread(events, notes)
     if notes.framework != "jax":
         add_lines(events, notes, log, thread)

@@ -11,11 +11,9 @@ from opprofd.analysis.traces.capture.lines import moments, operators_on
 from opprofd.analysis.traces.capture.notes import Notes, ProgramOperator, Shapes
 from opprofd.analysis.traces.event_list import EventList
 from opprofd.analysis.traces.events import ABSENT, Ints, Kind
-from opprofd.analysis.traces.inputs import dtypes_json, shapes_json
+from opprofd.analysis.traces.inputs import dtypes_json, parse_frames, shapes_json
 from opprofd.analysis.traces.nesting import NOWHERE, Nesting
-from opprofd.analysis.window.stacks import Frame, Stack
 from opprofd.common.grouping import group_by
-from opprofd.common.text import storable
 
 _FRAME = re.compile(r'  File "(.*)", line ([0-9]{1,9}), in (.*)', re.DOTALL)
 _OLD_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
@@ -137,14 +135,9 @@ def _sites_by_name(events: EventList, program: list[ProgramOperator]) -> dict[st
     sites = defaultdict(list)
     for number, operator in enumerate(program):
         origin = program[origins[number]]
-        stack = events.stacks.index(_stack(origin.callstack))
+        stack = events.stacks.index(parse_frames(_FRAME, origin.callstack))
         link = _FORWARD_LINK if number <= last_forward else ABSENT
         sites[_plain(operator.name)].append(
             _Site(*_inputs(events, origin.shapes, origin.dtypes), stack, link)
         )
     return sites
-
-
-def _stack(callstack: list[str]) -> Stack:
-    matches = filter(None, map(_FRAME.fullmatch, callstack))
-    return tuple(Frame(storable(match[3]), storable(match[1]), int(match[2])) for match in matches)

@@ -1,5 +1,6 @@
 """The reader of PyTorch's traces, from 2021 on, and of our own timeline, which is written in their form."""
 
+import contextlib
 import re
 from functools import cache
 from typing import Annotated, NamedTuple
@@ -8,7 +9,7 @@ import msgspec
 import numpy as np
 
 from opprofd.analysis.traces.events import ABSENT, GPU_KINDS, MAX_TIME_NS, Kind, Origin
-from opprofd.analysis.traces.inputs import decode_or_none, element_bytes, tensor_bytes
+from opprofd.analysis.traces.inputs import decode_or_none, element_bytes, parse_frames, tensor_bytes
 from opprofd.analysis.traces.read.autograd import AutogradLinks, sequence_key
 from opprofd.analysis.traces.read.base import Reader, Row
 from opprofd.analysis.traces.read.records import Args, OwnArgs, Record
@@ -52,7 +53,7 @@ _RANGE_NAME = re.compile(r"Optimizer\.\w+#|enumerate\(DataLoader\)#|DistributedD
 # PyTorch's own tables leave these out.
 _UNCOUNTED = re.compile(r"profiler::_record_function_|aten::(is_leaf|output_nr|_version)\Z")
 _AUTOGRAD_PROFILER_PID = "CPU functions"
-_FRAME = re.compile(r"(.*?)\(([0-9]{1,9})\): (.*)", re.DOTALL)
+_FRAME = re.compile(r"(.*?)\(([0-9]{1,9})\): (.*)", re.DOTALL)  # no built-in or module matches
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>\Z)")
 _DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "hip", 12: "xpu", 13: "mps"}  # c10::DeviceType
 
@@ -147,7 +148,7 @@ class KinetoReader(Reader):
         if kind is Kind.PYTHON:
             if name.startswith(MODULE_PREFIX):
                 return _Meaning(Kind.MODULE, self._strings(name.removeprefix(MODULE_PREFIX)))
-            stack = self.events.stacks.index(tuple(_frames([name])))
+            stack = self.events.stacks.index(parse_frames(_FRAME, [name]))
             return _Meaning(kind, self._strings(_ADDRESS.sub("", name)), stack)
         if kind in (Kind.OPERATOR, Kind.RANGE) and category != PLAIN_RANGE:
             patterns = *KNOWN_BY_NAME.items(), (Kind.RANGE, _RANGE_NAME)
@@ -155,7 +156,7 @@ class KinetoReader(Reader):
         return _Meaning(kind, self._strings(name))
 
     def _call_stack(self, text: str) -> int:
-        return self.events.stacks.index(tuple(_frames(text.split(";")[::-1])))
+        return self.events.stacks.index(parse_frames(_FRAME, text.split(";")[::-1]))
 
     def _own(self, raw: bytes) -> tuple[OwnArgs, int, int]:
         """With the indices of its module and stack."""
@@ -194,14 +195,6 @@ class KinetoReader(Reader):
         if isinstance(base_ns, int | float) and max(0, events.span()[0]) < base_ns < MAX_TIME_NS:
             events.rows["start_unix_ns"] += np.int64(base_ns)
         header.host = storable(host) if isinstance(host, str) else ""
-        try:
+        with contextlib.suppress(msgspec.ValidationError):
             distributed = msgspec.convert(scanner.field("distributedInfo"), _Distributed, strict=False)
             header.rank, header.world_size = distributed.rank, distributed.world_size
-        except msgspec.ValidationError:
-            pass
-
-
-def _frames(names: list[str]) -> list[Frame]:
-    """Of the names that are frames, as `train.py(22): forward` is and a built-in or a module is not."""
-    matches = filter(None, map(_FRAME.fullmatch, names))
-    return [Frame(storable(match[3]), storable(match[1]), int(match[2])) for match in matches]

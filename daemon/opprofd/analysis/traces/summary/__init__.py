@@ -12,7 +12,7 @@ from opprofd.analysis.traces.summary.operators import add_operators
 from opprofd.analysis.traces.summary.sites import Sites, ranges_of
 from opprofd.analysis.window import OTHER, Draft, add_duration
 from opprofd.common.text import storable
-from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Process
 from opprofd.protos.v1.window_pb2 import Window
 
 MAX_KERNELS = 5000
@@ -48,10 +48,7 @@ def _add_header(window: Window, events: EventList) -> None:
     start_ns, end_ns = events.span()
     window.host, window.start_unix_ns, window.duration_ns = storable(header.host), start_ns, end_ns - start_ns
     process.pid, process.role, process.framework = header.pid, ROLE_TRAINER, storable(header.framework)
-    if header.rank is not None:
-        process.rank = header.rank
-    if header.world_size is not None:
-        process.world_size = header.world_size
+    process.MergeFrom(Process(rank=header.rank, world_size=header.world_size))
     traced.captures, traced.duration_ns = 1, window.duration_ns
     traced.capture_series.add(
         start_unix_ns=start_ns,
