@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from opprofd.analysis.window import end_unix_ns
+from opprofd.analysis.window import end_unix_ns, present
 from opprofd.analysis.window.parts import Parts, keep_parts
 from opprofd.analysis.window.sequences import SeenWindows
 from opprofd.common.errors import NotFoundError, UsageError
@@ -62,7 +62,7 @@ class Service(ProfilerServiceServicer):
                 f"there is no attachment {attachment_id[:64]}", "GetHistory has those that ended"
             )
         _compress_if_remote(context)
-        since_ns = request.since_unix_ns if request.HasField("since_unix_ns") else None
+        since_ns = present(request, "since_unix_ns")
         seen = SeenWindows()
         # Subscribed before the history is read, so that nothing falls between the two.
         with self._hub.subscribe(attachment_id, parts, since_ns) as subscription:
@@ -90,11 +90,8 @@ class Service(ProfilerServiceServicer):
         self, request: service_pb2.GetHistoryRequest, context: Any
     ) -> AsyncIterator[service_pb2.GetHistoryResponse]:
         _compress_if_remote(context)
-        since_ns = request.since_unix_ns if request.HasField("since_unix_ns") else None
-        until_ns = request.until_unix_ns if request.HasField("until_unix_ns") else None
-        async for windows in self._stored(
-            request.attachment_id, since_ns, until_ns, frozenset(request.parts)
-        ):
+        period = present(request, "since_unix_ns"), present(request, "until_unix_ns")
+        async for windows in self._stored(request.attachment_id, *period, frozenset(request.parts)):
             yield service_pb2.GetHistoryResponse(windows=windows)
 
     async def GetEvents(
@@ -109,8 +106,7 @@ class Service(ProfilerServiceServicer):
             yield service_pb2.GetEventsResponse(data=data[offset : offset + _PIECE_BYTES])
 
     async def Trace(self, request: service_pb2.TraceRequest, context: Any) -> service_pb2.TraceResponse:
-        steps = request.steps if request.HasField("steps") else None
-        at_ns = request.at_unix_ns if request.HasField("at_unix_ns") else None
+        steps, at_ns = present(request, "steps"), present(request, "at_unix_ns")
         ids = await asyncio.to_thread(
             self._node.trace, request.attachment_ids or None, CALLER.get(), steps, at_ns
         )
@@ -120,7 +116,7 @@ class Service(ProfilerServiceServicer):
         return await asyncio.to_thread(self._list_processes)
 
     async def Check(self, request: inspect_pb2.CheckRequest, context: Any) -> inspect_pb2.CheckResponse:
-        pid = request.pid if request.HasField("pid") else None
+        pid = present(request, "pid")
         if pid is not None:
             self._node.policy.require_covered(pid)
         return inspect_pb2.CheckResponse(host=self._node.host, items=await asyncio.to_thread(run_checks, pid))

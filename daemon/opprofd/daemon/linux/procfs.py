@@ -22,6 +22,7 @@ TICK_NS = SECOND // os.sysconf("SC_CLK_TCK")
 _PF_FORKNOEXEC = 0x40
 _PF_KTHREAD = 0x200000
 _CPUCLOCK_SCHED = 2
+_PROC_PID_INIT_INO = 0xEFFFFFFC
 _CHUNK_BYTES = 1 << 16
 _MOST_BYTES = 32 << 20
 
@@ -147,6 +148,10 @@ def read_link(pid: Pid, name: str) -> str:
 def executable(pid: Pid) -> str:
     """psutil's `exe` would guess where it is denied, and look up a path of the job's on our file system."""
     return read_link(pid, "exe").removesuffix(" (deleted)")
+
+
+def in_host_pid_namespace() -> bool:
+    return read_link("self", "ns/pid") == f"pid:[{_PROC_PID_INIT_INO}]"
 
 
 def cgroups(pid: int) -> str:

@@ -22,7 +22,7 @@ from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.job_sources import JobSources
 from opprofd.daemon.sources.python.snapshot import take_snapshot
 from opprofd.daemon.targets.job import JobWatcher
-from opprofd.daemon.targets.target import Target
+from opprofd.daemon.targets.target import LIST_REMEDY, Target
 from opprofd.protos.v1 import service_pb2
 from opprofd.protos.v1.inspect_pb2 import JobDump
 
@@ -175,7 +175,7 @@ class Node:
         if self.stopping:
             raise UnreachableError(DAEMON_STOPPING, "try again once it has restarted")
         if not request.pids or min(request.pids) <= 0:
-            raise UsageError("a process id is a number above zero", "list the candidates with `opprofd ps`")
+            raise UsageError("a process id is a number above zero", LIST_REMEDY)
         attached = self.attachment_ids_by_pid()
         for pid in request.pids:
             self.policy.require_covered(pid)

@@ -1,4 +1,4 @@
-"""Noticing at once that a process has ended, so that its last window is not stretched, and learning how."""
+"""Noticing at once that a process has ended, so that its last window does not outlast it, and learning how."""
 
 import contextlib
 import fcntl

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterable
 
 from opprofd.analysis.classify.rules import RoleHint
+from opprofd.analysis.window import present
 from opprofd.common.errors import NotFoundError, OpprofdError, UsageError
 from opprofd.daemon.linux import procfs
 from opprofd.daemon.targets import permissions
@@ -165,8 +166,7 @@ def resolve(pid: int) -> Target:
 
 
 def _rank(member: Member) -> int | None:
-    process = member.target.process
-    return process.rank if process.HasField("rank") else None
+    return present(member.target.process, "rank")
 
 
 def _descends(member: Member | None, root: Target) -> bool:

@@ -8,8 +8,7 @@ import pytest
 
 from opprofd.analysis.report.gpus import GpuProcess, XidCount, gpu_rows
 from opprofd.analysis.window.merge import merge
-from opprofd.daemon.sources.nvml.device import THROTTLE_REASONS
-from opprofd.daemon.sources.nvml.pids import pid_trust
+from opprofd.daemon.sources.nvml.device import THROTTLE_REASONS, pid_trust
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK
 from tests.support import nvml
 from tests.support.jobs import wait_until

@@ -26,8 +26,12 @@ class Sample(NamedTuple):
     value: float
 
 
+def _short(value: str) -> str:
+    return value[:_MAX_LABEL_CHARS]
+
+
 def _labels(**labels: str) -> Labels:
-    return tuple((name, value[:_MAX_LABEL_CHARS]) for name, value in labels.items() if value)
+    return tuple((name, _short(value)) for name, value in labels.items() if value)
 
 
 def group_labels(window: Window) -> Labels:
@@ -83,19 +87,13 @@ class Group:
 
     def _count_operators(self, window: Window) -> None:
         sampled, traced = window.native.operators, window.traced.operators
-        label = self._sampled.admit({row.name[:_MAX_LABEL_CHARS]: row.self_ns for row in sampled})
+        label = self._sampled.admit({_short(row.name): row.self_ns for row in sampled})
         for row in sampled:
-            self._count(
-                "operator_self_seconds_total",
-                row.self_ns / SECOND,
-                operator=label[row.name[:_MAX_LABEL_CHARS]],
-            )
+            self._count("operator_self_seconds_total", row.self_ns / SECOND, operator=label[_short(row.name)])
         if traced:
-            label = self._traced.admit(
-                {op.name[:_MAX_LABEL_CHARS]: op.self_ns + op.gpu.total_ns for op in traced}
-            )
+            label = self._traced.admit({_short(op.name): op.self_ns + op.gpu.total_ns for op in traced})
         for op in traced:
-            operator = label[op.name[:_MAX_LABEL_CHARS]]
+            operator = label[_short(op.name)]
             self._count("traced_operator_calls_total", op.cpu.count, operator=operator)
             self._count("traced_operator_self_seconds_total", op.self_ns / SECOND, operator=operator)
             if op.gpu.count:

@@ -5,11 +5,10 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from opprofd.common.text import storable
 from opprofd.daemon.sources.nvml.gate import OUT_OF_SERVICE, Gate, Return, cause_of
-from opprofd.daemon.sources.nvml.pids import PidTrust
 
 NVML_CLOCK_SM = 1
 NVML_CLOCK_MEM = 2
@@ -44,6 +43,23 @@ _GPM_METRICS = {
 }
 # Counters move every 100 ms, so a shorter difference is noise; a longer one spans a pause of ours.
 _SHORTEST_DIFFERENCE_S, _LONGEST_DIFFERENCE_S = 0.2, 5.0
+_TRANSLATES_LIST_FROM, _TRANSLATES_SAMPLES_FROM = 550, 570  # driver branches
+
+
+class PidTrust(NamedTuple):
+    """Whether the PIDs that NVML gives are the ones that this daemon sees.
+
+    Outside the host's PID namespace that depends on the driver, and a host PID can equal one of ours by chance.
+    """
+
+    process_list: bool
+    samples: bool
+
+
+def pid_trust(driver_version: str, on_host: bool) -> PidTrust:
+    major = driver_version.partition(".")[0]
+    branch = int(major) if major.isdecimal() else 0
+    return PidTrust(on_host or branch >= _TRANSLATES_LIST_FROM, on_host or branch >= _TRANSLATES_SAMPLES_FROM)
 
 
 @dataclass

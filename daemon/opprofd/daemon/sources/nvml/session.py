@@ -6,9 +6,9 @@ from typing import Any
 
 from opprofd.common.errors import OpprofdError
 from opprofd.common.text import storable
-from opprofd.daemon.sources.nvml.device import Device, Reading
+from opprofd.daemon.linux import procfs
+from opprofd.daemon.sources.nvml.device import Device, Reading, pid_trust
 from opprofd.daemon.sources.nvml.gate import NO_GPU, OUT_OF_SERVICE, Gate, Return, cause_of
-from opprofd.daemon.sources.nvml.pids import in_host_pid_namespace, pid_trust
 
 NVML_EVENT_TYPE_XID_CRITICAL_ERROR = 0x8
 _MAX_EVENTS_PER_READ = 256
@@ -22,7 +22,7 @@ class NvmlSession:
         self._lost_from_start: list[int] = []
         self._no_xids: dict[int, str] = {}
         self.driver_version = storable(gate.call("nvmlSystemGetDriverVersion") or "")
-        self.trust = pid_trust(self.driver_version, in_host_pid_namespace())
+        self.trust = pid_trust(self.driver_version, procfs.in_host_pid_namespace())
         self._events = gate.call("nvmlEventSetCreate")
         no_events = cause_of(gate.code)
         count = gate.call("nvmlDeviceGetCount")

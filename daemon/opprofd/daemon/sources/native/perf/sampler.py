@@ -4,7 +4,6 @@ import contextlib
 import random
 import select
 import time
-from typing import ClassVar
 
 from opprofd.common.units import MS, SECOND
 from opprofd.daemon.sources.base import degraded
@@ -45,7 +44,7 @@ KERNEL_HIDDEN = degraded(
 
 
 class PerfSampler(Drainable):
-    method: ClassVar[str] = "perf"
+    method = "perf"
 
     def __init__(self, threads: Threads, sink: SampleSink, period_ns: int) -> None:
         """Raises OSError or NoRingError if perf is not permitted."""

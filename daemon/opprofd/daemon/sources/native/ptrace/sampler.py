@@ -22,7 +22,7 @@ HELPER_ENDED = degraded("the helper process that takes snapshots was killed or s
 
 
 class PtraceSampler:
-    method: ClassVar[str] = "ptrace"
+    method = "ptrace"
     _keys = itertools.count(1)
 
     def __init__(self, target: Target, sink: SampleSink, period_ns: int) -> None:

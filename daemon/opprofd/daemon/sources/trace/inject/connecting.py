@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from opprofd.common.errors import NotFoundError, OpprofdError
 from opprofd.common.units import SECOND
 from opprofd.daemon.linux import procfs
-from opprofd.daemon.sources.trace.inject.by_ptrace import queued_by_ptrace, wake_from_lock_wait
+from opprofd.daemon.sources.base import SourceHealth, degraded, ok
+from opprofd.daemon.sources.trace.inject.by_ptrace import prove_host, queued_by_ptrace, wake_from_lock_wait
 from opprofd.daemon.sources.trace.inject.by_remote_exec import NoFolderError, queued_by_remote_exec
 from opprofd.daemon.sources.trace.inject.injector import USE_RUN, Refusal
 from opprofd.daemon.sources.trace.inject.link import LEASE_S, AgentLink
-from opprofd.daemon.sources.trace.inject.preflight import choose_method
+from opprofd.daemon.sources.trace.inject.preflight import choose_method, require_ptrace_host
 from opprofd.daemon.sources.trace.inject.rendezvous import AgentAddress, find_agent, reach_agent
 from opprofd.daemon.targets.permissions import denial
 from opprofd.daemon.targets.target import Target
@@ -27,6 +28,10 @@ _LATE_S = 1.0
 _SHORTEST_HANDSHAKE_S = 2.0
 _FIRST_WAKING_S = 0.25
 _FIRST_POLL_S, _SLOWEST_POLL_S = 0.005, 0.1
+_EFFECTS = {
+    "remote_exec": "by Python's remote-execution protocol, with no pause",
+    "ptrace": "by ptrace, with one brief stop of the main thread",
+}
 
 _loading: "weakref.WeakValueDictionary[int, threading.Semaphore]" = weakref.WeakValueDictionary()
 _loading_lock = threading.Lock()
@@ -37,7 +42,7 @@ def connect(target: Target, timeout_s: float, lease_s: float = LEASE_S) -> Agent
     deadline = time.monotonic() + timeout_s
     with _loading_lock:
         turn = _loading.setdefault(target.pid, threading.Semaphore())
-    with explained(target):
+    with _explained(target):
         with turn:  # two attachments must not both load
             address = _await_start(target, deadline) or _load(target, deadline)
         link = AgentLink(reach_agent(target, address), lease_s)
@@ -49,8 +54,34 @@ def connect(target: Target, timeout_s: float, lease_s: float = LEASE_S) -> Agent
     return link
 
 
+def check(target: Target | None) -> SourceHealth:
+    """What `connect` would do to the process. Nothing is done to it here."""
+    if target is not None:
+        with _explained(target):
+            return ok(_describe(target))
+    try:
+        require_ptrace_host()
+        prove_host()
+    except (Refusal, OpprofdError) as error:
+        return degraded(*error.args)
+    return ok("the self-test of loading by ptrace passed")
+
+
+def _describe(target: Target) -> str:
+    if find_agent(target):
+        return "the agent is already in the job, so --trace would load nothing"
+    way = choose_method(target)
+    if way.method == "ptrace":
+        prove_host()
+    major, minor = way.interpreter.version
+    return (
+        f"--trace would load the agent into Python {major}.{minor} {_EFFECTS[way.method]}; "
+        "its thread stays, asleep, until the job ends"
+    )
+
+
 @contextlib.contextmanager
-def explained(target: Target) -> Iterator[None]:
+def _explained(target: Target) -> Iterator[None]:
     """Gives every failure of loading its cause and remedy."""
     cannot = f"the agent cannot be loaded into process {target.pid}"
     try:
