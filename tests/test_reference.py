@@ -24,9 +24,7 @@ def test_every_block_is_on_a_page():
 def test_stale_text_is_replaced():
     assert fill("at most <!--common.text.MAX_NAME_CHARS-->7<!---->.").endswith("-->1,024<!---->.")
     page = fill("above\n<!-- generated: rpcs -->\nstale\n<!-- end -->\nbelow")
-    assert (
-        re.fullmatch(r"above\n.*\| `Attach` \| control \|.*\nbelow", page, re.DOTALL) and "stale" not in page
-    )
+    assert re.fullmatch(r"above\n.*\| control \| `Attach`.*\nbelow", page, re.DOTALL) and "stale" not in page
 
 
 def test_the_tables_that_are_written_by_hand_miss_nothing():

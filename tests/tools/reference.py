@@ -6,7 +6,7 @@ figure as `<!--MODULE.CONSTANT-->...<!---->`, where the module's name leaves out
 
 import pkgutil
 import re
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from itertools import starmap
 from pathlib import Path
 from types import NoneType
@@ -82,58 +82,44 @@ def flag_rows(command):
 
 
 def commands():
+    """The meaning of a flag that only one command has is left to its `--help`, except for the daemon's."""
     app = build_app([serve])
     rows = {name: list(flag_rows(command)) for name, command in app.commands.items()}
     flags = {setting.flag for setting in SETTINGS.values()}
-    profiling = [
-        name
-        for name, command in app.commands.items()
-        if flags <= {flag for option in command.params for flag in option.opts}
-    ]
     settings = {row for row in rows["attach"] if flags & set(re.findall(r"--[\w-]+", row[0]))}
-    takers = defaultdict(list)
-    for name, own in rows.items():
-        for row in own:
-            if not (name in profiling and row in settings):
-                takers[row].append(name)
-    shared = defaultdict(list)
-    for row, names in takers.items():
-        if len(names) > 1:
-            shared[code(*names)].append(row)
-    shared_rows = [
-        (*row, "as above" if index else names)
-        for names, group in shared.items()
-        for index, row in enumerate(group)
-    ]
-    parts = [
-        "## Shared flags",
-        f"{code(*profiling)} take a flag for every [setting](settings.md). Several commands share these too:",
-        table(("flag", "meaning", "commands"), shared_rows),
-    ]
     for name, command in app.commands.items():
-        usage = " ".join(["opprofd", name, *(metavar for metavar, _ in command.arguments)])
-        own = [(code(metavar), meaning) for metavar, meaning in command.arguments]
-        own += [row for row in rows[name] if takers[row] == [name]]
-        parts += [f"## {name}", f"{code(usage)}: {' '.join(command.help.split())}"]
-        parts += [table(("argument or flag", "meaning"), own)] if own else []
-    return "\n\n".join(parts)
+        if flags <= {flag for option in command.params for flag in option.opts}:
+            rows[name] = [row for row in rows[name] if row not in settings]
+    uses = Counter(row for own in rows.values() for row in own)
+
+    def row(name, command):
+        usage = " ".join([name, *(metavar for metavar, _ in command.arguments)])
+        own = [row[0] for row in rows[name] if uses[row] == 1]
+        summary = " ".join(command.help.split()).partition(". ")[0].rstrip(".")
+        return code(usage), f"{summary}.", "[below](#serve)" if name == "serve" else ", ".join(own)
+
+    shared = [row for row, count in uses.items() if count > 1]
+    return "\n\n".join(
+        [
+            table(("command", "purpose", "its own flags"), starmap(row, app.commands.items())),
+            "## Shared flags",
+            table(("flag", "meaning"), shared),
+            "## serve",
+            table(("flag", "meaning"), rows["serve"]),
+        ]
+    )
 
 
 def settings():
     options = {option.name: option for option in build_app().commands["attach"].params}
 
     def row(setting):
-        meaning = options[setting.keyword].help + " It turns tracing on." * setting.starts_tracing
-        allowed = setting.range.words if setting.range else ""
-        return (
-            code(setting.key),
-            code(spellings(options[setting.keyword])),
-            setting.type.words,
-            allowed,
-            meaning,
-        )
+        option = options[setting.keyword]
+        allowed = f" It must be {setting.range.words}." if setting.range else ""
+        meaning = option.help + " It turns tracing on." * setting.starts_tracing + allowed
+        return code(setting.key), code(f"{spellings(option)} {option.metavar or ''}".strip()), meaning
 
-    return table(("key", "flag", "value", "range", "meaning"), map(row, SETTINGS.values()))
+    return table(("key", "flag", "meaning"), map(row, SETTINGS.values()))
 
 
 def fields(document):
@@ -160,8 +146,9 @@ def fields(document):
 
 
 def views():
-    rows = [(code(name), VIEW_CONTENTS[name], "yes" * bool(view.by_thread)) for name, view in VIEWS.items()]
-    return table(("view", "shows", "`--per-thread`"), rows)
+    rows = [(code(name), VIEW_CONTENTS[name]) for name in VIEWS]
+    by_thread = code(*(name for name, view in VIEWS.items() if view.by_thread))
+    return f"{table(('view', 'shows'), rows)}\n\n`--per-thread` applies to {by_thread}."
 
 
 def formats():
@@ -178,15 +165,12 @@ def metrics():
 
 def rpcs():
     proto = (ROOT / "protos/opprofd/protos/v1/service.proto").read_text(encoding="utf-8")
+    names = re.findall(r"^ *rpc (\w+)", proto, re.MULTILINE)
     rows = [
-        (
-            code(name),
-            "read" if name in _READ_METHODS else "control",
-            " ".join(comment.replace("//", "").split()),
-        )
-        for comment, name in re.findall(r"((?: *//.*\n)*) *rpc (\w+)", proto)
+        ("read", code(*(name for name in names if name in _READ_METHODS))),
+        ("control", code(*(name for name in names if name not in _READ_METHODS))),
     ]
-    return table(("RPC", "role", "meaning"), rows)
+    return table(("role", "RPCs"), rows)
 
 
 def statuses():
