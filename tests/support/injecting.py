@@ -13,7 +13,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2] / "daemon/opprofd/daemon/sources/trace/inject"))
 
-from injector.calls import Caller
+from injector.calls import RemoteCaller
 from injector.memory import Memory
 from injector.queueing import Injection
 from injector.tracee import Tracee
@@ -29,7 +29,7 @@ def inject(pid):
 
 
 def die_after(requests):
-    request, make_caller, made = Tracee._request, Caller.__init__, itertools.count(1)
+    request, make_caller, made = Tracee._request, RemoteCaller.__init__, itertools.count(1)
 
     def counted(*args):
         request(*args)
@@ -40,7 +40,7 @@ def die_after(requests):
         Tracee._request = counted
         make_caller(*args)
 
-    Caller.__init__ = arm
+    RemoteCaller.__init__ = arm
 
 
 def die_at_every_request(pid):
