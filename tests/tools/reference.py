@@ -20,7 +20,6 @@ from opprofd.analysis.report import Report
 from opprofd.analysis.report.dump import Dump
 from opprofd.analysis.views.catalogue import VIEWS
 from opprofd.cli.app import build_app
-from opprofd.common.errors import STATUS_NAMES
 from opprofd.common.settings import SETTINGS
 from opprofd.common.units import SECOND
 from opprofd.daemon.api.interceptor import _READ_METHODS
@@ -29,35 +28,6 @@ from opprofd.daemon.command import serve
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted((ROOT / "docs" / "reference").glob("*.md"))
-
-VIEW_CONTENTS = {
-    "overview": "The verdict and the main tables.",
-    "ranks": "Each process.",
-    "operators": "Sampled CPU time, traced calls and times, and GPU time.",
-    "shapes": "Traced operators by input shapes.",
-    "calls": "Traced operators by call site, phase and module.",
-    "oneline": "A line of text for each traced operator, always in ms.",
-    "kernels": "Traced GPU kernels and copies.",
-    "gpu": "Device readings, and busy, idle and overlapped time.",
-    "communication": "Collectives, and each rank's time in them.",
-    "memory": "Resident and GPU memory. `--trace-memory` adds allocations by operator.",
-    "stacks": "Python stacks.",
-    "lines": "Your own lines.",
-    "phases": "Forward, backward, optimizer, data and so on.",
-    "ranges": "Traced ranges from `record_function` or `RecordEvent`.",
-    "steps": "Each rank's steps, Paddle's timer figures, and step time over the run.",
-    "threads": "Each thread's CPU time, wait for a core and share of the GIL.",
-    "sources": "How well each source worked.",
-}
-FORMAT_CONTENTS = {
-    "html": "The whole report, for a browser.",
-    "speedscope": "Stacks by thread, for speedscope.",
-    "chrome": "A timeline, for Perfetto or `chrome://tracing`.",
-    "pprof": "Stacks in every measure, for `go tool pprof`.",
-    "folded": "Stacks in one measure, for flame graph tools.",
-    "csv": "A view of the report, or kernel launches.",
-    "kvp": "Kernel launches, for `grep` and `awk`.",
-}
 
 
 def code(*names):
@@ -73,41 +43,36 @@ def spellings(option):
     return ", ".join([*sorted(option.opts, key=lambda name: name[1] == "-"), *option.secondary_opts])
 
 
-def flag_rows(command):
-    """Reads only what we gave click, since its own help differs by version and by terminal."""
-    for option in command.params:
-        if isinstance(option, click.Option) and not option.hidden:
-            default = f" Default: {option.default}." if option.show_default else ""
-            yield code(f"{spellings(option)} {option.metavar or ''}".strip()), option.help + default
+def spell(option):
+    return code(f"{spellings(option)} {option.metavar or ''}".strip())
 
 
 def commands():
-    """The meaning of a flag that only one command has is left to its `--help`, except for the daemon's."""
+    """What a flag means is left to `--help`. Flags are the same if they have the same help."""
     app = build_app([serve])
-    rows = {name: list(flag_rows(command)) for name, command in app.commands.items()}
-    flags = {setting.flag for setting in SETTINGS.values()}
-    settings = {row for row in rows["attach"] if flags & set(re.findall(r"--[\w-]+", row[0]))}
+    settings = {setting.flag for setting in SETTINGS.values()}
+    flags = {
+        name: [
+            (spell(option), option.help)
+            for option in command.params
+            if isinstance(option, click.Option) and not option.hidden
+        ]
+        for name, command in app.commands.items()
+    }
+    of_settings = {flag for flag in flags["attach"] if settings & set(re.findall(r"--[\w-]+", flag[0]))}
     for name, command in app.commands.items():
-        if flags <= {flag for option in command.params for flag in option.opts}:
-            rows[name] = [row for row in rows[name] if row not in settings]
-    uses = Counter(row for own in rows.values() for row in own)
+        if settings <= {flag for option in command.params for flag in option.opts}:
+            flags[name] = [flag for flag in flags[name] if flag not in of_settings]
+    uses = Counter(flag for own in flags.values() for flag in own)
 
     def row(name, command):
         usage = " ".join([name, *(metavar for metavar, _ in command.arguments)])
-        own = [row[0] for row in rows[name] if uses[row] == 1]
         summary = " ".join(command.help.split()).partition(". ")[0].rstrip(".")
-        return code(usage), f"{summary}.", "[below](#serve)" if name == "serve" else ", ".join(own)
+        return code(usage), f"{summary}.", ", ".join(flag[0] for flag in flags[name] if uses[flag] == 1)
 
-    shared = [row for row, count in uses.items() if count > 1]
-    return "\n\n".join(
-        [
-            table(("command", "purpose", "its own flags"), starmap(row, app.commands.items())),
-            "## Shared flags",
-            table(("flag", "meaning"), shared),
-            "## serve",
-            table(("flag", "meaning"), rows["serve"]),
-        ]
-    )
+    shared = ", ".join(flag[0] for flag, count in uses.items() if count > 1)
+    listed = table(("command", "purpose", "its own flags"), starmap(row, app.commands.items()))
+    return f"{listed}\n\nSeveral commands share {shared}."
 
 
 def settings():
@@ -117,7 +82,7 @@ def settings():
         option = options[setting.keyword]
         allowed = f" It must be {setting.range.words}." if setting.range else ""
         meaning = option.help + " It turns tracing on." * setting.starts_tracing + allowed
-        return code(setting.key), code(f"{spellings(option)} {option.metavar or ''}".strip()), meaning
+        return code(setting.key), spell(option), meaning
 
     return table(("key", "flag", "meaning"), map(row, SETTINGS.values()))
 
@@ -146,17 +111,16 @@ def fields(document):
 
 
 def views():
-    rows = [(code(name), VIEW_CONTENTS[name]) for name in VIEWS]
     by_thread = code(*(name for name, view in VIEWS.items() if view.by_thread))
-    return f"{table(('view', 'shows'), rows)}\n\n`--per-thread` applies to {by_thread}."
+    return f"The views are {code(*VIEWS)}.\n`--per-thread` applies to {by_thread}."
 
 
 def formats():
     rows = [
-        (code(name), code(*one.suffixes), FORMAT_CONTENTS[name], code(*(f"--{flag}" for flag in one.options)))
+        (code(name), code(*one.suffixes), code(*(f"--{flag}" for flag in one.options)))
         for name, one in FORMATS.items()
     ]
-    return table(("`--format`", "suffixes", "holds", "flags"), rows)
+    return table(("`--format`", "suffixes", "flags"), rows)
 
 
 def metrics():
@@ -173,10 +137,6 @@ def rpcs():
     return table(("role", "RPCs"), rows)
 
 
-def statuses():
-    return table(("status", "meaning"), [(code(name), error.__doc__) for error, name in STATUS_NAMES.items()])
-
-
 BLOCKS = {
     "commands": commands,
     "settings": settings,
@@ -187,7 +147,6 @@ BLOCKS = {
     "formats": formats,
     "metrics": metrics,
     "rpcs": rpcs,
-    "statuses": statuses,
 }
 
 
