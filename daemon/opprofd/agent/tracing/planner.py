@@ -265,11 +265,9 @@ class Planner:
 
     def _open(self, plan: TracePlan, framework: Framework, timed: bool) -> None:
         def open_window() -> None:
-            self._window, self._plan = (
-                TraceWindow(framework, self._options, plan.request, timed, self._emit),
-                plan,
-            )
-            self._window.open()
+            window = TraceWindow(framework, self._options, plan.request, timed, self._emit)
+            self._window, self._plan = window, plan  # first, so that one that fails half way is still closed
+            window.open()
 
         self._attempt(plan, open_window)
 

@@ -94,6 +94,7 @@ class TraceWindow:
         self.end_soon(reason)
         if self.framework.any_thread or not self.on_own_thread:
             self.wait(_GIVE_WAY_S)
+            self.end_soon(reason)  # it may have been starting
             if self.closing:
                 self.wait(_EXPORT_S)
         if reason == USERS_PROFILER and not self.closed:
@@ -111,7 +112,7 @@ class TraceWindow:
 
     def _switch(self, action: Callable[..., None], *args: Any) -> None:
         try:
-            action(*args)
+            if_free(self._switching, action, *args)  # so that nothing closes it half way
         except BaseException:
             self.closing, self._owes_answer = True, False  # the caller tells of the error
             insist(self._clean_up)
