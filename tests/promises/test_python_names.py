@@ -1,5 +1,6 @@
 """The Python names of the release, with their arguments and public members."""
 
+import asyncio
 import contextlib
 import enum
 import importlib
@@ -101,6 +102,8 @@ def instances(tmp_path):
     """Some members exist only on an instance."""
     nowhere = f"unix:{tmp_path}/none"
     with contextlib.ExitStack() as cleanup:
+        asyncio.set_event_loop(cleanup.enter_context(contextlib.closing(asyncio.new_event_loop())))
+        cleanup.callback(asyncio.set_event_loop, None)
         closable = [
             Client(nowhere),
             Fleet([nowhere]),
