@@ -218,12 +218,12 @@ class Planner:
             window.recorder.steps += steps
         state = plan.schedule.state(plan.step)
         enough = state is State.RECORD and plan.flexible and self._has_enough(window, _ENOUGH_NS)
-        # A signal handler that raised here at the last boundary may have kept the window from closing.
-        overdue = state is State.CLOSED or window.closing or plan not in self.plans
-        if state is State.RECORD_LAST or enough or overdue:
+        if state is State.RECORD_LAST or enough:
             window.close("")
         elif self._ending:
             window.close(self._ending[0])
+        elif state is State.CLOSED or window.closing or plan not in self.plans:
+            window.close("")  # a signal handler raised here at the last boundary, and kept it open
 
     def _may_begin(self, plan: TracePlan, framework: Framework) -> bool:
         if plan.at_unix_ns > time_ns() or (plan.warms_up and self.window is not None):
