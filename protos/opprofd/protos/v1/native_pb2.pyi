@@ -20,21 +20,58 @@ class NativeSamples(google.protobuf.message.Message):
 
     OPERATORS_FIELD_NUMBER: builtins.int
     BACKWARD_SERIES_FIELD_NUMBER: builtins.int
+    LINES_FIELD_NUMBER: builtins.int
     @property
     def operators(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SampledOperator]: ...
     @property
     def backward_series(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BackwardPass]:
         """The backward passes that got a sample and ended in the window. Only perf gives them."""
 
+    @property
+    def lines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OperatorLine]:
+        """The self time of `operators` again, by thread and by the Python lines that the same samples showed."""
+
     def __init__(
         self,
         *,
         operators: collections.abc.Iterable[global___SampledOperator] | None = ...,
         backward_series: collections.abc.Iterable[global___BackwardPass] | None = ...,
+        lines: collections.abc.Iterable[global___OperatorLine] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backward_series", b"backward_series", "operators", b"operators"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backward_series", b"backward_series", "lines", b"lines", "operators", b"operators"]) -> None: ...
 
 global___NativeSamples = NativeSamples
+
+@typing.final
+class OperatorLine(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    TID_FIELD_NUMBER: builtins.int
+    STACK_FIELD_NUMBER: builtins.int
+    SAMPLES_FIELD_NUMBER: builtins.int
+    SELF_NS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """As in SampledOperator."""
+    tid: builtins.int
+    stack: builtins.int
+    """Outermost first, and empty if no line could be established. It ends with the line that called the
+    operator, but need not be whole: from Python 3.11 on, a sample shows only the frames that called C code.
+    """
+    samples: builtins.int
+    self_ns: builtins.int
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        tid: builtins.int = ...,
+        stack: builtins.int = ...,
+        samples: builtins.int = ...,
+        self_ns: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "samples", b"samples", "self_ns", b"self_ns", "stack", b"stack", "tid", b"tid"]) -> None: ...
+
+global___OperatorLine = OperatorLine
 
 @typing.final
 class BackwardPass(google.protobuf.message.Message):

@@ -52,6 +52,7 @@ class Window(google.protobuf.message.Message):
     GPUS_FIELD_NUMBER: builtins.int
     TRACED_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
+    WAITS_FIELD_NUMBER: builtins.int
     DUMP_SERIES_FIELD_NUMBER: builtins.int
     host: builtins.str
     attachment_id: builtins.str
@@ -87,6 +88,10 @@ class Window(google.protobuf.message.Message):
     @property
     def steps(self) -> global___Steps: ...
     @property
+    def waits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Wait]:
+        """What the training thread, or a worker's main thread, slept in."""
+
+    @property
     def dump_series(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[opprofd.protos.v1.inspect_pb2.JobDump]:
         """Every rank's stacks, saved by the on-hang trigger in one window of the interval."""
 
@@ -110,10 +115,11 @@ class Window(google.protobuf.message.Message):
         gpus: collections.abc.Iterable[opprofd.protos.v1.gpu_pb2.Gpu] | None = ...,
         traced: opprofd.protos.v1.traced_pb2.Traced | None = ...,
         steps: global___Steps | None = ...,
+        waits: collections.abc.Iterable[global___Wait] | None = ...,
         dump_series: collections.abc.Iterable[opprofd.protos.v1.inspect_pb2.JobDump] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["host_figures", b"host_figures", "native", b"native", "process", b"process", "python", b"python", "stack_table", b"stack_table", "steps", b"steps", "traced", b"traced"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attachment_id", b"attachment_id", "dump_series", b"dump_series", "duration_ns", b"duration_ns", "ended", b"ended", "gpus", b"gpus", "host", b"host", "host_figures", b"host_figures", "last", b"last", "native", b"native", "process", b"process", "python", b"python", "sequence", b"sequence", "sources", b"sources", "spans", b"spans", "stack_table", b"stack_table", "start_unix_ns", b"start_unix_ns", "steps", b"steps", "traced", b"traced"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attachment_id", b"attachment_id", "dump_series", b"dump_series", "duration_ns", b"duration_ns", "ended", b"ended", "gpus", b"gpus", "host", b"host", "host_figures", b"host_figures", "last", b"last", "native", b"native", "process", b"process", "python", b"python", "sequence", b"sequence", "sources", b"sources", "spans", b"spans", "stack_table", b"stack_table", "start_unix_ns", b"start_unix_ns", "steps", b"steps", "traced", b"traced", "waits", b"waits"]) -> None: ...
 
 global___Window = Window
 
@@ -204,6 +210,8 @@ class Steps(google.protobuf.message.Message):
     ESTIMATED_NS_FIELD_NUMBER: builtins.int
     STEP_SERIES_FIELD_NUMBER: builtins.int
     COST_NS_FIELD_NUMBER: builtins.int
+    LOOPS_FIELD_NUMBER: builtins.int
+    BACKWARD_PASSES_FIELD_NUMBER: builtins.int
     estimated_microsteps: builtins.int
     """From the rhythm of the samples: this many steps would fit in estimated_ns."""
     estimated_ns: builtins.int
@@ -223,6 +231,14 @@ class Steps(google.protobuf.message.Message):
 
     @property
     def step_series(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Step]: ...
+    @property
+    def loops(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LoopCount]:
+        """Counted from outside: the runs of a line, by a hardware watchpoint."""
+
+    @property
+    def backward_passes(self) -> global___StepTimes:
+        """Counted from outside, without perf: PyTorch's backward passes, of which a step may have several."""
+
     def __init__(
         self,
         *,
@@ -233,11 +249,122 @@ class Steps(google.protobuf.message.Message):
         estimated_ns: builtins.int = ...,
         step_series: collections.abc.Iterable[global___Step] | None = ...,
         cost_ns: builtins.int = ...,
+        loops: collections.abc.Iterable[global___LoopCount] | None = ...,
+        backward_passes: global___StepTimes | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["counted", b"counted", "reader", b"reader", "traced", b"traced"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cost_ns", b"cost_ns", "counted", b"counted", "estimated_microsteps", b"estimated_microsteps", "estimated_ns", b"estimated_ns", "reader", b"reader", "step_series", b"step_series", "traced", b"traced"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["backward_passes", b"backward_passes", "counted", b"counted", "reader", b"reader", "traced", b"traced"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["backward_passes", b"backward_passes", "cost_ns", b"cost_ns", "counted", b"counted", "estimated_microsteps", b"estimated_microsteps", "estimated_ns", b"estimated_ns", "loops", b"loops", "reader", b"reader", "step_series", b"step_series", "traced", b"traced"]) -> None: ...
 
 global___Steps = Steps
+
+@typing.final
+class LoopCount(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    UNIT_FIELD_NUMBER: builtins.int
+    STACK_FIELD_NUMBER: builtins.int
+    INNER_FIELD_NUMBER: builtins.int
+    TIMES_FIELD_NUMBER: builtins.int
+    unit: builtins.str
+    """"optimizer step", or the line, as in "serve.py:23"."""
+    stack: builtins.int
+    """The line that was watched, as a stack of one frame."""
+    inner: builtins.bool
+    """These are the updates that come in bursts inside the step, and not the step itself."""
+    @property
+    def times(self) -> global___StepTimes: ...
+    def __init__(
+        self,
+        *,
+        unit: builtins.str = ...,
+        stack: builtins.int = ...,
+        inner: builtins.bool = ...,
+        times: global___StepTimes | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["times", b"times"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["inner", b"inner", "stack", b"stack", "times", b"times", "unit", b"unit"]) -> None: ...
+
+global___LoopCount = LoopCount
+
+@typing.final
+class StepTimes(google.protobuf.message.Message):
+    """The steps that ended in the window, each timed from the end of the one before."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DURATIONS_FIELD_NUMBER: builtins.int
+    OBSERVED_NS_FIELD_NUMBER: builtins.int
+    RUN_SERIES_FIELD_NUMBER: builtins.int
+    observed_ns: builtins.int
+    """The time for which steps were being counted, also if none ended."""
+    @property
+    def durations(self) -> opprofd.protos.v1.common_pb2.Timing: ...
+    @property
+    def run_series(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StepRun]: ...
+    def __init__(
+        self,
+        *,
+        durations: opprofd.protos.v1.common_pb2.Timing | None = ...,
+        observed_ns: builtins.int = ...,
+        run_series: collections.abc.Iterable[global___StepRun] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["durations", b"durations"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["durations", b"durations", "observed_ns", b"observed_ns", "run_series", b"run_series"]) -> None: ...
+
+global___StepTimes = StepTimes
+
+@typing.final
+class StepRun(google.protobuf.message.Message):
+    """Consecutive steps. Long ones are a run each, and short ones are grouped so that the series stays short."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    END_UNIX_NS_FIELD_NUMBER: builtins.int
+    DURATION_NS_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    end_unix_ns: builtins.int
+    duration_ns: builtins.int
+    steps: builtins.int
+    def __init__(
+        self,
+        *,
+        end_unix_ns: builtins.int = ...,
+        duration_ns: builtins.int = ...,
+        steps: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["duration_ns", b"duration_ns", "end_unix_ns", b"end_unix_ns", "steps", b"steps"]) -> None: ...
+
+global___StepRun = StepRun
+
+@typing.final
+class Wait(google.protobuf.message.Message):
+    """A thread that was found asleep: what the kernel said that it waited for, and its stack at that moment."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: builtins.int
+    TID_FIELD_NUMBER: builtins.int
+    STACK_FIELD_NUMBER: builtins.int
+    SAMPLES_FIELD_NUMBER: builtins.int
+    WALL_NS_FIELD_NUMBER: builtins.int
+    kind: builtins.str
+    """pipe, file, socket, lock, sleep, child, gil, gpu, poll or other."""
+    tid: builtins.int
+    stack: builtins.int
+    samples: builtins.int
+    wall_ns: builtins.int
+    def __init__(
+        self,
+        *,
+        kind: builtins.str = ...,
+        tid: builtins.int = ...,
+        stack: builtins.int = ...,
+        samples: builtins.int = ...,
+        wall_ns: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "samples", b"samples", "stack", b"stack", "tid", b"tid", "wall_ns", b"wall_ns"]) -> None: ...
+
+global___Wait = Wait
 
 @typing.final
 class Step(google.protobuf.message.Message):
