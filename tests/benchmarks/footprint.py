@@ -14,8 +14,6 @@ import time
 
 import psutil
 
-from opprofd.common.units import SECOND
-from opprofd.daemon.attachment.schedule import FULL_RATE_NS, INTERVAL_NS, STEADY_INTERVALS
 from tests.benchmarks.measuring import tree_cpu_s, verdict
 from tests.support.cli import OPPROFD
 from tests.support.jobs import JOBS, Job
@@ -93,8 +91,7 @@ def use(pid, steady_s):
                 read(0.1)
 
         idle(LOADED_S)
-        brisk = use_during(client, read, FULL_RATE_NS / SECOND - LOADED_S)
-        idle((STEADY_INTERVALS + 1) * INTERVAL_NS / SECOND)
+        brisk = use_during(client, read, 10)
         return brisk, use_during(client, read, steady_s)
 
 

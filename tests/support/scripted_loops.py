@@ -11,8 +11,6 @@ from opprofd.analysis.steps.estimate import StepEstimator
 from opprofd.analysis.window import add_reading
 from opprofd.analysis.window.stacks import Frame
 from opprofd.common.units import MS, SECOND
-from opprofd.daemon.attachment.schedule import FULL_RATE_NS, STEADY_INTERVALS
-from opprofd.daemon.attachment.steady_state import steady_plan
 from opprofd.daemon.sources.base import Plan
 from opprofd.daemon.sources.native.perf.backward_passes import BackwardPasses
 from opprofd.daemon.sources.native.unwind.walk import NativeStack
@@ -124,21 +122,15 @@ def sample(
     without=(),
     rss=lambda _: 2**30,
     perf=False,
-    steady_state=False,
     **identity,
 ):
-    """The windows of a process that runs `script`, and after it `then` (by default, the same) again and again.
-
-    With `steady_state`, its samples are so costly that the steady state lowers every rate that it may.
-    """
+    """The windows of a process that runs `script`, and after it `then` (by default, the same) again and again."""
     chance, estimator = random.Random(f"{seed} {identity}"), StepEstimator()
     pieces = chain(script, chain.from_iterable(repeat(then or script)))
     now_ms, piece_end_ms, piece = 0.0, 0.0, None
     windows, sampler = [], _Perf(chance) if perf else None
-    end_ns, thrifty = 0, Plan()
+    end_ns, plan, duration_ns = 0, Plan(), INTERVAL_NS
     while end_ns + INTERVAL_NS / 2 < seconds * SECOND:
-        steady = steady_state and end_ns > FULL_RATE_NS
-        plan, duration_ns = (thrifty, STEADY_INTERVALS * INTERVAL_NS) if steady else (Plan(), INTERVAL_NS)
         seen, end_ns = [], end_ns + duration_ns
         while now_ms < end_ns / MS:
             while piece_end_ms <= now_ms:
@@ -151,19 +143,9 @@ def sample(
         draft = blank(len(windows) + 1, **identity)
         draft.window.start_unix_ns, draft.window.duration_ns = START_NS + end_ns - duration_ns, duration_ns
         window = _filled(draft, seen, rss(now_ms / 1000))
-        if steady_state:
-            expected = round(plan.python_hz * duration_ns / SECOND)
-            window.sources.add(
-                name="python",
-                state=SOURCE_STATE_OK,
-                duration_ns=duration_ns,
-                expected=expected,
-                cost_cpu_ns=duration_ns,
-            )
         if sampler:
             sampler.write(window)
         estimator.update(window)
-        thrifty = steady_plan(window, plan, estimator.least_rates)
         for part in without:
             (window.python if part == "stacks" else window).ClearField(part)
         if "stacks" in without:

@@ -1,9 +1,10 @@
 from unittest import mock
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opprofd.daemon.attachment.budget import TRAINER_RATES, WORKER_RATES, Budget
+from opprofd.daemon.attachment.budget import LEVELS, Budget, Rate
 from opprofd.daemon.attachment.recorder import Recorder
 from opprofd.daemon.sources.native import NativeSource
 from opprofd.daemon.sources.python import PythonSource
@@ -26,17 +27,17 @@ def converge(budget, full_costs):
 def test_the_total_fits_and_workers_yield_first(full_costs, cores):
     budget = Budget(cores)
     assert converge(budget, full_costs) <= cores * 1.0001
-    assert budget.rate(False).scale <= budget.rate(True).scale
+    assert budget.rate(True) == Rate() or budget.rate(False) == LEVELS[-1].workers
 
 
 def test_a_cheap_job_keeps_its_rates_and_a_costly_one_gets_them_back_when_it_ends():
     budget = Budget()
     converge(budget, [(True, 0.03), (False, 0.02)])
-    assert (budget.rate(True), budget.rate(False)) == (TRAINER_RATES[0], WORKER_RATES[0])
-    budget.spent("crowd", 0.9, is_trainer=True, rate=TRAINER_RATES[0])
+    assert (budget.rate(True), budget.rate(False)) == (Rate(), Rate())
+    budget.spent("crowd", 0.9, is_trainer=True, rate=Rate())
     assert budget.rate(True).plan.python_hz < 10
     budget.forget("crowd")
-    assert budget.rate(True) == TRAINER_RATES[0]
+    assert budget.rate(True) == Rate()
 
 
 def expecting(trainers, workers):
@@ -47,52 +48,59 @@ def expecting(trainers, workers):
 
 
 def test_a_usual_job_starts_at_the_full_pace():
-    budget = expecting(trainers=1, workers=8)
-    assert (budget.rate(True), budget.rate(False)) == (TRAINER_RATES[0], WORKER_RATES[0])
+    budget = expecting(trainers=1, workers=6)
+    assert (budget.rate(True), budget.rate(False)) == (Rate(), Rate())
 
 
 def test_a_crowd_starts_slowly_and_speeds_up_if_it_proves_cheap():
     budget = expecting(trainers=8, workers=32)
-    assert budget.rate(False).scale <= 0.1 and budget.rate(True).plan.python_hz >= 20
+    assert budget.rate(False).scale <= 0.5 and budget.rate(True) == Rate()
     for name in range(40):
         rate = budget.rate(name < 8)
         budget.spent(name, 0.005 * rate.scale, is_trainer=name < 8, rate=rate)
-    assert (budget.rate(True), budget.rate(False)) == (TRAINER_RATES[0], WORKER_RATES[0])
+    assert (budget.rate(True), budget.rate(False)) == (Rate(), Rate())
 
 
-def test_the_native_sampling_of_brief_workers_draws_on_the_reserve_too(start_job):
+def test_one_costly_window_lowers_no_rate_and_two_do():
+    budget = expecting(trainers=1, workers=0)
+    budget.spent(0, 0.5, is_trainer=True, rate=Rate())
+    assert budget.rate(True) == Rate()
+    budget.spent(0, 0.5, is_trainer=True, rate=Rate())
+    assert budget.rate(True).scale == 0.2
+
+
+@pytest.mark.parametrize(("per_second", "all_sampled"), [(1, True), (50, False)])
+def test_workers_that_come_and_go_fit_the_budget_and_leave_the_trainer_alone(per_second, all_sampled):
+    now_s, start_s, sampled = 0, 0.03, 0
+    budget = Budget(clock=lambda: now_s)
+    for number in range(1000 * per_second):
+        now_s = number / per_second
+        budget.spent("trainer", 0.02, is_trainer=True, rate=Rate())
+        if not budget.rate(False).starts_late:
+            budget.spent_on_start(start_s)
+            sampled += 1
+        assert budget.rate(True) == Rate()
+    assert (sampled == 1000 * per_second) == all_sampled
+    assert 0.025 < sampled * start_s / now_s < 0.09
+
+
+@pytest.mark.parametrize("source", [PythonSource, NativeSource])
+def test_once_starts_have_used_the_budget_a_new_worker_is_left_out_at_first(start_job, source):
     job = start_job("numpy_loop.py")
     budget = Budget()
 
-    def native_status():
-        target = Target(job.pid)
-        target.process.role = ROLE_WORKER
-        recorder = Recorder(target, [NativeSource(target)], budget, None)
-        recorder.start()
-        return recorder.cut(Window(last=True), go_on=False).result().sources[0]
-
-    with mock.patch.object(budget, "spent_on_brief_worker") as spent:
-        sampled = native_status()
-    assert sampled.method and spent.call_args.args[0] == sampled.cost_cpu_ns / 1e9 > 0
-    budget.spent_on_brief_worker(60)
-    assert "CPU budget" in native_status().reason
-    job.finish()
-
-
-def test_once_brief_workers_have_used_the_reserve_a_new_one_goes_without_stacks(start_job):
-    job = start_job("numpy_loop.py")
-    budget = Budget()
-
-    def python_status(role, rate_hz=None):
+    def status(role, rate_hz=None):
         target = Target(job.pid)
         target.process.role = role
-        recorder = Recorder(target, [PythonSource(target)], budget, rate_hz)
+        recorder = Recorder(target, [source(target)], budget, rate_hz)
         recorder.start()
         return recorder.cut(Window(last=True), go_on=False).result().sources[0]
 
-    assert python_status(ROLE_WORKER).method == "py-spy"
-    budget.spent_on_brief_worker(60)
-    left_out = python_status(ROLE_WORKER)
+    with mock.patch.object(budget, "spent_on_start") as spent:
+        sampled = status(ROLE_WORKER)
+    assert sampled.method and spent.call_args.args[0] == sampled.cost_cpu_ns / 1e9 > 0
+    budget.spent_on_start(60)
+    left_out = status(ROLE_WORKER)
     assert left_out.state == SOURCE_STATE_OFF and "CPU budget" in left_out.reason
-    assert python_status(ROLE_TRAINER).method == python_status(ROLE_WORKER, rate_hz=50).method == "py-spy"
+    assert status(ROLE_TRAINER).method == status(ROLE_WORKER, rate_hz=50).method == sampled.method
     job.finish()

@@ -11,9 +11,9 @@ ORIGIN = 1234 * SECOND
 milliseconds = st.integers(100, 30_000).map(lambda count: count * MS)
 
 
-def intervals(settings, steady=False):
+def intervals(settings):
     found, now = [], ORIGIN
-    while interval := next_interval(settings, ORIGIN, now, not found, steady):
+    while interval := next_interval(settings, ORIGIN, now, not found):
         found.append(interval)
         now = interval.end_ns
     return found
@@ -28,23 +28,10 @@ def test_intervals_tile_the_duration(duration):
     assert found[0].end_ns - ORIGIN < 2 * FIRST_INTERVAL_NS
 
 
-@given(milliseconds, milliseconds, milliseconds, st.booleans())
-def test_a_duty_cycle_samples_exactly_its_share(on, off, duration, steady):
-    found = intervals(Settings(duration_ns=duration, every_ns=on + off, for_ns=on), steady)
+@given(milliseconds, milliseconds, milliseconds)
+def test_a_duty_cycle_samples_exactly_its_share(on, off, duration):
+    found = intervals(Settings(duration_ns=duration, every_ns=on + off, for_ns=on))
     cycles, rest = divmod(duration, on + off)
     assert sum(interval.end_ns - interval.start_ns for interval in found) == cycles * on + min(rest, on)
     assert all(before.then_pause == (before.end_ns < after.start_ns) for before, after in pairwise(found))
-    assert all(
-        0 < interval.end_ns - interval.start_ns < (1.2 + steady / 2) * INTERVAL_NS for interval in found
-    )
-    assert not any(interval.joins_next for interval in found if interval.then_pause)
-
-
-@given(milliseconds)
-def test_steady_attachments_end_their_windows_together_whenever_they_began(lag):
-    ends, now = [], ORIGIN + lag
-    while now < ORIGIN + 60 * SECOND:
-        interval = next_interval(Settings(), ORIGIN + lag, now, first=False, steady=True)
-        now = interval.end_ns
-        ends += [] if interval.joins_next else [now // SECOND]
-    assert ends[-4:] == [1272, 1278, 1284, 1290]
+    assert all(0 < interval.end_ns - interval.start_ns < 1.2 * INTERVAL_NS for interval in found)

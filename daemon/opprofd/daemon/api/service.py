@@ -66,7 +66,6 @@ class Service(ProfilerServiceServicer):
         seen = SeenWindows()
         # Subscribed before the history is read, so that nothing falls between the two.
         with self._hub.subscribe(attachment_id, parts, since_ns) as subscription:
-            self._node.use_full_rate(attachment_id)
             await context.send_initial_metadata(())
             if since_ns is not None:
                 async for windows in self._stored(attachment_id, since_ns, None, parts):

@@ -1,7 +1,6 @@
 """One job being profiled: follows its processes, keeps the schedule, and hands on each interval's windows."""
 
 import logging
-import math
 import queue
 import threading
 from collections.abc import Callable, Collection
@@ -12,13 +11,7 @@ from opprofd.analysis.window import JOB_ENDED
 from opprofd.common.units import MS, SECOND
 from opprofd.daemon.attachment.budget import Budget
 from opprofd.daemon.attachment.recorder import Recorder
-from opprofd.daemon.attachment.schedule import (
-    FULL_RATE_NS,
-    STEADY_INTERVALS,
-    Interval,
-    allows_steady_state,
-    next_interval,
-)
+from opprofd.daemon.attachment.schedule import Interval, next_interval
 from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.job_sources import JobSources
 from opprofd.daemon.targets.exits import ExitWatch
@@ -30,7 +23,7 @@ from opprofd.protos.v1.window_pb2 import Window
 log = logging.getLogger(__name__)
 
 _TICK_NS = 50 * MS  # a worker that lives 0.2 s must be found while it runs
-_QUIET_TICK_NS = 250 * MS
+_PAUSED_TICK_NS = 250 * MS
 _CUT_TIMEOUT_NS = SECOND
 _START_TIMEOUT_S = 5
 _LAST_CUT_TIMEOUT_S = 45  # a trace may still be on its way
@@ -65,7 +58,6 @@ class Attachment:
         self._sequence = 0
         self._sampling = False
         self._end_reason = ""
-        self._asked_ns = self._new_process_ns = now_ns()
 
     def start(self, first_sequence: int = 1) -> None:
         self._sequence = first_sequence
@@ -74,12 +66,7 @@ class Attachment:
     def stop(self, reason: str) -> None:
         self._end_reason = self._end_reason or reason
 
-    def use_full_rate(self) -> None:
-        """Somebody has begun to watch, and is not to wait for the steady state's long window."""
-        self._asked_ns = now_ns()
-
     def request_trace(self, steps: int | None = None, at_unix_ns: int | None = None) -> None:
-        self.use_full_rate()
         self._trace_requests.put((steps, at_unix_ns))
 
     def targets(self) -> list[Target]:
@@ -89,10 +76,6 @@ class Attachment:
         described = service_pb2.Attachment(processes=[target.process for target in self.targets()])
         described.MergeFrom(self.spec)
         return described
-
-    @property
-    def _steady(self) -> bool:
-        return now_ns() - self._asked_ns > FULL_RATE_NS and allows_steady_state(self.spec.settings)
 
     def _run(self) -> None:
         try:
@@ -112,13 +95,10 @@ class Attachment:
             self._follow_job(0)
             futures.wait([recorder.start() for recorder in self._recorders.values()], _START_TIMEOUT_S)
             origin_ns = boundary_ns = now_ns()
-        while interval := next_interval(settings, origin_ns, boundary_ns, first, self._steady):
+        while interval := next_interval(settings, origin_ns, boundary_ns, first):
             if not self._sample(interval) or interval.is_last:
                 break
-            if self._steady and interval.joins_next:
-                self._sequence += 1
-            else:
-                self._end_interval(interval)
+            self._end_interval(interval)
             boundary_ns, first = max(interval.end_ns, now_ns() - _CUT_TIMEOUT_NS), False
         else:
             self._follow_until(origin_ns + settings.duration_ns)
@@ -137,10 +117,9 @@ class Attachment:
         self._release_uncovered()
         self._sampling = not interval.then_pause
         busy = {recorder for recorder, cut in self._cuts if not cut.done()}
-        joined = STEADY_INTERVALS if self._steady else 1
         for turn, recorder in enumerate(self._recorders.values()):
             # Long windows end in turn, so that their py-spy starts do not all fall together.
-            due = (self._sequence // joined + turn) % math.ceil(recorder.rate.intervals / joined) == 0
+            due = (self._sequence + turn) % recorder.intervals == 0
             if (due and recorder not in busy) or interval.then_pause:
                 self._cut(recorder, last=False)
         sequence, self._sequence = self._sequence, self._sequence + 1
@@ -154,8 +133,7 @@ class Attachment:
     def _follow_until(self, deadline_ns: int) -> bool:
         """False if the attachment must end first."""
         while not self._end_reason and (left_ns := deadline_ns - now_ns()) > 0:
-            quiet = not self._sampling or (self._steady and now_ns() - self._new_process_ns > FULL_RATE_NS)
-            self._follow_job(min(left_ns, _QUIET_TICK_NS if quiet else _TICK_NS))
+            self._follow_job(min(left_ns, _TICK_NS if self._sampling else _PAUSED_TICK_NS))
         return not self._end_reason
 
     def _follow_job(self, wait_ns: int) -> None:
@@ -167,7 +145,6 @@ class Attachment:
             rate_hz = settings.rate_hz if settings.HasField("rate_hz") else None
             self._recorders[target] = Recorder(target, self._sources.of(target), self._daemon.budget, rate_hz)
             self._exits.add(target)
-            self._new_process_ns = now_ns()
             found.append(self._recorders[target])
         if self._sampling:
             _start_together(found)
@@ -192,7 +169,7 @@ class Attachment:
 
     def _cut(self, recorder: Recorder, last: bool) -> None:
         header = Window(host=self.spec.host, attachment_id=self.spec.id, sequence=self._sequence, last=last)
-        cut = recorder.cut(header, go_on=self._sampling and not last, steady=self._steady)
+        cut = recorder.cut(header, go_on=self._sampling and not last)
         self._cuts.append((recorder, cut))
 
     def _publish(self, sequence: int, end_reason: str = "") -> None:

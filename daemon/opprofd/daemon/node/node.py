@@ -142,12 +142,6 @@ class Node:
             entry.attachment.request_trace(steps, at_unix_ns)
         return [entry.attachment.spec.id for entry in entries]
 
-    def use_full_rate(self, attachment_id: str) -> None:
-        """Every attachment, if the id is empty."""
-        for entry in self.entries():
-            if attachment_id in ("", entry.attachment.spec.id):
-                entry.attachment.use_full_rate()
-
     def dump(self, attachment_ids: Sequence[str] | None) -> JobDump:
         targets = [target for entry in self._find(attachment_ids) for target in entry.attachment.targets()]
         return dump_processes(targets, self.host)

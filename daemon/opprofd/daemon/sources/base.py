@@ -30,9 +30,6 @@ class Plan:
     python_hz: float = 50
     native_hz: float = 100
 
-    def at_most(self, other: "Plan") -> "Plan":
-        return Plan(min(self.python_hz, other.python_hz), min(self.native_hz, other.native_hz))
-
     def rate_of(self, source: str) -> float | None:
         return {"python": self.python_hz, "native": self.native_hz}.get(source)
 

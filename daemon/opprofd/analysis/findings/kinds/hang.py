@@ -34,7 +34,7 @@ _RANKS = "Every rank must make the same collective calls in the same order: see 
 _STOPPED = "Resume it with `kill -CONT`, or let go of it in the debugger."
 _LISTED_GROUPS = 6
 # A process's last window may be this much older than another's, and it has not left the job.
-_LAG_NS = 9 * SECOND  # in the steady state a window lasts up to 7 s
+_LAG_NS = 9 * SECOND  # older recordings hold windows of up to 7 s
 
 
 class Stall(NamedTuple):
