@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy
 
+from opprofd.daemon.linux.elf import PF_X, DamagedError, ElfFile
+from opprofd.daemon.linux.mappings import parse_mappings
 from opprofd.daemon.sources.native.tally import OperatorTally
 from opprofd.daemon.sources.native.unwind.address_space import AddressSpace
 from opprofd.daemon.sources.native.unwind.eh_frame import EhFrame
-from opprofd.daemon.sources.native.unwind.elf import PF_X, DamagedError, ElfFile
 from opprofd.daemon.sources.native.unwind.interpreter import find_unnamed
 from opprofd.daemon.sources.native.unwind.library import Library
-from opprofd.daemon.sources.native.unwind.mappings import parse_mappings
 from opprofd.daemon.sources.native.unwind.walk import Snapshot, unwind
 from opprofd.daemon.sources.trace.inject.injector.image import Image
 from opprofd.daemon.sources.trace.inject.injector.memory import Memory

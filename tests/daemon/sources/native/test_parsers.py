@@ -14,14 +14,14 @@ from hypothesis import strategies as st
 from numpy.random import mtrand
 
 from opprofd.analysis.classify.frameworks import runtimes
+from opprofd.daemon.linux.elf import PT_GNU_EH_FRAME, DamagedError, ElfFile
+from opprofd.daemon.linux.mappings import CodeMapping, open_mapped, parse_mappings
 from opprofd.daemon.sources.native.tally import OperatorTally
 from opprofd.daemon.sources.native.unwind import dwarf
 from opprofd.daemon.sources.native.unwind.address_space import AddressSpace
 from opprofd.daemon.sources.native.unwind.eh_frame import EhFrame
-from opprofd.daemon.sources.native.unwind.elf import PT_GNU_EH_FRAME, DamagedError, ElfFile
 from opprofd.daemon.sources.native.unwind.interpreter import find_unnamed
 from opprofd.daemon.sources.native.unwind.library import Library, shared_library
-from opprofd.daemon.sources.native.unwind.mappings import CodeMapping, open_mapped, parse_mappings
 from opprofd.daemon.sources.native.unwind.walk import Snapshot, unwind
 from tests.support.needs import need_python
 

@@ -138,4 +138,4 @@ def _decode(data: bytes, shape: type[_Document]) -> _Document:
 
 
 def _unreadable() -> OpprofdError:
-    return OpprofdError("py-spy wrote something that cannot be read", "install py-spy 0.4.2 or later")
+    return OpprofdError("py-spy wrote something that cannot be read", "install py-spy 0.4.3 or later")

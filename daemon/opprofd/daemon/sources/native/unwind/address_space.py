@@ -10,9 +10,9 @@ from opprofd.analysis.classify.frameworks.jax import label_generated_code
 from opprofd.analysis.classify.labels import Label
 from opprofd.common.units import SECOND
 from opprofd.daemon.linux import procfs
-from opprofd.daemon.sources.native.unwind.elf import DamagedError
+from opprofd.daemon.linux.elf import DamagedError
+from opprofd.daemon.linux.mappings import CodeMapping, open_mapped, parse_mappings
 from opprofd.daemon.sources.native.unwind.library import NO_RULE, Library, Site, shared_library
-from opprofd.daemon.sources.native.unwind.mappings import CodeMapping, open_mapped, parse_mappings
 
 _MOST_RETURNS = 20_000
 # After reading the maps again, wait this many times as long as it took.

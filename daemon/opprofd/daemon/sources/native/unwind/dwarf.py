@@ -4,7 +4,7 @@ The canonical frame address (CFA) is the stack pointer before the call, so the r
 under it. It is given from RSP or RBP, and so RBP is the only register that has to be restored.
 """
 
-from opprofd.daemon.sources.native.unwind.elf import DamagedError
+from opprofd.daemon.linux.elf import DamagedError
 
 # Where the CFA is. Plain numbers, since the unwinder compares them for every frame.
 FROM_SP = 0  # rsp + offset

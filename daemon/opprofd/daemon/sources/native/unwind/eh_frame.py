@@ -7,8 +7,8 @@ import struct
 from bisect import bisect_right
 from typing import NamedTuple
 
+from opprofd.daemon.linux.elf import PT_GNU_EH_FRAME, DamagedError, ElfFile
 from opprofd.daemon.sources.native.unwind.dwarf import Cursor, Rule, interpret
-from opprofd.daemon.sources.native.unwind.elf import PT_GNU_EH_FRAME, DamagedError, ElfFile
 
 _HEADER = struct.Struct("<BxBB4xI")  # version, the count's encoding, the table's encoding, count
 _USUAL_HEADER = (1, 0x03, 0x3B)  # DW_EH_PE_udata4, and DW_EH_PE_datarel | DW_EH_PE_sdata4

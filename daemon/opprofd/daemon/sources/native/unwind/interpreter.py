@@ -10,9 +10,9 @@ import numpy as np
 
 from opprofd.analysis.classify.frameworks import runtimes
 from opprofd.analysis.classify.labels import Label
+from opprofd.daemon.linux.elf import PF_X, ElfFile
 from opprofd.daemon.sources.native.unwind.dwarf import BP_KEPT, FROM_SP
 from opprofd.daemon.sources.native.unwind.eh_frame import EhFrame, Function
-from opprofd.daemon.sources.native.unwind.elf import PF_X, ElfFile
 
 _UNIQUE_STRINGS = {
     b"gc: collecting generation %": runtimes.COLLECTOR,

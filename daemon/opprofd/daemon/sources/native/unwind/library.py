@@ -11,11 +11,11 @@ from weakref import WeakValueDictionary
 from opprofd.analysis.classify import frameworks
 from opprofd.analysis.classify.frameworks import runtimes
 from opprofd.analysis.classify.labels import Label
+from opprofd.daemon.linux.elf import SHT_DYNSYM, SHT_SYMTAB, ElfFile
+from opprofd.daemon.linux.symbols import SymbolTable
 from opprofd.daemon.sources.native.unwind import interpreter
 from opprofd.daemon.sources.native.unwind.dwarf import UNKNOWN_RULE
 from opprofd.daemon.sources.native.unwind.eh_frame import EhFrame, Function
-from opprofd.daemon.sources.native.unwind.elf import SHT_DYNSYM, SHT_SYMTAB, ElfFile
-from opprofd.daemon.sources.native.unwind.symbols import SymbolTable
 
 Site = tuple[int, int, int, int, Label | None]
 """The fields of a Rule, then the label: flat, since the unwinder unpacks one for every frame."""

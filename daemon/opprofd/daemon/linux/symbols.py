@@ -1,11 +1,13 @@
 """Function names by address. Only three numbers a function are held: names stay in the file."""
 
+import re
 from bisect import bisect_right
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opprofd.daemon.sources.native.unwind.elf import ElfFile, Section
+from opprofd.daemon.linux.elf import SHT_DYNSYM, ElfFile, Section
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -55,6 +57,24 @@ class SymbolTable:
             return False
         offset = self._elf.read(self._strings.offset, self._strings.size).find(name + b"\0")
         return offset >= 0 and offset in self._names
+
+
+def find_exported(elf: ElfFile, names: Iterable[str]) -> dict[str, range]:
+    """The addresses of those functions and variables that the file defines."""
+    table = elf.section(SHT_DYNSYM)
+    if table is None or table.link >= len(elf.sections):
+        return {}
+    strings = elf.read(elf.sections[table.link].offset, elf.sections[table.link].size)
+    data = elf.read(table.offset, table.size)
+    symbols = np.frombuffer(data, _SYMBOL, len(data) // _SYMBOL.itemsize)
+    symbols = symbols[symbols["section"] != 0]
+    found = {}
+    for name in names:
+        # The linker may store a name as the tail of a longer one.
+        places = [match.start() for match in re.finditer(re.escape(name.encode()) + b"\0", strings)]
+        for start, size in symbols[np.isin(symbols["name"], places)][["value", "size"]][:1].tolist():
+            found[name] = range(start, start + size)
+    return found
 
 
 def _functions(data: bytes) -> "NDArray[np.uint32]":

@@ -1,0 +1,164 @@
+"""The threads and frames of a process's main interpreter.
+
+The job runs on while we read, so what is read may be torn. A stack is believed only if its chain of frames
+ends, and every frame's position lies inside a code object.
+"""
+
+import contextlib
+from typing import NamedTuple
+
+from opprofd.common.errors import DeniedError, NotFoundError, OpprofdError
+from opprofd.daemon.linux import procfs
+from opprofd.daemon.sources.cpython.code import Code, CodeCache
+from opprofd.daemon.sources.cpython.exports import find_exports, read_version
+from opprofd.daemon.sources.cpython.layouts import FRAME_OWNED_BY_C, read_layout
+from opprofd.daemon.sources.cpython.memory import Fields, Memory, UnreadableError
+from opprofd.daemon.sources.cpython.objects import Objects
+from opprofd.daemon.sources.cpython.threads import KernelIds
+from opprofd.daemon.targets.target import Target
+
+_MOST_THREADS = 4096
+_MOST_FRAMES = 4096
+_PAGE_BYTES = 4096
+_UNTAGGED = ~7  # from 3.14 a frame's reference to its code has flags in the low bits
+_SUPPORTED = "CPython 3.8 to 3.14 with the GIL can be read, on x86-64"
+
+
+class LiveFrame(NamedTuple):
+    address: int
+    code: Code
+    offset: int
+    """Of the current instruction, in bytes. In 3.11, that of a call may be one of its cache entries."""
+    is_entry: bool
+    """The outermost of those that one call of the interpreter's loop runs. Before 3.11, every frame is."""
+
+
+class Interpreter:
+    """For one thread's use. Once it is open, only `memory` raises: the rest give nothing if a read fails."""
+
+    def __init__(self, target: Target) -> None:
+        self._pid = pid = target.pid
+        try:
+            self.memory = Memory(pid)
+            exports = find_exports(pid)
+            if exports is None:
+                raise OpprofdError(f"no CPython was found in process {pid}", _SUPPORTED)
+            self.version = read_version(self.memory, exports)
+            layout = read_layout(self.memory, self.version, exports["_PyRuntime"].start)
+        except PermissionError:
+            raise DeniedError(f"the memory of process {pid} may not be read", "run `opprofd check`") from None
+        except OSError:
+            raise NotFoundError(f"the memory of process {pid} cannot be read") from None
+        if not target.alive():
+            raise NotFoundError(f"process {pid} has ended")
+        if layout is None:
+            raise OpprofdError("this build of Python {}.{} is not known".format(*self.version), _SUPPORTED)
+        self.eval_loop = exports["_PyEval_EvalFrameDefault"]
+        self.runtime = exports["_PyRuntime"]
+        """The addresses of _PyRuntime, which holds the GIL."""
+        self._layout = layout
+        self._objects = Objects(self.memory, layout, exports)
+        self._codes = CodeCache(
+            self.memory, self._objects, layout, self.version, exports["PyCode_Type"].start
+        )
+        self._ids = KernelIds(pid)
+        self._frame = Fields(
+            (layout.frame_previous, "Q"),
+            (layout.frame_code, "Q"),
+            (layout.frame_instruction, "Q" if self.version >= (3, 11) else "i"),
+            (layout.frame_owner or layout.frame_is_entry or 0, "B"),
+        )
+
+    def close(self) -> None:
+        self.memory.close()
+
+    def threads(self) -> dict[int, int]:
+        """The address of each thread's state, by the kernel's id as the daemon sees it."""
+        word, layout = self.memory.word, self._layout
+        self._ids.update(procfs.thread_ids(self._pid))
+        states: dict[int, int] = {}
+        with contextlib.suppress(UnreadableError):
+            state = word(word(self.runtime.start + layout.interpreters_main) + layout.threads_head)
+            # The oldest comes last, and wins: a thread that has yet to start bears its maker's id.
+            for _ in range(_MOST_THREADS):
+                tid = self._ids.of_pthread(word(state + layout.thread_id), self.memory.read_some)
+                if tid:
+                    states[tid] = state
+                older = word(state + layout.thread_next)
+                if not older:
+                    return states if tid else {self._pid: state} | states
+                state = older
+        return states
+
+    def frames(self, thread_state: int) -> list[LiveFrame]:
+        """Outermost first. Empty if the read was torn, or the thread runs no Python."""
+        try:
+            rows = self._walk(thread_state)
+            codes = self._codes.at_each({row[1] for row in rows})
+        except UnreadableError:
+            return []
+        # Before 3.11 a position is an index: of bytes, or in 3.10 of instructions.
+        scale = 0 if self.version >= (3, 11) else 2 if self.version == (3, 10) else 1
+        frames = []
+        for address, code_address, position, is_entry in reversed(rows):
+            code = codes[code_address]
+            offset = position * scale if scale else position - code.start
+            if not -2 <= offset < code.end - code.start:  # a frame that has yet to start is one short
+                return []
+            frames.append(LiveFrame(address, code, max(offset, 0), bool(scale or is_entry)))
+        return frames if frames and frames[0].is_entry else []
+
+    def code(self, address: int) -> Code | None:
+        """None unless a living code object is there."""
+        return self._codes.at(address)
+
+    def code_around(self, instruction_pointer: int) -> Code | None:
+        """Always None before 3.11, where the instructions are an object of their own."""
+        return self._codes.around(instruction_pointer) if self.version >= (3, 11) else None
+
+    def code_of_frame(self, frame_address: int) -> Code | None:
+        try:
+            return self.code(self.memory.word(frame_address + self._layout.frame_code) & _UNTAGGED)
+        except UnreadableError:
+            return None
+
+    def bytecode(self, code: Code) -> bytes:
+        """As it is now: from 3.11 that is specialised, and has cache entries."""
+        data = self.memory.read_some(code.start, code.end - code.start)
+        return data if len(data) == code.end - code.start else b""
+
+    def names(self, code: Code) -> list[str]:
+        return self._texts(code.address + self._layout.co_names)
+
+    def variables(self, code: Code) -> list[str]:
+        """What LOAD_FAST indexes: co_varnames, and from 3.11 the cell and free variables after them."""
+        return self._texts(code.address + self._layout.co_variables)
+
+    def _texts(self, field: int) -> list[str]:
+        try:
+            return self._objects.texts(self.memory.word(field))
+        except UnreadableError:
+            return []
+
+    def _walk(self, thread_state: int) -> list[tuple[int, int, int, int]]:
+        """Each frame's address, code, position and whether it is an entry, innermost first."""
+        layout, fields = self._layout, self._frame
+        address = self.memory.word(thread_state + layout.thread_frame)
+        if layout.cframe_current_frame is not None:
+            address = self.memory.word(address + layout.cframe_current_frame)
+        has_owner = layout.frame_owner is not None
+        rows: list[tuple[int, int, int, int]] = []
+        pages: dict[int, bytes] = {}  # frames lie close together, from 3.11 end to end
+        for _ in range(_MOST_FRAMES):
+            if not address:
+                return rows
+            page = address & -_PAGE_BYTES
+            if page not in pages or address + fields.size > page + len(pages[page]):
+                pages[page] = self.memory.read_some(page, max(_PAGE_BYTES, address + fields.size - page))
+            previous, code, position, flag = fields.unpack(pages[page], address - page)
+            if not has_owner or flag < FRAME_OWNED_BY_C:
+                rows.append((address, code & _UNTAGGED, position, not has_owner and flag))
+            elif rows:
+                rows[-1] = (*rows[-1][:3], True)
+            address = previous
+        raise UnreadableError
