@@ -21,6 +21,8 @@ class Phase:
     DATA = "data"
     BACKWARD = "backward"
     COMMUNICATION = "communication"
+    EVALUATION = "evaluation"
+    COMPILE = "compile"
 
 
 PHASES = tuple(phase for name, phase in vars(Phase).items() if name.isupper())

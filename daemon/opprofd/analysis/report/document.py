@@ -6,7 +6,9 @@ from datetime import datetime, timedelta, timezone
 import msgspec
 from msgspec import Struct
 
+from opprofd.analysis.breakdown import breakdown_of
 from opprofd.analysis.report import traced
+from opprofd.analysis.report.breakdown import BreakdownRow, breakdown_rows, largest
 from opprofd.analysis.report.gpus import GpuRow, gpu_rows
 from opprofd.analysis.report.operators import OperatorRow, operator_rows
 from opprofd.analysis.report.processes import (
@@ -33,7 +35,7 @@ from opprofd.analysis.steps.summary import StepSummary, TimelinePoint, step_summ
 from opprofd.analysis.window import rank_of, spans_of, union
 from opprofd.analysis.window.merge import merge_all
 from opprofd.common.units import ms
-from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER
 from opprofd.protos.v1.verdict_pb2 import Verdict
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -63,6 +65,7 @@ class Report(Struct):
     sources: list[SourceRow]
     cost: Cost
     steps: StepSummary | None
+    breakdown: list[BreakdownRow]
     phases: list[PhaseRow]
     operators: list[OperatorRow]
     lines: list[LineRow]
@@ -81,7 +84,8 @@ class Report(Struct):
 
     def top(self, rows: int | None) -> "Report":
         """A copy with only the largest rows of each long table."""
-        return msgspec.structs.replace(self, **{name: getattr(self, name)[:rows] for name in _RANKED_TABLES})
+        tables = {name: getattr(self, name)[:rows] for name in _RANKED_TABLES}
+        return msgspec.structs.replace(self, breakdown=largest(self.breakdown, rows), **tables)
 
     def to_json(self) -> bytes:
         return msgspec.json.encode(self)
@@ -100,6 +104,9 @@ def build_report(
     all_stacks.sort(key=lambda row: (-row.wall_ms, row.host, row.pid, row.thread, row.training, row.frames))
     trainer_ids = {(window.host, window.process.pid) for window in trainers}
     all_threads = [row for window in totals for row in thread_rows(window)]
+    broken_down = [
+        w for w in totals if w.process.role == ROLE_WORKER or (w.host, w.process.pid) in trainer_ids
+    ]
     verdict = verdict or Verdict()
     return Report(
         schema=SCHEMA,
@@ -111,6 +118,7 @@ def build_report(
         sources=[row for window in totals for row in source_rows(window)],
         cost=cost(totals, covered_ns),
         steps=step_summary(trainers),
+        breakdown=[row for window in broken_down for row in breakdown_rows(window, breakdown_of(window))],
         phases=phase_rows(trainers),
         operators=operator_rows(job),
         lines=line_rows([row for row in all_stacks if row.training and (row.host, row.pid) in trainer_ids]),
