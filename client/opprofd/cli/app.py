@@ -18,8 +18,20 @@ _COMMANDS = (
     *("report", "export", "diff", "top", "trace", "detach", "credentials"),
 )
 
+# What other profilers call these.
+_GUESSES = {
+    "record": "`opprofd attach PID -o FILE` saves a recording",
+    "profile": "`opprofd attach PID` profiles a running job, and `opprofd run -- COMMAND` starts one",
+    "flamegraph": "`opprofd export -o report.html` writes a page with a flame graph",
+}
+
 
 class _Commands(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _GUESSES:
+            raise UsageError(f"there is no command {cmd_name!r}", _GUESSES[cmd_name])
+        return super().get_command(ctx, cmd_name)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)  # not sorted
 

@@ -14,10 +14,12 @@ from typing import Annotated, Any, Union, get_args, get_origin
 import click
 
 from opprofd.cli.options import SettingFlags
+from opprofd.common.errors import UsageError
 from opprofd.common.flags import Argument, Option
 from opprofd.common.settings import SETTINGS, Setting
 
 _INTERRUPTED = 130
+_FINDING_A_PID = "`opprofd ps` lists the jobs and their PIDs"
 
 
 class _Command(click.Command):
@@ -26,6 +28,21 @@ class _Command(click.Command):
     def __init__(self, name: str, arguments: list[Argument], **settings: Any) -> None:
         super().__init__(name, **settings)
         self.arguments = [(argument.metavar or "", argument.help or "") for argument in arguments]
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.BadParameter as error:
+            wanted = (error.param.metavar or "") if isinstance(error.param, click.Argument) else ""
+            if "PID" not in wanted:
+                raise
+            if isinstance(error, click.MissingParameter):
+                raise UsageError(f"{self.name} needs {wanted.rstrip('.')}", _FINDING_A_PID) from None
+            raise UsageError(error.message.replace("integer range", "PID"), _FINDING_A_PID) from None
+        except click.UsageError as error:
+            if self.name == "trace" and "extra argument" in error.message:
+                raise UsageError("trace takes no PID", "use `opprofd attach PID --trace`") from None
+            raise
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return ["[OPTIONS]", *(metavar for metavar, _ in self.arguments)]

@@ -12,7 +12,10 @@ def trace(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Take one traced window on all daemons at the same moment."""
+    """Take one traced window on all daemons at the same moment.
+
+    To trace a job on this machine, use `opprofd attach PID --trace`.
+    """
     from opprofd.cli.output import print_outcomes
     from opprofd.common.settings import check_trace_steps
 

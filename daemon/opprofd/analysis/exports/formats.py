@@ -156,6 +156,5 @@ def _by_suffix(path: Path) -> str:
         if dotted.endswith(one.suffixes):
             return name
     suffixes = ", ".join(one.suffixes[0] for one in FORMATS.values())
-    raise UsageError(
-        f"cannot tell the format from the name {path}", f"end it in {suffixes}, or give --format"
-    )
+    remedy = f"end it in {suffixes}, or give --format. For a flame graph to look at, use .html"
+    raise UsageError(f"cannot tell the format from the name {path}", remedy)
