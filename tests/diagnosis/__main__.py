@@ -10,15 +10,13 @@ from pathlib import Path
 from opprofd.analysis.findings import diagnose
 from opprofd.analysis.loading import load
 from opprofd.analysis.report import build_report
-from opprofd.analysis.steps.estimate import StepEstimator
-from opprofd.analysis.window import end_unix_ns, process_key
+from opprofd.analysis.window import end_unix_ns
 from opprofd.analysis.window.merge import merge
 from tests.diagnosis.cases import CASES, kill_tree
 from tests.support.cli import opprofd
 
 RIGHT_SHARE = 0.9
-STEP_ERROR = 0.1
-SHORTEST_STEP_MS = 100
+STEP_ERROR = 0.02
 LONGEST_S = 15
 
 
@@ -40,12 +38,8 @@ def record(case, folder, python):
 
 
 def judge(case, folder):
-    """With today's code, the step estimates included, so that kept recordings can be scored again."""
+    """With today's code, so that kept recordings can be scored again."""
     windows = [window for _, window in load([folder / f"{case.name}.opprof"]).windows()]
-    estimators = {}
-    for window in windows:
-        window.steps.estimated_ns = window.steps.estimated_microsteps = 0
-        estimators.setdefault(process_key(window), StepEstimator()).update(window)
     facts = json.loads((folder / f"{case.name}.json").read_text())
     ends = [ns for ns in facts["step_ends_ns"] if windows[0].start_unix_ns <= ns <= end_unix_ns(windows[-1])]
     step_ms = (ends[-1] - ends[0]) / (len(ends) - 1) / 1e6 if len(ends) > 1 else None
@@ -65,7 +59,7 @@ def main():
         parser.error(f"no such case: {', '.join(sorted(unknown))}; there are {', '.join(CASES)}")
     cases = cases or [case for case in CASES.values() if args.all or args.rescore or not case.extra]
 
-    faulty, healthy, estimated, steps, times = [], [], [], [], []
+    faulty, healthy, steps, times = [], [], [], []
     with tempfile.TemporaryDirectory() as temporary:
         folder = args.rescore or args.keep or Path(temporary)
         folder.mkdir(parents=True, exist_ok=True)
@@ -86,17 +80,14 @@ def main():
             if case.even_steps and step_ms:
                 error = report.steps and report.steps.mean_ms / step_ms - 1
                 print(
-                    f"{'':30} steps of {step_ms:.0f} ms: {'no estimate' if error is None else f'{error:+.1%}'}"
+                    f"{'':30} steps of {step_ms:.0f} ms: {'not counted' if error is None else f'{error:+.1%}'}"
                 )
-                if step_ms >= SHORTEST_STEP_MS:
-                    estimated.append(error is not None)
-                    steps += [abs(error) <= STEP_ERROR] if error is not None else []
+                steps.append(error is not None and abs(error) <= STEP_ERROR)
 
     scores = (
         ("faulty jobs with the right first finding", faulty, RIGHT_SHARE),
         ("healthy jobs with no finding", healthy, 1),
-        (f"jobs with steps of {SHORTEST_STEP_MS} ms or more that got an estimate", estimated, 1),
-        (f"of those estimates, within {STEP_ERROR:.0%}", steps, 1),
+        (f"step times within {STEP_ERROR:.0%} of the job's own", steps, 1),
         (f"answers within {LONGEST_S} s", [seconds <= LONGEST_S for seconds in times], 1),
     )
     print()

@@ -18,7 +18,7 @@ class Case:
     kind: str | None = None  # None: healthy
     function: str | None = None  # None: no line is at fault
     rank: int | None = None
-    even_steps: bool = False  # then the estimate is compared with the job's own step time
+    even_steps: bool = False  # then the step time is compared with the job's own step time
     extra: bool = False
 
     @property

@@ -20,7 +20,7 @@ _MINUTE_NS = 60 * SECOND
 _CHILD_EVERY_NS, _CHILD_LIFE_NS = 5 * _MINUTE_NS, 10 * SECOND
 _TRACE_EVERY_NS = 5 * _MINUTE_NS
 _NEW_SHAPES = 20
-# Estimating step times would take half of the run, so only some windows keep the order of their samples.
+# To keep the run short, only some windows keep the order of their samples.
 _ORDERED_WINDOWS, _ORDERED_EVERY = 150, 3000
 
 

@@ -2,22 +2,17 @@
 
 import random
 from collections import Counter
-from itertools import chain, repeat
+from itertools import chain, pairwise, repeat
 from typing import NamedTuple
 
-from opprofd.analysis.classify.labels import AUTOGRAD, Label, LabelKind
 from opprofd.analysis.classify.phases import phase_of
-from opprofd.analysis.steps.estimate import StepEstimator
-from opprofd.analysis.window import add_reading
+from opprofd.analysis.window import add_duration, add_reading
 from opprofd.analysis.window.stacks import Frame
 from opprofd.common.units import MS, SECOND
 from opprofd.daemon.sources.base import Plan
-from opprofd.daemon.sources.native.perf.backward_passes import BackwardPasses
-from opprofd.daemon.sources.native.unwind.walk import NativeStack
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
 from tests.support.made_windows import INTERVAL_NS, START_NS, blank
 
-_IN_BACKWARD = (Label(LabelKind.OPERATOR, "MmBackward0"), Label(LabelKind.AREA, AUTOGRAD))
 _LIBRARY = "/env/lib/python3.12/"
 
 
@@ -84,33 +79,13 @@ def steps(step, seconds):
     return step * max(round(seconds * 1000 / sum(piece.ms for piece in step)), 1)
 
 
-class _Perf:
-    """Samples at even steps of the thread's CPU time."""
-
-    def __init__(self, chance):
-        self.ended, self.cpu_ms = [], 0.0
-        self._passes = BackwardPasses(self.ended)
-        self._second_ms = 1000 * chance.uniform(0.97, 1.03)
-        self._due_ms = chance.uniform(0, self._second_ms / Plan().native_hz)
-
-    def run(self, piece, start_ms, end_ms, hz):
-        if not piece.operator:
-            return
-        period_ms = self._second_ms / hz
-        labels = _IN_BACKWARD if phase_of(piece.stack) == "backward" else ()
-        while self._due_ms < end_ms - start_ms:
-            self._passes.add(
-                NativeStack(labels, True), int((start_ms + self._due_ms) * MS), int(period_ms * MS)
-            )
-            self._due_ms += period_ms
-        self._due_ms -= end_ms - start_ms
-        self.cpu_ms += end_ms - start_ms
-
-    def write(self, window):
-        window.native.backward_series.extend(self.ended)
-        window.host_figures.threads[0].cpu_ns = int(self.cpu_ms * MS)
-        self.ended.clear()
-        self.cpu_ms = 0.0
+def _count(draft, ends_ms, since_ms):
+    """A step for each backward pass that ended after `since_ms`, as a watchpoint gives them."""
+    loop = draft.window.steps.loops.add(unit="optimizer step", stack=draft.stacks.index((own("main", 13),)))
+    loop.times.observed_ns = draft.window.duration_ns
+    for before_ms, end_ms in pairwise(ends_ms):
+        if since_ms < end_ms <= since_ms + draft.window.duration_ns / MS:
+            add_duration(loop.times.durations, int((end_ms - before_ms) * MS))
 
 
 def sample(
@@ -121,31 +96,31 @@ def sample(
     seed=0,
     without=(),
     rss=lambda _: 2**30,
-    perf=False,
+    counted=True,
     **identity,
 ):
     """The windows of a process that runs `script`, and after it `then` (by default, the same) again and again."""
-    chance, estimator = random.Random(f"{seed} {identity}"), StepEstimator()
+    chance = random.Random(f"{seed} {identity}")
     pieces = chain(script, chain.from_iterable(repeat(then or script)))
     now_ms, piece_end_ms, piece = 0.0, 0.0, None
-    windows, sampler = [], _Perf(chance) if perf else None
+    windows, ends_ms = [], []
     end_ns, plan, duration_ns = 0, Plan(), INTERVAL_NS
     while end_ns + INTERVAL_NS / 2 < seconds * SECOND:
         seen, end_ns = [], end_ns + duration_ns
         while now_ms < end_ns / MS:
             while piece_end_ms <= now_ms:
-                piece, start_ms = next(pieces), piece_end_ms
+                piece = next(pieces)
                 piece_end_ms += piece.ms * chance.uniform(0.97, 1.03)
-                if sampler:
-                    sampler.run(piece, start_ms, piece_end_ms, plan.native_hz)
+                if piece.stack[-1].function == "backward":
+                    ends_ms.append(piece_end_ms)
             seen.append(piece)
             now_ms += chance.expovariate(plan.python_hz / 1000)
         draft = blank(len(windows) + 1, **identity)
         draft.window.start_unix_ns, draft.window.duration_ns = START_NS + end_ns - duration_ns, duration_ns
         window = _filled(draft, seen, rss(now_ms / 1000))
-        if sampler:
-            sampler.write(window)
-        estimator.update(window)
+        if counted and ends_ms:
+            _count(draft, ends_ms, (end_ns - duration_ns) / MS)
+            del ends_ms[: max(sum(end_ms <= end_ns / MS for end_ms in ends_ms) - 1, 0)]
         for part in without:
             (window.python if part == "stacks" else window).ClearField(part)
         if "stacks" in without:

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 
 from opprofd.analysis.findings import diagnose
-from opprofd.analysis.steps.estimate import StepEstimator
 from opprofd.analysis.window import add_reading
 from opprofd.analysis.window.history import History
 from opprofd.analysis.window.merge import is_repeated
@@ -222,9 +221,11 @@ def test_a_hang_shows_after_a_watchdog_ended_it():
 
 @pytest.mark.parametrize("step_ms", [10, 200])
 @pytest.mark.parametrize("seed", range(3))
-def test_a_slowdown_names_the_line_that_grew(step_ms, seed):
+@pytest.mark.parametrize("counted", [True, False])
+def test_a_slowdown_names_the_line_that_grew(step_ms, seed, counted):
     step = healthy(step_ms)
-    windows = sample(steps(step, 5), 12, then=[*step, plain(2 * step_ms, "(python)")], seed=seed)
+    slower = [*step, plain(2 * step_ms, "(python)")]
+    windows = sample(steps(step, 5), 12, then=slower, seed=seed, counted=counted)
     (finding,) = diagnose(windows).findings
     assert (finding.kind, finding.function) == ("slowdown", "extra")
     assert finding.share == pytest.approx(2 / 3, abs=0.12)
@@ -350,13 +351,11 @@ def test_impossible_figures_still_give_a_verdict(seed):
     chance = random.Random(seed)
     scripts = [EARLY, LATE, [plain(FOR_EVER)], [collective(FOR_EVER)], steps(healthy(200), 5) + LATE * 99]
     windows = ranks(*chance.choices(scripts, k=chance.randint(1, 2)), seed=seed)
-    estimator = StepEstimator()
     for window in on_gpu(windows, chance.random()) if seed % 2 else windows:
         damage(window, chance)
-        estimator.update(window)
     assert diagnose(windows).headline
 
 
 def test_numpy_is_not_imported():
-    code = "import sys, opprofd.analysis.steps.estimate; sys.exit('numpy' in sys.modules)"
+    code = "import sys, opprofd.analysis.findings; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

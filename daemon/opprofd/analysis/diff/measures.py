@@ -11,10 +11,10 @@ from typing import NamedTuple
 from opprofd.analysis.diff.rows import ONE_TIMING_ERROR, SampleTotals, TimedRow, summed_variance
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.report import Report, build_report
-from opprofd.analysis.steps.summary import estimated_steps, untraced_steps
+from opprofd.analysis.steps.counts import Origin, step_count, without_tracing
 from opprofd.analysis.window import process_key
 from opprofd.common.units import SECOND, ms
-from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Timing
 from opprofd.protos.v1.window_pb2 import Window
 
 _BATCHES = 10
@@ -58,16 +58,12 @@ class DiffSide:
         return max(step_times, key=lambda steps: (steps.method == "counted", steps.step.ms), default=None)
 
     def _step_time_of(self, total: Window, traced: bool) -> StepTime | None:
-        timing = total.steps.traced if traced else untraced_steps(total)
-        if timing.count > 0 and timing.total_ns > 0:
-            mean_ms = ms(timing.total_ns) / timing.count
-            spread = summed_variance(timing.count, ms(timing.total_ns), ms(timing.min_ns), ms(timing.max_ns))
-            step, method, count = Estimate(mean_ms, spread / timing.count**2), "counted", timing.count
-        elif not traced and (summary := estimated_steps(total)):
-            step = Estimate(summary.mean_ms, (ONE_TIMING_ERROR * summary.mean_ms) ** 2)
-            method, count = summary.method, summary.count
-        else:
+        timing = total.steps.traced if traced else _untraced(total)
+        if timing.count <= 0 or timing.total_ns <= 0:
             return None
+        mean_ms = ms(timing.total_ns) / timing.count
+        spread = summed_variance(timing.count, ms(timing.total_ns), ms(timing.min_ns), ms(timing.max_ns))
+        step, method, count = Estimate(mean_ms, spread / timing.count**2), "counted", timing.count
         variance = max(step.variance, 0 if traced else self._variance_over_run(total))
         return StepTime(Estimate(step.ms, variance), method, count)
 
@@ -135,12 +131,14 @@ def _added(timings: Iterable[TimedRow]) -> dict[Hashable, TimedRow]:
     return sums
 
 
+def _untraced(window: Window) -> Timing:
+    count = step_count(window)
+    count = without_tracing(window, count) if count and count.counter.origin is not Origin.ESTIMATE else None
+    return count.durations if count else Timing()
+
+
 def _step_times(windows: Iterable[Window]) -> Iterable[float]:
-    for window in windows:
-        if (timing := untraced_steps(window)).count > 0:
-            yield ms(timing.total_ns) / timing.count
-        elif not window.steps.counted.count and (summary := estimated_steps(window)):
-            yield summary.mean_ms
+    return (ms(timing.total_ns) / timing.count for timing in map(_untraced, windows) if timing.count > 0)
 
 
 def _batches(windows: Sequence[Window]) -> list[Sequence[Window]]:

@@ -89,7 +89,6 @@ SLOWDOWN_UNTIMED = 1.7  # judged from shares alone
 SLOWDOWN_NOISE = 0.06  # the least scatter assumed of step times
 SLOWDOWN_ROUGH_NOISE = 0.15  # the same, of estimates below SLOWDOWN_ROUGH_BELOW_NS
 SLOWDOWN_ROUGH_BELOW_NS = 400 * MS
-SLOWDOWN_UNTIMED_WINDOWS = 60
 SLOWDOWN_CROWDED = 0.6  # of the lost time, spent waiting for a core
 
 # gpu_idle, gpu_sync, gpu_throttled: shares of the GPU's time

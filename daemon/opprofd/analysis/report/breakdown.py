@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from opprofd.analysis.breakdown import Row, activities
 from opprofd.analysis.classify.rules import Phase
-from opprofd.analysis.steps.summary import step_summary
+from opprofd.analysis.steps import summary as steps
 from opprofd.analysis.window import OTHER, rank_of, role_name
 from opprofd.analysis.window.stacks import Frame
 from opprofd.common.grouping import group_by
@@ -39,7 +39,7 @@ class BreakdownRow(Struct):
 
 
 def breakdown_rows(window: Window, rows: Sequence[Row]) -> list[BreakdownRow]:
-    steps = step_summary([window])
+    whole_ms = steps.step_ms(window)
     owner = window.host, window.process.pid, rank_of(window), role_name(window.process.role)
     return [
         BreakdownRow(
@@ -48,7 +48,7 @@ def breakdown_rows(window: Window, rows: Sequence[Row]) -> list[BreakdownRow]:
             activity=row.activity,
             wall_ms=ms(row.wall_ns),
             share=row.share,
-            step_ms=row.share * steps.mean_ms if steps and steps.mean_ms else None,
+            step_ms=row.share * whole_ms if whole_ms else None,
             operator=row.operator,
             frame=row.frame,
             module=row.module,

@@ -108,6 +108,7 @@ def build_report(
         w for w in totals if w.process.role == ROLE_WORKER or (w.host, w.process.pid) in trainer_ids
     ]
     verdict = verdict or Verdict()
+    steps = step_summary(trainers)
     return Report(
         schema=SCHEMA,
         start=iso_time(covered[0][0]) if covered else None,
@@ -117,7 +118,7 @@ def build_report(
         processes=[process_row(window) for window in totals],
         sources=[row for window in totals for row in source_rows(window)],
         cost=cost(totals, covered_ns),
-        steps=step_summary(trainers),
+        steps=steps,
         breakdown=[row for window in broken_down for row in breakdown_rows(window, breakdown_of(window))],
         phases=phase_rows(trainers),
         operators=operator_rows(job),
@@ -132,7 +133,7 @@ def build_report(
         allocations=traced.allocation_rows(job),
         calls=traced.call_rows(job),
         stacks=all_stacks,
-        timeline=timeline(history, covered[0][0]) if covered else [],
+        timeline=timeline(history, covered[0][0], steps) if covered else [],
     )
 
 

@@ -1,1 +1,1 @@
-"""The step time: its summary, and its estimate from samples in a job whose steps are not counted."""
+"""One count of steps in one unit, however many sources could give it, and the step time that follows."""

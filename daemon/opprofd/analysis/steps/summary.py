@@ -1,19 +1,30 @@
 """Step times, and the readings over time that charts draw."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from msgspec import Struct
 
-from opprofd.analysis.window import end_unix_ns, mean, present_ms
+from opprofd.analysis.steps.counts import (
+    Origin,
+    StepCount,
+    agent_agrees,
+    best_counter,
+    count_by,
+    step_count,
+    watched_loops,
+)
+from opprofd.analysis.window import end_unix_ns, mean, present_ms, process_key, spans_of
+from opprofd.analysis.window.stacks import decode_stacks
 from opprofd.common.grouping import group_by
-from opprofd.common.units import SECOND, ms
+from opprofd.common.units import MS, SECOND, ms
 from opprofd.protos.v1.common_pb2 import Timing
 from opprofd.protos.v1.window_pb2 import Window
 
-MICROSTEPS = 1_000_000
-"""In one step: an estimate is a fraction of steps, and windows hold only integers."""
+HOW_TO_COUNT = "name a line of the loop with --step FILE:LINE, which needs perf, or attach with --trace"
 
 _TIMELINE_POINTS = 600
+_MOSTLY_STEPPING = 0.8
 
 
 class Spread(Struct):
@@ -30,14 +41,41 @@ class Timer(Struct):
     ips: Spread
 
 
+class WatchedLine(Struct):
+    function: str
+    file: str
+    line: int
+
+
+class InnerSteps(Struct):
+    """Updates that come in bursts inside the step."""
+
+    unit: str
+    frame: WatchedLine | None
+    count: int
+    per_step: float
+
+
 class StepSummary(Struct):
     method: str
+    unit: str
     count: int
     traced: int
     mean_ms: float
+    """Wall time over steps, from the first that ended to the last, with evaluation and saving in it."""
     min_ms: float | None = None
     max_ms: float | None = None
     timer: Timer | None = None
+    frame: WatchedLine | None = None
+    inner: InnerSteps | None = None
+    overdue_ms: float | None = None
+    """Time that lies in no finished step, beyond what the longest step would explain: it stopped stepping."""
+
+    def ms_a_step(self, share: float = 1.0) -> float | None:
+        """Of a share of the wall time. None if so much of that time lay outside steps that it would mislead."""
+        stepping_ms = self.count * self.mean_ms
+        is_typical = stepping_ms >= _MOSTLY_STEPPING * (stepping_ms + (self.overdue_ms or 0))
+        return share * self.mean_ms if is_typical else None
 
 
 class TimelinePoint(Struct):
@@ -47,43 +85,109 @@ class TimelinePoint(Struct):
     gpu_utilization: float | None
 
 
+def step_ms(window: Window) -> float | None:
+    """One process's step time. A share of the window's wall time, times this, is milliseconds a step."""
+    summary = _steps_of(window)
+    return summary.ms_a_step() if summary else None
+
+
 def step_summary(windows: Sequence[Window]) -> StepSummary | None:
-    """The slowest process's steps. Counted ones are preferred to estimated ones."""
+    """The slowest of the processes that count in the commonest unit. Each window is another process's."""
     summaries = [summary for summary in map(_steps_of, windows) if summary]
-    return max(summaries, key=lambda summary: (summary.method == "counted", summary.mean_ms), default=None)
+    units = Counter((summary.method, summary.unit) for summary in summaries)
+    return max(
+        summaries,
+        key=lambda one: (one.method == "counted", units[one.method, one.unit], one.mean_ms),
+        default=None,
+    )
 
 
 def _steps_of(window: Window) -> StepSummary | None:
-    steps, counted = window.steps, window.steps.counted
-    if counted.count and counted.total_ns:
-        batch = _spread(counted)
-        per_second = Spread(*(ms(SECOND) / (cost or batch.avg) for cost in (batch.avg, batch.max, batch.min)))
-        timer = Timer(_spread(steps.reader) if steps.reader.count else None, batch, per_second)
-        extremes = present_ms(counted, "min_ns"), present_ms(counted, "max_ns")
-        return StepSummary("counted", counted.count, window.traced.steps, batch.avg, *extremes, timer)
-    return estimated_steps(window)
+    count = step_count(window)
+    if count is None:
+        return None
+    method, unit, durations = count.counter.method, count.counter.unit, count.durations
+    if count.counter.origin is Origin.ESTIMATE:
+        return StepSummary(
+            method, unit, round(window.duration_ns / count.step_ns), 0, ms(round(count.step_ns))
+        )
+    return StepSummary(
+        method=method,
+        unit=unit,
+        count=durations.count,
+        traced=_traced(window, count),
+        mean_ms=ms(durations.total_ns) / durations.count,
+        min_ms=present_ms(durations, "min_ns"),
+        max_ms=present_ms(durations, "max_ns"),
+        timer=_timer(window, count),
+        frame=_line(window, count),
+        inner=_inner(window, count),
+        overdue_ms=_overdue_ms(window, count),
+    )
 
 
-def estimated_steps(window: Window) -> StepSummary | None:
-    steps = window.steps
-    if steps.estimated_microsteps and steps.estimated_ns:
-        mean_ns = steps.estimated_ns * MICROSTEPS / steps.estimated_microsteps
-        return StepSummary("estimated", round(window.duration_ns / mean_ns), 0, ms(round(mean_ns)))
-    return None
+def _traced(window: Window, count: StepCount) -> int:
+    """In the unit of `count`, which need not be the agent's."""
+    agent = window.steps.counted
+    if agent.count <= 0 or agent_agrees(window, count):
+        return window.traced.steps
+    return round(window.traced.steps * agent.total_ns / agent.count / count.step_ns)
+
+
+def _timer(window: Window, count: StepCount) -> Timer | None:
+    if not window.steps.counted.count:
+        return None
+    batch, reader = _spread(count.durations), window.steps.reader
+    per_second = Spread(*(ms(SECOND) / (cost or batch.avg) for cost in (batch.avg, batch.max, batch.min)))
+    return Timer(_spread(reader) if reader.count and agent_agrees(window, count) else None, batch, per_second)
+
+
+def _line(window: Window, count: StepCount) -> WatchedLine | None:
+    if count.stack is None or count.stack >= len(window.stack_table.stacks):
+        return None
+    frames = decode_stacks(window.stack_table)[count.stack]
+    return WatchedLine(frames[-1].function, frames[-1].file, frames[-1].line) if frames else None
+
+
+def _inner(window: Window, count: StepCount) -> InnerSteps | None:
+    inner = next(iter(watched_loops(window, inner=True)), None)
+    if not inner or not inner.has_steps or count.counter.origin is not Origin.WATCHPOINT:
+        return None
+    # Bursts are whole in both counts only by chance, so this is not exact on a short run.
+    per_step = inner.steps / max(inner.observed_ns, inner.durations.total_ns) * count.step_ns
+    return InnerSteps(inner.counter.unit, _line(window, inner), inner.durations.count, per_step)
+
+
+def _overdue_ms(window: Window, count: StepCount) -> float | None:
+    """Each period of counting begins and ends within a step, and that time is in no step's duration."""
+    edges_ns = 2 * len(spans_of(window)) * count.durations.max_ns
+    overdue_ns = count.observed_ns - count.durations.total_ns - edges_ns
+    return ms(overdue_ns) if overdue_ns > max(SECOND, edges_ns) else None
 
 
 def _spread(timing: Timing) -> Spread:
     return Spread(ms(timing.total_ns) / timing.count, ms(timing.min_ns), ms(timing.max_ns))
 
 
-def timeline(history: Sequence[Window], start_unix_ns: int) -> list[TimelinePoint]:
-    """At most 600 points: the mean step time and the mean GPU load of the windows that ended there."""
+def timeline(
+    history: Sequence[Window], start_unix_ns: int, summary: StepSummary | None
+) -> list[TimelinePoint]:
+    """At most 600 points: the mean step time and GPU load of the windows that ended there. One unit is drawn."""
+    counters = {key: best_counter(windows) for key, windows in group_by(history, process_key).items()}
+
+    def step_time(window: Window) -> float | None:
+        counter = counters[process_key(window)]
+        if not counter or not summary or (counter.method, counter.unit) != (summary.method, summary.unit):
+            return None
+        count = count_by(counter, window)
+        return count.step_ns / MS if count else None
+
     span_ns = max(map(end_unix_ns, history), default=start_unix_ns) - start_unix_ns
     width_ns = max(span_ns // _TIMELINE_POINTS + 1, SECOND // 2)
     buckets = group_by(history, lambda window: (end_unix_ns(window) - start_unix_ns) // width_ns)
     points = []
     for _, windows in sorted(buckets.items()):
-        steps = [summary.mean_ms for summary in map(_steps_of, windows) if summary]
+        steps = [time_ms for time_ms in map(step_time, windows) if time_ms]
         loads = [load for w in windows for gpu in w.gpus if (load := mean(gpu.utilization)) is not None]
         if steps or loads:
             offset_ms = ms(max(map(end_unix_ns, windows)) - start_unix_ns)
@@ -93,9 +197,3 @@ def timeline(history: Sequence[Window], start_unix_ns: int) -> list[TimelinePoin
 
 def _average(values: list[float]) -> float | None:
     return sum(values) / len(values) if values else None
-
-
-def untraced_steps(window: Window) -> Timing:
-    counted, traced = window.steps.counted, window.steps.traced
-    count, total_ns = counted.count - traced.count, counted.total_ns - traced.total_ns
-    return Timing(count=count, total_ns=total_ns, min_ns=counted.min_ns, max_ns=counted.max_ns)

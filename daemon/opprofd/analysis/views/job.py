@@ -2,7 +2,7 @@
 
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.processes import ProcessRow
-from opprofd.analysis.steps.summary import TimelinePoint
+from opprofd.analysis.steps.summary import HOW_TO_COUNT, TimelinePoint
 from opprofd.analysis.views.empty import why_not_sampled
 from opprofd.analysis.views.fields import NAME, Field
 from opprofd.analysis.views.layout import Layout
@@ -20,8 +20,7 @@ _RSS = Field("RSS", "bytes", "rss_bytes")
 _PHASES = ("forward", "backward", "optimizer", "data", "communication")
 _CHANGES = 6
 _NO_STEPS = (
-    "No steps are known. Sampling estimates them when they are regular and take about 100 ms or more;"
-    " `opprofd attach PID --trace` counts them. A trace file needs the profiler's step() calls."
+    f"No steps were counted. To count them, {HOW_TO_COUNT}. A trace file needs the profiler's step() calls."
 )
 
 
@@ -38,6 +37,7 @@ def overview(report: Report, layout: Layout) -> list[Table]:
         Field("start", "text", "start"),
         Field("covered", "time", "duration_ms"),
         Field("processes", "count", lambda report: len(report.processes)),
+        Field("unit", "text", "steps.unit"),
         Field("steps", "count", "steps.count"),
         Field("step", "time", "steps.mean_ms"),
         Field("verdict", "text", "verdict.headline"),

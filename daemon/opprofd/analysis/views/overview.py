@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.processes import SourceRow
+from opprofd.analysis.steps.summary import HOW_TO_COUNT
 from opprofd.analysis.views.job import main_processes
 from opprofd.analysis.window.wording import counted
 from opprofd.common.grouping import group_by
@@ -168,5 +169,5 @@ def _also_missing(report: Report) -> list[SourceNote]:
             SourceNote("off", "calls, shapes and kernels", "nothing was traced", "attach with --trace")
         )
     if not report.steps:
-        notes.append(SourceNote("off", "step time", "no steps were counted, and none could be estimated"))
+        notes.append(SourceNote("off", "step time", "no steps were counted", HOW_TO_COUNT))
     return notes

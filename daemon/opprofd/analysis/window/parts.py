@@ -1,5 +1,7 @@
 """Cutting windows down to the parts that a subscriber asked for."""
 
+from opprofd.analysis.window import Draft
+from opprofd.analysis.window.stacks import decode_stacks
 from opprofd.protos.v1 import service_pb2
 from opprofd.protos.v1.python_pb2 import PythonSamples
 from opprofd.protos.v1.service_pb2 import Part, StreamWindowsResponse
@@ -33,8 +35,20 @@ def keep_parts(window: Window, parts: Parts) -> None:
         window.ClearField("dump_series")
         for field in _STACK_FIELDS:
             window.python.ClearField(field)  # type: ignore[arg-type]
+        window.ClearField("waits")
+        if window.native.lines:
+            window.native.ClearField("lines")
         if not window.HasField("traced"):
-            window.ClearField("stack_table")
+            _keep_only_watched_lines(window)
+
+
+def _keep_only_watched_lines(window: Window) -> None:
+    stacks = decode_stacks(window.stack_table) if window.steps.loops else []
+    window.ClearField("stack_table")
+    if stacks:
+        index = Draft(window).stacks.index
+        for loop in window.steps.loops:
+            loop.stack = index(stacks[loop.stack])
 
 
 def only_parts(message: StreamWindowsResponse, parts: Parts) -> StreamWindowsResponse:

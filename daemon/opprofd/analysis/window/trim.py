@@ -9,7 +9,7 @@ from opprofd.analysis.window.stacks import Frame, decode_stacks
 from opprofd.protos.v1.window_pb2 import Window
 
 _OTHER_STACK = (Frame(OTHER, "", 0),)
-_SECTIONS = ("python", "native", "host_figures", "traced")
+_SECTIONS = ("python", "native", "host_figures", "traced", "steps")
 
 
 def trimmed(window: Window, most_rows: int) -> Window:
@@ -33,6 +33,7 @@ def longest_table(window: Window) -> int:
 
 
 def _tables(window: Window) -> Iterator[Any]:
+    yield window.waits
     for section in _SECTIONS:
         for field, value in getattr(window, section).ListFields():
             if field.message_type is not None and is_repeated(field) and not field.name.endswith("_series"):

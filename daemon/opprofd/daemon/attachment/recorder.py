@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from opprofd.analysis.steps.estimate import StepEstimator
 from opprofd.analysis.window import Draft
 from opprofd.common.errors import OpprofdError
 from opprofd.common.units import SECOND
@@ -34,7 +33,6 @@ class Recorder:
         self._budget = budget
         self._fixed = None if rate_hz is None else Plan(rate_hz, rate_hz)
         self._thread = ThreadPoolExecutor(1, f"pid-{target.pid}")
-        self._steps = StepEstimator()
         self._start_ns: int | None = None
         self._windows = 0
 
@@ -112,8 +110,6 @@ class Recorder:
         for source in self._sources:
             source.collect(draft, self._plan if go_on else None)
         self._report_cost(window, used)
-        if self._is_trainer:
-            self._steps.update(window)
         if used.scale < 1:
             _note_lower_rates(window, used.plan, self._is_trainer)
 

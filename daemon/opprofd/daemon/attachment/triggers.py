@@ -7,7 +7,8 @@ from statistics import median
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.process_stats import SiteCache
 from opprofd.analysis.findings.evidence.stalls import same_location, stall_location
-from opprofd.analysis.findings.evidence.step_times import WindowReading, step_reading
+from opprofd.analysis.findings.evidence.step_times import step_reading
+from opprofd.analysis.steps.counts import CurrentCounter
 from opprofd.analysis.window import ProcessKey, process_key
 from opprofd.protos.v1.common_pb2 import ROLE_LAUNCHER, ROLE_TRAINER, ROLE_WORKER
 from opprofd.protos.v1.inspect_pb2 import JobDump
@@ -22,12 +23,20 @@ class _StepTimes:
     """One trainer's usual step time."""
 
     def __init__(self) -> None:
+        self._counter, self._unit = CurrentCounter(), ""
         self._usual_ns: deque[float] = deque(maxlen=_USUAL_WINDOWS)
         self._usual_steps = 0.0
         self._slow: list[tuple[float, float]] = []
 
-    def slowed(self, reading: WindowReading, factor: float) -> bool:
+    def slowed(self, window: Window, factor: float) -> bool:
         """True once for each slowdown: the new step time then counts as the usual one."""
+        count = self._counter.count_in(window)
+        reading = step_reading(window, count)
+        if not count or not reading:
+            return False
+        if count.counter.unit != self._unit:
+            self._unit, self._usual_steps = count.counter.unit, 0
+            self._usual_ns.clear()
         known = self._usual_steps >= thresholds.SLOWDOWN_STEPS
         if not known or reading.value < factor * median(self._usual_ns):
             self._usual_ns.append(reading.value)
@@ -73,9 +82,8 @@ class Triggers:
 
     def _trace_if_slow(self, windows: list[Window]) -> None:
         slowed = [
-            self._step_times.setdefault(process_key(window), _StepTimes()).slowed(reading, self._factor)
+            self._step_times.setdefault(process_key(window), _StepTimes()).slowed(window, self._factor)
             for window in windows
-            if (reading := step_reading(window))
         ]
         self._quiet_intervals -= 1
         if any(slowed) and self._quiet_intervals < 0 and self._request_trace:

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.processes import process_row
+from opprofd.analysis.steps.counts import best_counter, count_by
 from opprofd.analysis.window import end_unix_ns
 from opprofd.common.units import MS
 from opprofd.protos.v1.window_pb2 import Window
@@ -44,9 +45,12 @@ def charts(report: Report, history: Sequence[Window]) -> list[Chart]:
 def _steps(report: Report, windows: Sequence[Window], start_ns: int) -> Chart:
     """A short profile has few intervals, so there each step is drawn."""
     means = [(point.offset_ms, point.step_ms) for point in report.timeline]
-    steps = [step for window in windows for step in window.steps.step_series]
+    counter = best_counter(windows)
+    counts = [count_by(counter, window) for window in windows] if counter else []
+    unit = report.steps.unit if report.steps else ""
+    steps = [run for count in counts if count and count.counter.unit == unit for run in count.runs()]
     if len(means) < _ENOUGH_POINTS and len(means) < len(steps) <= _MAX_SINGLE_STEPS:
-        points = (((step.end_unix_ns - start_ns) / MS, step.duration_ns / MS) for step in steps)
+        points = (((step.end_unix_ns - start_ns) / MS, step.duration_ns / step.steps / MS) for step in steps)
         return _chart("Step time", "each counted step", "time", points)
     return _chart("Step time", f"mean, {report.steps.method}" if report.steps else "mean", "time", means)
 

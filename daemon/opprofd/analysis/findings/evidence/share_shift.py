@@ -1,4 +1,4 @@
-"""Steps too short to time: if one line grows and all others shrink alike, the step grew by as much."""
+"""Steps that are not counted: if one line grows and all others shrink alike, the step grew by as much."""
 
 import math
 from collections.abc import Iterator

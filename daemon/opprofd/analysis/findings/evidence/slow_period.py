@@ -16,9 +16,8 @@ from opprofd.analysis.findings.evidence.step_times import (
     step_readings,
     usual_step_ns,
 )
-from opprofd.analysis.steps.rhythm import longest_period
+from opprofd.analysis.steps.counts import Origin, best_counter
 from opprofd.analysis.window import end_unix_ns, middle_unix_ns
-from opprofd.protos.v1.window_pb2 import Window
 
 _RISES_TRIED = 2
 # Turns a median difference between neighbours into a standard deviation.
@@ -48,7 +47,7 @@ def slow_period(one: ProcessStats) -> SlowPeriod | None:
     readings = step_readings(one.windows)
     if timed := max(_timed(one, readings), key=_time_lost, default=None):
         return timed
-    return _from_shares(one) or _became_timed(one, one.windows[-thresholds.SLOWDOWN_UNTIMED_WINDOWS :])
+    return _from_shares(one)
 
 
 def _rises(readings: list[WindowReading]) -> Iterator[tuple[list[WindowReading], list[WindowReading], bool]]:
@@ -94,9 +93,10 @@ def _scatter(readings: list[WindowReading]) -> float:
     jumps = sorted(abs(math.log(later.value / earlier.value)) for earlier, later in pairwise(readings))
     # The change itself is one jump, or two if it fell within a window.
     seen = _SCATTER * median(jumps[:-2] or [0])
-    # A few readings may agree by chance. Estimates of short steps scatter most, since some go unseen.
+    # A few readings may agree by chance. The estimates in old recordings scatter most for short steps.
     usual = min(readings, key=lambda reading: reading.value)
-    rough = not usual.window.steps.counted.count and usual.value < thresholds.SLOWDOWN_ROUGH_BELOW_NS
+    counter = best_counter([usual.window])
+    rough = counter and counter.origin is Origin.ESTIMATE and usual.value < thresholds.SLOWDOWN_ROUGH_BELOW_NS
     return max(seen, thresholds.SLOWDOWN_ROUGH_NOISE if rough else thresholds.SLOWDOWN_NOISE)
 
 
@@ -119,24 +119,6 @@ def _from_shares(one: ProcessStats) -> SlowPeriod | None:
             if factor := slowdown_from_shares(before, after):
                 return SlowPeriod(_period(earlier), _period(later), factor, None, after_ns, over)
     return None
-
-
-def _became_timed(one: ProcessStats, windows: Sequence[Window]) -> SlowPeriod | None:
-    """Steps were too short to show a rhythm, and now show one."""
-    after = step_readings(windows)
-    if len(after) < 2 or not _lasts(after, thresholds.SLOWDOWN_AFTER_NS):
-        return None
-    # The window before the first timed one may hold the change.
-    earlier = [w for w in windows if end_unix_ns(w) <= after[0].window.start_unix_ns][:-1]
-    earlier = earlier[-one.cache.most_windows :]
-    sites = one.cache.in_order(earlier)
-    longest = longest_period(bytes(site.phase == "backward" for site in sites))
-    if not longest:
-        return None
-    factor = level(after) * len(sites) / (longest * max(sum(w.python.series_duration_ns for w in earlier), 1))
-    before = Period(earlier[0].start_unix_ns, end_unix_ns(earlier[-1]))
-    slower = SlowPeriod(before, _period(after), factor, None, level(after), False)
-    return slower if factor >= thresholds.SLOWDOWN else None
 
 
 def _period(readings: Sequence[WindowReading]) -> Period:

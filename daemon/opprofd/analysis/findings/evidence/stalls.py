@@ -9,6 +9,7 @@ from opprofd.analysis.classify.rules import MODEL_PHASES, OPERATOR, Activity, Ma
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import function_of
 from opprofd.analysis.findings.evidence.process_stats import ProcessStats, SiteCache, has_operators
+from opprofd.analysis.steps.counts import OPTIMIZER_STEP, Origin, counts_in, watched_loops
 from opprofd.common.grouping import sum_by_key
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -21,6 +22,8 @@ def stall_location(window: Window, cache: SiteCache) -> Hashable | None:
     operators = sum(Mark.SPINS not in meaning_of(OPERATOR, name).marks for name in names)
     # When a GPU's queue is full, the host spins inside whichever operator comes next.
     if operators > any(gpu.used_by_process for gpu in window.gpus):
+        return None
+    if _steps_ended(window, computes=operators > 0):
         return None
     rows = (row for row in window.python.stacks if row.training and row.wall_ns > 0)
     wall = Counter(sum_by_key((cache.sites(window)[row.stack], row.wall_ns) for row in rows))
@@ -38,6 +41,15 @@ def stall_location(window: Window, cache: SiteCache) -> Hashable | None:
         (s.path[:-1], function_of(s.line)) == function for s in wall
     )
     return function if one_call or spins else None
+
+
+def _steps_ended(window: Window, computes: bool) -> bool:
+    """A watched line may be that of a loop which only polls, so its runs are no progress without operators."""
+    return any(
+        count.has_steps and (computes or count.stack is None or count.counter.unit == OPTIMIZER_STEP)
+        for count in (*counts_in(window), *watched_loops(window, inner=True))
+        if count.counter.origin is not Origin.ESTIMATE
+    )
 
 
 def same_location(one: Hashable | None, other: Hashable | None) -> bool:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from statistics import median
 from typing import NamedTuple
 
-from opprofd.analysis.steps.summary import MICROSTEPS, untraced_steps
+from opprofd.analysis.steps.counts import StepCount, best_counter, count_by, without_tracing
 from opprofd.protos.v1.window_pb2 import Window
 
 _SMALLEST_SHIFT = math.log(1.1)
@@ -20,28 +20,25 @@ class WindowReading(NamedTuple):
     steps: float
 
 
-def step_reading(window: Window) -> WindowReading | None:
+def step_reading(window: Window, count: StepCount | None) -> WindowReading | None:
     """The window's typical step in nanoseconds, leaving out those that tracing slowed."""
-    steps = window.steps
-    if steps.counted.count:
-        timing = untraced_steps(window)
-        count, total_ns = timing.count, timing.total_ns
-        if count <= 0 or total_ns <= 0:
-            return None
-        # The longest may hold an evaluation or a checkpoint.
-        untraced = [step.duration_ns for step in steps.step_series if not step.traced]
-        longest_ns = max(untraced, default=0) if steps.traced.count else steps.counted.max_ns
-        if count > 2 and 0 < longest_ns < total_ns and longest_ns * count > 3 * total_ns / 2:
-            return WindowReading(window, (total_ns - longest_ns) / (count - 1), count)
-        return WindowReading(window, total_ns / count, count)
-    if steps.estimated_microsteps > 0 and steps.estimated_ns > 0 and not window.HasField("traced"):
-        count_estimate = steps.estimated_microsteps / MICROSTEPS
-        return WindowReading(window, steps.estimated_ns / count_estimate, count_estimate)
-    return None
+    untraced = without_tracing(window, count) if count else None
+    if not untraced:
+        return None
+    steps, total_ns, longest_ns = untraced.steps, untraced.durations.total_ns, untraced.durations.max_ns
+    if untraced is not count:
+        longest_ns = max((row.duration_ns for row in untraced.series), default=0)
+    # The longest may hold an evaluation or a checkpoint.
+    if steps > 2 and 0 < longest_ns < total_ns and longest_ns * steps > 3 * total_ns / 2:
+        return WindowReading(window, (total_ns - longest_ns) / (steps - 1), steps)
+    return WindowReading(window, untraced.step_ns, steps)
 
 
 def step_readings(windows: Sequence[Window]) -> list[WindowReading]:
-    return [reading for reading in map(step_reading, windows) if reading]
+    """Of one process, all by the same counter."""
+    counter = best_counter(windows)
+    readings = (step_reading(window, count_by(counter, window)) for window in windows) if counter else ()
+    return [reading for reading in readings if reading]
 
 
 def usual_step_ns(windows: Sequence[Window]) -> float | None:

@@ -9,7 +9,7 @@ HELP = {
     "trace_cost_seconds_total": "Time that the job lost to tracing.",
     "trace_lost_records_total": "Trace records that were missing or unreadable.",
     "phase_seconds_total": "The training thread's wall time in a phase.",
-    "steps_total": "Training steps, counted by the agent or estimated from samples.",
+    "steps_total": "Steps, in the one unit that the label `unit` names.",
     "step_seconds_total": "The time that those steps took.",
     "job_cpu_seconds_total": "CPU time of the job's processes.",
     "job_run_queue_seconds_total": "Time that the job's threads waited for a core.",

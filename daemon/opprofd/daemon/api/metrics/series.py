@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from opprofd.analysis.steps.summary import MICROSTEPS
+from opprofd.analysis.steps.counts import CurrentCounter, StepCount
 from opprofd.analysis.window import mean, role_name
 from opprofd.common.units import SECOND
 from opprofd.daemon.api.metrics.top_names import TopNames
@@ -57,6 +57,8 @@ class Group:
         self._gauges: dict[int, list[Sample]] = {}
         self._sampled = TopNames()
         self._traced = TopNames()
+        self._steps = CurrentCounter()
+        self._step_labels: Labels = ()
 
     def add(self, window: Window) -> None:
         self._count_operators(window)
@@ -102,22 +104,26 @@ class Group:
     def _count_training(self, window: Window) -> None:
         for phase in window.python.phases:
             self._count("phase_seconds_total", phase.wall_ns / SECOND, phase=phase.name)
-        steps = window.steps
-        for method, count, total_ns in (
-            ("counted", steps.counted.count, steps.counted.total_ns),
-            ("estimated", steps.estimated_microsteps / MICROSTEPS, steps.estimated_ns),
-        ):
-            if count:
-                self._count("steps_total", count, method=method)
-                self._count("step_seconds_total", total_ns / SECOND, method=method)
+        if count := self._steps.count_in(window):
+            self._count_steps(count)
         if any(status.name == "trace" for status in window.sources):
             self._count("traced_windows_total", window.traced.captures)
-            self._count("trace_cost_seconds_total", (window.traced.cost_ns + steps.cost_ns) / SECOND)
+            self._count("trace_cost_seconds_total", (window.traced.cost_ns + window.steps.cost_ns) / SECOND)
             self._count("trace_lost_records_total", sum(loss.count for loss in window.traced.losses))
         if window.host_figures.HasField("throttled_ns"):
             self._count("job_throttled_seconds_total", window.host_figures.throttled_ns / SECOND)
         for gpu in window.gpus[:_MAX_GPUS]:
             self._count("gpu_xid_errors_total", sum(error.count for error in gpu.xid_errors), **_device(gpu))
+
+    def _count_steps(self, count: StepCount) -> None:
+        """A new unit replaces the old one's series, so that no query adds the two."""
+        labels = _labels(method=count.counter.method, unit=count.counter.unit)
+        seconds = count.durations.total_ns / SECOND
+        for name, amount in (("steps_total", count.steps), ("step_seconds_total", seconds)):
+            if labels != self._step_labels:
+                self._counters.pop((name, self._step_labels), None)
+            self._counters[name, labels] += amount
+        self._step_labels = labels
 
     def _count_host(self, window: Window) -> None:
         host = window.host_figures

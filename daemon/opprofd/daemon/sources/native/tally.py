@@ -8,7 +8,7 @@ from opprofd.analysis.classify.labels import KERNEL, POOL_WORK, PYTHON, Label, L
 from opprofd.analysis.window import OTHER
 from opprofd.common.text import storable
 from opprofd.daemon.sources.native.unwind.walk import NativeStack
-from opprofd.protos.v1.native_pb2 import BackwardPass, NativeSamples
+from opprofd.protos.v1.native_pb2 import NativeSamples
 
 MOST_ROWS = 500
 
@@ -67,7 +67,6 @@ class OperatorTally:
         self._ns: Counter[Charge] = Counter()
         self._samples: Counter[str] = Counter()
         self._parallel: dict[str, dict[Charge, int]] = {}
-        self.passes: list[BackwardPass] = []
         self.samples = self.unnamed = 0
 
     @property
@@ -105,8 +104,6 @@ class OperatorTally:
             table.operators.add(
                 name=storable(name), samples=self._samples[name], self_ns=self_ns[name], total_ns=ns
             )
-        table.backward_series.extend(self.passes)
-        self.passes.clear()
         self._ns.clear()
         self._samples.clear()
         self.samples = self.unnamed = 0

@@ -3,7 +3,6 @@
 import time
 
 from opprofd.analysis.classify.labels import KERNEL
-from opprofd.daemon.sources.native.perf.backward_passes import BackwardPasses
 from opprofd.daemon.sources.native.perf.copy_size import CopySize
 from opprofd.daemon.sources.native.perf.event import Ring
 from opprofd.daemon.sources.native.perf.page_faults import PageFaults
@@ -22,7 +21,6 @@ class PerfThread:
         self._tid = tid
         self._sink = sink
         self._copy_size = copy_size
-        self._passes = BackwardPasses(sink.tally.passes)
         self._faults: PageFaults | None = None
         self._cpu_ns = self._hidden_ns = 0
         self._unseen_ns = 0
@@ -30,9 +28,8 @@ class PerfThread:
 
     def drain(self) -> None:
         space, tally, period_ns = self._sink.space, self._sink.tally, self.ring.config.period
-        for snapshot, in_kernel, time_ns in self.ring.drain():
+        for snapshot, in_kernel, _ in self.ring.drain():
             stack = unwind(space, snapshot)
-            self._passes.add(stack, time_ns, period_ns)
             if not tally.add(stack, in_kernel, period_ns):
                 self._copy_size.fell_short(snapshot)
             self._unseen_ns -= period_ns
