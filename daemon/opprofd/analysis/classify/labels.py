@@ -70,5 +70,11 @@ def row_of_file(name: str) -> str:
     return f"(in {stem or name})"
 
 
+def package_of_file(path: str) -> str | None:
+    """The installed package that holds a shared object. Wheels keep what they bundle in NAME.libs."""
+    match = re.search(r".*/(?:site|dist)-packages/(?:[^/]+\.egg/)?([^/.]+)[^/]*/", path)
+    return match[1] if match else None
+
+
 def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()

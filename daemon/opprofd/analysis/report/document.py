@@ -36,6 +36,7 @@ from opprofd.analysis.window import rank_of, spans_of, union
 from opprofd.analysis.window.merge import merge_all
 from opprofd.common.units import ms
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER
+from opprofd.protos.v1.native_pb2 import NativeSamples
 from opprofd.protos.v1.verdict_pb2 import Verdict
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -149,6 +150,7 @@ def _process_order(window: Window) -> tuple[int, int, str, int]:
 
 def _job_wide_part(window: Window) -> Window:
     """The tables that are summed over processes."""
+    native = NativeSamples(operators=window.native.operators, packages=window.native.packages)
     if not window.HasField("traced"):
-        return Window(native=window.native)
-    return Window(native=window.native, traced=window.traced, stack_table=window.stack_table)
+        return Window(native=native)
+    return Window(native=native, traced=window.traced, stack_table=window.stack_table)

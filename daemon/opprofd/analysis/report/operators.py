@@ -32,6 +32,8 @@ class OperatorRow(Struct):
     name: str
     sampled: SampledTime | None
     traced: TracedTime | None
+    package: str | None = None
+    """Of a row that is named after a shared object."""
 
 
 def operator_rows(job: Window) -> list[OperatorRow]:
@@ -42,11 +44,13 @@ def operator_rows(job: Window) -> list[OperatorRow]:
         for row in job.native.operators
     }
     traced = {row.name: _traced_time(row, traced_ns) for row in job.traced.operators}
-    rows = [OperatorRow(name, sampled.get(name), traced.get(name)) for name in sampled.keys() | traced.keys()]
-    return sorted(rows, key=_largest_first)
+    packages = dict(sorted((row.name, row.package) for row in job.native.packages if row.package))
+    names = sampled.keys() | traced.keys()
+    rows = [OperatorRow(name, sampled.get(name), traced.get(name), packages.get(name)) for name in names]
+    return sorted(rows, key=largest_first)
 
 
-def _largest_first(row: OperatorRow) -> tuple[float, float, str]:
+def largest_first(row: OperatorRow) -> tuple[float, float, str]:
     return -(row.sampled.self_ms if row.sampled else 0), -(row.traced.self_ms if row.traced else 0), row.name
 
 

@@ -3,8 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from msgspec.structs import astuple
+
 from opprofd.analysis.report import Report
-from opprofd.analysis.report.operators import OperatorRow
+from opprofd.analysis.report.operators import OperatorRow, SampledTime, largest_first
 from opprofd.analysis.report.traced import CallRow
 from opprofd.analysis.views.calls import CallGroup, grouped
 from opprofd.analysis.views.empty import why_not_sampled, why_not_traced
@@ -58,8 +60,20 @@ def _calls_per_step(name: str, steps: int) -> Field:
     return Field(name, "number", lambda row: row.traced.calls / steps if row.traced and steps else None)
 
 
+def _by_package(rows: list[OperatorRow]) -> list[OperatorRow]:
+    """People know `PIL`, and not `_imaging`. A package's shared objects share a row."""
+    named = [row for row in rows if not row.package]
+    for package, own in group_by((row for row in rows if row.package), lambda row: row.package).items():
+        times = [astuple(row.sampled) for row in own if row.sampled]
+        if times:
+            named.append(
+                OperatorRow(f"(in {package})", SampledTime(*map(sum, zip(*times, strict=True))), None)
+            )
+    return sorted(named, key=largest_first) if any(row.package for row in rows) else rows
+
+
 def operators(report: Report, layout: Layout) -> list[Table]:
-    rows = report.operators
+    rows = report.operators if layout.medium == "file" else _by_package(report.operators)
     if not rows:
         unsampled = why_not_sampled(report, "native", "operators")
         why = why_not_traced(report, "operators") if report.tracing else unsampled
@@ -104,7 +118,7 @@ def summary(report: Report, layout: Layout) -> Table:
 
         fields += [count._replace(group="traced" if method == "sampled" else ""), _GPU[0]]
         fields += [Field("shapes", "text", shapes), Field("called from", "text", sites)]
-    return layout.table("Operators", report.operators, fields, usual_rows=11)
+    return layout.table("Operators", _by_package(report.operators), fields, usual_rows=11)
 
 
 def _first_of(texts: Iterable[str | None]) -> str | None:
@@ -122,14 +136,15 @@ def with_details(report: Report, layout: Layout) -> Table:
     note = "Sampled CPU time, over all threads."
     if report.calls or report.kernels:
         note = "Open a row for its shapes and call sites. Traced times cover the traced steps only."
-    table = layout.table("Operators", report.operators, fields, note)
+    rows = _by_package(report.operators)
+    table = layout.table("Operators", rows, fields, note)
     calls = group_by(report.calls, lambda call: call.operator)
     kernels: dict[str, dict[str, tuple[int, float]]] = defaultdict(dict)
     for kernel in report.kernels:
         for launcher in kernel.launchers:
             count, gpu_ms = kernels[launcher.operator].get(kernel.name, (0, 0.0))
             kernels[launcher.operator][kernel.name] = count + launcher.calls, gpu_ms + launcher.gpu_ms
-    table.details = [_details(calls[row.name], kernels[row.name]) for row in report.operators[: layout.top]]
+    table.details = [_details(calls[row.name], kernels[row.name]) for row in rows[: layout.top]]
     return table
 
 

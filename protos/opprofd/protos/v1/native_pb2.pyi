@@ -21,6 +21,7 @@ class NativeSamples(google.protobuf.message.Message):
     OPERATORS_FIELD_NUMBER: builtins.int
     BACKWARD_SERIES_FIELD_NUMBER: builtins.int
     LINES_FIELD_NUMBER: builtins.int
+    PACKAGES_FIELD_NUMBER: builtins.int
     @property
     def operators(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SampledOperator]: ...
     @property
@@ -31,16 +32,41 @@ class NativeSamples(google.protobuf.message.Message):
     def lines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OperatorLine]:
         """The self time of `operators` again, by thread and by the Python lines that the same samples showed."""
 
+    @property
+    def packages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LibraryPackage]:
+        """For the rows that are named after a shared object: the installed Python package that holds it."""
+
     def __init__(
         self,
         *,
         operators: collections.abc.Iterable[global___SampledOperator] | None = ...,
         backward_series: collections.abc.Iterable[global___BackwardPass] | None = ...,
         lines: collections.abc.Iterable[global___OperatorLine] | None = ...,
+        packages: collections.abc.Iterable[global___LibraryPackage] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backward_series", b"backward_series", "lines", b"lines", "operators", b"operators"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backward_series", b"backward_series", "lines", b"lines", "operators", b"operators", "packages", b"packages"]) -> None: ...
 
 global___NativeSamples = NativeSamples
+
+@typing.final
+class LibraryPackage(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    PACKAGE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """As in SampledOperator: "(in _imaging)"."""
+    package: builtins.str
+    """"PIL"."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        package: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "package", b"package"]) -> None: ...
+
+global___LibraryPackage = LibraryPackage
 
 @typing.final
 class OperatorLine(google.protobuf.message.Message):

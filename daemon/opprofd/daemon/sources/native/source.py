@@ -4,6 +4,7 @@ import time
 
 from opprofd.analysis.classify.labels import UNSAMPLED
 from opprofd.analysis.window import Draft
+from opprofd.common.text import storable
 from opprofd.common.units import MS, SECOND
 from opprofd.daemon.sources.base import Plan, Source, SourceHealth, degraded, off, ok
 from opprofd.daemon.sources.native import permissions
@@ -136,6 +137,9 @@ class NativeSource(Source):
         if quality.pauses.count:
             status.pauses.CopyFrom(quality.pauses)
         tally.move_to(draft.window.native)
+        for row in draft.window.native.operators:
+            if package := sink.space.packages.get(row.name):
+                draft.window.native.packages.add(name=row.name, package=storable(package))
         sink.quality = Quality()
         sink.space.refresh_if_old()
 

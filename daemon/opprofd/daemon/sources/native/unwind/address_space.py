@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from opprofd.analysis.classify.frameworks.jax import label_generated_code
-from opprofd.analysis.classify.labels import Label
+from opprofd.analysis.classify.labels import Label, package_of_file, row_of_file
 from opprofd.common.units import SECOND
 from opprofd.daemon.linux import procfs
 from opprofd.daemon.linux.elf import DamagedError
@@ -28,6 +28,8 @@ class AddressSpace:
         """The return addresses seen so far."""
         self.unreadable: set[str] = set()
         """The files that samples ran through and that could not be opened."""
+        self.packages: dict[str, str] = {}
+        """Of the files that samples ran through, by the name of a file's row in the operator table."""
         self._calls: dict[int, Site | None] = {}
         self._mappings: list[CodeMapping] = []
         self._generated: Label | None = None
@@ -130,5 +132,7 @@ class AddressSpace:
             library = shared_library(fd, mapping.path)
         except DamagedError:
             return None
+        if package := package_of_file(mapping.path):
+            self.packages[row_of_file(mapping.path.rpartition("/")[2])] = package
         address = library.elf.code_address(mapping.offset, mapping.end - mapping.start)
         return None if address is None else (library, mapping.start - address)
