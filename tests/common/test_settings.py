@@ -55,8 +55,8 @@ def test_a_rank_flag_replaces_the_ranks_of_a_config_and_zero_is_a_rank():
 
 @pytest.mark.parametrize("key", [key for key, setting in SETTINGS.items() if setting.range])
 def test_the_daemon_checks_each_range_too(key):
-    fields = -1
+    fields, fault = ("train.py", "not understood") if key == "step" else (-1, "out of range")
     for name in reversed(SETTINGS[key].field.split(".")):
         fields = {name: fields}
-    with pytest.raises(UsageError, match=f"{SETTINGS[key].flag} is out of range"):
+    with pytest.raises(UsageError, match=f"{SETTINGS[key].flag} is {fault}"):
         check_settings(Settings(**fields))

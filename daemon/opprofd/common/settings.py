@@ -49,6 +49,23 @@ def _parse_tool(text: str, what: str) -> bool:
     return True
 
 
+class StepPlace(NamedTuple):
+    """What --step names: a file and a line, or else a function."""
+
+    file: str = ""
+    line: int = 0
+    function: str = ""
+
+
+def parse_step(text: str) -> StepPlace | None:
+    if len(text) > 1024 or not text.isprintable():
+        return None
+    if match := re.fullmatch(r"(.+):([1-9][0-9]{0,7})", text):
+        return StepPlace(match[1], int(match[2]))
+    is_name = all(part.isidentifier() or part == "<locals>" for part in text.split("."))
+    return StepPlace(function=text) if is_name and not text.endswith(".py") else None
+
+
 class ValueType(NamedTuple):
     words: str
     metavar: str | None
@@ -65,6 +82,7 @@ _TIME = ValueType('seconds, or text such as "5m"', "TIME", str, Time, parse_dura
 _SHARE = ValueType('a share such as "2%" or 0.02', "2%", str, str | float, parse_share)
 _FACTOR = ValueType('a factor such as "1.5x" or 1.5', "1.5x", str, str | float, _parse_factor)
 _RANKS = ValueType('a number, a list, or text such as "0-7"', "0,3", str, str | int | list[int], parse_ranks)
+_PLACE = ValueType('text such as "train.py:42" or "train_step"', "PLACE", str, str)
 _TOOL = ValueType('"nsight"', "nsight", str, str, _parse_tool)
 
 
@@ -100,7 +118,8 @@ class Setting:
 
     def check(self, value: Any) -> Any:
         if self.range and not self.range.holds(value):
-            raise UsageError(f"{self.flag} is out of range", f"give {self.range.words}")
+            fault = "not understood" if isinstance(value, str) else "out of range"
+            raise UsageError(f"{self.flag} is {fault}", f"give {self.range.words}")
         return value
 
 
@@ -144,6 +163,11 @@ def make_settings(
     force_ptrace: Annotated[bool, Setting(
         "force_ptrace", _SWITCH, "Sample operators by ptrace, not perf.",
     )] = False,
+    step: Annotated[str | None, Setting(
+        "step", _PLACE, "Count each run of this FILE:LINE or FUNCTION as one step.",
+        Range("FILE:LINE or FUNCTION, such as train.py:42 or train_step", lambda text: bool(parse_step(text))),
+        unset="the optimizer step, or else the main loop",
+    )] = None,
     on_slow: Annotated[str | float | None, Setting(
         "on_slow", _FACTOR, "Take a traced window when steps slow down this much.",
         Range("more than 1, such as 1.5x", lambda factor: 1 < factor < 1e6),

@@ -12,7 +12,7 @@ from opprofd.common.units import ms, ratio
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF, SOURCE_STATE_OK
 from opprofd.protos.v1.window_pb2 import SourceStatus, Window
 
-_SOURCE_ORDER = {"python": 0, "native": 1, "host": 2, "nvml": 3, "trace": 4}
+_SOURCE_ORDER = {"python": 0, "native": 1, "steps": 2, "host": 3, "nvml": 4, "trace": 5}
 
 
 class ProcessRow(Struct):

@@ -6,7 +6,7 @@ from collections import Counter
 from opprofd.analysis.window import role_name
 from opprofd.analysis.window.wording import counted
 from opprofd.common.errors import DeniedError, NotFoundError
-from opprofd.daemon.sources import host, native, nvml, python
+from opprofd.daemon.sources import host, native, nvml, python, steps
 from opprofd.daemon.sources.base import SourceHealth, as_expected_error, degraded, off, ok
 from opprofd.daemon.sources.python.snapshot import take_snapshot
 from opprofd.daemon.sources.trace import inject
@@ -21,6 +21,7 @@ _SOURCES = {
     "native": native.check,
     "host": host.check,
     "nvml": nvml.check,
+    "steps": steps.check,
     "agent": inject.check,
 }
 

@@ -7,6 +7,7 @@ from opprofd.daemon.sources.host import HostSource
 from opprofd.daemon.sources.native import NativeSource
 from opprofd.daemon.sources.nvml import NvmlSource
 from opprofd.daemon.sources.python import PythonSource
+from opprofd.daemon.sources.steps import StepsSource
 from opprofd.daemon.sources.trace.tracer import JobTracer
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.service_pb2 import Settings
@@ -24,6 +25,7 @@ class JobSources:
         sources: list[Source] = [
             HostSource(target),
             NvmlSource(target),
+            StepsSource(target, self._settings.step),
             NativeSource(
                 target, never_pause=self._settings.never_pause, force_ptrace=self._settings.force_ptrace
             ),

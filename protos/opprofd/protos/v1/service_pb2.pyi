@@ -66,6 +66,7 @@ class Settings(google.protobuf.message.Message):
     ON_SLOW_FIELD_NUMBER: builtins.int
     ON_HANG_NS_FIELD_NUMBER: builtins.int
     FORCE_PTRACE_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
     duration_ns: builtins.int
     """Absent: until detached."""
     rate_hz: builtins.float
@@ -82,6 +83,8 @@ class Settings(google.protobuf.message.Message):
     """Save every rank's stacks when the job has been stalled this long."""
     force_ptrace: builtins.bool
     """Take native samples by ptrace even where perf works."""
+    step: builtins.str
+    """FILE:LINE or FUNCTION, of which one run is one step. Absent: the daemon chooses the line."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Empty: all."""
@@ -104,9 +107,10 @@ class Settings(google.protobuf.message.Message):
         on_slow: builtins.float | None = ...,
         on_hang_ns: builtins.int | None = ...,
         force_ptrace: builtins.bool = ...,
+        step: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_duration_ns", b"_duration_ns", "_every_ns", b"_every_ns", "_for_ns", b"_for_ns", "_on_hang_ns", b"_on_hang_ns", "_on_slow", b"_on_slow", "_rate_hz", b"_rate_hz", "duration_ns", b"duration_ns", "every_ns", b"every_ns", "for_ns", b"for_ns", "on_hang_ns", b"on_hang_ns", "on_slow", b"on_slow", "rate_hz", b"rate_hz", "trace", b"trace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_duration_ns", b"_duration_ns", "_every_ns", b"_every_ns", "_for_ns", b"_for_ns", "_on_hang_ns", b"_on_hang_ns", "_on_slow", b"_on_slow", "_rate_hz", b"_rate_hz", "duration_ns", b"duration_ns", "every_ns", b"every_ns", "for_ns", b"for_ns", "force_ptrace", b"force_ptrace", "never_pause", b"never_pause", "no_children", b"no_children", "on_hang_ns", b"on_hang_ns", "on_slow", b"on_slow", "ranks", b"ranks", "rate_hz", b"rate_hz", "trace", b"trace"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_duration_ns", b"_duration_ns", "_every_ns", b"_every_ns", "_for_ns", b"_for_ns", "_on_hang_ns", b"_on_hang_ns", "_on_slow", b"_on_slow", "_rate_hz", b"_rate_hz", "_step", b"_step", "duration_ns", b"duration_ns", "every_ns", b"every_ns", "for_ns", b"for_ns", "on_hang_ns", b"on_hang_ns", "on_slow", b"on_slow", "rate_hz", b"rate_hz", "step", b"step", "trace", b"trace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_duration_ns", b"_duration_ns", "_every_ns", b"_every_ns", "_for_ns", b"_for_ns", "_on_hang_ns", b"_on_hang_ns", "_on_slow", b"_on_slow", "_rate_hz", b"_rate_hz", "_step", b"_step", "duration_ns", b"duration_ns", "every_ns", b"every_ns", "for_ns", b"for_ns", "force_ptrace", b"force_ptrace", "never_pause", b"never_pause", "no_children", b"no_children", "on_hang_ns", b"on_hang_ns", "on_slow", b"on_slow", "ranks", b"ranks", "rate_hz", b"rate_hz", "step", b"step", "trace", b"trace"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_duration_ns", b"_duration_ns"]) -> typing.Literal["duration_ns"] | None: ...
     @typing.overload
@@ -119,6 +123,8 @@ class Settings(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_on_slow", b"_on_slow"]) -> typing.Literal["on_slow"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_rate_hz", b"_rate_hz"]) -> typing.Literal["rate_hz"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___Settings = Settings
 

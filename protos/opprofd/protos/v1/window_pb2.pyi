@@ -160,7 +160,7 @@ class SourceStatus(google.protobuf.message.Message):
     COST_CPU_NS_FIELD_NUMBER: builtins.int
     PAUSES_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """python, native, host, nvml or trace."""
+    """python, native, steps, host, nvml or trace."""
     state: opprofd.protos.v1.inspect_pb2.SourceState.ValueType
     reason: builtins.str
     remedy: builtins.str

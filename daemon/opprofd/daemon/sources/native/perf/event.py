@@ -23,25 +23,25 @@ SMALLEST_RING = 64 << 10
 _SYS_PERF_EVENT_OPEN = 298
 _PERF_TYPE_SOFTWARE = 1
 PERF_COUNT_SW_TASK_CLOCK, PERF_COUNT_SW_PAGE_FAULTS = 1, 2
-_PERF_SAMPLE_TIME = 1 << 2
+PERF_SAMPLE_TIME = 1 << 2
 _PERF_SAMPLE_REGS_USER = 1 << 12
 _PERF_SAMPLE_STACK_USER = 1 << 13
-_EXCLUDE_KERNEL, _EXCLUDE_HV = 1 << 5, 1 << 6
+EXCLUDE_KERNEL, EXCLUDE_HV = 1 << 5, 1 << 6
 _PERF_REGS_BP_SP_IP = 1 << 6 | 1 << 7 | 1 << 8
 _PERF_FLAG_FD_CLOEXEC = 8
 _PERF_EVENT_IOC_PERIOD = 0x40082404
-_PERF_RECORD_LOST, _PERF_RECORD_SAMPLE = 2, 9
+_PERF_RECORD_LOST, PERF_RECORD_SAMPLE = 2, 9
 _PERF_RECORD_MISC_CPUMODE_MASK, _PERF_RECORD_MISC_KERNEL = 7, 1
 _ANY_CPU = _NO_GROUP = -1
 
 _U64 = struct.Struct("<Q")
-_DATA_HEAD, _DATA_TAIL = 1024 // 8, 1032 // 8  # words of perf_event_mmap_page
+DATA_HEAD, DATA_TAIL = 1024 // 8, 1032 // 8  # words of perf_event_mmap_page
 # The header's type, misc and size; time, abi, bp, sp, ip, the stack's size. The stack and its valid size follow.
 _SAMPLE = struct.Struct("<IHHQ8xQQQ8x")
 _LOST = struct.Struct("<16xQ")  # header, id, count
 
 
-class _PerfEventAttr(ctypes.Structure):
+class PerfEventAttr(ctypes.Structure):
     _fields_ = (
         ("type", ctypes.c_uint32),
         ("size", ctypes.c_uint32),
@@ -84,16 +84,20 @@ def may_sample_kernel(tid: int) -> bool:
 
 
 def _open_event(tid: int, config: EventConfig) -> int:
-    attr = _PerfEventAttr(
+    attr = PerfEventAttr(
         type=_PERF_TYPE_SOFTWARE,
-        size=ctypes.sizeof(_PerfEventAttr),
         config=config.event,
         sample_period=config.period,
-        sample_type=_PERF_SAMPLE_TIME | _PERF_SAMPLE_REGS_USER | _PERF_SAMPLE_STACK_USER,
-        flags=0 if config.with_kernel else _EXCLUDE_KERNEL | _EXCLUDE_HV,
+        sample_type=PERF_SAMPLE_TIME | _PERF_SAMPLE_REGS_USER | _PERF_SAMPLE_STACK_USER,
+        flags=0 if config.with_kernel else EXCLUDE_KERNEL | EXCLUDE_HV,
         sample_regs_user=_PERF_REGS_BP_SP_IP,
         sample_stack_user=config.stack_bytes,
     )
+    return perf_event_open(attr, tid)
+
+
+def perf_event_open(attr: PerfEventAttr, tid: int) -> int:
+    attr.size = ctypes.sizeof(attr)
     return syscall(_SYS_PERF_EVENT_OPEN, ctypes.byref(attr), tid, _ANY_CPU, _NO_GROUP, _PERF_FLAG_FD_CLOEXEC)
 
 
@@ -122,7 +126,7 @@ class Ring:
 
     def is_full(self) -> bool:
         needed = _LOST.size + _SAMPLE.size + self.config.stack_bytes + _U64.size
-        return self._words[_DATA_HEAD] - self._words[_DATA_TAIL] + needed >= self.size
+        return self._words[DATA_HEAD] - self._words[DATA_TAIL] + needed >= self.size
 
     def take_lost(self) -> int:
         lost, self._lost = self._lost, 0
@@ -131,18 +135,18 @@ class Ring:
     def drain(self) -> Iterator[tuple[Snapshot, bool, int]]:
         """Each snapshot, whether the thread was in the kernel, and the time on perf's own clock."""
         words, read = self._words, self._read
-        head, tail = words[_DATA_HEAD], words[_DATA_TAIL]
+        head, tail = words[DATA_HEAD], words[DATA_TAIL]
         while tail < head:
             kind, misc, size, time_ns, bp, sp, ip = _SAMPLE.unpack(read(tail, _SAMPLE.size))
             snapshot = None
             # A thread that is exiting has no stack. One at the very top of the address space has a short one.
-            if kind == _PERF_RECORD_SAMPLE and size > _SAMPLE.size + _U64.size:
+            if kind == PERF_RECORD_SAMPLE and size > _SAMPLE.size + _U64.size:
                 valid = words[(mmap.PAGESIZE + (tail + size - _U64.size) % self.size) // _U64.size]
                 stack = read(tail + _SAMPLE.size, min(valid, size))
                 snapshot = Snapshot(ip, sp, bp, stack, valid >= self.config.stack_bytes)
             elif kind == _PERF_RECORD_LOST:
                 self._lost += _LOST.unpack(read(tail, _LOST.size))[0]
-            tail = words[_DATA_TAIL] = tail + size if size else head
+            tail = words[DATA_TAIL] = tail + size if size else head
             if snapshot is not None:
                 yield snapshot, misc & _PERF_RECORD_MISC_CPUMODE_MASK == _PERF_RECORD_MISC_KERNEL, time_ns
 

@@ -1,0 +1,75 @@
+"""The step source of one process: choosing a way to count, or saying why there is none."""
+
+import errno
+import os
+
+from opprofd.analysis.window import Draft
+from opprofd.daemon.sources.base import Plan, Source, SourceHealth, off, ok
+from opprofd.daemon.sources.native import permissions
+from opprofd.daemon.sources.steps import watchpoint
+from opprofd.daemon.sources.steps.counter import CounterThread, StepCounter
+from opprofd.daemon.targets.target import Target
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
+
+_BY_TRACING = "use --trace, whose agent counts steps"
+
+
+class StepsSource(Source):
+    """Only a trainer has steps, so any other process gets no status either."""
+
+    name = "steps"
+
+    def __init__(self, target: Target, step: str = "") -> None:
+        self._target = target
+        self._step = step
+        self._thread: CounterThread | None = None
+        self._problem: SourceHealth | None = None
+        """Why there are no watchpoints."""
+
+    def start(self, plan: Plan) -> None:
+        self.close()
+        if self._is_trainer and (counter := self._choose_counter()):
+            self._thread = CounterThread(counter, f"steps-{self._target.pid}")
+
+    def collect(self, draft: Draft, following: Plan | None) -> None:
+        if self._thread is not None:
+            health, cpu_ns = self._thread.write(draft, last=following is None)
+            status = self.add_status(draft, health)
+            status.method, status.cost_cpu_ns = self._thread.method, cpu_ns
+        elif self._is_trainer:
+            self.add_status(draft, self._problem or ok())
+        if following is None or not self._is_trainer:
+            self.close()
+        elif self._thread is None:
+            self.start(following)
+
+    def close(self) -> None:
+        thread, self._thread = self._thread, None
+        if thread is not None:
+            thread.close()
+
+    @property
+    def _is_trainer(self) -> bool:
+        return self._target.process.role == ROLE_TRAINER
+
+    def _choose_counter(self) -> StepCounter | None:
+        self._problem = _why_no_watchpoints(self._target.pid)
+        return None
+
+
+def check(target: Target | None) -> SourceHealth:
+    problem = _why_no_watchpoints(os.getpid() if target is None else target.pid)
+    return problem or ok("steps are counted by a hardware watchpoint, without stopping the job")
+
+
+def _why_no_watchpoints(pid: int) -> SourceHealth | None:
+    if permissions.unsupported_machine():
+        return off("steps are counted from outside on x86-64 only", _BY_TRACING)
+    error = watchpoint.refusal(pid)
+    # Registers may come free, and the counter says so while they are not.
+    if error is None or (isinstance(error, OSError) and error.errno in (errno.ESRCH, errno.ENOSPC)):
+        return None
+    _, reason, remedy = permissions.perf_refusal(error)
+    return off(
+        f"{reason}, so no watchpoint counts the steps", ", or ".join(filter(None, (remedy, _BY_TRACING)))
+    )
