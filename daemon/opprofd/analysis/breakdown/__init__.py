@@ -6,11 +6,14 @@ The kernel says how long the thread ran, waited for a core and slept. Samples on
 from collections import Counter
 
 from opprofd.analysis.breakdown import activities
-from opprofd.analysis.breakdown.model import Row, Slice, rounded
+from opprofd.analysis.breakdown.activities import RUNNABLE, RUNNING, SLEEPING
+from opprofd.analysis.breakdown.model import Row, Slice, Times, add, rounded
 from opprofd.analysis.breakdown.rows import rows_of
-from opprofd.analysis.breakdown.thread import Thread
-from opprofd.analysis.classify.activity import classify
-from opprofd.analysis.classify.rules import WAITS
+from opprofd.analysis.breakdown.running import running_times
+from opprofd.analysis.breakdown.sleeping import sleeping_times, sleeps_of
+from opprofd.analysis.breakdown.thread import KernelTimes, Thread
+from opprofd.analysis.breakdown.traced import traced_times
+from opprofd.common.grouping import sum_by_key
 from opprofd.protos.v1.window_pb2 import Window
 
 __all__ = ["Row", "Slice", "activities", "breakdown_of", "slices_of"]
@@ -23,17 +26,47 @@ def breakdown_of(window: Window) -> list[Row]:
 
 def slices_of(window: Window) -> dict[Slice, int]:
     """The same time by whole stack, in nanoseconds that sum to the window's duration."""
-    thread, times = Thread(window), Counter[Slice]()
-    run_ns, queue_ns, sleep_ns = thread.kernel_ns or (0, 0, 0)
-    for state, total_ns in ((activities.RUNNING, run_ns), (activities.SLEEPING, sleep_ns)):
-        asleep = state == activities.SLEEPING
-        activity = activities.LOCK if asleep else activities.PYTHON
-        weights: dict[Slice, float] = {
-            Slice(activity, state, stack, site.phase, site.line): ns
-            for stack, ns in thread.wall_ns.items()
-            if ((site := classify(stack)).activity in WAITS) == asleep
-        }
-        times.update(rounded(weights, total_ns))
-    times[Slice(activities.CORE, activities.RUNNABLE)] = queue_ns
-    times[Slice(activities.UNKNOWN, None)] = window.duration_ns - times.total()
-    return +times
+    thread = Thread(window)
+    if kernel := thread.kernel_times(thread.tid):
+        slices = Counter(_by_state(thread, kernel))
+        slices[Slice(activities.UNKNOWN, None)] += window.duration_ns - sum(kernel)
+        return +slices
+    times = _without_states(thread) if thread.wall_ns or not window.traced.operators else traced_times(thread)
+    return _exactly(window.duration_ns, None, times)
+
+
+def _by_state(thread: Thread, kernel: KernelTimes) -> dict[Slice, int]:
+    sleeps = sleeps_of(thread, kernel.sleep_ns)
+    running = running_times(thread, kernel, sum_by_key((stack, ns) for (_, stack), ns in sleeps.items()))
+    # A thread loses its core where it runs. That has a phase, but no line is to blame.
+    runnable = sum_by_key(
+        (Slice(activities.CORE, RUNNABLE, phase=one.phase), ns) for one, ns in running.items()
+    )
+    return (
+        _exactly(kernel.run_ns, RUNNING, running)
+        | rounded(runnable or {Slice(activities.CORE, RUNNABLE): 1}, kernel.queue_ns)
+        | _exactly(kernel.sleep_ns, SLEEPING, sleeping_times(thread, sleeps))
+    )
+
+
+def _without_states(thread: Thread) -> Times:
+    """The kernel's times are gone with a process that ended within its first window. The samples' stand in."""
+    window = thread.window
+    run_ns = sum(row.self_ns for row in window.native.lines if row.tid == thread.tid)
+    run_ns = max(0, min(run_ns, window.duration_ns))
+    sleep_ns = sum(row.wall_ns for row in window.waits if row.tid == thread.tid)
+    sleeps = sleeps_of(thread, min(sleep_ns, window.duration_ns - run_ns) if sleep_ns else 0)
+    asleep = sum_by_key((stack, ns) for (_, stack), ns in sleeps.items())
+    run_ns = max(run_ns, round(sum(thread.wall_ns.values()) - sum(asleep.values())))
+    times: Times = {}
+    for part in (running_times(thread, KernelTimes(run_ns, 0, 0), asleep), sleeping_times(thread, sleeps)):
+        add(times, sum_by_key((one._replace(state=None), ns) for one, ns in part.items()))
+    return times
+
+
+def _exactly(total_ns: int, state: str | None, times: Times) -> dict[Slice, int]:
+    """What the samples leave unexplained is unknown."""
+    missing_ns = total_ns - sum(times.values())
+    if missing_ns > len(times):  # each may have lost a nanosecond to rounding
+        add(times, {Slice(activities.UNKNOWN, state): missing_ns})
+    return rounded(times, total_ns)

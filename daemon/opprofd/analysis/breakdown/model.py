@@ -51,6 +51,13 @@ Times = dict[Slice, float]
 """Nanoseconds, not yet rounded."""
 
 
+def add(times: Times, more: Mapping[Slice, float]) -> None:
+    """Less than a nanosecond is an error of rounding."""
+    for one, ns in more.items():
+        if ns >= 1:
+            times[one] = times.get(one, 0) + ns
+
+
 def shared_out(total: float, weights: Mapping[_Key, float]) -> dict[_Key, float]:
     """In proportion to the weights. It is empty if there is nothing to share, or nothing weighs."""
     weight = sum(value for value in weights.values() if value > 0)

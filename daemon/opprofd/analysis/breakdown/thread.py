@@ -1,14 +1,36 @@
 """What a window holds about the one thread that its breakdown is of."""
 
+import math
 from collections import Counter
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
-from opprofd.analysis.window.stacks import Stack, decode_stacks
+from opprofd.analysis.breakdown import activities
+from opprofd.analysis.breakdown.model import Slice
+from opprofd.analysis.classify.activity import Site, classify
+from opprofd.analysis.classify.agent import TRACING, without_agent
+from opprofd.analysis.classify.phases import (
+    evaluating_functions,
+    in_evaluation,
+    own_frames,
+    phase_of,
+    without_gradients,
+)
+from opprofd.analysis.classify.rules import Phase
+from opprofd.analysis.classify.user_code import user_frame
+from opprofd.analysis.window.stacks import Frame, Stack, decode_stacks
 from opprofd.common.grouping import sum_by_key
 from opprofd.protos.v1.python_pb2 import PythonStack
 from opprofd.protos.v1.window_pb2 import Window
 
 _MAIN_THREAD = "MainThread"
+_KEEP_THEIR_COLLECTIVES = (Phase.CHECKPOINT, Phase.DATA, Phase.EVALUATION)
+
+
+class KernelTimes(NamedTuple):
+    run_ns: int
+    queue_ns: int
+    sleep_ns: int
 
 
 class Thread:
@@ -16,19 +38,65 @@ class Thread:
 
     def __init__(self, window: Window) -> None:
         self.window = window
-        self.stacks = decode_stacks(window.stack_table)
+        self._stacks = decode_stacks(window.stack_table)
+        self._sites: dict[Stack, tuple[Site, str, Frame | None]] = {}
         training = sum_by_key((row.tid, row.wall_ns) for row in window.python.stacks if row.training)
         self.tid = max(training, key=lambda tid: (tid != 0, training[tid], tid), default=window.process.pid)
         """0 where the kernel's id for it is not known."""
-        self.wall_ns: Counter[Stack] = Counter()
+        self.wall_ns: dict[Stack, float] = Counter()
         """By py-spy, whatever the thread's state. The samples that failed are not in it."""
-        rows = [row for row in window.python.stacks if self._is_own(row, bool(training))]
-        sampled_ns, samples = sum(row.wall_ns for row in rows), sum(row.samples for row in rows)
-        scale = min(1.0, self._read_ns() / sampled_ns) if sampled_ns > 0 else 0.0
+        rows = [row for row in window.python.stacks if self._is_own(row, bool(training)) and row.wall_ns > 0]
+        sampled_ns = sum(row.wall_ns for row in rows)
+        scale = min(1.0, self._read_ns() / max(1, sampled_ns))
         for row in rows:
-            if row.wall_ns > 0:
-                self.wall_ns[self.stacks[row.stack]] += round(row.wall_ns * scale)
-        self.period_ns = self.wall_ns.total() / max(1, samples)
+            self.wall_ns[self.stack(row.stack)] += row.wall_ns * scale
+        self._period_ns = sampled_ns * scale / max(1, sum(row.samples for row in rows))
+
+    def stack(self, index: int) -> Stack:
+        return _job_frames(self._stacks[index])
+
+    def noise_ns(self, wall_ns: float) -> float:
+        """The standard error with which two samplers agree on a stack that takes this long."""
+        return math.sqrt(2 * max(wall_ns, 0) * self._period_ns)
+
+    def site(self, stack: Stack) -> Site:
+        return self._judge(stack)[0]
+
+    def slice(self, activity: str, state: str | None, stack: Stack) -> Slice:
+        """At a whole stack, which overrules the activity where it is compiling or our own tracing."""
+        if stack[-1:] == (TRACING,):
+            return Slice(activities.PROFILER, state, stack)
+        _, phase, frame = self._judge(stack)
+        if phase == Phase.COMPILE and activity not in (activities.GC, activities.GIL):
+            activity = activities.COMPILE
+        elif activity == activities.COMPILE:
+            phase = Phase.COMPILE
+        elif activity == activities.COLLECTIVE and phase not in _KEEP_THEIR_COLLECTIVES:
+            phase = Phase.COMMUNICATION
+        return Slice(activity, state, stack, phase, frame)
+
+    def kernel_times(self, tid: int) -> KernelTimes | None:
+        """They sum to no more than the window's duration."""
+        figures = self.window.host_figures
+        rows = [row for row in figures.threads if row.tid == tid]
+        observed_ns = min(figures.observed_ns, self.window.duration_ns)
+        if not tid or not rows or observed_ns <= 0:
+            return None
+        run_ns = max(0, min(sum(row.cpu_ns for row in rows), observed_ns))
+        queue_ns = max(0, min(sum(row.run_queue_ns for row in rows), observed_ns - run_ns))
+        return KernelTimes(run_ns, queue_ns, observed_ns - run_ns - queue_ns)
+
+    def _judge(self, stack: Stack) -> tuple[Site, str, Frame | None]:
+        if stack not in self._sites:
+            phase = phase_of(stack)
+            if self._evaluating and without_gradients(stack) in self._evaluating:
+                phase = in_evaluation(phase)
+            self._sites[stack] = classify(stack), phase, user_frame(stack)
+        return self._sites[stack]
+
+    @cached_property
+    def _evaluating(self) -> set[tuple[str, str]]:
+        return evaluating_functions(self.wall_ns)
 
     def _is_own(self, row: PythonStack, trains: bool) -> bool:
         if row.tid:
@@ -39,16 +107,10 @@ class Thread:
         """A window shares the time of a few failed samples out among the others, which is undone here."""
         statuses = [status for status in self.window.sources if status.name == "python"]
         read, failed = sum(row.samples for row in statuses), sum(row.failed for row in statuses)
-        return self.window.duration_ns * (read / (read + failed) if read > 0 and failed > 0 else 1)
+        return max(0, self.window.duration_ns) * (read / (read + failed) if read > 0 and failed > 0 else 1)
 
-    @cached_property
-    def kernel_ns(self) -> tuple[int, int, int] | None:
-        """How long it ran, waited for a core and slept. They sum to no more than the window."""
-        figures = self.window.host_figures
-        rows = [row for row in figures.threads if row.tid == self.tid]
-        observed_ns = min(figures.observed_ns, self.window.duration_ns)
-        if not self.tid or not rows or observed_ns <= 0:
-            return None
-        run_ns = max(0, min(sum(row.cpu_ns for row in rows), observed_ns))
-        queue_ns = max(0, min(sum(row.run_queue_ns for row in rows), observed_ns - run_ns))
-        return run_ns, queue_ns, observed_ns - run_ns - queue_ns
+
+@lru_cache(maxsize=2048)
+def _job_frames(stack: Stack) -> Stack:
+    """Without our agent's, and without those that a forked process inherited."""
+    return own_frames(without_agent(stack))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from opprofd.analysis.classify.agent import AGENT_FOLDER
 from opprofd.analysis.classify.matching import meaning_of
-from opprofd.analysis.classify.phases import own_frames, phase_of
+from opprofd.analysis.classify.phases import inner_phase_of, own_frames
 from opprofd.analysis.classify.rules import WAITS, Activity, Phase
 from opprofd.analysis.classify.user_code import user_frames
 from opprofd.analysis.window.stacks import Frame, Stack
@@ -16,6 +16,7 @@ class Site(NamedTuple):
 
     activity: Activity
     phase: str
+    """Never evaluation, but its part."""
     path: Stack
     """The user's own frames, outermost first."""
     call: Frame | None
@@ -39,10 +40,10 @@ _COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"}
 @lru_cache(maxsize=1024)
 def classify(stack: Stack) -> Site:
     stack = own_frames(stack)
-    phase, users = phase_of(stack), set(user_frames(stack))
+    phase, users = inner_phase_of(stack), set(user_frames(stack))
     called = max((index + 1 for index, frame in enumerate(stack) if frame in users), default=0)
     agent = next((index for index in range(called, len(stack)) if AGENT_FOLDER in stack[index].file), None)
-    if agent is not None and phase_of(stack[agent:]) == Phase.OTHER:
+    if agent is not None and inner_phase_of(stack[agent:]) == Phase.OTHER:
         return Site(Activity.PROFILER, phase, (), None)
     path = tuple(frame for frame in stack if frame in users and _bare(frame.function) not in _COMPREHENSIONS)
     library = [meaning_of(frame.file, frame.function).activity for frame in stack if frame not in users]
@@ -55,7 +56,7 @@ def classify(stack: Stack) -> Site:
 
 def _activity(anywhere: list[Activity], called: list[Activity], phase: str) -> Activity:
     """From the activities of all library frames, and of those inside the user's innermost line."""
-    if Activity.COMPILE in anywhere:
+    if Activity.COMPILE in anywhere or phase == Phase.COMPILE:
         return Activity.COMPILE
     if Activity.COLLECTIVE in called or phase == Phase.COMMUNICATION:
         return Activity.COLLECTIVE

@@ -11,7 +11,8 @@ class Phase:
     """The parts of a step, as windows and reports name them.
 
     The outermost frame with a phase decides: a transform that a loader calls is data, though it is a module,
-    and the forward pass that a backward pass runs again is backward.
+    and the forward pass that a backward pass runs again is backward. Compiling counts wherever it happens,
+    and evaluation takes in all but that and saving.
     """
 
     OTHER = "other"
@@ -80,8 +81,12 @@ class Mark(Enum):
     LOCK_ACQUIRE = auto()  # all that it blocks in is a lock's `acquire` or a thread handle's `join`
     SELECTOR = auto()  # waits for descriptors, and goes on waiting after EINTR
     THREAD_JOIN = auto()
+    JOINS_PROCESS = auto()
     QUEUE_GET = auto()
     SUBPROCESS = auto()
+    GRADIENT_MODE = auto()  # the wrapper that `no_grad` and its like put around a function
+    DISTRIBUTED = auto()  # as the innermost frame, the only lock that it sleeps on is a collective's
+    PLUMBING = auto()  # passes a call on, and says nothing of the work
     # Of operators.
     SPINS = auto()  # a thread that waits for the GPU or another rank spins in it
     ITEM = auto()  # turns a tensor into a number, by way of a GPU_SYNC operator that may leave no frame

@@ -63,6 +63,12 @@ def short_path(file: str) -> str:
     return file[standard.end() :] if standard else file
 
 
+def package_of(file: str) -> str | None:
+    """The installed package that a file is a part of."""
+    installed = _INSTALLED.search(file)
+    return installed[1] if installed else None
+
+
 @lru_cache(maxsize=8192)
 def _installed_package(file: str) -> str | None:
     """Unless it is a well-known library, which starts jobs but is not the user's."""

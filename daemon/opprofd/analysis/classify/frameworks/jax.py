@@ -2,13 +2,18 @@
 
 import re
 
-from opprofd.analysis.classify.labels import EXECUTOR, Label, LabelKind, identifier_at, snake_case
+from opprofd.analysis.classify.labels import COMPILING, EXECUTOR, Label, LabelKind, identifier_at, snake_case
 from opprofd.analysis.classify.rules import PACKAGE, Activity, Fallback, Mark, Phase, Rule
 
 INSTALLATION = "jax", (b"/jaxlib/",), "jax"
 RULES = (
     Rule(Mark.LIBRARY, PACKAGE, "jax|jaxlib|flax|optax|orbax"),
     Rule(Mark.LIBRARY, "(jax/_src|optax/_src|flax/(linen|core|nnx))/.*"),
+    Rule(Phase.COMPILE, r"jax/_src/compiler\.py"),
+    # Tracing and lowering. A call that misses jit's cache also runs the program, so only its parts are listed.
+    Rule(Phase.COMPILE, r"jax/_src/pjit\.py", "_create_pjit_jaxpr|_trace_for_jit|_resolve_and_lower"),
+    Rule(Phase.COMPILE, r"jax/_src/interpreters/pxla\.py", "compile|lower_sharding_computation"),
+    Rule(Phase.COMPILE, r"jax/_src/interpreters/mlir\.py", "lower_jaxpr_to_module"),
     Rule(Phase.CHECKPOINT, r"orbax/checkpoint/.*|flax/(training/checkpoints|serialization)\.py"),
     Rule(Phase.DATA, "grain/_src/.*"),
     Rule(Phase.BACKWARD, r"jax/_src/interpreters/ad\.py", r"backward_pass\d?"),
@@ -19,7 +24,6 @@ RULES = (
     Rule(Fallback(Phase.FORWARD), r"jax/_src/(api|interpreters/ad)\.py", "_?vjp|linearize"),
     # What jax.grad does around its forward pass: seeding the gradient, and freeing what was saved for it.
     Rule(Fallback(Phase.BACKWARD), r"jax/_src/api\.py", "value_and_grad_f"),
-    Rule(Activity.COMPILE, r"jax/_src/compiler\.py"),
     Rule(Activity.GPU_SYNC, "jax/.*", "block_until_ready"),
     Rule(Activity.FRAMEWORK, "(jax|jaxlib|flax|optax)/.*"),
 )
@@ -35,7 +39,7 @@ _POOL_WORK = (
     (re.compile(r"_ZN?K?5Eigen.*TensorImagePatchOp"), Label(LabelKind.ROUTINE, "xla::convolution")),
     (re.compile(r"_ZN?K?5Eigen.*TensorContraction|dnnl_sgemm"), Label(LabelKind.ROUTINE, "xla::dot")),
     (re.compile(r"_ZN?K?(3ynn|6slinky)"), Label(LabelKind.ROUTINE, "xla::ynn_fusion")),
-    (re.compile(r"_ZN?K?(4llvm|4mlir|3xla15HloPassPipeline)"), Label(LabelKind.AREA, "(compiling)")),
+    (re.compile(r"_ZN?K?(4llvm|4mlir|3xla15HloPassPipeline)"), Label(LabelKind.AREA, COMPILING)),
     (re.compile(r"_ZN5Eigen15ThreadPoolTempl"), Label(LabelKind.AREA, EXECUTOR)),
 )
 

@@ -23,6 +23,7 @@ RULES = (
     Rule(Mark.LIBRARY, PACKAGE, "paddle"),
     Rule(Mark.LIBRARY, ".*/(python/paddle|to_static_tmp)/.*"),
     Rule(Phase.CHECKPOINT, r"paddle/(framework|static)/io\.py|paddle/distributed/(flex_)?checkpoint/.*"),
+    Rule(Phase.EVALUATION, r"paddle/hapi/model\.py", "evaluate|eval_batch"),
     Rule(Phase.DATA, "paddle/(io|fluid/dataloader|vision/transforms)/.*"),
     Rule(Phase.BACKWARD, r"paddle/((base|fluid)/dygraph/\w+|autograd/backward_mode)\.py", "backward|grad"),
     Rule(Phase.FORWARD, r"paddle/(nn/layer|fluid/dygraph)/layers\.py", "__call__|_dygraph_call_func"),
@@ -39,6 +40,9 @@ RULES = (
     Rule(RoleHint.LOADS_DATA, r"dataloader/worker\.py", "_worker_loop"),
     Rule(RoleHint.IS_SPAWNED_RANK, r"paddle/distributed/spawn\.py", "_func_wrapper"),
     Rule(RoleHint.SPAWNS_RANKS, r"paddle/distributed/spawn\.py", "spawn"),
+    Rule(Mark.GRADIENT_MODE, r"paddle/(base|fluid)/dygraph/base\.py", "_decorate_function|__impl__"),
+    Rule(Mark.DISTRIBUTED, "paddle/distributed/.*"),
+    Rule(Mark.PLUMBING, r"paddle/nn/layer/(layers|container)\.py|decorator(/__init__)?\.py"),
     Rule(Mark.PER_CALL, OPERATOR, r"\(in (libpaddle|libphi\w*)\)"),
 )
 

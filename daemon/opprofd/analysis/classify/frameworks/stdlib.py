@@ -28,6 +28,7 @@ RULES = (
     Rule(Mark.LOCK_ACQUIRE, r"threading\.py", "wait|_wait_for_tstate_lock|join|_shutdown"),
     Rule(Mark.SELECTOR, r"selectors\.py", "select"),
     Rule(Mark.THREAD_JOIN, r"threading\.py", ".*(join|_shutdown)"),
+    Rule(Mark.JOINS_PROCESS, r"multiprocessing/popen_fork\.py|subprocess\.py", "_?wait"),
     Rule(Mark.QUEUE_GET, r"queue\.py", ".*get"),
     Rule(Mark.SUBPROCESS, r"subprocess\.py"),
 )

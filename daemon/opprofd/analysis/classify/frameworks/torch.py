@@ -29,6 +29,11 @@ INSTALLATION = "torch", (b"/torch/lib/libtorch_python", b"/torch/_C.cpython"), "
 RULES = (
     Rule(Mark.LIBRARY, PACKAGE, "torch(vision|audio|data|metrics)?|triton"),
     Rule(Mark.LIBRARY, rf"torch/({_CHECKOUT}).*|.*/torchinductor_[^/]*/.*"),
+    Rule(Phase.COMPILE, r"torch/(_dynamo/convert_frame|utils/cpp_extension)\.py|triton/compiler/.*"),
+    # The compiled code is run from wrappers in these files too, so the names matter.
+    Rule(Phase.COMPILE, r"torch/_inductor/compile_fx\.py", r"_?compile_fx\w*|\w+_compiler\w*"),
+    Rule(Phase.COMPILE, r"torch/jit/_(script|trace)\.py", "script|trace|trace_module"),
+    Rule(Phase.COMPILE, r"triton/runtime/autotuner\.py", "_bench.*"),
     Rule(Phase.CHECKPOINT, r"torch/serialization\.py|torch/distributed/checkpoint/.*"),
     Rule(Phase.CHECKPOINT, r"torch/(nn/modules/module|optim/optimizer)\.py", "state_dict|load_state_dict"),
     Rule(Phase.DATA, r"torch/utils/data/.*|torchdata/.*|torchvision/(transforms|io)/.*"),
@@ -48,9 +53,7 @@ RULES = (
     Rule(Fallback(Phase.OPTIMIZER), r"torch/(cuda/)?amp/grad_scaler\.py"),
     Rule(Fallback(Phase.OPTIMIZER), r"torch/nn/modules/module\.py", "zero_grad"),
     Rule(Fallback(Phase.FORWARD), r"torch/nn/functional\.py"),
-    Rule(Activity.COMPILE, r"torch/(_inductor/compile_fx|_dynamo/convert_frame|utils/cpp_extension)\.py"),
-    Rule(Activity.COMPILE, r"torch/jit/_(script|trace)\.py|triton/compiler/.*"),
-    Rule(Activity.COMPILE, r"triton/runtime/autotuner\.py", "_bench.*"),
+    Rule(Activity.COMPILE, r"torch/_inductor/compile_fx\.py|torch/jit/_(script|trace)\.py"),
     Rule(Activity.COLLECTIVE, r"torch/distributed/(distributed_c10d|rendezvous)\.py"),
     Rule(Activity.COLLECTIVE, r"torch/nn/parallel/distributed\.py", r"_sync_\w*buffers.*"),
     Rule(Activity.COLLECTIVE, r"torch/nn/parallel/distributed\.py", "_distributed_broadcast.*"),
@@ -64,6 +67,9 @@ RULES = (
     Rule(RoleHint.SPAWNS_RANKS, r"torch/multiprocessing/spawn\.py", "start_processes|join"),
     Rule(RoleHint.SPAWNS_RANKS, r"torch/distributed/launcher/api\.py", "launch_agent"),
     Rule(Mark.STEP_THREAD, r"torch/(autograd/function|utils/checkpoint|nn/parallel/parallel_apply)\.py"),
+    Rule(Mark.GRADIENT_MODE, r"torch/(utils/_contextlib|autograd/grad_mode)\.py", "decorate_context"),
+    Rule(Mark.DISTRIBUTED, r"torch/(distributed/.*|nn/parallel/distributed\.py)"),
+    Rule(Mark.PLUMBING, r"torch/nn/modules/(module|container)\.py"),
     Rule(Mark.SPINS, OPERATOR, "c10d.*|aten::(item|_local_scalar_dense|copy_|to|_to_copy|(is_)?nonzero)"),
     Rule(Mark.ITEM, OPERATOR, "aten::item"),
     Rule(Mark.PER_CALL, OPERATOR, f"(aten::)?({_VIEWS}|{_BOOKKEEPING})"),  # without the prefix, Paddle's

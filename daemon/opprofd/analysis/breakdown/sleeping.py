@@ -1,0 +1,137 @@
+"""What a thread slept for. The kernel gives the kind of wait, and the stack its meaning."""
+
+import math
+from collections import defaultdict
+
+from opprofd.analysis.breakdown import activities
+from opprofd.analysis.breakdown.activities import SLEEPING
+from opprofd.analysis.breakdown.model import Slice, Times, add, shared_out
+from opprofd.analysis.breakdown.stand_ins import engine_work, pool_work
+from opprofd.analysis.breakdown.thread import Thread
+from opprofd.analysis.classify.matching import is_marked
+from opprofd.analysis.classify.rules import WAITS, Activity, Mark, Phase
+from opprofd.analysis.window.stacks import Stack
+from opprofd.protos.v1.common_pb2 import ROLE_WORKER
+
+Sleeps = dict[tuple[str, Stack], float]
+"""Nanoseconds by the kind of wait, which may be UNSAMPLED, and by stack."""
+
+UNSAMPLED = ""
+_NOISE_ERRORS = 3
+_WORTH_GUESSING = 0.05
+_BY_KIND = {
+    "pipe": (activities.IO, "pipe"),
+    "file": (activities.IO, "file"),
+    "socket": (activities.IO, "socket"),
+    "poll": (activities.IO, None),
+    "sleep": (activities.SLEEP, None),
+    "child": (activities.LOCK, "child"),
+    "lock": (activities.LOCK, "lock"),
+    "openmp": (activities.OPERATOR, None),
+}
+_FUTEX = ("lock", UNSAMPLED)
+
+
+def sleeps_of(thread: Thread, sleep_ns: float) -> Sleeps:
+    """They sum to `sleep_ns`, unless the samples fall shorter than chance can explain."""
+    rows = [row for row in thread.window.waits if row.tid == thread.tid and row.wall_ns > 0]
+    if not rows:
+        return _by_stacks_alone(thread, sleep_ns)
+    sleeps: Sleeps = defaultdict(float)
+    for row in rows:
+        sleeps[row.kind, thread.stack(row.stack)] += row.wall_ns
+    sampled_ns, samples = sum(sleeps.values()), max(1, sum(row.samples for row in rows))
+    by_chance = sleep_ns <= sampled_ns * (1 + _NOISE_ERRORS / math.sqrt(samples))
+    return shared_out(sleep_ns if by_chance else sampled_ns, sleeps)
+
+
+def _by_stacks_alone(thread: Thread, sleep_ns: float) -> Sleeps:
+    """First the stacks that are waits by their frames. Much more sleep is shared by those that could be."""
+    sure, possible = {}, {}
+    for stack, ns in thread.wall_ns.items():
+        site = thread.site(stack)
+        if site.activity in (*WAITS, Activity.COLLECTIVE) or is_marked(Mark.BLOCKED, *stack[-1:]):
+            sure[UNSAMPLED, stack] = ns
+        elif site.activity is not Activity.FRAMEWORK or site.in_engine or _hands_work_over(thread):
+            possible[UNSAMPLED, stack] = ns
+    sleeps = shared_out(min(sleep_ns, sum(sure.values())), sure)
+    rest_ns = sleep_ns - sum(sleeps.values())
+    if rest_ns > _WORTH_GUESSING * thread.window.duration_ns:
+        sleeps |= shared_out(min(rest_ns, sum(possible.values())), possible)
+    return sleeps
+
+
+def sleeping_times(thread: Thread, sleeps: Sleeps) -> Times:
+    in_engine: dict[Stack, float] = defaultdict(float)
+    for_pool: dict[Stack, float] = defaultdict(float)
+    for (kind, stack), ns in sleeps.items():
+        if _is_in_engine(thread, kind, stack):
+            in_engine[stack] += ns
+        elif _is_for_pool(thread, kind, stack):
+            for_pool[stack] += ns
+    times, engine_share = engine_work(thread, in_engine)
+    work, pool_share = pool_work(thread, for_pool)
+    add(times, work)
+    for (kind, stack), ns in sleeps.items():
+        if _is_in_engine(thread, kind, stack):
+            ns *= 1 - engine_share
+        elif _is_for_pool(thread, kind, stack):
+            ns *= 1 - pool_share
+        activity, waits_for = _meaning(thread, kind, stack)
+        one = thread.slice(activity, SLEEPING, stack)
+        guessed = kind == UNSAMPLED and thread.site(stack).activity not in (*WAITS, Activity.COLLECTIVE)
+        add(times, {_waiting(one, activity, waits_for, guessed): ns})
+    return times
+
+
+def _waiting(one: Slice, activity: str, waits_for: str | None, estimated: bool) -> Slice:
+    return one._replace(waits_for=waits_for, estimated=estimated) if one.activity == activity else one
+
+
+def _meaning(thread: Thread, kind: str, stack: Stack) -> tuple[str, str | None]:
+    site, window = thread.site(stack), thread.window
+    if kind in (activities.GIL, activities.GPU):
+        return kind, None
+    if kind in ("file", "openmp"):
+        return _BY_KIND[kind]
+    in_distributed = kind in _FUTEX and is_marked(Mark.DISTRIBUTED, *stack[-1:])
+    if site.activity is Activity.COLLECTIVE or in_distributed:
+        return activities.COLLECTIVE, activities.COLLECTIVE
+    # DDP and FSDP wait for their gradients' collectives at the end of the pass, with no frame to show for it.
+    if _is_in_engine(thread, kind, stack) and _is_distributed(thread):
+        return activities.COLLECTIVE, activities.COLLECTIVE
+    if site.activity is Activity.GPU_SYNC and window.gpus:
+        return activities.GPU, None
+    if is_marked(Mark.JOINS_PROCESS, *stack[-4:]):
+        return (activities.DATA, "worker") if site.phase == Phase.DATA else _BY_KIND["child"]
+    if site.activity is Activity.WORKER_WAIT and window.process.role != ROLE_WORKER:
+        return activities.DATA, "worker"
+    if site.activity in (Activity.WORKER_WAIT, Activity.QUEUE_WAIT):
+        return activities.DATA, "queue"
+    if site.activity is Activity.LOCK_WAIT and kind == UNSAMPLED:
+        return _BY_KIND["lock"]
+    return _BY_KIND.get(kind, (activities.UNKNOWN, None))
+
+
+def _is_in_engine(thread: Thread, kind: str, stack: Stack) -> bool:
+    site = thread.site(stack)
+    return kind in _FUTEX and site.in_engine and not is_marked(Mark.DISTRIBUTED, *stack[-1:])
+
+
+def _is_for_pool(thread: Thread, kind: str, stack: Stack) -> bool:
+    """JAX is called straight from the user's line. Elsewhere, a lock at such a line is the user's own."""
+    activity = thread.site(stack).activity
+    if kind not in _FUTEX or not stack or is_marked(Mark.DISTRIBUTED, stack[-1]):
+        return kind == "openmp"
+    if _hands_work_over(thread):
+        return activity in (Activity.FRAMEWORK, Activity.GPU_SYNC, Activity.UNCLASSIFIED)
+    return activity is Activity.FRAMEWORK and kind != UNSAMPLED
+
+
+def _hands_work_over(thread: Thread) -> bool:
+    return thread.window.process.framework == "jax"
+
+
+def _is_distributed(thread: Thread) -> bool:
+    window = thread.window
+    return window.process.world_size > 1 or any("gloo" in row.name for row in window.host_figures.threads)

@@ -1,0 +1,28 @@
+"""The breakdown of a trace file, which has its operators' own times but no samples."""
+
+from opprofd.analysis.breakdown import activities
+from opprofd.analysis.breakdown.model import Slice, Times, add
+from opprofd.analysis.breakdown.thread import Thread
+from opprofd.analysis.breakdown.work import work_at
+from opprofd.analysis.classify.labels import is_operator
+from opprofd.analysis.classify.rules import Phase
+from opprofd.analysis.window import OTHER
+
+
+def traced_times(thread: Thread) -> Times:
+    """Of all threads, as the autograd engine's stands in. If they overlap too much to fit, they are scaled."""
+    traced, duration_ns = thread.window.traced, thread.window.duration_ns
+    times: Times = {}
+    for call in traced.calls:
+        one = work_at(thread, call.operator, None, thread.stack(call.stack))
+        has_own = one.phase in (Phase.COMMUNICATION, Phase.COMPILE, Phase.EVALUATION)
+        add(times, {one if has_own or not call.phase else one._replace(phase=call.phase): call.self_ns})
+    for row in traced.operators:
+        if not is_operator(row.name) and row.name != OTHER:  # a call of the GPU's runtime
+            waits = "Synchronize" in row.name
+            one = Slice(activities.GPU, None) if waits else Slice(activities.NATIVE, None, package="CUDA")
+            add(times, {one: row.self_ns})
+    if sum(times.values()) > duration_ns:
+        return {one._replace(estimated=True): ns for one, ns in times.items()}
+    add(times, {Slice(activities.UNKNOWN, None): duration_ns - sum(times.values())})
+    return times
