@@ -7,6 +7,7 @@ from collections import Counter
 
 from opprofd.analysis.breakdown import activities
 from opprofd.analysis.breakdown.activities import RUNNABLE, RUNNING, SLEEPING
+from opprofd.analysis.breakdown.messages import read_rows
 from opprofd.analysis.breakdown.model import Row, Slice, Times, add, rounded
 from opprofd.analysis.breakdown.rows import rows_of
 from opprofd.analysis.breakdown.running import running_times
@@ -21,11 +22,15 @@ __all__ = ["Row", "Slice", "activities", "breakdown_of", "slices_of"]
 
 def breakdown_of(window: Window) -> list[Row]:
     """Of one process's window, merged or not: its training thread, or else its main thread. Largest first."""
+    if window.breakdown and not (window.python.stacks and window.host_figures.threads):
+        return read_rows(window)
     return rows_of(slices_of(window), window)
 
 
 def slices_of(window: Window) -> dict[Slice, int]:
-    """The same time by whole stack, in nanoseconds that sum to the window's duration."""
+    """The same time by whole stack, in nanoseconds that sum to the window's duration, or none without data."""
+    if not (window.python.stacks or window.host_figures.threads or window.traced.operators):
+        return {}
     thread = Thread(window)
     if kernel := thread.kernel_times(thread.tid):
         slices = Counter(_by_state(thread, kernel))

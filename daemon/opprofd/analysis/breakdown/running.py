@@ -8,7 +8,7 @@ from opprofd.analysis.breakdown.activities import RUNNING
 from opprofd.analysis.breakdown.join import Join
 from opprofd.analysis.breakdown.model import Slice, Times, add, shared_out
 from opprofd.analysis.breakdown.thread import KernelTimes, Thread
-from opprofd.analysis.breakdown.work import activity_of, is_backward, work_at
+from opprofd.analysis.breakdown.work import Work, activity_of, is_backward, work_at
 from opprofd.analysis.classify.agent import TRACING
 from opprofd.analysis.classify.labels import NO_WORK
 from opprofd.analysis.classify.rules import Activity
@@ -28,17 +28,20 @@ def running_times(thread: Thread, kernel: KernelTimes, asleep: Mapping[Stack, fl
     rows = [row for row in thread.window.native.lines if row.tid == thread.tid and row.self_ns > 0]
     sampled_ns = sum(row.self_ns for row in rows)
     scale = min(1.0, kernel.run_ns / max(1, sampled_ns))
-    join = Join(thread.wall_ns, thread.window.process.python_version)
+    stacks = [thread.stack(row.stack) for row in rows]
+    join = Join(thread.wall_ns, thread.period_ns, stacks, thread.window.process.python_version)
     times: Times = {}
-    frameless: dict[str, float] = defaultdict(float)
+    frameless: dict[Work, float] = defaultdict(float)
     seen_at: dict[str, set[Stack]] = defaultdict(set)
-    for row in rows:
-        if not (seen := thread.stack(row.stack)):
-            frameless[row.name] += row.self_ns * scale
+    for row, seen in zip(rows, stacks, strict=True):
+        if not seen:
+            frameless[Work(row.name, getattr(row, "backward", False) or is_backward(row.name))] += (
+                row.self_ns * scale
+            )
             continue
         match = join.match(seen)
         for stack, share in match.shares.items():
-            one = work_at(thread, row.name, RUNNING, stack)
+            one = work_at(thread, Work(row.name, getattr(row, "backward", False)), RUNNING, stack)
             one = one._replace(frame=one.frame if match.has_line else None, estimated=match.estimated)
             add(times, {one: row.self_ns * scale * share})
             room.take(stack, row.self_ns * scale * share)
@@ -85,48 +88,48 @@ class _Room:
 
 
 def _place_frameless(
-    thread: Thread, frameless: dict[str, float], seen_at: dict[str, set[Stack]], room: _Room
+    thread: Thread, frameless: dict[Work, float], seen_at: dict[str, set[Stack]], room: _Room
 ) -> Times:
     """The interpreter can run at any line, but other code only at one that is known to call it."""
-    anywhere = {name: ns for name, ns in frameless.items() if activity_of(name) in _AT_ANY_LINE}
-    called = {name: ns for name, ns in frameless.items() if name not in anywhere}
+    anywhere = {work: ns for work, ns in frameless.items() if activity_of(work.name) in _AT_ANY_LINE}
+    called = {work: ns for work, ns in frameless.items() if work not in anywhere}
     times = _place_calls(thread, called, seen_at, room)
     for stack, ns in (placed := room.fill(sum(anywhere.values()))).items():
-        for name, part_ns in shared_out(ns, anywhere).items():
-            add(times, {work_at(thread, name, RUNNING, stack)._replace(estimated=True): part_ns})
-    for name, ns in shared_out(sum(anywhere.values()) - sum(placed.values()), anywhere).items():
-        add(times, {work_at(thread, name, RUNNING, ()): ns})
+        for work, part_ns in shared_out(ns, anywhere).items():
+            add(times, {work_at(thread, work, RUNNING, stack)._replace(estimated=True): part_ns})
+    for work, ns in shared_out(sum(anywhere.values()) - sum(placed.values()), anywhere).items():
+        add(times, {work_at(thread, work, RUNNING, ()): ns})
     return times
 
 
 def _place_calls(
-    thread: Thread, called: dict[str, float], seen_at: dict[str, set[Stack]], room: _Room
+    thread: Thread, called: dict[Work, float], seen_at: dict[str, set[Stack]], room: _Room
 ) -> Times:
     """A stack too deep for a sample is mostly one of a backward pass, a compiler or our own export.
 
     A call gets such a line only if py-spy found time there which nothing else explains, and about enough of it.
     """
     deep = {stack for stack in thread.wall_ns if _runs_anything(thread, stack)} if called else set()
-    claims: dict[str, dict[Stack, float]] = {}
-    for name, ns in called.items():
-        stacks = {one for one in deep if thread.site(one).in_engine} if is_backward(name) else deep
-        spare = {one: room.left(one) - room.noise(one) for one in sorted(stacks | seen_at[name])}
-        if is_backward(name) and not any(ns > 0 for ns in spare.values()):
+    claims: dict[Work, dict[Stack, float]] = {}
+    for work, ns in called.items():
+        stacks = {one for one in deep if thread.site(one).in_engine} if work.backward else deep
+        spare = {one: room.left(one) - room.noise(one) for one in sorted(stacks | seen_at[work.name])}
+        if work.backward and not any(ns > 0 for ns in spare.values()):
             spare = {one: thread.wall_ns.get(one, 0) for one in spare}
-        claims[name] = shared_out(ns, spare)
-    claimed = sum_by_key(claim for name in claims for claim in claims[name].items())
+        claims[work] = shared_out(ns, spare)
+    claimed = sum_by_key(claim for work in claims for claim in claims[work].items())
     fits = {
         stack: ns <= room.left(stack) + _NOISE_ERRORS * (room.noise(stack) + thread.noise_ns(ns))
         for stack, ns in claimed.items()
     }
     times: Times = {}
-    for name, ns in called.items():
-        placed = {stack: part for stack, part in claims[name].items() if fits[stack] or is_backward(name)}
-        certain = is_backward(name) and len({thread.site(stack).line for stack in placed}) == 1
+    for work, ns in called.items():
+        placed = {stack: part for stack, part in claims[work].items() if fits[stack] or work.backward}
+        certain = work.backward and len({thread.site(stack).line for stack in placed}) == 1
         for stack, part_ns in placed.items():
-            add(times, {work_at(thread, name, RUNNING, stack)._replace(estimated=not certain): part_ns})
+            add(times, {work_at(thread, work, RUNNING, stack)._replace(estimated=not certain): part_ns})
             room.take(stack, part_ns)
-        add(times, {work_at(thread, name, RUNNING, ()): ns - sum(placed.values())})
+        add(times, {work_at(thread, work, RUNNING, ()): ns - sum(placed.values())})
     return times
 
 

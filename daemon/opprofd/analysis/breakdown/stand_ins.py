@@ -9,7 +9,7 @@ from opprofd.analysis.breakdown import activities
 from opprofd.analysis.breakdown.activities import SLEEPING
 from opprofd.analysis.breakdown.model import Slice, Times, add, shared_out
 from opprofd.analysis.breakdown.thread import KernelTimes, Thread
-from opprofd.analysis.breakdown.work import activity_of, work_at
+from opprofd.analysis.breakdown.work import Work, activity_of, work_at
 from opprofd.analysis.classify.labels import EXECUTOR, POOL_WORK, UNSAMPLED
 from opprofd.analysis.window.stacks import Stack
 from opprofd.common.grouping import sum_by_key
@@ -36,11 +36,13 @@ def pool_work(thread: Thread, asleep: Mapping[Stack, float]) -> tuple[Times, flo
     if not asleep:
         return {}, 0.0
     lines = [row for row in thread.window.native.lines if _is_pool_work(row.name)]
-    in_python = {row.tid for row in thread.window.python.stacks} | {thread.tid}
+    in_python = {row.tid for row in thread.window.python.stacks if row.tid} | {thread.tid}
     pool = [row for row in lines if row.tid not in in_python]
-    kernels = list(filter(None, map(thread.kernel_times, {row.tid for row in pool})))
-    kernel = KernelTimes(sum(one.run_ns for one in kernels), sum(one.queue_ns for one in kernels), 0)
     anywhere = sum_by_key((row.name, float(row.self_ns)) for row in pool)
+    others = [row for row in thread.window.host_figures.threads if row.tid not in in_python]
+    run_ns, cpu_ns = max(0, round(sum(anywhere.values()))), sum(row.cpu_ns for row in others)
+    queue_ns = max(0, sum(row.run_queue_ns for row in others)) * min(run_ns, cpu_ns) // max(1, cpu_ns)
+    kernel = KernelTimes(run_ns, max(0, queue_ns), 0)
     own: dict[Stack, dict[str, float]] = {}
     for row in lines:
         if row.tid == thread.tid and thread.window.process.framework != "jax":
@@ -68,7 +70,7 @@ def _stand_in(
     times: Times = {}
     for stack, ns in asleep.items():
         for name, part_ns in shared_out(ns * share * on_core, names_at[stack]).items():
-            add(times, {work_at(thread, name, SLEEPING, stack)._replace(estimated=estimated): part_ns})
+            add(times, {work_at(thread, Work(name), SLEEPING, stack)._replace(estimated=estimated): part_ns})
         phase = thread.slice(activities.CORE, SLEEPING, stack).phase
         add(times, {Slice(activities.CORE, SLEEPING, phase=phase): ns * share * (1 - on_core)})
     return times, share

@@ -50,14 +50,15 @@ class Thread:
         scale = min(1.0, self._read_ns() / max(1, sampled_ns))
         for row in rows:
             self.wall_ns[self.stack(row.stack)] += row.wall_ns * scale
-        self._period_ns = sampled_ns * scale / max(1, sum(row.samples for row in rows))
+        self.packages = dict(sorted((row.name, row.package) for row in window.native.packages if row.package))
+        self.period_ns = sampled_ns * scale / max(1, sum(row.samples for row in rows))
 
     def stack(self, index: int) -> Stack:
         return _job_frames(self._stacks[index])
 
     def noise_ns(self, wall_ns: float) -> float:
         """The standard error with which two samplers agree on a stack that takes this long."""
-        return math.sqrt(2 * max(wall_ns, 0) * self._period_ns)
+        return math.sqrt(2 * max(wall_ns, 0) * self.period_ns)
 
     def site(self, stack: Stack) -> Site:
         return self._judge(stack)[0]
@@ -82,7 +83,13 @@ class Thread:
         observed_ns = min(figures.observed_ns, self.window.duration_ns)
         if not tid or not rows or observed_ns <= 0:
             return None
-        run_ns = max(0, min(sum(row.cpu_ns for row in rows), observed_ns))
+        run_ns = sum(row.cpu_ns for row in rows)
+        if self.window.ended:  # the last moments of a process are known only for all its threads together
+            sampled_ns = sum(row.self_ns for row in self.window.native.lines if row.tid == tid)
+            run_ns += min(
+                sum(row.cpu_ns for row in figures.threads if not row.tid), max(0, sampled_ns - run_ns)
+            )
+        run_ns = max(0, min(run_ns, observed_ns))
         queue_ns = max(0, min(sum(row.run_queue_ns for row in rows), observed_ns - run_ns))
         return KernelTimes(run_ns, queue_ns, observed_ns - run_ns - queue_ns)
 

@@ -3,7 +3,7 @@
 from opprofd.analysis.breakdown import activities
 from opprofd.analysis.breakdown.model import Slice, Times, add
 from opprofd.analysis.breakdown.thread import Thread
-from opprofd.analysis.breakdown.work import work_at
+from opprofd.analysis.breakdown.work import Work, work_at
 from opprofd.analysis.classify.labels import is_operator
 from opprofd.analysis.classify.rules import Phase
 from opprofd.analysis.window import OTHER
@@ -14,7 +14,7 @@ def traced_times(thread: Thread) -> Times:
     traced, duration_ns = thread.window.traced, thread.window.duration_ns
     times: Times = {}
     for call in traced.calls:
-        one = work_at(thread, call.operator, None, thread.stack(call.stack))
+        one = work_at(thread, Work(call.operator), None, thread.stack(call.stack))
         has_own = one.phase in (Phase.COMMUNICATION, Phase.COMPILE, Phase.EVALUATION)
         add(times, {one if has_own or not call.phase else one._replace(phase=call.phase): call.self_ns})
     for row in traced.operators:

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta, timezone
 import msgspec
 from msgspec import Struct
 
-from opprofd.analysis.breakdown import breakdown_of
+from opprofd.analysis.breakdown import Row, breakdown_of
 from opprofd.analysis.report import traced
 from opprofd.analysis.report.breakdown import BreakdownRow, breakdown_rows, largest
 from opprofd.analysis.report.gpus import GpuRow, gpu_rows
@@ -27,6 +27,7 @@ from opprofd.analysis.report.stacks import (
     ThreadRow,
     line_rows,
     phase_rows,
+    phase_times,
     stack_rows,
     thread_rows,
 )
@@ -105,9 +106,7 @@ def build_report(
     all_stacks.sort(key=lambda row: (-row.wall_ms, row.host, row.pid, row.thread, row.training, row.frames))
     trainer_ids = {(window.host, window.process.pid) for window in trainers}
     all_threads = [row for window in totals for row in thread_rows(window)]
-    broken_down = [
-        w for w in totals if w.process.role == ROLE_WORKER or (w.host, w.process.pid) in trainer_ids
-    ]
+    breakdowns = [(window, _breakdown(window, trainer_ids)) for window in totals]
     verdict = verdict or Verdict()
     steps = step_summary(trainers)
     return Report(
@@ -116,12 +115,17 @@ def build_report(
         duration_ms=ms(covered_ns),
         verdict=verdict_line(verdict),
         findings=finding_rows(verdict),
-        processes=[process_row(window) for window in totals],
+        processes=[process_row(window, rows) for window, rows in breakdowns],
         sources=[row for window in totals for row in source_rows(window)],
         cost=cost(totals, covered_ns),
         steps=steps,
-        breakdown=[row for window in broken_down for row in breakdown_rows(window, breakdown_of(window))],
-        phases=phase_rows(trainers),
+        breakdown=[row for window, rows in breakdowns for row in breakdown_rows(window, rows)],
+        phases=phase_rows(
+            time
+            for window, rows in breakdowns
+            if (window.host, window.process.pid) in trainer_ids
+            for time in phase_times(window, rows)
+        ),
         operators=operator_rows(job),
         lines=line_rows([row for row in all_stacks if row.training and (row.host, row.pid) in trainer_ids]),
         threads=sorted(all_threads, key=lambda row: (-row.cpu_ms, row.host, row.pid, row.tid, row.name)),
@@ -141,6 +145,11 @@ def build_report(
 def iso_time(unix_ns: int) -> str:
     moment = datetime(1970, 1, 1, tzinfo=timezone.utc) + timedelta(microseconds=unix_ns // 1000)
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _breakdown(window: Window, trainer_ids: set[tuple[str, int]]) -> list[Row]:
+    is_wanted = window.process.role == ROLE_WORKER or (window.host, window.process.pid) in trainer_ids
+    return breakdown_of(window) if is_wanted else []
 
 
 def _process_order(window: Window) -> tuple[int, int, str, int]:

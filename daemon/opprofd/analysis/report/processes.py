@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from opprofd.analysis.report.stacks import PhaseRow, phase_rows
+from opprofd.analysis.breakdown import Row
+from opprofd.analysis.report.stacks import PhaseRow, phase_rows, phase_times
 from opprofd.analysis.steps.summary import StepSummary, step_summary
 from opprofd.analysis.window import JOB_ENDED, mean, present, rank_of, role_name
 from opprofd.common.grouping import group_by
@@ -75,7 +76,7 @@ class Cost(Struct):
     dropped_windows: int = 0
 
 
-def process_row(window: Window) -> ProcessRow:
+def process_row(window: Window, breakdown: Sequence[Row] = ()) -> ProcessRow:
     process, host = window.process, window.host_figures
     has_cpu = host.HasField("user_cpu_ns") and host.observed_ns
     has_rss = mean(host.rss_bytes) is not None
@@ -96,7 +97,7 @@ def process_row(window: Window) -> ProcessRow:
         max_rss_bytes=round(host.rss_bytes.max) if has_rss else None,
         read_bytes=present(host, "read_bytes"),
         write_bytes=present(host, "write_bytes"),
-        phases=phase_rows([window]),
+        phases=phase_rows(phase_times(window, breakdown)),
         steps=step_summary([window]),
     )
 

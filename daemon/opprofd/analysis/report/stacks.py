@@ -1,9 +1,10 @@
 """The report's tables of sampled Python stacks: phases, stacks, the user's own lines, and threads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
+from opprofd.analysis.breakdown import Row
 from opprofd.analysis.classify.user_code import user_frame
 from opprofd.analysis.window import present_ms, rank_of
 from opprofd.analysis.window.stacks import Frame, Stack, decode_stacks
@@ -49,8 +50,15 @@ class ThreadRow(Struct):
     gil_share: float | None
 
 
-def phase_rows(windows: Sequence[Window]) -> list[PhaseRow]:
-    wall = sum_by_key((phase.name, phase.wall_ns) for window in windows for phase in window.python.phases)
+def phase_times(window: Window, breakdown: Sequence[Row]) -> list[tuple[str, int]]:
+    """The breakdown's. Without the tables that tell more than py-spy's stacks, those that the window holds."""
+    if window.python.phases and breakdown and (window.native.lines or window.waits or window.breakdown):
+        return [(row.phase, row.wall_ns) for row in breakdown]
+    return [(phase.name, phase.wall_ns) for phase in window.python.phases]
+
+
+def phase_rows(times: Iterable[tuple[str, int]]) -> list[PhaseRow]:
+    wall = sum_by_key(times)
     total = sum(wall.values())
     rows = [PhaseRow(name, ms(ns), ratio(ns, total)) for name, ns in wall.items()]
     return sorted(rows, key=lambda row: (-row.wall_ms, row.name))

@@ -34,6 +34,7 @@ def longest_table(window: Window) -> int:
 
 def _tables(window: Window) -> Iterator[Any]:
     yield window.waits
+    yield window.breakdown
     for section in _SECTIONS:
         for field, value in getattr(window, section).ListFields():
             if field.message_type is not None and is_repeated(field) and not field.name.endswith("_series"):

@@ -9,9 +9,10 @@ from typing import Any
 import grpc
 
 from opprofd.analysis.window import end_unix_ns, present
-from opprofd.analysis.window.parts import Parts, keep_parts
+from opprofd.analysis.window.parts import Parts
 from opprofd.analysis.window.sequences import SeenWindows
 from opprofd.common.errors import NotFoundError, UsageError
+from opprofd.daemon.api.derived import prepare_parts, with_parts
 from opprofd.daemon.api.hub import Hub
 from opprofd.daemon.api.interceptor import CALLER
 from opprofd.daemon.inspection.candidates import list_candidates
@@ -64,8 +65,9 @@ class Service(ProfilerServiceServicer):
         _compress_if_remote(context)
         since_ns = present(request, "since_unix_ns")
         seen = SeenWindows()
+        derives = service_pb2.PART_BREAKDOWN in parts  # which takes whole windows
         # Subscribed before the history is read, so that nothing falls between the two.
-        with self._hub.subscribe(attachment_id, parts, since_ns) as subscription:
+        with self._hub.subscribe(attachment_id, frozenset() if derives else parts, since_ns) as subscription:
             await context.send_initial_metadata(())
             if since_ns is not None:
                 async for windows in self._stored(attachment_id, since_ns, None, parts):
@@ -81,7 +83,7 @@ class Service(ProfilerServiceServicer):
             while (message := await subscription.next()) is not None:
                 unseen = seen.unseen(message)
                 if unseen is message or unseen.windows or unseen.end_reason or unseen.dropped_windows:
-                    yield unseen
+                    yield await asyncio.to_thread(with_parts, unseen, parts) if derives else unseen
                 if attachment_id and message.end_reason:
                     return
 
@@ -164,7 +166,7 @@ def _intervals(windows: Iterator[Window], parts: Parts) -> Iterator[list[Window]
     for _, run in groupby(windows, lambda window: (window.attachment_id, window.sequence)):
         batch = list(run)
         for window in batch:
-            keep_parts(window, parts)
+            prepare_parts(window, parts)
         yield batch
 
 

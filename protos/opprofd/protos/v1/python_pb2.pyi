@@ -102,7 +102,7 @@ class Phase(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     WALL_NS_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """forward, backward, optimizer, data, communication, checkpoint or other."""
+    """forward, backward, optimizer, data, communication, checkpoint, evaluation, compile or other."""
     wall_ns: builtins.int
     def __init__(
         self,

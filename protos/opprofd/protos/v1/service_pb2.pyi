@@ -37,6 +37,8 @@ class _PartEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     PART_GPUS: _Part.ValueType  # 5
     PART_TRACED: _Part.ValueType  # 6
     PART_STEPS: _Part.ValueType  # 7
+    PART_BREAKDOWN: _Part.ValueType  # 8
+    """Comes only when it is named."""
 
 class Part(_Part, metaclass=_PartEnumTypeWrapper):
     """The parts of a Window that a subscriber can ask for. Identity and sources always come."""
@@ -49,6 +51,8 @@ PART_HOST: Part.ValueType  # 4
 PART_GPUS: Part.ValueType  # 5
 PART_TRACED: Part.ValueType  # 6
 PART_STEPS: Part.ValueType  # 7
+PART_BREAKDOWN: Part.ValueType  # 8
+"""Comes only when it is named."""
 global___Part = Part
 
 @typing.final
@@ -284,7 +288,7 @@ class StreamWindowsRequest(google.protobuf.message.Message):
     """First send what the daemon still holds that ended after this time on its clock."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___Part.ValueType]:
-        """Empty: all."""
+        """Empty: all but the breakdown."""
 
     def __init__(
         self,

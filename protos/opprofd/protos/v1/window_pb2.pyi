@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import opprofd.protos.v1.breakdown_pb2
 import opprofd.protos.v1.common_pb2
 import opprofd.protos.v1.gpu_pb2
 import opprofd.protos.v1.host_pb2
@@ -53,6 +54,7 @@ class Window(google.protobuf.message.Message):
     TRACED_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
     WAITS_FIELD_NUMBER: builtins.int
+    BREAKDOWN_FIELD_NUMBER: builtins.int
     DUMP_SERIES_FIELD_NUMBER: builtins.int
     host: builtins.str
     attachment_id: builtins.str
@@ -92,6 +94,10 @@ class Window(google.protobuf.message.Message):
         """What the training thread, or a worker's main thread, slept in."""
 
     @property
+    def breakdown(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[opprofd.protos.v1.breakdown_pb2.BreakdownPart]:
+        """Derived from the other tables, only for a subscriber that names PART_BREAKDOWN."""
+
+    @property
     def dump_series(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[opprofd.protos.v1.inspect_pb2.JobDump]:
         """Every rank's stacks, saved by the on-hang trigger in one window of the interval."""
 
@@ -116,10 +122,11 @@ class Window(google.protobuf.message.Message):
         traced: opprofd.protos.v1.traced_pb2.Traced | None = ...,
         steps: global___Steps | None = ...,
         waits: collections.abc.Iterable[global___Wait] | None = ...,
+        breakdown: collections.abc.Iterable[opprofd.protos.v1.breakdown_pb2.BreakdownPart] | None = ...,
         dump_series: collections.abc.Iterable[opprofd.protos.v1.inspect_pb2.JobDump] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["host_figures", b"host_figures", "native", b"native", "process", b"process", "python", b"python", "stack_table", b"stack_table", "steps", b"steps", "traced", b"traced"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attachment_id", b"attachment_id", "dump_series", b"dump_series", "duration_ns", b"duration_ns", "ended", b"ended", "gpus", b"gpus", "host", b"host", "host_figures", b"host_figures", "last", b"last", "native", b"native", "process", b"process", "python", b"python", "sequence", b"sequence", "sources", b"sources", "spans", b"spans", "stack_table", b"stack_table", "start_unix_ns", b"start_unix_ns", "steps", b"steps", "traced", b"traced", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attachment_id", b"attachment_id", "breakdown", b"breakdown", "dump_series", b"dump_series", "duration_ns", b"duration_ns", "ended", b"ended", "gpus", b"gpus", "host", b"host", "host_figures", b"host_figures", "last", b"last", "native", b"native", "process", b"process", "python", b"python", "sequence", b"sequence", "sources", b"sources", "spans", b"spans", "stack_table", b"stack_table", "start_unix_ns", b"start_unix_ns", "steps", b"steps", "traced", b"traced", "waits", b"waits"]) -> None: ...
 
 global___Window = Window
 
