@@ -9,6 +9,8 @@ LOADER = "torch/utils/data/dataloader.py:__next__"
 STEP = "torch/optim/optimizer.py:wrapper"
 BACKWARD = "torch/_tensor.py:Tensor.backward"
 ALL_REDUCE = "torch/distributed/distributed_c10d.py:all_reduce"
+EVALUATE = "transformers/trainer.py:Trainer.evaluate"
+DYNAMO = "torch/_dynamo/convert_frame.py:_compile"
 JAX_GRAD = "jax/_src/api.py:value_and_grad.<locals>.value_and_grad_f"
 
 
@@ -29,6 +31,15 @@ JAX_GRAD = "jax/_src/api.py:value_and_grad.<locals>.value_and_grad_f"
         (["paddle/base/dygraph/tensor_patch_methods.py:backward"], "backward"),
         ([JAX_GRAD, "jax/_src/api.py:_vjp", "jax/_src/lax/lax.py:tanh"], "forward"),
         ([JAX_GRAD, "jax/_src/lax/lax.py:full_like"], "backward"),
+        ([EVALUATE, LOADER], "evaluation"),
+        ([EVALUATE, CALL, ALL_REDUCE], "evaluation"),
+        ([EVALUATE, CALL, DYNAMO], "compile"),
+        (["lightning/pytorch/loops/evaluation_loop.py:_EvaluationLoop.run", CALL], "evaluation"),
+        (["lightning/pytorch/loops/evaluation_loop.py:run", "torch/serialization.py:save"], "checkpoint"),
+        (["paddle/hapi/model.py:Model.eval_batch"], "evaluation"),
+        ([BACKWARD, "torch/_inductor/compile_fx.py:compile_fx_backward"], "compile"),
+        ([CALL, "torch/_inductor/compile_fx.py:cudagraphify.<locals>.run"], "forward"),
+        ([JAX_GRAD, "jax/_src/compiler.py:backend_compile_and_load"], "compile"),
         ([], "other"),
     ],
 )

@@ -17,7 +17,7 @@ HEAVY_LINE = 0.2
 MOST_FUNCTIONS = 20
 # A row is an estimate if more than this share of it is, and is in a module if no more is in others.
 _NEGLIGIBLE = 0.05
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+_INDEX = re.compile(r"(?<![^.])\d+(?![^. ])")
 
 
 def rows_of(slices: dict[Slice, int], window: Window) -> list[Row]:

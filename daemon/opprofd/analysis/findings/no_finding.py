@@ -1,7 +1,7 @@
 """The verdict when nothing was found: all is well, or there was no way to know."""
 
 from opprofd.analysis.classify.labels import NO_WORK, is_operator
-from opprofd.analysis.classify.rules import MODEL_PHASES, Activity
+from opprofd.analysis.classify.rules import MODEL_PHASES, Activity, Phase
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.evidence.hotspots import at, hottest, who
 from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
@@ -61,7 +61,7 @@ def _doubt(one: ProcessStats) -> str:
     paths = {site.path for site in one.training}
     if one.share(Activity.COLLECTIVE) >= thresholds.ONE_PLACE and len(paths) == 1:
         return f"{who(one)} waited for other ranks all the time{_longer(one)}"
-    in_model = sum(one.phases[phase] for phase in MODEL_PHASES)
+    in_model = sum(one.phases[phase] for phase in (*MODEL_PHASES, Phase.EVALUATION))
     if one.operators is None and one.gil(training=True) is None and in_model < thresholds.NOT_TRAINING:
         return "most of the time is outside the model, and no native samples show what runs there"
     return ""

@@ -38,7 +38,8 @@ def _keeps_stepping(one: ProcessStats) -> bool:
     if one.phases["backward"]:
         return all(third.phases["backward"] for third in one.thirds)
     if one.process.framework in ("torch", "paddle"):
-        return one.phases["forward"] < thresholds.ONE_PLACE and all(map(_computes, one.thirds))
+        in_one_pass = one.phases["forward"] + one.phases["evaluation"]
+        return in_one_pass < thresholds.ONE_PLACE and all(map(_computes, one.thirds))
     return True
 
 

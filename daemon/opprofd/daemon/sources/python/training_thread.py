@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from opprofd.analysis.classify.matching import is_marked
-from opprofd.analysis.classify.phases import phase_of
+from opprofd.analysis.classify.phases import inner_phase_of
 from opprofd.analysis.classify.rules import Mark, Phase
 from opprofd.analysis.window.stacks import Stack
 from opprofd.daemon.sources.python.thread_ids import PythonThread
@@ -67,7 +67,7 @@ class TrainingThread:
 
 def _evidence(stacks: Counter[Stack]) -> int:
     return sum(
-        count * _EVIDENCE.get(phase_of(stack), 0)
+        count * _EVIDENCE.get(inner_phase_of(stack), 0)
         for stack, count in stacks.items()
         if not is_marked(Mark.STEP_THREAD, *stack[:_THREAD_START_FRAMES])
     )
@@ -75,4 +75,4 @@ def _evidence(stacks: Counter[Stack]) -> int:
 
 def _is_in_loop(stack: Stack) -> bool:
     """In a framework, or waiting for the batch that another thread prepares."""
-    return is_marked(Mark.QUEUE_GET, *stack[-2:]) or phase_of(stack) != Phase.OTHER
+    return is_marked(Mark.QUEUE_GET, *stack[-2:]) or inner_phase_of(stack) != Phase.OTHER
