@@ -7,10 +7,8 @@ from unittest import mock
 
 from opprofd.daemon.sources.native import check
 from opprofd.daemon.sources.native.perf import sampler as perf_sampler
-from opprofd.daemon.sources.native.perf import thread as perf_thread
-from opprofd.daemon.sources.native.ptrace import sampler as ptrace_sampler
 from opprofd.daemon.sources.native.ptrace.sampler import PtraceSampler
-from opprofd.daemon.sources.native.unwind.walk import unwind
+from opprofd.daemon.sources.native.sampler import SampleSink
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
 from tests.support.jobs import Job
 from tests.support.native import Sampling, compare_with_profiler, distance
@@ -40,11 +38,11 @@ def costs(method, seconds, model="transformer"):
     """At the default rate, on a job that no other profiler is slowing."""
     unwinding_ns, pauses_ns = [], []
 
-    def timed_unwind(space, snapshot):
+    def timed_read(sink, *snapshot, read=SampleSink.read):
         began_ns = time.thread_time_ns()
-        stack = unwind(space, snapshot)
+        sample = read(sink, *snapshot)
         unwinding_ns.append(time.thread_time_ns() - began_ns)
-        return stack
+        return sample
 
     def noted_take(taker, note, stack, take=PtraceSampler.take):
         pauses_ns.extend(filter(None, [note.pause_ns]))
@@ -53,7 +51,7 @@ def costs(method, seconds, model="transformer"):
     job = Job("profiled_steps.py", model, "unprofiled")
     try:
         with (
-            mock.patch.object(perf_thread if method == "perf" else ptrace_sampler, "unwind", timed_unwind),
+            mock.patch.object(SampleSink, "read", timed_read),
             mock.patch.object(PtraceSampler, "take", noted_take),
             Sampling(job.pid, method, hz=100) as sampling,
         ):

@@ -12,7 +12,7 @@ import numpy
 
 from opprofd.daemon.linux.elf import PF_X, DamagedError, ElfFile
 from opprofd.daemon.linux.mappings import parse_mappings
-from opprofd.daemon.sources.native.tally import OperatorTally
+from opprofd.daemon.sources.native.tally import charge_of
 from opprofd.daemon.sources.native.unwind.address_space import AddressSpace
 from opprofd.daemon.sources.native.unwind.eh_frame import EhFrame
 from opprofd.daemon.sources.native.unwind.interpreter import find_unnamed
@@ -136,9 +136,7 @@ def read_stack(data, _):
     )
     stack = struct.pack(f"<{len(words)}Q", *words) + data[whole:]
     for cut in (False, True):
-        tally = OperatorTally()
-        tally.add(unwind(space, Snapshot(ip, _STACK_BASE, bp, stack, cut)), False, 10)
-        assert tally.samples == 1
+        assert charge_of(unwind(space, Snapshot(ip, _STACK_BASE, bp, stack, cut)), False).row
 
 
 TARGETS = {

@@ -77,15 +77,19 @@ class OperatorLine(google.protobuf.message.Message):
     STACK_FIELD_NUMBER: builtins.int
     SAMPLES_FIELD_NUMBER: builtins.int
     SELF_NS_FIELD_NUMBER: builtins.int
+    BACKWARD_FIELD_NUMBER: builtins.int
     name: builtins.str
     """As in SampledOperator."""
     tid: builtins.int
+    """0 for the work of a thread pool, which is shared out among lines, and for time that has no thread."""
     stack: builtins.int
     """Outermost first, and empty if no line could be established. It ends with the line that called the
     operator, but need not be whole: from Python 3.11 on, a sample shows only the frames that called C code.
     """
     samples: builtins.int
     self_ns: builtins.int
+    backward: builtins.bool
+    """It ran in a framework's autograd engine, which tells the phase even where the stack is empty."""
     def __init__(
         self,
         *,
@@ -94,8 +98,9 @@ class OperatorLine(google.protobuf.message.Message):
         stack: builtins.int = ...,
         samples: builtins.int = ...,
         self_ns: builtins.int = ...,
+        backward: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "samples", b"samples", "self_ns", b"self_ns", "stack", b"stack", "tid", b"tid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backward", b"backward", "name", b"name", "samples", b"samples", "self_ns", b"self_ns", "stack", b"stack", "tid", b"tid"]) -> None: ...
 
 global___OperatorLine = OperatorLine
 

@@ -16,7 +16,7 @@ from numpy.random import mtrand
 from opprofd.analysis.classify.frameworks import runtimes
 from opprofd.daemon.linux.elf import PT_GNU_EH_FRAME, DamagedError, ElfFile
 from opprofd.daemon.linux.mappings import CodeMapping, open_mapped, parse_mappings
-from opprofd.daemon.sources.native.tally import OperatorTally
+from opprofd.daemon.sources.native.tally import charge_of
 from opprofd.daemon.sources.native.unwind import dwarf
 from opprofd.daemon.sources.native.unwind.address_space import AddressSpace
 from opprofd.daemon.sources.native.unwind.eh_frame import EhFrame
@@ -28,6 +28,7 @@ from tests.support.needs import need_python
 SAMPLE = Path(mtrand.__file__)
 SELF = Path("/proc/self")
 RBP, RSP = 6, 7
+CALLEE_SAVED = 3, RBP, 12, 13, 14, 15
 
 
 def elf_of(path):
@@ -42,7 +43,8 @@ def test_rules_agree_with_pyelftools():
         if row["cfa"].expr is None and row["cfa"].reg in (RBP, RSP):
             cfa = (dwarf.FROM_BP if row["cfa"].reg == RBP else dwarf.FROM_SP, row["cfa"].offset)
             bp = (dwarf.BP_AT_CFA, row[RBP].arg) if RBP in row else (dwarf.BP_KEPT, 0)
-            rows += library.site(row["pc"])[:4] == (*cfa, *bp) or pytest.fail(f"differs at {row}")
+            saves = tuple(row[register].arg if register in row else 0 for register in CALLEE_SAVED)
+            rows += library.site(row["pc"])[:5] == (*cfa, *bp, saves) or pytest.fail(f"differs at {row}")
     assert rows > 1000
 
 
@@ -51,10 +53,10 @@ def test_a_function_that_realigns_its_stack():
     assert dwarf.interpret(program, 1, -8) == (
         [0, 1, 2, 3],
         [
-            (dwarf.FROM_SP, 8, dwarf.BP_KEPT, 0),
-            (dwarf.UNKNOWN, 0, dwarf.BP_KEPT, 0),
-            (dwarf.UNKNOWN, 0, dwarf.BP_AT_BP, 0),
-            (dwarf.BEHIND_BP, -8, dwarf.BP_AT_BP, 0),
+            (dwarf.FROM_SP, 8, dwarf.BP_KEPT, 0, dwarf.NOTHING_SAVED),
+            (dwarf.UNKNOWN, 0, dwarf.BP_KEPT, 0, dwarf.NOTHING_SAVED),
+            (dwarf.UNKNOWN, 0, dwarf.BP_AT_BP, 0, (0, None, 0, 0, 0, 0)),
+            (dwarf.BEHIND_BP, -8, dwarf.BP_AT_BP, 0, (0, None, 0, 0, 0, 0)),
         ],
     )
 
@@ -68,6 +70,7 @@ def test_what_is_found_without_symbols_is_what_the_symbols_say(version):
     assert found == {address: runtimes.label_interpreter_symbol(library.symbol(address)) for address in found}
     hot = {label for address, label in found.items() if ".cold" not in library.symbol(address)}
     assert hot == {runtimes.COLLECTOR, runtimes.GIL_WAIT}
+    assert runtimes.BYTECODE in found.values()
 
 
 def test_one_file_is_loaded_once():
@@ -156,7 +159,8 @@ def own_space():
 @settings(max_examples=200)
 @given(WORDS, WORDS, st.lists(WORDS, max_size=100), st.binary(max_size=7), st.booleans())
 def test_a_damaged_snapshot_still_gets_a_row(own_space, ip, bp, words, tail, cut):
-    tally = OperatorTally()
     stack = struct.pack(f"<{len(words)}Q", *words) + tail
-    tally.add(unwind(own_space, Snapshot(ip, BASE, bp, stack, cut)), False, 10)
-    assert (tally.samples, tally.total_ns) == (1, 10)
+    unwound = unwind(own_space, Snapshot(ip, BASE, bp, stack, cut))
+    assert charge_of(unwound, False).row
+    for call in unwound.calls:
+        assert len(call.values(memoryview(stack[: 8 * len(words)]).cast("Q"), BASE, (0,) * 6)) <= call.places

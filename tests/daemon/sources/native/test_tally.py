@@ -1,24 +1,43 @@
+from collections import Counter
+
 from hypothesis import given
 from hypothesis import strategies as st
 
 from opprofd.analysis.classify.frameworks import label_symbol
 from opprofd.analysis.classify.frameworks.runtimes import BINDING, BYTECODE, COLLECTOR
 from opprofd.analysis.classify.labels import Label, LabelKind
-from opprofd.daemon.sources.native.tally import MOST_ROWS, OperatorTally
+from opprofd.analysis.window import Draft
+from opprofd.analysis.window.stacks import Frame, decode_stacks
+from opprofd.daemon.sources.native.tally import MOST_LINES, MOST_ROWS, OperatorTally, Sample, charge_of
 from opprofd.daemon.sources.native.unwind.walk import NativeStack
-from opprofd.protos.v1.native_pb2 import NativeSamples
 
 MM, LINEAR, TANH = (Label(LabelKind.OPERATOR, name) for name in ("mm", "linear", "tanh"))
 OPENMP, BLAS = Label(LabelKind.POOL, "(OpenMP spin)"), Label(LabelKind.POOL, "(BLAS spin)")
 GEMM, MKL = Label(LabelKind.ROUTINE, "cblas_sgemm"), Label(LabelKind.LIBRARY, "(in mkl)")
 
 
+def window_of(*samples, tally=None):
+    """Each sample is its labels and weight, and perhaps its thread and line."""
+    tally, draft = tally or OperatorTally(), Draft()
+    for labels, ns, *origin in samples:
+        tid, *seen = origin or [1]
+        tally.add(Sample(charge_of(NativeStack(tuple(labels), whole=True), False), tid, tuple(seen)), ns)
+    tally.move_to(draft.window.native, draft.stacks, lambda seen: tuple(Frame("f", "a.py", n) for n in seen))
+    return draft.window
+
+
 def rows_of(*samples, tally=None):
-    tally, table = tally or OperatorTally(), NativeSamples()
-    for labels, ns in samples:
-        tally.add(NativeStack(tuple(labels), whole=True), False, ns)
-    tally.move_to(table)
-    return {row.name: (row.samples, row.self_ns, row.total_ns) for row in table.operators}
+    operators = window_of(*samples, tally=tally).native.operators
+    return {row.name: (row.samples, row.self_ns, row.total_ns) for row in operators}
+
+
+def lines_of(*samples):
+    window = window_of(*samples)
+    stacks = decode_stacks(window.stack_table)
+    return {
+        (row.name, row.tid, *(frame.line for frame in stacks[row.stack])): row.self_ns
+        for row in window.native.lines
+    }
 
 
 def test_self_time_goes_to_the_innermost_operator_and_total_time_to_each_once():
@@ -56,12 +75,36 @@ def test_rows_over_the_cap_stay_in_other():
     assert len(rows) == MOST_ROWS + 1 and rows["(other)"] == (20, 20, 20)
 
 
+def test_pool_work_follows_the_lines_but_stays_out_of_their_thread():
+    lines = lines_of(([OPENMP, MM], 30, 1, 7), ([OPENMP, MM], 10, 1, 8), ([MKL, OPENMP], 80, 2))
+    assert lines == {("mm", 1, 7): 30, ("mm", 1, 8): 10, ("mm", 0, 7): 60, ("mm", 0, 8): 20}
+
+
+def test_the_lightest_lines_over_the_cap_keep_their_operator_and_thread():
+    lines = lines_of(*(([MM], number, 1, number) for number in range(1, MOST_LINES + 4)))
+    assert len(lines) == MOST_LINES + 1 and lines["mm", 1] == 1 + 2 + 3
+
+
+def test_only_what_the_engine_itself_runs_is_backward():
+    engine = Label(LabelKind.AREA, "(autograd)")
+    window = window_of(([MM, engine, BYTECODE], 1), ([TANH, BYTECODE, engine], 1), ([LINEAR], 1))
+    assert [row.name for row in window.native.lines if row.backward] == ["mm"]
+
+
 LABELS = st.sampled_from([MM, LINEAR, TANH, OPENMP, BLAS, GEMM, MKL, BYTECODE, COLLECTOR])
 
 
-@given(st.lists(st.tuples(st.lists(LABELS, max_size=3), st.integers(1, 10**7)), max_size=60))
+SAMPLES = st.tuples(st.lists(LABELS, max_size=3), st.integers(1, 10**7), st.integers(1, 3), st.integers(1, 3))
+
+
+@given(st.lists(SAMPLES, max_size=60))
 def test_no_time_and_no_sample_is_lost_or_made(samples):
-    rows = rows_of(*samples).values()
-    assert sum(count for count, _, _ in rows) == len(samples)
-    assert sum(self_ns for _, self_ns, _ in rows) == sum(ns for _, ns in samples)
-    assert all(self_ns <= total_ns for _, self_ns, total_ns in rows)
+    native = window_of(*samples).native
+    assert sum(row.samples for row in native.operators) == len(samples)
+    assert sum(row.self_ns for row in native.operators) == sum(sample[1] for sample in samples)
+    assert all(row.self_ns <= row.total_ns for row in native.operators)
+    for field in ("samples", "self_ns"):
+        left = Counter({row.name: getattr(row, field) for row in native.operators})
+        for row in native.lines:
+            left[row.name] -= getattr(row, field)
+        assert not any(left.values())

@@ -32,6 +32,8 @@ _FILES = (
 
 
 def label_interpreter_symbol(symbol: str) -> Label | None:
+    if symbol.startswith("_TAIL_CALL_"):  # some builds of 3.14 have a function for each opcode
+        return BYTECODE
     return _INTERPRETER_SYMBOLS.get(symbol.partition(".")[0])
 
 

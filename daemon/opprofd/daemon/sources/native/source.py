@@ -14,8 +14,7 @@ from opprofd.daemon.sources.native.perf.sampler import PerfSampler
 from opprofd.daemon.sources.native.ptrace.sampler import PtraceSampler
 from opprofd.daemon.sources.native.ptrace.standalone.threads import Threads
 from opprofd.daemon.sources.native.sampler import Quality, SampleSink
-from opprofd.daemon.sources.native.tally import Charge
-from opprofd.daemon.sources.native.unwind.address_space import AddressSpace
+from opprofd.daemon.sources.native.tally import Charge, Sample
 from opprofd.daemon.targets.target import Target
 
 _SHORTEST_PERIOD_NS = MS // 5
@@ -73,6 +72,8 @@ class NativeSource(Source):
     def close(self) -> None:
         with DRAIN_THREAD.lock:
             self._stop()
+            if self._sink is not None:
+                self._sink.close()
             self._sink = None
 
     def _start(self, plan: Plan) -> SourceHealth:
@@ -83,7 +84,7 @@ class NativeSource(Source):
             self._threads = Threads(self._target.pid)
             if not self._target.alive():
                 return ok()
-            self._sink = self._sink or SampleSink(AddressSpace(self._target.pid))
+            self._sink = self._sink or SampleSink(self._target)
             self._sink.space.refresh_if_old()
             remark = self._choose_sampler(self._threads, self._sink)
         except (FileNotFoundError, ProcessLookupError):
@@ -117,11 +118,13 @@ class NativeSource(Source):
             sampler.close()
         if threads is not None:
             threads.close()
+        if self._sink is not None:
+            self._sink.pause()
 
     def _write(self, draft: Draft, sink: SampleSink, method: str) -> None:
         tally, quality = sink.tally, sink.quality
         unsampled_ns = self._take_unsampled_ns(tally.total_ns)
-        tally.add_time(Charge(UNSAMPLED), unsampled_ns)
+        tally.add_time(Sample(Charge(UNSAMPLED)), unsampled_ns)
         if unsampled_ns > max(_TOLERABLY_UNSAMPLED * tally.total_ns, self._period_ns):
             sink.missed_at_ns = time.monotonic_ns()
         problem = quality.problem or _problem_in(sink, self._target.alive())
@@ -133,10 +136,9 @@ class NativeSource(Source):
         status.failed = quality.refused + tally.unnamed
         status.dropped = quality.dropped
         status.expected = max(round(tally.total_ns / self._period_ns), tally.samples)
-        status.cost_cpu_ns = quality.cost_ns
         if quality.pauses.count:
             status.pauses.CopyFrom(quality.pauses)
-        tally.move_to(draft.window.native)
+        status.cost_cpu_ns = quality.cost_ns + sink.move_to(draft)
         for row in draft.window.native.operators:
             if package := sink.space.packages.get(row.name):
                 draft.window.native.packages.add(name=row.name, package=storable(package))

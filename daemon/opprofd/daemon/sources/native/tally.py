@@ -1,16 +1,22 @@
 """Charging stacks to the rows of the operator table."""
 
 from collections import Counter
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-from opprofd.analysis.classify.labels import KERNEL, POOL_WORK, PYTHON, Label, LabelKind
+from opprofd.analysis.classify.labels import AUTOGRAD, KERNEL, POOL_WORK, PYTHON, Label, LabelKind
 from opprofd.analysis.window import OTHER
+from opprofd.analysis.window.stacks import Stack, StackInterner
 from opprofd.common.text import storable
+from opprofd.daemon.sources.native.lines.reader import Seen
 from opprofd.daemon.sources.native.unwind.walk import NativeStack
 from opprofd.protos.v1.native_pb2 import NativeSamples
 
 MOST_ROWS = 500
+MOST_LINES = 512
+
+_ENGINE = Label(LabelKind.AREA, AUTOGRAD)
 
 
 class Charge(NamedTuple):
@@ -22,21 +28,31 @@ class Charge(NamedTuple):
     """The thread pool that it is working for or with."""
     named: bool = True
     """False: an operator may be among the frames that are missing."""
+    backward: bool = False
+
+
+class Sample(NamedTuple):
+    charge: Charge
+    tid: int = 0
+    seen: Seen = ()
+
+
+def charge_of(stack: NativeStack, in_kernel: bool) -> Charge:
+    return _charge(stack.labels, stack.whole, in_kernel)
 
 
 @lru_cache(maxsize=4096)
-def charge_of(stack: NativeStack, in_kernel: bool) -> Charge:
-    kinds = [label.kind for label in stack.labels]
+def _charge(labels: tuple[Label, ...], whole: bool, in_kernel: bool) -> Charge:
+    kinds = [label.kind for label in labels]
     if (
         LabelKind.PRELUDE in kinds
         and LabelKind.OPERATOR in kinds[(prelude := kinds.index(LabelKind.PRELUDE)) :]
     ):
         opened = kinds.index(LabelKind.OPERATOR, prelude)
-        labels = stack.labels[:prelude] + stack.labels[opened + 1 :]
-        return charge_of(NativeStack(labels, stack.whole), in_kernel)
+        return _charge(labels[:prelude] + labels[opened + 1 :], whole, in_kernel)
     under_python = LabelKind.BYTECODE in kinds
-    inner = stack.labels[: kinds.index(LabelKind.BYTECODE)] if under_python else stack.labels
-    operators = frozenset(label.name for label in stack.labels if label.kind == LabelKind.OPERATOR)
+    inner = labels[: kinds.index(LabelKind.BYTECODE)] if under_python else labels
+    operators = frozenset(label.name for label in labels if label.kind == LabelKind.OPERATOR)
     pool = _first(inner, LabelKind.POOL) or ""
     row = _first(inner, LabelKind.OPERATOR, LabelKind.INTERRUPTION) or _first(inner[::-1], LabelKind.ROUTINE)
     if pool and not under_python and kinds[-1] == LabelKind.POOL:  # one of the pool's own threads
@@ -44,11 +60,11 @@ def charge_of(stack: NativeStack, in_kernel: bool) -> Charge:
             return Charge(pool) if kinds[0] == LabelKind.POOL else Charge(POOL_WORK, pool=pool)
         return Charge(row, operators)
     row = row or _first(inner, LabelKind.AREA)
-    if row is None and not under_python and not stack.whole:
+    if row is None and not under_python and not whole:
         return Charge(_first(inner[:1], LabelKind.LIBRARY, LabelKind.CORE) or OTHER, named=False)
     if row is None:
         row = KERNEL if in_kernel else _outside_frameworks(inner, under_python)
-    return Charge(row, operators, pool)
+    return Charge(row, operators, pool, backward=_ENGINE in inner)
 
 
 def _outside_frameworks(inner: tuple[Label, ...], under_python: bool) -> str:
@@ -64,33 +80,43 @@ class OperatorTally:
     """One process's samples since the last window."""
 
     def __init__(self) -> None:
-        self._ns: Counter[Charge] = Counter()
-        self._samples: Counter[str] = Counter()
-        self._parallel: dict[str, dict[Charge, int]] = {}
-        self.samples = self.unnamed = 0
+        self._ns: Counter[Sample] = Counter()
+        self._samples: Counter[Sample] = Counter()
+        self._parallel: dict[str, dict[Sample, int]] = {}
+        self.samples = self.unnamed = self.total_ns = 0
 
-    @property
-    def total_ns(self) -> int:
-        return self._ns.total()
-
-    def add(self, stack: NativeStack, in_kernel: bool, weight_ns: int) -> bool:
-        charge = charge_of(stack, in_kernel)
-        self._ns[charge] += weight_ns
-        self._samples[charge.row] += 1
+    def add(self, sample: Sample, weight_ns: int) -> None:
+        self._ns[sample] += weight_ns
+        self._samples[sample] += 1
+        self.total_ns += weight_ns
         self.samples += 1
-        self.unnamed += not charge.named
-        return charge.named
+        self.unnamed += not sample.charge.named
 
-    def add_time(self, charge: Charge, ns: int) -> None:
+    def add_time(self, like: Sample, ns: int) -> None:
         """Time that no sample stands for."""
         if ns > 0:
-            self._ns[charge] += ns
+            self._ns[like] += ns
+            self.total_ns += ns
 
-    def move_to(self, table: NativeSamples) -> None:
+    def move_to(self, table: NativeSamples, stacks: StackInterner, stack_of: Callable[[Seen], Stack]) -> None:
         self._share_out_pool_work()
+        names = self._write_operators(table)
+        self._write_lines(table, stacks, stack_of, names)
+        self._ns.clear()
+        self._samples.clear()
+        self.samples = self.unnamed = self.total_ns = 0
+
+    def _write_operators(self, table: NativeSamples) -> dict[str, str]:
+        """Returns the stored names of the rows that were not cut."""
+        by_charge: Counter[Charge] = Counter()
+        samples: Counter[str] = Counter()
         self_ns: Counter[str] = Counter()
         total_ns: Counter[str] = Counter()
-        for charge, ns in self._ns.items():
+        for sample, ns in self._ns.items():
+            by_charge[sample.charge] += ns
+        for sample, count in self._samples.items():
+            samples[sample.charge.row] += count
+        for charge, ns in by_charge.items():
             self_ns[charge.row] += ns
             for name in charge.operators | {charge.row}:
                 total_ns[name] += ns
@@ -99,35 +125,55 @@ class OperatorTally:
                 del total_ns[name]
                 total_ns[OTHER] += self_ns[name]
                 self_ns[OTHER] += self_ns[name]
-                self._samples[OTHER] += self._samples[name]
+                samples[OTHER] += samples[name]
+        names = {name: storable(name) for name in total_ns}
         for name, ns in total_ns.most_common():
-            table.operators.add(
-                name=storable(name), samples=self._samples[name], self_ns=self_ns[name], total_ns=ns
+            table.operators.add(name=names[name], samples=samples[name], self_ns=self_ns[name], total_ns=ns)
+        return names
+
+    def _write_lines(
+        self,
+        table: NativeSamples,
+        stacks: StackInterner,
+        stack_of: Callable[[Seen], Stack],
+        names: dict[str, str],
+    ) -> None:
+        """Beyond the cap, the lightest rows lose their stacks."""
+        rows: dict[tuple[str, int, bool, Stack], list[int]] = {}
+        for sample, ns in self._ns.items():
+            charge, tid, seen = sample
+            row = rows.setdefault(
+                (names.get(charge.row, OTHER), tid, charge.backward, stack_of(seen)), [0, 0]
             )
-        self._ns.clear()
-        self._samples.clear()
-        self.samples = self.unnamed = 0
+            row[0] += ns
+            row[1] += self._samples[sample]
+        for key in sorted(rows, key=rows.__getitem__, reverse=True)[MOST_LINES:]:
+            ns, count = rows.pop(key)
+            row = rows.setdefault((*key[:3], ()), [0, 0])
+            row[0] += ns
+            row[1] += count
+        for (name, tid, backward, stack), (ns, count) in rows.items():
+            index = stacks.index(stack)
+            table.lines.add(name=name, tid=tid, stack=index, samples=count, self_ns=ns, backward=backward)
 
     def _share_out_pool_work(self) -> None:
         """A pool's threads carry no operator, so they follow the threads that were seen using the pool."""
-        users: dict[str, dict[Charge, int]] = {}
-        for charge, ns in self._ns.items():
-            if charge.pool and charge.row != POOL_WORK:
-                users.setdefault(charge.pool, {})[charge] = ns
+        users: dict[str, Counter[Sample]] = {}
+        work: dict[str, list[Sample]] = {}
+        for sample, ns in self._ns.items():
+            if sample.charge.row == POOL_WORK:
+                work.setdefault(sample.charge.pool, []).append(sample)
+            elif sample.charge.pool:
+                users.setdefault(sample.charge.pool, Counter())[sample._replace(tid=0)] += ns
         self._parallel |= users  # a window in which no user was seen follows the one before
-        work = {pool: self._ns.pop(Charge(POOL_WORK, pool=pool), 0) for pool in self._parallel}
-        all_work_ns = sum(work.values()) + sum(
-            ns for charge, ns in self._ns.items() if charge.row == POOL_WORK
-        )
-        samples, moved_ns, moved_samples = self._samples[POOL_WORK], 0, 0
-        for pool, work_ns in work.items():
+        for pool in work.keys() & self._parallel:
+            all_ns = left_ns = sum(map(self._ns.pop, work[pool]))
+            samples = samples_left = sum(self._samples.pop(sample, 0) for sample in work[pool])
             users_ns = sum(self._parallel[pool].values())
-            for charge, ns in self._parallel[pool].items():
-                part_ns = -(-work_ns * ns // users_ns)
-                if part_ns:
-                    work_ns, users_ns, moved_ns = work_ns - part_ns, users_ns - ns, moved_ns + part_ns
-                    part_samples = samples * moved_ns // all_work_ns - moved_samples
-                    moved_samples += part_samples
-                    self._ns[charge] += part_ns
-                    self._samples[charge.row] += part_samples
-        self._samples[POOL_WORK] -= moved_samples
+            for user, ns in self._parallel[pool].items():
+                if part_ns := -(-left_ns * ns // users_ns):
+                    left_ns, users_ns = left_ns - part_ns, users_ns - ns
+                    part_samples = samples_left - samples * left_ns // all_ns
+                    samples_left -= part_samples
+                    self._ns[user] += part_ns
+                    self._samples[user] += part_samples

@@ -27,7 +27,7 @@ PERF_SAMPLE_TIME = 1 << 2
 _PERF_SAMPLE_REGS_USER = 1 << 12
 _PERF_SAMPLE_STACK_USER = 1 << 13
 EXCLUDE_KERNEL, EXCLUDE_HV = 1 << 5, 1 << 6
-_PERF_REGS_BP_SP_IP = 1 << 6 | 1 << 7 | 1 << 8
+_PERF_REGS = sum(1 << bit for bit in (1, 6, 7, 8, 20, 21, 22, 23))  # PERF_REG_X86_BX, BP, SP, IP, R12 to R15
 _PERF_FLAG_FD_CLOEXEC = 8
 _PERF_EVENT_IOC_PERIOD = 0x40082404
 _PERF_RECORD_LOST, PERF_RECORD_SAMPLE = 2, 9
@@ -36,8 +36,8 @@ _ANY_CPU = _NO_GROUP = -1
 
 _U64 = struct.Struct("<Q")
 DATA_HEAD, DATA_TAIL = 1024 // 8, 1032 // 8  # words of perf_event_mmap_page
-# The header's type, misc and size; time, abi, bp, sp, ip, the stack's size. The stack and its valid size follow.
-_SAMPLE = struct.Struct("<IHHQ8xQQQ8x")
+# The header's type, misc and size; abi, the registers, the stack's size. The stack and its valid size follow.
+_SAMPLE = struct.Struct("<IHH8x8Q8x")
 _LOST = struct.Struct("<16xQ")  # header, id, count
 
 
@@ -88,9 +88,9 @@ def _open_event(tid: int, config: EventConfig) -> int:
         type=_PERF_TYPE_SOFTWARE,
         config=config.event,
         sample_period=config.period,
-        sample_type=PERF_SAMPLE_TIME | _PERF_SAMPLE_REGS_USER | _PERF_SAMPLE_STACK_USER,
+        sample_type=_PERF_SAMPLE_REGS_USER | _PERF_SAMPLE_STACK_USER,
         flags=0 if config.with_kernel else EXCLUDE_KERNEL | EXCLUDE_HV,
-        sample_regs_user=_PERF_REGS_BP_SP_IP,
+        sample_regs_user=_PERF_REGS,
         sample_stack_user=config.stack_bytes,
     )
     return perf_event_open(attr, tid)
@@ -132,23 +132,23 @@ class Ring:
         lost, self._lost = self._lost, 0
         return lost
 
-    def drain(self) -> Iterator[tuple[Snapshot, bool, int]]:
-        """Each snapshot, whether the thread was in the kernel, and the time on perf's own clock."""
+    def drain(self) -> Iterator[tuple[Snapshot, bool]]:
+        """Each snapshot, and whether the thread was in the kernel."""
         words, read = self._words, self._read
         head, tail = words[DATA_HEAD], words[DATA_TAIL]
         while tail < head:
-            kind, misc, size, time_ns, bp, sp, ip = _SAMPLE.unpack(read(tail, _SAMPLE.size))
+            kind, misc, size, bx, bp, sp, ip, *others = _SAMPLE.unpack(read(tail, _SAMPLE.size))
             snapshot = None
             # A thread that is exiting has no stack. One at the very top of the address space has a short one.
             if kind == PERF_RECORD_SAMPLE and size > _SAMPLE.size + _U64.size:
                 valid = words[(mmap.PAGESIZE + (tail + size - _U64.size) % self.size) // _U64.size]
                 stack = read(tail + _SAMPLE.size, min(valid, size))
-                snapshot = Snapshot(ip, sp, bp, stack, valid >= self.config.stack_bytes)
+                snapshot = Snapshot(ip, sp, bp, stack, valid >= self.config.stack_bytes, (bx, bp, *others))
             elif kind == _PERF_RECORD_LOST:
                 self._lost += _LOST.unpack(read(tail, _LOST.size))[0]
             tail = words[DATA_TAIL] = tail + size if size else head
             if snapshot is not None:
-                yield snapshot, misc & _PERF_RECORD_MISC_CPUMODE_MASK == _PERF_RECORD_MISC_KERNEL, time_ns
+                yield snapshot, misc & _PERF_RECORD_MISC_CPUMODE_MASK == _PERF_RECORD_MISC_KERNEL
 
     def close(self) -> None:
         self._words.release()

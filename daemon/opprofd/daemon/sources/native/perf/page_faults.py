@@ -16,8 +16,7 @@ from opprofd.common.units import MS
 from opprofd.daemon.sources.native.perf.event import PERF_COUNT_SW_PAGE_FAULTS, NoRingError, Ring
 from opprofd.daemon.sources.native.perf.ring_memory import RING_MEMORY
 from opprofd.daemon.sources.native.sampler import SampleSink
-from opprofd.daemon.sources.native.tally import Charge, charge_of
-from opprofd.daemon.sources.native.unwind.walk import unwind
+from opprofd.daemon.sources.native.tally import Sample
 
 _FEWEST_FAULTS_PER_SAMPLE = 100
 _SHORTEST_BURST_NS = 200 * MS
@@ -35,14 +34,14 @@ class PageFaults:
         self._ring: Ring | None = None
         self._began_ns = self._next_burst_ns = self._timer_ns = 0
         # Of the recent bursts, the older ones counting for less.
-        self._faults: Counter[Charge] = Counter()
+        self._faults: Counter[Sample] = Counter()
         self._cpu_ns = 0
 
     def drain(self) -> None:
         now_ns = time.monotonic_ns()
         if self._ring is not None:
-            for snapshot, _, _ in self._ring.drain():
-                self._faults[charge_of(unwind(self._sink.space, snapshot), True)] += self._ring.config.period
+            for snapshot, _ in self._ring.drain():
+                self._faults[self._sink.read(snapshot, self._tid, True)] += self._ring.config.period
             before_ns, self._timer_ns = self._timer_ns, self._timer.count()
             self._cpu_ns += self._timer_ns - before_ns
             if (burst_ns := now_ns - self._began_ns) >= _SHORTEST_BURST_NS:
@@ -58,9 +57,9 @@ class PageFaults:
         if not faults or not self._cpu_ns:
             return 0
         part_ns = min(hidden_ns, used_ns * faults * _longest_fault_ns() // self._cpu_ns)
-        shares = {charge: part_ns * count // faults for charge, count in self._faults.items()}
-        for charge, ns in shares.items():
-            self._sink.tally.add_time(charge, ns)
+        shares = {sample: part_ns * count // faults for sample, count in self._faults.items()}
+        for sample, ns in shares.items():
+            self._sink.tally.add_time(sample, ns)
         return sum(shares.values())
 
     def close(self) -> None:
@@ -76,8 +75,8 @@ class PageFaults:
         self._ring = RING_MEMORY.open(self._tid, config, self._timer.size)
         self._began_ns, self._timer_ns = now_ns, self._timer.count()
         self._cpu_ns = int(self._cpu_ns * _KEPT_PER_BURST)
-        kept = {charge: int(count * _KEPT_PER_BURST) for charge, count in self._faults.items()}
-        self._faults = Counter({charge: count for charge, count in kept.items() if count > period // 4})
+        kept = {sample: int(count * _KEPT_PER_BURST) for sample, count in self._faults.items()}
+        self._faults = Counter({sample: count for sample, count in kept.items() if count > period // 4})
 
 
 @cache

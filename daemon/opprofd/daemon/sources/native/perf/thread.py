@@ -8,8 +8,7 @@ from opprofd.daemon.sources.native.perf.event import Ring
 from opprofd.daemon.sources.native.perf.page_faults import PageFaults
 from opprofd.daemon.sources.native.perf.ring_memory import RING_MEMORY
 from opprofd.daemon.sources.native.sampler import SampleSink
-from opprofd.daemon.sources.native.tally import Charge
-from opprofd.daemon.sources.native.unwind.walk import unwind
+from opprofd.daemon.sources.native.tally import Charge, Sample
 
 _TOLERABLY_HIDDEN = 0.05
 
@@ -27,10 +26,11 @@ class PerfThread:
         """CPU time that no sample has come for."""
 
     def drain(self) -> None:
-        space, tally, period_ns = self._sink.space, self._sink.tally, self.ring.config.period
-        for snapshot, in_kernel, _ in self.ring.drain():
-            stack = unwind(space, snapshot)
-            if not tally.add(stack, in_kernel, period_ns):
+        sink, period_ns = self._sink, self.ring.config.period
+        for snapshot, in_kernel in self.ring.drain():
+            sample = sink.read(snapshot, self._tid, in_kernel)
+            sink.tally.add(sample, period_ns)
+            if not sample.charge.named:
                 self._copy_size.fell_short(snapshot)
             self._unseen_ns -= period_ns
         lost = self.ring.take_lost()
@@ -58,7 +58,7 @@ class PerfThread:
             hidden_ns -= self._faults.explain(hidden_ns, used_ns)
         elif self._hidden_ns > _TOLERABLY_HIDDEN * self._cpu_ns + self.ring.config.period:
             self._faults = PageFaults(self._tid, self.ring, self._sink)
-        self._sink.tally.add_time(Charge(KERNEL), hidden_ns)
+        self._sink.tally.add_time(Sample(Charge(KERNEL), self._tid), hidden_ns)
         return hidden_ns
 
     def close(self) -> None:

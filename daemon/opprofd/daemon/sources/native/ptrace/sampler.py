@@ -12,7 +12,7 @@ from opprofd.daemon.sources.native.permissions import ptrace_refusal
 from opprofd.daemon.sources.native.ptrace.helper import PtraceHelper
 from opprofd.daemon.sources.native.ptrace.standalone.protocol import STACK_BYTES, Note
 from opprofd.daemon.sources.native.sampler import SampleSink
-from opprofd.daemon.sources.native.unwind.walk import Snapshot, unwind
+from opprofd.daemon.sources.native.unwind.walk import Snapshot
 from opprofd.daemon.targets.target import Target
 
 _RESTART_AFTER_NS = 500 * MS
@@ -56,8 +56,9 @@ class PtraceSampler:
         if note.pause_ns:
             add_duration(quality.pauses, note.pause_ns)
         if note.weight_ns:
-            snapshot = Snapshot(note.ip, note.sp, note.bp, stack, cut=len(stack) == STACK_BYTES)
-            self.sink.tally.add(unwind(self.sink.space, snapshot), note.in_kernel, note.weight_ns)
+            registers = note.bx, note.bp, note.r12, note.r13, note.r14, note.r15
+            snapshot = Snapshot(note.ip, note.sp, note.bp, stack, len(stack) == STACK_BYTES, registers)
+            self.sink.tally.add(self.sink.read(snapshot, note.tid, note.in_kernel), note.weight_ns)
 
 
 class _SharedHelper(Drainable):

@@ -45,6 +45,12 @@ class AddressSpace:
         loaded = self._load(mapping)
         return NO_RULE if loaded is None else loaded[0].site(address - loaded[1])
 
+    def in_library(self, address: int) -> tuple[Library, int] | None:
+        """The file that holds the code at `address`, and the address that the code has there."""
+        mapping = self._mapping(address)
+        loaded = self._load(mapping) if mapping else None
+        return (loaded[0], address - loaded[1]) if loaded else None
+
     def generated_label(self, address: int) -> Label | None:
         """What the code at `address` is for, if it was made at run time by a framework that we know."""
         mapping = self._mapping(address)

@@ -1,7 +1,8 @@
 """DWARF call frame instructions, reduced to what finds the caller on x86-64.
 
 The canonical frame address (CFA) is the stack pointer before the call, so the return address lies just
-under it. It is given from RSP or RBP, and so RBP is the only register that has to be restored.
+under it. It is given from RSP or RBP, and so RBP is the only register that has to be restored on the way.
+Where the other callee-saved registers are is only noted, for the few frames whose variables are wanted.
 """
 
 from opprofd.daemon.linux.elf import DamagedError
@@ -18,6 +19,8 @@ BP_KEPT = 0
 BP_AT_CFA = 1
 BP_AT_BP = 2
 
+SAVED_REGISTERS = ("rbx", "rbp", "r12", "r13", "r14", "r15")
+_SAVED_COLUMNS = (3, 6, 12, 13, 14, 15)
 _RBP, _RSP, _RETURN_ADDRESS = 6, 7, 16
 _DW_OP_DEREF, _DW_OP_BREG_RBP = 0x06, 0x76
 _PLT_EXPRESSION = bytes([0x77, 0x08, 0x80, 0x00])  # begins rsp + 8, rip
@@ -45,10 +48,14 @@ _DW_CFA_VAL_EXPRESSION = 0x16
 _DW_CFA_GNU_ARGS_SIZE = 0x2E
 
 
-Rule = tuple[int, int, int, int]
-"""Where the CFA is and its offset, then where the caller's RBP is and its offset."""
+Saves = tuple[int | None, ...]
+"""For each of SAVED_REGISTERS, the caller's value's offset from the CFA: 0 if untouched, None if unknown."""
+Rule = tuple[int, int, int, int, Saves]
+"""Where the CFA is and its offset, where the caller's RBP is and its offset, and the saved registers."""
 
-UNKNOWN_RULE: Rule = (UNKNOWN, 0, BP_KEPT, 0)
+NOTHING_SAVED: Saves = (0,) * len(SAVED_REGISTERS)
+UNKNOWN_RULE: Rule = (UNKNOWN, 0, BP_KEPT, 0, (None,) * len(SAVED_REGISTERS))
+AT_ENTRY: Rule = (FROM_SP, 8, BP_KEPT, 0, NOTHING_SAVED)
 
 
 class Cursor:
@@ -93,10 +100,10 @@ def interpret(program: bytes, code_factor: int, data_factor: int) -> tuple[list[
     rules: list[Rule] = []
     remembered: list[Rule] = []
     location, is_root = 0, False
-    cfa, cfa_offset, bp, bp_offset = UNKNOWN_RULE
+    cfa, cfa_offset, bp, bp_offset, saves = UNKNOWN, 0, BP_KEPT, 0, NOTHING_SAVED
 
     def end_row() -> None:
-        rule = (ROOT if is_root else cfa, cfa_offset, bp, bp_offset)
+        rule = (ROOT if is_root else cfa, cfa_offset, bp, bp_offset, saves)
         if not rules or rule != rules[-1]:
             offsets.append(location)
             rules.append(rule)
@@ -113,17 +120,20 @@ def interpret(program: bytes, code_factor: int, data_factor: int) -> tuple[list[
         elif primary == _DW_CFA_OFFSET or opcode in (_DW_CFA_OFFSET_EXTENDED, _DW_CFA_OFFSET_EXTENDED_SF):
             register = operand if primary else cursor.leb128()
             offset = cursor.leb128(opcode == _DW_CFA_OFFSET_EXTENDED_SF) * data_factor
+            saves = _with_save(saves, register, offset)
             if register == _RBP:
                 bp, bp_offset = BP_AT_CFA, offset
         elif primary == _DW_CFA_RESTORE or opcode in (_DW_CFA_RESTORE_EXTENDED, _DW_CFA_SAME_VALUE):
-            if (operand if primary else cursor.leb128()) == _RBP:
+            register = operand if primary else cursor.leb128()
+            saves = _with_save(saves, register, 0)
+            if register == _RBP:
                 bp, bp_offset = BP_KEPT, 0
         elif opcode == _DW_CFA_NOP:
             pass
         elif opcode == _DW_CFA_REMEMBER_STATE:
-            remembered.append((cfa, cfa_offset, bp, bp_offset))
+            remembered.append((cfa, cfa_offset, bp, bp_offset, saves))
         elif opcode == _DW_CFA_RESTORE_STATE and remembered:
-            cfa, cfa_offset, bp, bp_offset = remembered.pop()
+            cfa, cfa_offset, bp, bp_offset, saves = remembered.pop()
         elif opcode in (_DW_CFA_DEF_CFA, _DW_CFA_DEF_CFA_SF, _DW_CFA_DEF_CFA_REGISTER):
             cfa = {_RSP: FROM_SP, _RBP: FROM_BP}.get(cursor.leb128(), UNKNOWN)
             if opcode != _DW_CFA_DEF_CFA_REGISTER:
@@ -136,12 +146,15 @@ def interpret(program: bytes, code_factor: int, data_factor: int) -> tuple[list[
             cfa, cfa_offset = _cfa_expression(cursor.block())
         elif opcode in (_DW_CFA_EXPRESSION, _DW_CFA_VAL_EXPRESSION):
             register, (offset_from_bp, rest) = cursor.leb128(), _from_bp(cursor.block())
+            saves = _with_save(saves, register, None)
             if register == _RBP and opcode == _DW_CFA_EXPRESSION and offset_from_bp is not None and not rest:
                 bp, bp_offset = BP_AT_BP, offset_from_bp
         elif opcode == _DW_CFA_UNDEFINED:
-            is_root |= cursor.leb128() == _RETURN_ADDRESS
+            register = cursor.leb128()
+            saves = _with_save(saves, register, None)
+            is_root |= register == _RETURN_ADDRESS
         elif opcode == _DW_CFA_REGISTER:
-            cursor.leb128()
+            saves = _with_save(saves, cursor.leb128(), None)
             cursor.leb128()
         elif opcode == _DW_CFA_GNU_ARGS_SIZE:
             cursor.leb128()
@@ -150,6 +163,13 @@ def interpret(program: bytes, code_factor: int, data_factor: int) -> tuple[list[
             break
     end_row()
     return offsets, rules
+
+
+def _with_save(saves: Saves, register: int, offset: int | None) -> Saves:
+    if register not in _SAVED_COLUMNS:
+        return saves
+    index = _SAVED_COLUMNS.index(register)
+    return (*saves[:index], offset, *saves[index + 1 :])
 
 
 def _cfa_expression(expression: bytes) -> tuple[int, int]:

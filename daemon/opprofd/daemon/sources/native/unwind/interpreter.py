@@ -1,9 +1,10 @@
-"""Finding the garbage collector and the wait for the GIL in an interpreter that has been stripped.
+"""Finding the garbage collector, the wait for the GIL and the loop's cold part in a stripped interpreter.
 
-Neither function is exported, but each is the only one to use a certain string: the collector's message under
+Neither of the first two is exported, but each is the only one to use a certain string: the collector's message under
 gc.DEBUG_STATS, and the text of `take_gil`'s fatal errors.
 """
 
+import re
 from collections import Counter
 
 import numpy as np
@@ -11,7 +12,8 @@ import numpy as np
 from opprofd.analysis.classify.frameworks import runtimes
 from opprofd.analysis.classify.labels import Label
 from opprofd.daemon.linux.elf import PF_X, ElfFile
-from opprofd.daemon.sources.native.unwind.dwarf import BP_KEPT, FROM_SP
+from opprofd.daemon.linux.symbols import find_exported
+from opprofd.daemon.sources.native.unwind.dwarf import AT_ENTRY
 from opprofd.daemon.sources.native.unwind.eh_frame import EhFrame, Function
 
 _UNIQUE_STRINGS = {
@@ -23,8 +25,9 @@ _UNIQUE_STRINGS = {
 _LEA_RDI = ((0xFF, 0x48), (0xFF, 0x8D), (0xFF, 0x3D))
 _MOV_EDI = ((0xFF, 0xBF),)
 _JUMP_IF = ((0xFF, 0x0F), (0xF0, 0x80))
+_JUMP_IF_BYTES = re.compile(rb"\x0f[\x80-\x8f](.{4})", re.DOTALL)
 _OPERAND_BYTES = 4
-_AT_ENTRY = (FROM_SP, 8, BP_KEPT, 0)
+_LARGEST_FUNCTION = 1 << 20
 _MOST_SEGMENTS = 8
 _MOST_USES = 64
 
@@ -39,7 +42,16 @@ def find_unnamed(elf: ElfFile, frames: EhFrame) -> dict[int, Label]:
         for function in filter(None, map(frames.function_at, code.uses_as_first_argument(address))):
             if function.start not in labels:
                 labels |= dict.fromkeys([function.start, *_owner(function, code, frames)], label)
+    for loop in find_exported(elf, ["_PyEval_EvalFrameDefault"]).values():
+        labels |= dict.fromkeys(_cold_part(loop, code, frames), runtimes.BYTECODE)
     return labels
+
+
+def _cold_part(function: range, code: "_Code", frames: EhFrame) -> list[int]:
+    """Most of the branches that leave a function go there."""
+    targets = sorted(code.jumps_out_of(function))
+    part = frames.function_at(targets[len(targets) // 2]) if targets else None
+    return [part.start] if part is not None and part.rules[0] != AT_ENTRY else []
 
 
 def _strings(elf: ElfFile) -> dict[int, Label]:
@@ -56,7 +68,7 @@ def _strings(elf: ElfFile) -> dict[int, Label]:
 
 def _owner(function: Function, code: "_Code", frames: EhFrame) -> list[int]:
     """If `function` is a cold part, the start of the function that jumps into it."""
-    if function.rules[0] == _AT_ENTRY:
+    if function.rules[0] == AT_ENTRY:
         return []
     sources = filter(None, map(frames.function_at, code.jumps_into(function)))
     return [start for start, _ in Counter(source.start for source in sources).most_common(1)]
@@ -75,6 +87,15 @@ class _Code:
     def jumps_into(self, function: Function) -> list[int]:
         places = self._find(_JUMP_IF, function.start, function.end)
         return [place for place in places if not function.start <= place < function.end]
+
+    def jumps_out_of(self, function: range) -> list[int]:
+        first = max(function.start - self._address, 0)
+        data = self._bytes[first : first + min(len(function), _LARGEST_FUNCTION)].tobytes()
+        targets = (
+            function.start + jump.end() + int.from_bytes(jump[1], "little", signed=True)
+            for jump in _JUMP_IF_BYTES.finditer(data)
+        )
+        return [target for target in targets if target not in function]
 
     def _find(
         self, opcode: tuple[tuple[int, int], ...], low: int, high: int, relative: bool = True

@@ -14,10 +14,10 @@ from opprofd.analysis.classify.labels import Label
 from opprofd.daemon.linux.elf import SHT_DYNSYM, SHT_SYMTAB, ElfFile
 from opprofd.daemon.linux.symbols import SymbolTable
 from opprofd.daemon.sources.native.unwind import interpreter
-from opprofd.daemon.sources.native.unwind.dwarf import UNKNOWN_RULE
+from opprofd.daemon.sources.native.unwind.dwarf import UNKNOWN_RULE, Saves
 from opprofd.daemon.sources.native.unwind.eh_frame import EhFrame, Function
 
-Site = tuple[int, int, int, int, Label | None]
+Site = tuple[int, int, int, int, Saves, Label | None]
 """The fields of a Rule, then the label: flat, since the unwinder unpacks one for every frame."""
 
 NO_RULE: Site = (*UNKNOWN_RULE, None)

@@ -139,7 +139,7 @@ class Helper:
         if copy is None or (copy.idling and not thread.is_behind()):
             self._send(thread.process, Note(key, 0, pause_ns))
         else:
-            note = Note(key, 0, pause_ns, thread.pay(), 0, copy.in_syscall, copy.ip, copy.sp, copy.bp)
+            note = Note(key, 0, pause_ns, thread.pay(), 0, copy.in_syscall, tid, *copy.registers)
             self._send(thread.process, note, copy.stack)
 
     def _send(self, process: SampledProcess, note: Note, stack: bytes = b"") -> None:

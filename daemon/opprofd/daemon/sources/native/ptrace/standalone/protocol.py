@@ -15,7 +15,7 @@ STACK_BYTES = 128 << 10  # MKL's AVX-512 sgemm takes about 80 KiB below Paddle's
 ORDER = struct.Struct("<QQQ")
 """A key, a PID, and the period in nanoseconds at which to sample it; 0 ends that."""
 
-_NOTE_HEADER = struct.Struct("<QQQQi?QQQQ")  # the note, and the size of the stack that follows it
+_NOTE_HEADER = struct.Struct("<QQQQi?i8QQ")  # the note, and the size of the stack that follows it
 _SLOTS = 64
 _SLOT_BYTES = mmap.PAGESIZE + STACK_BYTES
 _RING_BYTES = mmap.PAGESIZE + _SLOTS * _SLOT_BYTES
@@ -33,9 +33,15 @@ class Note(NamedTuple):
     """0: there is no snapshot."""
     errno: int = 0
     in_kernel: bool = False
+    tid: int = 0
     ip: int = 0
     sp: int = 0
+    bx: int = 0
     bp: int = 0
+    r12: int = 0
+    r13: int = 0
+    r14: int = 0
+    r15: int = 0
 
 
 def new_ring_file() -> int:

@@ -10,6 +10,7 @@ import errno
 import os
 import signal
 import time
+from operator import attrgetter
 from typing import NamedTuple
 
 from .protocol import STACK_BYTES
@@ -78,9 +79,8 @@ class _TimerSpec(ctypes.Structure):
 
 
 class StackCopy(NamedTuple):
-    ip: int
-    sp: int
-    bp: int
+    registers: tuple[int, ...]
+    """As in a Note."""
     stack: bytes
     in_syscall: bool
     idling: bool
@@ -88,6 +88,7 @@ class StackCopy(NamedTuple):
 
 
 _registers = _UserRegs()
+_noted = attrgetter("rip", "rsp", "rbx", "rbp", "r12", "r13", "r14", "r15")
 _stack = ctypes.create_string_buffer(STACK_BYTES)
 _local = _IoVec(ctypes.addressof(_stack), STACK_BYTES)
 _remote = _IoVec(0, STACK_BYTES)
@@ -129,9 +130,7 @@ def release_one() -> tuple[int, StackCopy | None] | None:
     except ProcessLookupError:  # it has been killed, and its exit is still to be waited for
         return None
     stack, syscall = ctypes.string_at(_stack, max(size, 0)), _registers.orig_rax
-    return tid, StackCopy(
-        _registers.rip, _registers.rsp, _registers.rbp, stack, syscall >= 0, syscall in _IDLING
-    )
+    return tid, StackCopy(_noted(_registers), stack, syscall >= 0, syscall in _IDLING)
 
 
 class Watchdog:

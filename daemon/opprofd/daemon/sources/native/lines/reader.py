@@ -1,0 +1,160 @@
+"""Reading the lines out of one interpreter's samples, and learning from those that give none."""
+
+from array import array
+from collections import deque
+from collections.abc import Sequence
+
+from opprofd.analysis.window.stacks import Frame, Stack
+from opprofd.daemon.sources.cpython import Interpreter
+from opprofd.daemon.sources.native.lines.places import CallSite, Choice, Evidence, call_site, choose
+from opprofd.daemon.sources.native.lines.polls import Polls
+from opprofd.daemon.sources.native.lines.positions import Position, Positions
+from opprofd.daemon.sources.native.unwind.address_space import AddressSpace
+from opprofd.daemon.sources.native.unwind.eval_calls import EvalCall
+from opprofd.daemon.sources.native.unwind.walk import Snapshot
+
+_KEPT_SIGHTINGS = 16
+_MOST_UNREAD = 8192
+_MOST_SITES = 4096
+_POLLS_PER_DOUBT = 4
+_FIRST_DOUBTS = 2
+_POLLS_PER_LESSON = 32
+
+
+class _Site:
+    """A call site, and what this process has shown of it."""
+
+    __slots__ = ("first_counts", "is_live", "shared", "sightings")
+
+    def __init__(self, shared: CallSite, polls: int, samples: int) -> None:
+        self.shared = shared
+        self.first_counts = polls, samples
+        self.sightings: deque[Sequence[int]] = deque(maxlen=_KEPT_SIGHTINGS)
+        self.is_live = False
+
+
+class Unread:
+    """A frame's variables, kept until the end of the window, when its site may have been learned."""
+
+    __slots__ = ("site", "values")
+
+    def __init__(self, site: CallSite, values: Sequence[int]) -> None:
+        self.site, self.values = site, values
+
+
+Seen = tuple[Position | Unread, ...]
+"""Innermost first."""
+
+
+class LineReader:
+    def __init__(self, interpreter: Interpreter, space: AddressSpace) -> None:
+        self._interpreter = interpreter
+        self._space = space
+        self._positions = Positions(interpreter)
+        self._polls = Polls(interpreter, self._positions)
+        self._sites: dict[int, _Site] = {}
+        self._unsure: set[_Site] = set()
+        self._samples = self._unread = self._polls_learned = 0
+        self._earlier_counts = 0, 0
+        """Of polls and of samples, before this window."""
+
+    def see(self, snapshot: Snapshot, calls: Sequence[EvalCall], tid: int, in_operator: bool) -> Seen:
+        self._samples += 1
+        _, base, _, stack, _, registers = snapshot
+        words = memoryview(stack)[: len(stack) & ~7].cast("Q")
+        known, polls = self._positions.known.get, 0
+        seen: list[Position | Unread] = []
+        for call in calls:
+            site = self._sites.get(call.return_address) or self._add_site(call.return_address)
+            if site is None:
+                break
+            choices = site.shared.choices
+            if len(choices) == 1:
+                ((place, step_back),) = choices
+                if position := known(call.value(place, words, base, registers) - step_back):
+                    seen.append(position)
+                    continue
+            values = array("Q", call.values(words, base, registers))
+            position, is_live = self._read(site.shared, values), in_operator or bool(seen)
+            if len(values) == call.places and (not position or len(site.sightings) < _KEPT_SIGHTINGS):
+                site.sightings.append(values)
+                site.is_live |= is_live
+                self._unsure.add(site)
+                if not position:
+                    site.shared.doubts += 1
+                    polls = max(polls, _POLLS_PER_DOUBT if is_live else site.shared.doubts <= _FIRST_DOUBTS)
+            if not position:
+                self._unread += 1
+                if self._unread > _MOST_UNREAD:
+                    break
+            seen.append(position or Unread(site.shared, values))
+        if polls:
+            self._polls.ask(tid, polls)
+            if self._polls.count >= self._polls_learned + _POLLS_PER_LESSON:
+                self.learn()
+        return tuple(seen)
+
+    def learn(self) -> None:
+        has_polled, self._polls_learned = self._polls.count > self._polls_learned, self._polls.count
+        if has_polled:
+            self._unsure.update(site for site in self._sites.values() if len(site.shared.choices) != 1)
+        for site in self._unsure:
+            if site.sightings:
+                site.shared.choices = self._choose(site) or site.shared.choices
+        self._unsure.clear()
+
+    def stack(self, seen: Seen) -> Stack:
+        """It ends before the first frame that cannot be read, so that it has no holes."""
+        frames: list[Frame] = []
+        for part in seen:
+            position = self._read(part.site, part.values) if isinstance(part, Unread) else part
+            if position is None or not self._positions.still_lives(position.code):
+                break
+            frames.append(position.frame)
+        return tuple(reversed(frames))
+
+    def end_window(self) -> int:
+        """Returns the CPU time that polls have taken."""
+        self._positions.end_window()
+        self._unread, self._earlier_counts = 0, (self._polls.count, self._samples)
+        return self._polls.take_cost_ns()
+
+    def has_ended(self) -> bool:
+        return self._positions.has_ended()
+
+    def pause(self) -> None:
+        self._polls.stop()
+
+    def close(self) -> None:
+        self.pause()
+        self._interpreter.close()
+
+    def _add_site(self, return_address: int) -> _Site | None:
+        found = self._space.in_library(return_address) if len(self._sites) < _MOST_SITES else None
+        if found is None:
+            return None
+        site = self._sites[return_address] = _Site(call_site(*found), *self._earlier_counts)
+        return site
+
+    def _read(self, site: CallSite, values: Sequence[int]) -> Position | None:
+        position = None
+        for place, step_back in site.choices:
+            other = self._positions.at(values[place] - step_back, values) if place < len(values) else None
+            if other is None or (position is not None and other.frame != position.frame):
+                return None
+            position = other
+        return position
+
+    def _choose(self, site: _Site) -> tuple[Choice, ...]:
+        sightings, positions = site.sightings, self._positions
+        places = positions.places_in_code(sightings)
+        beside = {values[place]: values for place in places for values in sightings}
+        polls, samples = self._polls.count - site.first_counts[0], self._samples - site.first_counts[1]
+        evidence = Evidence(
+            {place: [values[place] for values in sightings] for place in places},
+            site.is_live,
+            self._polls.pointers,
+            polls / samples,
+            self._interpreter.version >= (3, 13),
+        )
+        return choose(evidence, lambda pointer: positions.at(pointer, beside[pointer]) is not None)
