@@ -14,9 +14,11 @@ from tests.benchmarks.overhead.profilers import installed
 from tests.benchmarks.overhead.table import markdown
 from tests.benchmarks.overhead.twins import JOBS
 
+_QUICK = "For default sampling alone: --rows default --jobs transformer ranks --rounds 1 --minutes 4"
+
 
 def parse():
-    parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
+    parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__, epilog=_QUICK)
     add = parser.add_argument
     add("--minutes", type=float, default=21, help="what the rounds do not need goes to more pairs")
     add("--rounds", type=int, default=3, help="each starts every job anew")

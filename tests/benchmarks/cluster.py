@@ -25,7 +25,7 @@ from tests.support.cli import Served, opprofd_json
 from tests.support.jobs import Job
 
 RANKS, WORKERS_EACH, SUBSCRIBERS, NODES = 8, 4, 100, 128
-SETTLE_S, MEASURE_S = 36, 60
+WARM_UP_S, MEASURE_S = 36, 60
 
 
 class CountingRelay:
@@ -61,7 +61,7 @@ async def measure_node(daemon, credentials, recording):
                 windows.extend(message.windows if index == 0 else ())
 
     tasks = [asyncio.create_task(subscribe(index)) for index in range(SUBSCRIBERS)]
-    await asyncio.sleep(SETTLE_S)
+    await asyncio.sleep(WARM_UP_S)
     windows.clear()
     began, cpu_s, wire = time.monotonic(), tree_cpu_s(process), relay.received
     await asyncio.sleep(MEASURE_S)

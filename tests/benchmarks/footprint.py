@@ -1,5 +1,6 @@
-"""What `attach` costs for one process at default rates: time to the first table, CPU and memory."""
+"""What `attach` costs at the default rates, beside `py-spy record --nonblocking` on the same job at the same time."""
 
+import argparse
 import compileall
 import contextlib
 import os
@@ -11,30 +12,39 @@ import sys
 import tempfile
 import termios
 import time
+from functools import partial
 
 import psutil
 
+from opprofd.daemon.sources.python.pyspy import find_program
 from tests.benchmarks.measuring import tree_cpu_s, verdict
 from tests.support.cli import OPPROFD
 from tests.support.jobs import JOBS, Job
 
-STARTS = 5
-LOADED_S = 5
-STEADY_S = 60
-MOST_BRISK_CORES, MOST_CORES = 0.05, 0.03
+STARTS, SECONDS = 5, 20
+SKIPPED_S = 2  # the figures are from the third second on
+PEER_LEAD_S = 22  # by then release a14cc4c has lowered its rates
+TRANSFORMER = "transformer"
 _ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-_JOBS = {"MLP": ["torch_mlp.py"], "small transformer": ["gloo_ranks.py", 0, 0]}
+_TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+KINDS = {
+    TRANSFORMER: partial(Job, "gloo_ranks.py", 0, 0, env=_ONE_RANK | _LOOPBACK),
+    **{name: partial(Job, "ordinary.py", name) for name in ("threads", "deep", "idle", "workers", "epochs")},
+    "ranks": partial(Job, "gloo_ranks.py", 0, 0, python_args=_TORCHRUN.split(), env=_LOOPBACK, ready=2),
+}
+_WITH_CHILDREN = ("workers", "epochs", "ranks")
 
 
 @contextlib.contextmanager
-def attached(pid):
+def attached(pid, program=OPPROFD):
     """`attach` on an 80x24 terminal. Yields the process, and a function that reads the screen for a while."""
     terminal, its_end = pty.openpty()
     termios.tcsetwinsize(its_end, (24, 80))
     with tempfile.TemporaryDirectory() as state:
         environment = {**os.environ, "XDG_STATE_HOME": state, "TERM": "xterm"}
         process = subprocess.Popen(
-            [*OPPROFD, "attach", str(pid)],
+            [*program, "attach", str(pid)],
             stdin=its_end,
             stdout=its_end,
             stderr=its_end,
@@ -69,30 +79,60 @@ def cpu_by_part_s(client):
     return {**own, "py-spy": tree_cpu_s(client) - sum(own.values())}
 
 
-def use_during(client, read, seconds):
-    """Cores by part, and the peak of summed RSS, which counts shared pages once for each process."""
-    began, before, peak = time.monotonic(), cpu_by_part_s(client), 0
-    while time.monotonic() < began + seconds:
-        read(0.2)
-        with contextlib.suppress(psutil.Error):
-            members = [client, *client.children(recursive=True)]
-            peak = max(peak, sum(each.memory_info().rss for each in members))
-    after, elapsed_s = cpu_by_part_s(client), time.monotonic() - began
-    return {part: (after[part] - before[part]) / elapsed_s for part in after}, peak
+def rss_bytes(client):
+    """Summed, which counts shared pages once for each process."""
+    with contextlib.suppress(psutil.Error):
+        return sum(each.memory_info().rss for each in [client, *client.children(recursive=True)])
+    return 0
 
 
-def use(pid, steady_s):
-    """At the full pace of an attachment's first seconds, and once it has settled."""
-    with attached(pid) as (client, read):
+@contextlib.contextmanager
+def py_spy(pid, with_children):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [find_program(), "record", "--nonblocking", "--output", f"{folder}/out", "--pid", str(pid)]
+        process = psutil.Popen(command + ["--subprocesses"] * with_children, stdout=subprocess.DEVNULL)
+        try:
+            yield process
+            assert process.poll() is None, "py-spy ended early"
+        finally:
+            process.kill()
+            process.wait()
+
+
+def use(pid, with_children, seconds, skipped_s, peer):
+    """Cores by part, of `attach` and of its peers beside it, and the peak of its memory."""
+    with contextlib.ExitStack() as stack:
+        screens, meters, peak = [], {}, 0
+
+        def watch(name, program):
+            client, read = stack.enter_context(attached(pid, program))
+            screens.append(read)
+            meters[name] = partial(cpu_by_part_s, client)
+            return client
 
         def idle(seconds):
             until = time.monotonic() + seconds
             while time.monotonic() < until:
-                read(0.1)
+                time.sleep(0.1)
+                for read in screens:
+                    read(0)
 
-        idle(LOADED_S)
-        brisk = use_during(client, read, 10)
-        return brisk, use_during(client, read, steady_s)
+        if peer:
+            watch("peer", [peer])
+            idle(PEER_LEAD_S)
+        spy = stack.enter_context(py_spy(pid, with_children))
+        meters["py-spy"] = lambda: {"all": tree_cpu_s(spy)}
+        client = watch("opprofd", OPPROFD)
+        idle(skipped_s)
+        began, before = time.monotonic(), {name: meter() for name, meter in meters.items()}
+        while time.monotonic() < began + seconds:
+            idle(0.2)
+            peak = max(peak, rss_bytes(client))
+        after, elapsed_s = {name: meter() for name, meter in meters.items()}, time.monotonic() - began
+    return peak, {
+        name: {part: (cpu_s - before[name][part]) / elapsed_s for part, cpu_s in parts.items()}
+        for name, parts in after.items()
+    }
 
 
 def start_up_s(command):
@@ -117,49 +157,64 @@ def help_figures():
     }
 
 
-def job_figures(command, starts, steady_s):
-    job = Job(*command, env=_ONE_RANK)
+def job_figures(kind, starts, seconds, skipped_s, peer):
+    job = KINDS[kind]()
     try:
-        waits = [first_table_s(job.pid) for _ in range(starts)]
-        (brisk_cores, brisk_rss), (cores, rss) = use(job.pid, steady_s)
+        waits = [first_table_s(job.pid) for _ in range(starts if kind == TRANSFORMER else 0)]
+        rss, cores = use(job.pid, kind in _WITH_CHILDREN, seconds, skipped_s, peer)
+        job.finish(silent=False)
     finally:
         job.kill()
-    return {
-        "first_table_median_s": statistics.median(waits),
-        "first_table_longest_s": max(waits),
-        "cores": sum(cores.values()),
-        "cores_by_part": cores,
-        "brisk_cores": sum(brisk_cores.values()),
-        "brisk_cores_by_part": brisk_cores,
-        "rss_bytes": max(brisk_rss, rss),
-    }
+    return {"first_table_s": waits, "cores": cores, "rss_bytes": rss}
 
 
-def figures(starts=STARTS, steady_s=STEADY_S):
-    """{"help": help_figures(), "jobs": {name: job_figures()}}, as plain data."""
+def _compile():
     for root in ("client", "daemon", "protos"):  # as pip does for an installation
         compileall.compile_dir(JOBS.parents[1] / root, quiet=1)
-    return {
-        "help": help_figures(),
-        "jobs": {name: job_figures(command, starts, steady_s) for name, command in _JOBS.items()},
-    }
+
+
+def figures():
+    """Those that the table of `python -m tests.benchmarks` shows, as plain data."""
+    _compile()
+    return {"help": help_figures(), TRANSFORMER: job_figures(TRANSFORMER, 0, SECONDS, SKIPPED_S, None)}
+
+
+def _print_job(kind, job):
+    if waits := job["first_table_s"]:
+        times = f"median {statistics.median(waits):.2f} s, longest {max(waits):.2f} s"
+        verdict(f"{kind}: first table, {times} (goal: 2 s)", max(waits) <= 2)
+    total = {name: sum(parts.values()) for name, parts in job["cores"].items()}
+
+    def shown(name):
+        parts = ", ".join(f"{part} {cores:.2%}" for part, cores in job["cores"][name].items())
+        return f"{total[name]:.2%} ({parts})"
+
+    figure = f"{kind}: CPU {shown('opprofd')}, beside py-spy's {total['py-spy']:.2%}"
+    if kind == TRANSFORMER:
+        verdict(f"{figure} (goal: no more)", total["opprofd"] <= total["py-spy"])
+    else:
+        print(f"        {figure}", flush=True)
+    if "peer" in total:
+        verdict(f"{kind}: the peer's CPU {shown('peer')} (goal: no more)", total["opprofd"] <= total["peer"])
+    verdict(f"{kind}: memory {job['rss_bytes'] / 1e6:.0f} MB (goal: 200)", job["rss_bytes"] <= 200e6)
 
 
 def main():
-    found = figures()
-    seconds, ratio, heavy = (found["help"][key] for key in ("seconds", "ratio", "heavy_imports"))
-    verdict(f"--help: {seconds * 1000:.0f} ms, {ratio:.1f} times a bare Python start", ratio <= 15)
-    verdict(f"--help imports {' and '.join(heavy) or 'neither grpc nor numpy'}", not heavy)
-    for name, job in found["jobs"].items():
-        median_s, longest_s = job["first_table_median_s"], job["first_table_longest_s"]
-        verdict(f"{name}: first table, median {median_s:.2f} s, longest {longest_s:.2f} s", longest_s <= 2)
-        for key, when, most in (
-            ("brisk_cores", "at first", MOST_BRISK_CORES),
-            ("cores", "settled", MOST_CORES),
-        ):
-            parts = ", ".join(f"{part} {cores:.2%}" for part, cores in job[f"{key}_by_part"].items())
-            verdict(f"{name}: CPU {when}, {job[key]:.2%} of a core ({parts})", job[key] <= most)
-        verdict(f"{name}: their memory, {job['rss_bytes'] / 1e6:.0f} MB", job["rss_bytes"] <= 200e6)
+    parser = argparse.ArgumentParser("python -m tests.benchmarks.footprint", description=__doc__)
+    add = parser.add_argument
+    add("--jobs", nargs="+", choices=KINDS, default=list(KINDS))
+    add("--seconds", type=float, default=SECONDS, help="measured, for each job")
+    add("--skip", type=float, default=SKIPPED_S, metavar="SECONDS", help="of attach's start, left out")
+    add("--starts", type=int, default=STARTS, help="timed up to the first table; 0 leaves out --help too")
+    add("--peer", metavar="PROGRAM", help=f"another opprofd, which attaches {PEER_LEAD_S} s earlier")
+    options = parser.parse_args()
+    _compile()
+    if options.starts:
+        seconds, ratio, heavy = help_figures().values()
+        verdict(f"--help: {seconds * 1000:.0f} ms, {ratio:.1f} times a bare Python start", ratio <= 15)
+        verdict(f"--help imports {' and '.join(heavy) or 'neither grpc nor numpy'}", not heavy)
+    for kind in options.jobs:
+        _print_job(kind, job_figures(kind, options.starts, options.seconds, options.skip, options.peer))
 
 
 if __name__ == "__main__":

@@ -97,6 +97,7 @@ def sample(
     without=(),
     rss=lambda _: 2**30,
     counted=True,
+    hz=None,
     **identity,
 ):
     """The windows of a process that runs `script`, and after it `then` (by default, the same) again and again."""
@@ -104,7 +105,7 @@ def sample(
     pieces = chain(script, chain.from_iterable(repeat(then or script)))
     now_ms, piece_end_ms, piece = 0.0, 0.0, None
     windows, ends_ms = [], []
-    end_ns, plan, duration_ns = 0, Plan(), INTERVAL_NS
+    end_ns, plan, duration_ns = 0, Plan(hz) if hz else Plan(), INTERVAL_NS
     while end_ns + INTERVAL_NS / 2 < seconds * SECOND:
         seen, end_ns = [], end_ns + duration_ns
         while now_ms < end_ns / MS:

@@ -228,6 +228,9 @@ def test_a_slowdown_names_the_line_that_grew(step_ms, seed, counted):
     windows = sample(steps(step, 5), 12, then=slower, seed=seed, counted=counted)
     (finding,) = diagnose(windows).findings
     assert (finding.kind, finding.function) == ("slowdown", "extra")
+    if not counted:  # the size then comes from the stacks alone, and takes more of them
+        windows = sample(steps(step, 5), 12, then=slower, seed=seed, counted=False, hz=50)
+        (finding,) = diagnose(windows).findings
     assert finding.share == pytest.approx(2 / 3, abs=0.12)
 
 

@@ -12,7 +12,8 @@ from tests.benchmarks.overhead import cores, pauses, slowdowns, twins, windows
 from tests.benchmarks.overhead.profilers import installed
 from tests.benchmarks.overhead.slowdowns import WINDOW_S
 
-ROWS = ("sampling", "peers", "pauses", "trace", "detach", "footprint", "operators")
+# "default" is default sampling and the control alone; "sampling" adds py-spy --nonblocking.
+ROWS = ("default", "sampling", "peers", "pauses", "trace", "detach", "footprint", "operators")
 # Seconds for each twin. These are measured once in a visit, since a rough figure tells enough.
 _ROUGHLY = {
     "opprofd by ptrace": 1,
@@ -23,14 +24,14 @@ _ROUGHLY = {
 }
 # These fill the rest of the time.
 _CLOSELY = {
-    "control": {"sampling", "trace", "detach"},
-    "opprofd": {"sampling", "trace"},
+    "control": {"default", "sampling", "trace", "detach"},
+    "opprofd": {"default", "sampling", "trace"},
     "py-spy --nonblocking": {"sampling"},
     "opprofd between windows": {"trace"},
     "windows": {"trace"},
 }
 _OF_OTHER_COMMANDS = {
-    "footprint": partial(footprint.figures, starts=1, steady_s=24),
+    "footprint": footprint.figures,
     "operators": partial(operators.figures, seconds=2),
 }
 
@@ -40,7 +41,8 @@ class Run:
         self._rows, self._measurements, self._random = set(rows), measurements, random
         self._jobs = jobs if self._rows - _OF_OTHER_COMMANDS.keys() else []
         self._close = [name for name, needed_by in _CLOSELY.items() if needed_by & self._rows]
-        self._close += ["opprofd"] * ("sampling" in self._rows)  # twice as often: its target is the tightest
+        if self._rows & {"default", "sampling"}:
+            self._close.append("opprofd")  # twice as often: its target is the tightest
         self._queues = {job: self._shuffled_again_and_again() for job in jobs}
 
     def carry_out(self, seconds, rounds):

@@ -18,7 +18,7 @@ from tests.benchmarks.overhead.twins import train_until
 from tests.support.jobs import PATIENCE_S
 
 ON_REQUEST = Settings(trace=TraceSettings(on_request=True))
-_PEER_HZ = 100  # py-spy's default, and the rate of our operators
+_PEER_HZ = 100  # py-spy's default
 
 
 class Attached:

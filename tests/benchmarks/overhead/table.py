@@ -7,6 +7,7 @@ from functools import partial
 
 from opprofd.common.units import MS, SECOND
 from tests.benchmarks import operators
+from tests.benchmarks.footprint import TRANSFORMER
 from tests.benchmarks.overhead import estimates
 from tests.benchmarks.overhead.costs import JobCosts, detach_slowdown, median_factor
 from tests.benchmarks.overhead.estimates import HOLDS, MISSED, at_most, no_slower, within_factor
@@ -147,7 +148,7 @@ def _detaching(costs, measurements):
         yield _row("slowdown after detach, less the control's", excess, _PERCENT, target, judge, beside)
 
 
-def _steady_row(measure, values, form, limit, beside=()):
+def _repeatable_row(measure, values, form, limit, beside=()):
     """For figures that hardly depend on the machine's speed of the moment, one run is worth a verdict."""
     target, figure = f"≤ {form.format(limit)}", estimates.mean(values)
     if len(values) >= _RUNS_FOR_AN_INTERVAL:
@@ -159,16 +160,15 @@ def _steady_row(measure, values, form, limit, beside=()):
 def _footprint(records):
     if not records:
         return
-    for job in records[0]["jobs"]:
-        settled, brisk = (
-            [record["jobs"][job][key] for record in records] for key in ("cores", "brisk_cores")
-        )
-        beside = [f"in its first seconds {statistics.fmean(brisk):.1%}"]
-        yield _steady_row(
-            f"our CPU for one process once settled, of a core: {job}", settled, "{:.1%}", 0.03, beside
-        )
+    cores = [record[TRANSFORMER]["cores"] for record in records]
+    ours, theirs = ([sum(run[name].values()) for run in cores] for name in ("opprofd", "py-spy"))
+    beside = [f"{statistics.fmean(ours):.1%} of a core against {statistics.fmean(theirs):.1%}"]
+    factors = [our / their for our, their in zip(ours, theirs, strict=True)]
+    yield _repeatable_row(
+        "our CPU over that of py-spy --nonblocking: transformer", factors, _TIMES, 1, beside
+    )
     ratios = [record["help"]["ratio"] for record in records]
-    yield _steady_row("opprofd --help over a bare Python start", ratios, "{:.1f}×", 15)
+    yield _repeatable_row("opprofd --help over a bare Python start", ratios, "{:.1f}×", 15)
     heavy = sorted({name for record in records for name in record["help"]["heavy_imports"]})
     yield "grpc or numpy in --help", ", ".join(heavy) or "neither", "neither", MISSED if heavy else HOLDS, ""
 
@@ -181,4 +181,4 @@ def _operators(records):
     ):
         for method in ("perf", "ptrace"):
             if values := [record[method][name] for record in records if method in record]:
-                yield _steady_row(f"{title}, by {method}", values, form, operators.TARGETS[name])
+                yield _repeatable_row(f"{title}, by {method}", values, form, operators.TARGETS[name])

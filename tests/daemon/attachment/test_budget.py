@@ -26,7 +26,8 @@ def converge(budget, full_costs):
 @given(st.lists(st.tuples(st.booleans(), st.floats(0.001, 0.2)), min_size=1, max_size=40), st.floats(0.2, 1))
 def test_the_total_fits_and_workers_yield_first(full_costs, cores):
     budget = Budget(cores)
-    assert converge(budget, full_costs) <= cores * 1.0001
+    least = sum(cost for _, cost in full_costs) * LEVELS[-1].trainers.scale
+    assert converge(budget, full_costs) <= max(cores, least) * 1.0001
     assert budget.rate(True) == Rate() or budget.rate(False) == LEVELS[-1].workers
 
 
@@ -48,13 +49,13 @@ def expecting(trainers, workers):
 
 
 def test_a_usual_job_starts_at_the_full_pace():
-    budget = expecting(trainers=1, workers=6)
+    budget = expecting(trainers=1, workers=8)
     assert (budget.rate(True), budget.rate(False)) == (Rate(), Rate())
 
 
 def test_a_crowd_starts_slowly_and_speeds_up_if_it_proves_cheap():
     budget = expecting(trainers=8, workers=32)
-    assert budget.rate(False).scale <= 0.5 and budget.rate(True) == Rate()
+    assert budget.rate(False).scale <= 0.6 and budget.rate(True) == Rate()
     for name in range(40):
         rate = budget.rate(name < 8)
         budget.spent(name, 0.005 * rate.scale, is_trainer=name < 8, rate=rate)

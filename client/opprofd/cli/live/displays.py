@@ -16,7 +16,7 @@ from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
 from opprofd.protos.v1.window_pb2 import Window
 
-_REPORT_CORES = 0.003
+_REPORT_CORES = 0.0015
 _LONGEST_GAP_S = 10
 _PLAIN_GAP_S = 30
 _JSONL_GATHER_S = 2
@@ -98,6 +98,16 @@ class _Live(_Throttled):
         self.screen = LiveScreen(make_console(stderr=on_stderr))
         self.warnings: list[str] = []
         self._draws = 0
+        self._found: dict[str, set[str]] = {}
+
+    def add(self, message: StreamWindowsResponse) -> None:
+        """A new kind of finding, such as a hang, is shown at once."""
+        kinds = {finding.kind for finding in message.verdict.findings}
+        if kinds - self._found.get(message.attachment_id, kinds):
+            self._due_s = 0
+        self._found[message.attachment_id] = kinds
+        if message.end_reason:
+            del self._found[message.attachment_id]
 
     def warn(self, text: str) -> None:
         self.warnings = [*self.warnings[-4:], text]

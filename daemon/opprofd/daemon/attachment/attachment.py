@@ -23,7 +23,9 @@ from opprofd.protos.v1.window_pb2 import Window
 log = logging.getLogger(__name__)
 
 _TICK_NS = 50 * MS  # a worker that lives 0.2 s must be found while it runs
-_PAUSED_TICK_NS = 250 * MS
+_LONGEST_TICK_NS = 250 * MS
+_TICKS_PER_LULL = 32  # processes that come at any interval are found within this fraction of it
+_BESIDE_TRAINER_INTERVALS = 2  # most of a waiting process's cost is py-spy's start for each window
 _CUT_TIMEOUT_NS = SECOND
 _START_TIMEOUT_S = 5
 _LAST_CUT_TIMEOUT_S = 45  # a trace may still be on its way
@@ -58,6 +60,7 @@ class Attachment:
         self._sequence = 0
         self._sampling = False
         self._end_reason = ""
+        self._found_ns = now_ns()
 
     def start(self, first_sequence: int = 1) -> None:
         self._sequence = first_sequence
@@ -98,7 +101,7 @@ class Attachment:
         while interval := next_interval(settings, origin_ns, boundary_ns, first):
             if not self._sample(interval) or interval.is_last:
                 break
-            self._end_interval(interval)
+            self._end_interval(interval, first)
             boundary_ns, first = max(interval.end_ns, now_ns() - _CUT_TIMEOUT_NS), False
         else:
             self._follow_until(origin_ns + settings.duration_ns)
@@ -113,13 +116,15 @@ class Attachment:
             _start_together(self._recorders.values())
         return self._follow_until(interval.end_ns)
 
-    def _end_interval(self, interval: Interval) -> None:
+    def _end_interval(self, interval: Interval, first: bool) -> None:
         self._release_uncovered()
         self._sampling = not interval.then_pause
         busy = {recorder for recorder, cut in self._cuts if not cut.done()}
+        has_trainer = any(recorder.is_trainer for recorder in self._recorders.values())
         for turn, recorder in enumerate(self._recorders.values()):
+            least = _BESIDE_TRAINER_INTERVALS if has_trainer and not (first or recorder.is_trainer) else 1
             # Long windows end in turn, so that their py-spy starts do not all fall together.
-            due = (self._sequence + turn) % recorder.intervals == 0
+            due = (self._sequence + turn) % max(recorder.intervals, least) == 0
             if (due and recorder not in busy) or interval.then_pause:
                 self._cut(recorder, last=False)
         sequence, self._sequence = self._sequence, self._sequence + 1
@@ -133,7 +138,8 @@ class Attachment:
     def _follow_until(self, deadline_ns: int) -> bool:
         """False if the attachment must end first."""
         while not self._end_reason and (left_ns := deadline_ns - now_ns()) > 0:
-            self._follow_job(min(left_ns, _TICK_NS if self._sampling else _PAUSED_TICK_NS))
+            tick_ns = (now_ns() - self._found_ns) // _TICKS_PER_LULL if self._sampling else _LONGEST_TICK_NS
+            self._follow_job(min(left_ns, max(tick_ns, _TICK_NS), _LONGEST_TICK_NS))
         return not self._end_reason
 
     def _follow_job(self, wait_ns: int) -> None:
@@ -145,6 +151,7 @@ class Attachment:
             rate_hz = settings.rate_hz if settings.HasField("rate_hz") else None
             self._recorders[target] = Recorder(target, self._sources.of(target), self._daemon.budget, rate_hz)
             self._exits.add(target)
+            self._found_ns = now_ns()
             found.append(self._recorders[target])
         if self._sampling:
             _start_together(found)

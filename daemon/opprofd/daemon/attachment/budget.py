@@ -15,7 +15,7 @@ _ONE_TRAINER_CORES = 0.10
 _EXTRA_TRAINER_CORES = 0.04
 _MOST_CORES = 0.35
 # Until a process is measured. Dozens that all began at the default rates would starve the job.
-_TYPICAL_TRAINER_CORES, _TYPICAL_WORKER_CORES = 0.02, 0.01
+_TYPICAL_TRAINER_CORES, _TYPICAL_WORKER_CORES = 0.02, 0.008
 _START_SPREAD_S = 60
 
 
@@ -30,7 +30,7 @@ class Rate(NamedTuple):
     @property
     def plan(self) -> Plan:
         default = Plan()
-        return Plan(max(1, round(default.python_hz * self.scale)), default.native_hz * self.scale)
+        return Plan(max(1, round(default.python_hz * self.scale)), round(default.native_hz * self.scale))
 
 
 class Level(NamedTuple):
@@ -38,11 +38,11 @@ class Level(NamedTuple):
     workers: Rate
 
 
-_LEAST_FOR_WORKERS = Rate(0.05, 15, starts_late=True)
+_LEAST_FOR_WORKERS = Rate(1 / 15, 15, starts_late=True)
 # A few fixed steps, so that the rate does not flutter and the report can name it.
 LEVELS = [
-    *(Level(Rate(), Rate(1 / factor, factor)) for factor in (1, 2, 4, 10)),
-    *(Level(Rate(scale), _LEAST_FOR_WORKERS) for scale in (1, 0.8, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05)),
+    *(Level(Rate(), workers) for workers in (Rate(), Rate(0.6, 4), Rate(0.4, 6), Rate(0.2, 10))),
+    *(Level(Rate(scale), _LEAST_FOR_WORKERS) for scale in (1, 0.8, 0.6, 0.4, 0.2, 2 / 15, 1 / 15)),
 ]
 
 

@@ -44,7 +44,7 @@ class Recorder:
     def announce(self) -> None:
         """Before any of the recorders that start together, so that the first knows of the last."""
         if not self._fixed:
-            self._budget.expect(self, is_trainer=self._is_trainer)
+            self._budget.expect(self, is_trainer=self.is_trainer)
 
     def start(self) -> Future[None]:
         return self._thread.submit(self._start)
@@ -60,7 +60,7 @@ class Recorder:
         return window
 
     @property
-    def _is_trainer(self) -> bool:
+    def is_trainer(self) -> bool:
         return self.target.process.role == ROLE_TRAINER
 
     @property
@@ -102,7 +102,7 @@ class Recorder:
 
     def _choose_rate(self) -> None:
         if not self._fixed:
-            self._rate = self._budget.rate(self._is_trainer)
+            self._rate = self._budget.rate(self.is_trainer)
 
     def _collect(self, window: Window, go_on: bool) -> None:
         draft, used = Draft(window), self._rate
@@ -111,7 +111,7 @@ class Recorder:
             source.collect(draft, self._plan if go_on else None)
         self._report_cost(window, used)
         if used.scale < 1:
-            _note_lower_rates(window, used.plan, self._is_trainer)
+            _note_lower_rates(window, used.plan, self.is_trainer)
 
     def _report_cost(self, window: Window, used: Rate) -> None:
         self._windows += 1
@@ -123,7 +123,7 @@ class Recorder:
         cost_ns = sum(status.cost_cpu_ns for status in window.sources if status.name not in skipped)
         # A window that is much shorter than its rate would have it is mostly py-spy's start.
         cores = cost_ns / max(window.duration_ns, used.intervals * INTERVAL_NS)
-        self._budget.spent(self, cores, is_trainer=self._is_trainer, rate=None if self._fixed else used)
+        self._budget.spent(self, cores, is_trainer=self.is_trainer, rate=None if self._fixed else used)
 
 
 def _note_lower_rates(window: Window, used: Plan, is_trainer: bool) -> None:

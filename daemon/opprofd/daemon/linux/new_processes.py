@@ -3,7 +3,7 @@
 The kernel hands out PIDs in order and shows the latest in /proc/loadavg, so only the numbers given out since
 the last look need reading. A slow listing of /proc catches whatever that misses.
 
-An attachment looks 20 times a second. With 100 processes on the host a look takes 13 µs of CPU, where psutil's
+An attachment looks up to 20 times a second. With 100 processes on the host a look takes 13 µs of CPU, where psutil's
 `children` takes 2,600.
 """
 

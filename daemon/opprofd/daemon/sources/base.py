@@ -27,8 +27,8 @@ def now_ns() -> int:
 class Plan:
     """How hard to sample one process in its next window."""
 
-    python_hz: float = 50
-    native_hz: float = 100
+    python_hz: float = 15
+    native_hz: float = 50
 
     def rate_of(self, source: str) -> float | None:
         return {"python": self.python_hz, "native": self.native_hz}.get(source)

@@ -13,6 +13,7 @@ from opprofd.analysis.window import OTHER, end_unix_ns
 from opprofd.analysis.window.stacks import decode_stacks
 from opprofd.common.units import SECOND
 from opprofd.daemon.sources.host import HostSource
+from opprofd.daemon.sources.python import gil
 from opprofd.daemon.sources.python.formats import MOST_FRAMES
 from opprofd.daemon.sources.python.pyspy import PySpy
 from opprofd.daemon.sources.python.tally import MOST_ROWS
@@ -48,6 +49,11 @@ def spies(monkeypatch):
 
     monkeypatch.setattr(PySpy, "__init__", start_and_note)
     return started
+
+
+@pytest.fixture
+def a_look_in_each_window(monkeypatch):
+    monkeypatch.setattr(gil, "_COMPETING_PERIOD_NS", 0)
 
 
 def cut_after_look_at_the_gil(sampling, spies):
@@ -145,7 +151,7 @@ def test_a_loop_off_the_main_thread_is_the_training_thread(start_job):
     job.finish()
 
 
-def test_the_gil_is_watched_closely_while_a_thread_hogs_it(start_job, spies):
+def test_the_gil_is_watched_closely_while_a_thread_hogs_it(start_job, spies, a_look_in_each_window):
     job = start_job(CASES, "gil_hog")
     with Sampling(job.pid) as sampling:
         sampling.until(lambda window: window.python.gil_observed_ns, "the first look")
@@ -156,7 +162,7 @@ def test_the_gil_is_watched_closely_while_a_thread_hogs_it(start_job, spies):
     job.finish()
 
 
-def test_a_thread_that_never_lets_go_of_the_gil_has_all_of_it(start_job, spies):
+def test_a_thread_that_never_lets_go_of_the_gil_has_all_of_it(start_job, spies, a_look_in_each_window):
     job = start_job(CASES, "gil_keeper")
     with Sampling(job.pid) as sampling:
         sampling.cut()

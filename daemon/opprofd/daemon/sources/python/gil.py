@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 from opprofd.common.errors import OpprofdError
 from opprofd.common.units import SECOND
-from opprofd.daemon.sources.base import now_ns
+from opprofd.daemon.sources.base import Plan, now_ns
 from opprofd.daemon.sources.python.formats import ThreadSamples
 from opprofd.daemon.sources.python.run import SpyRun
 from opprofd.daemon.targets.target import Target
 
 _HZ = 25
-_QUIET_PERIOD_NS = 30 * SECOND
+_COMPETING_PERIOD_NS, _QUIET_PERIOD_NS = 5 * SECOND, 30 * SECOND
 _TIMEOUT_NS = 30 * SECOND
 # A thread that is starved of the GIL uses little CPU, so little is enough to count as competing.
 _COMPETING_LOAD = 0.01
@@ -24,7 +24,7 @@ class GilSampler:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._run: SpyRun | None = None
-        self._next_ns = 0
+        self._watched_ns = 0
         self._watched_loads: Mapping[int, float] = {}
         self.cpu_ns = 0
 
@@ -36,10 +36,12 @@ class GilSampler:
         busy = {tid for tid, load in loads.items() if load >= _COMPETING_LOAD}
         # A thread that has only now become busy would seem never to hold the GIL.
         surged = any(loads[tid] > _SURGE * self._watched_loads.get(tid, 0) for tid in busy)
-        if busy - {training_tid} or surged or now_ns() >= self._next_ns:
-            self._next_ns, self._watched_loads = now_ns() + _QUIET_PERIOD_NS, loads
+        period_ns = _COMPETING_PERIOD_NS if busy - {training_tid} else _QUIET_PERIOD_NS
+        if surged or now_ns() >= self._watched_ns + period_ns:
+            self._watched_ns, self._watched_loads = now_ns(), loads
+            hz = max(2, _HZ * min(1, python_hz / Plan().python_hz))
             with contextlib.suppress(OpprofdError):
-                self._run = SpyRun(self._target, max(2, min(_HZ, python_hz)), 1, gil_only=True)
+                self._run = SpyRun(self._target, hz, 1, gil_only=True)
 
     def take(self) -> tuple[list[ThreadSamples], int, int] | None:
         """Once a run has ended: the holders, the number of moments read, and the time each stands for."""
