@@ -1,7 +1,7 @@
 """What a window holds about the one thread that its breakdown is of."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -43,7 +43,7 @@ class Thread:
         training = sum_by_key((row.tid, row.wall_ns) for row in window.python.stacks if row.training)
         self.tid = max(training, key=lambda tid: (tid != 0, training[tid], tid), default=window.process.pid)
         """0 where the kernel's id for it is not known."""
-        self.wall_ns: dict[Stack, float] = Counter()
+        self.wall_ns: dict[Stack, float] = defaultdict(float)
         """By py-spy, whatever the thread's state. The samples that failed are not in it."""
         rows = [row for row in window.python.stacks if self._is_own(row, bool(training)) and row.wall_ns > 0]
         sampled_ns = sum(row.wall_ns for row in rows)
