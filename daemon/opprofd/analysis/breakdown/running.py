@@ -35,13 +35,11 @@ def running_times(thread: Thread, kernel: KernelTimes, asleep: Mapping[Stack, fl
     seen_at: dict[str, set[Stack]] = defaultdict(set)
     for row, seen in zip(rows, stacks, strict=True):
         if not seen:
-            frameless[Work(row.name, getattr(row, "backward", False) or is_backward(row.name))] += (
-                row.self_ns * scale
-            )
+            frameless[Work(row.name, row.backward or is_backward(row.name))] += row.self_ns * scale
             continue
         match = join.match(seen)
         for stack, share in match.shares.items():
-            one = work_at(thread, Work(row.name, getattr(row, "backward", False)), RUNNING, stack)
+            one = work_at(thread, Work(row.name, row.backward), RUNNING, stack)
             one = one._replace(frame=one.frame if match.has_line else None, estimated=match.estimated)
             add(times, {one: row.self_ns * scale * share})
             room.take(stack, row.self_ns * scale * share)
