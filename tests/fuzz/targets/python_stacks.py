@@ -1,4 +1,4 @@
-"""What py-spy writes. It reads a running job, so any name or number in it may be torn."""
+"""What py-spy writes, and line tables. Both are read from a running job, so any name or number may be torn."""
 
 import os
 import subprocess
@@ -7,10 +7,11 @@ from pathlib import Path
 
 from opprofd.analysis.classify.roles import role_hint_of
 from opprofd.analysis.window import Draft
+from opprofd.daemon.sources.cpython import Code
 from opprofd.daemon.sources.python.formats import parse_dump, parse_record
 from opprofd.daemon.sources.python.tally import StackTally
 from opprofd.daemon.sources.python.thread_ids import ThreadIds
-from tests.fuzz.mutating import mutate_json
+from tests.fuzz.mutating import mutate_bytes, mutate_json
 from tests.fuzz.targets.base import Target
 from tests.support.jobs import PATIENCE_S, Job
 
@@ -52,7 +53,18 @@ def read_dump(data, _):
         draft.window.python.stacks.add(tid=ids[thread.key].tid, stack=draft.stacks.index(thread.stack))
 
 
+def line_table_seeds(_):
+    return [function.__code__.co_linetable for function in (read_record, read_dump, subprocess.run)]
+
+
+def read_line_table(data, _):
+    for version in ((3, 9), (3, 10), (3, 11)):
+        code = Code(0, 0, 400, "train.py", "step", 1, version, data)
+        Draft().stacks.index(tuple(map(code.frame_at, range(0, 400, 20))))
+
+
 TARGETS = {
+    "line_table": Target(line_table_seeds, mutate_bytes, read_line_table),
     "py_spy_record": Target(record_seeds, mutate_json, read_record),
     "py_spy_dump": Target(lambda _: [_py_spy("dump", "--json")], mutate_json, read_dump),
 }

@@ -1,7 +1,7 @@
 """The threads and frames of a process's main interpreter.
 
 The job runs on while we read, so what is read may be torn. A stack is believed only if its chain of frames
-ends, and every frame's position lies inside a code object.
+ends at the thread's first frame, and every frame's position lies inside a code object.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from opprofd.daemon.targets.target import Target
 
 _MOST_THREADS = 4096
 _MOST_FRAMES = 4096
+_CONFIRMATIONS = 3
 _PAGE_BYTES = 4096
 _UNTAGGED = ~7  # from 3.14 a frame's reference to its code has flags in the low bits
 _SUPPORTED = "CPython 3.8 to 3.14 with the GIL can be read, on x86-64"
@@ -62,6 +63,7 @@ class Interpreter:
             self.memory, self._objects, layout, self.version, exports["PyCode_Type"].start
         )
         self._ids = KernelIds(pid)
+        self._roots: dict[int, tuple[int, int]] = {}
         self._frame = Fields(
             (layout.frame_previous, "Q"),
             (layout.frame_code, "Q"),
@@ -94,6 +96,8 @@ class Interpreter:
         """Outermost first. Empty if the read was torn, or the thread runs no Python."""
         try:
             rows = self._walk(thread_state)
+            if not rows or not self._is_root(thread_state, rows[-1][:2]):
+                return []
             codes = self._codes.at_each({row[1] for row in rows})
         except UnreadableError:
             return []
@@ -106,7 +110,7 @@ class Interpreter:
             if not -2 <= offset < code.end - code.start:  # a frame that has yet to start is one short
                 return []
             frames.append(LiveFrame(address, code, max(offset, 0), bool(scale or is_entry)))
-        return frames if frames and frames[0].is_entry else []
+        return frames if frames[0].is_entry else []
 
     def code(self, address: int) -> Code | None:
         """None unless a living code object is there."""
@@ -139,6 +143,18 @@ class Interpreter:
             return self._objects.texts(self.memory.word(field))
         except UnreadableError:
             return []
+
+    def _is_root(self, thread_state: int, root: tuple[int, int]) -> bool:
+        """A chain also ends at a generator that has just yielded. The true root seldom changes."""
+        if self._roots.get(thread_state) != root:
+            if any(
+                [row[:2] for row in self._walk(thread_state)[-1:]] != [root] for _ in range(_CONFIRMATIONS)
+            ):
+                return False
+            if len(self._roots) >= _MOST_THREADS:
+                self._roots.clear()
+            self._roots[thread_state] = root
+        return True
 
     def _walk(self, thread_state: int) -> list[tuple[int, int, int, int]]:
         """Each frame's address, code, position and whether it is an entry, innermost first."""
