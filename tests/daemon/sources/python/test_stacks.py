@@ -273,23 +273,16 @@ def test_a_suspended_py_spy_is_woken_and_its_samples_are_not_stretched(start_job
         wait_until(lambda: spy.status() == psutil.STATUS_STOPPED, "py-spy to stop")
         window = sampling.until(in_state(SOURCE_STATE_DEGRADED), "the report", 1)
         assert "suspended" in window.sources[0].reason
-        assert all(row.wall_ns <= row.samples * SECOND / 100 for row in window.python.stacks)
+        assert window.sources[0].dropped and not window.python.stacks
         sampling.until(sees("work"), "sampling to resume")
     job.finish()
 
 
-def test_samples_that_a_starved_py_spy_took_in_a_bunch_are_not_passed_off_as_even(start_job):
+def test_a_rate_that_py_spy_cannot_reach_is_reported_and_its_samples_are_kept(start_job):
     job = start_job(CASES, "plain")
-    with Sampling(job.pid) as sampling:
-        (spy,) = py_spies_under(os.getpid())
-        wait_until(lambda: len(spy.threads()) >= 3, "py-spy's last thread")
-        spy.suspend()
-        time.sleep(1.5)
-        spy.resume()
-        os.waitid(os.P_PID, spy.pid, os.WCONTINUED)  # so that it looks like a wait for a core, not a stop
-        window = sampling.cut(1)
-    assert "could not keep up" in window.sources[0].reason
-    assert window.python.stacks and not window.python.stack_series
+    with Sampling(job.pid, hz=200_000) as sampling:
+        window = sampling.until(lambda one: "could not keep up" in one.sources[0].reason, "the report", 1.5)
+    assert rows_in("work", window)
     job.finish()
 
 

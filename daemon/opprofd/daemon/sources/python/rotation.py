@@ -1,11 +1,12 @@
 """py-spy writes only when it ends, so its runs are rotated: the next starts before the last stops."""
 
 import math
+from collections.abc import Iterator
 
 from opprofd.common.errors import OpprofdError
 from opprofd.common.units import SECOND
 from opprofd.daemon.sources.base import now_ns
-from opprofd.daemon.sources.python.batch import Batch
+from opprofd.daemon.sources.python.batch import SLACK_NS, Batch
 from opprofd.daemon.sources.python.failures import explain
 from opprofd.daemon.sources.python.run import SpyRun
 from opprofd.daemon.sources.python.snapshot import take_snapshot
@@ -26,6 +27,10 @@ class Rotation:
         self._target = target
         self._running: SpyRun | None = None
         self._stopping: list[SpyRun] = []
+        self._cut_ns = 0
+        self._covered_ns = 0
+        """The end of the last batch that was given out."""
+        self._held_over: list[Batch] = []
         self._backoff_ns = 0
         self._next_attempt_ns = 0
         self.problem: OpprofdError | None = None
@@ -37,20 +42,19 @@ class Rotation:
         return self._running is not None
 
     def rotate(self, end_ns: int, hz: float | None) -> None:
-        """Ends the current run as of `end_ns`, and goes on at `hz` unless that is None."""
+        """Ends the current run, for a window that ends at `end_ns`, and goes on at `hz` unless that is None."""
+        self._cut_ns = end_ns
         last, self._running = self._running, None
         if last is not None:
             self._stopping.append(last)
         if hz is not None and self._target.alive() and now_ns() >= self._next_attempt_ns:
             self._running = self._begin(hz)
         if last is not None:
-            last.stop(end_ns)
-            if self._running is not None and not last.ended_early:
-                self._running.start_ns = max(end_ns, last.start_ns)
+            last.stop()
 
     def gather(self, final: bool) -> tuple[list[Batch], list[tuple[OpprofdError, int]]]:
         """The runs that have ended, and for each one that was lost, why and how many samples."""
-        batches, losses = [], []
+        batches, losses, self._held_over = self._held_over, [], []
         for run in list(self._stopping):
             left_s = _STOP_TIMEOUT_S - run.seconds_since_stop()
             wait_s = _PROMPT_WAIT_S if run.hz >= _PROMPT_HZ else _SLOW_WAIT_S
@@ -59,13 +63,26 @@ class Rotation:
             self._stopping.remove(run)
             duration_ns = (run.end_ns or run.start_ns) - run.start_ns
             try:
-                output = run.read()
-                batches.append(Batch(output, run.start_ns, duration_ns, run.hz, run.spy.was_stopped))
+                batches.append(Batch(run.read(), run.start_ns, duration_ns, run.hz))
             except OpprofdError as error:
                 losses.append((error, duration_ns * run.hz // SECOND))
             finally:
                 self._release(run)
-        return batches, losses
+        fitted = list(self._fit_to_window(batches))
+        if final:
+            self._covered_ns, self._held_over = 0, []
+        return fitted, losses
+
+    def _fit_to_window(self, batches: list[Batch]) -> Iterator[Batch]:
+        """If we are held up as one run takes over, the last runs on past the window, and the two overlap."""
+        for batch in batches:
+            start_ns = batch.start_ns if batch.start_ns > self._covered_ns + SLACK_NS else self._covered_ns
+            end_ns = min(batch.end_ns, self._cut_ns)
+            if batch.end_ns > self._cut_ns + SLACK_NS:
+                self._held_over.append(batch.between(max(batch.start_ns, end_ns), batch.end_ns))
+            if start_ns < end_ns:
+                self._covered_ns = end_ns
+                yield batch.between(start_ns, end_ns)
 
     def close(self) -> None:
         for run in filter(None, [self._running, *self._stopping]):

@@ -97,7 +97,9 @@ class Helper:
         if now_ns > process.noted_ns + _COST_NOTE_NS:
             self._send(process, Note(process.key))
         for tid, thread in process.due_threads(now_ns):
-            if tid not in self._stopping and self._notes.room() > len(self._stopping):
+            if self._notes.room() <= len(self._stopping):  # the daemon is held up
+                thread.forgive()
+            elif tid not in self._stopping:
                 self._sample(tid, thread)
             self._release_stopped()
 

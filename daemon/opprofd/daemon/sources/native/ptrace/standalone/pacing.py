@@ -9,6 +9,7 @@ _LONGEST_SCAN_INTERVAL_NS = 50 * _MS
 _IDLE_NS = 2000 * _MS
 _HEAVIEST_SAMPLE_NS = 100 * _MS
 _PERIODS_OF_CREDIT = 4
+_STALL_NS = 250 * _MS
 
 
 class SampledProcess:
@@ -23,6 +24,7 @@ class SampledProcess:
         """What the process's clock would say if only the busy threads had run since the last scan."""
 
     def due_threads(self, now_ns: int) -> list[tuple[int, "SampledThread"]]:
+        stalled = 0 < self.due_ns < now_ns - _STALL_NS
         # A little faster than the period, to catch up, and never in step with the job's loop.
         self.due_ns = now_ns + int(self.period_ns * random.uniform(0.5, 1.3))
         for tid, thread in list(self._busy.items()):
@@ -32,7 +34,8 @@ class SampledProcess:
                 self.threads.let_go(tid)
             elif cpu_ns > thread.cpu_ns:
                 self._explained_ns += cpu_ns - thread.cpu_ns
-                thread.owed_ns += cpu_ns - thread.cpu_ns
+                if not stalled:  # what ran while we did not is no sample's to stand for
+                    thread.owed_ns += cpu_ns - thread.cpu_ns
                 thread.cpu_ns, thread.active_ns = cpu_ns, now_ns
         if now_ns >= self._may_scan_ns:
             self._may_scan_ns = now_ns + min(2 * self.period_ns, _LONGEST_SCAN_INTERVAL_NS)
@@ -65,6 +68,10 @@ class SampledThread:
 
     def is_behind(self) -> bool:
         return self.owed_ns > _PERIODS_OF_CREDIT * self.process.period_ns
+
+    def forgive(self) -> None:
+        """No sample can be taken now, and a later one must not stand for this time."""
+        self.owed_ns = min(self.owed_ns, 0)
 
     def pay(self) -> int:
         """A sample's weight: the period, or more where samples cannot be taken that often."""
