@@ -33,6 +33,7 @@ def keep_parts(window: Window, parts: Parts) -> None:
         window.python.ClearField("phases")
     if service_pb2.PART_STACKS not in parts:
         window.ClearField("dump_series")
+        window.ClearField("waits")
         for field in _STACK_FIELDS:
             window.python.ClearField(field)  # type: ignore[arg-type]
         window.ClearField("waits")

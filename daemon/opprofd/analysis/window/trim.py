@@ -1,12 +1,14 @@
 """Bounding a merged window, whose tables otherwise grow with each new stack, thread and input shape."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from opprofd.analysis.window import OTHER, Draft
 from opprofd.analysis.window.merge import is_repeated, merge_all
 from opprofd.analysis.window.stacks import Frame, decode_stacks
-from opprofd.protos.v1.window_pb2 import Window
+from opprofd.protos.v1.host_pb2 import HostThread
+from opprofd.protos.v1.window_pb2 import Wait, Window
 
 _OTHER_STACK = (Frame(OTHER, "", 0),)
 _SECTIONS = ("python", "native", "host_figures", "traced", "steps")
@@ -19,8 +21,10 @@ def trimmed(window: Window, most_rows: int) -> Window:
     stacks = decode_stacks(window.stack_table)
     window.ClearField("stack_table")
     index = Draft(window).stacks.index
+    leading = {row.tid for row in window.waits} | {row.tid for row in window.python.stacks if row.training}
+    importance = partial(_importance, leading | {window.process.pid})
     for rows in _tables(window):
-        for place, row in enumerate(sorted(rows, key=_importance, reverse=True)):
+        for place, row in enumerate(sorted(rows, key=importance, reverse=True)):
             if place >= most_rows:
                 _make_anonymous(row)
             if hasattr(row, "stack"):
@@ -41,8 +45,10 @@ def _tables(window: Window) -> Iterator[Any]:
                 yield value
 
 
-def _importance(row: Any) -> tuple[bool, int]:
-    return getattr(row, "training", False), _longest_time_ns(row)
+def _importance(leading_tids: set[int], row: Any) -> tuple[bool, int]:
+    """The kernel's times of a thread are what its breakdown is scaled to."""
+    leads = row.tid in leading_tids if isinstance(row, HostThread) else getattr(row, "training", False)
+    return leads, _longest_time_ns(row)
 
 
 def _longest_time_ns(message: Any) -> int:
@@ -55,6 +61,8 @@ def _longest_time_ns(message: Any) -> int:
 
 
 def _make_anonymous(row: Any) -> None:
+    if isinstance(row, Wait):  # there are few kinds, and few threads that are looked at
+        return
     names = [field.name for field in row.DESCRIPTOR.fields if field.type == field.TYPE_STRING]
     for name in names:
         setattr(row, name, OTHER if name == names[0] else "")

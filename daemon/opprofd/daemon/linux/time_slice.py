@@ -30,6 +30,11 @@ def short_slice_for_children() -> Iterator[None]:
         _set_slice(_DEFAULT_SLICE)
 
 
+def wake_promptly() -> None:
+    """For a thread that does nothing but sample."""
+    _set_slice(SLICE_NS)
+
+
 def _set_slice(slice_ns: int) -> None:
     with contextlib.suppress(OSError):
         if _SYS_SCHED_SETATTR is None or os.sched_getscheduler(_THIS_THREAD) != os.SCHED_OTHER:

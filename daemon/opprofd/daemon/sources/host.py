@@ -117,7 +117,7 @@ class HostSource(Source):
         self, figures: HostFigures, threads: dict[int, ThreadTimes], known: set[int], process_cpu_ns: int
     ) -> None:
         pid = self._target.pid
-        active = {tid: times for tid, times in threads.items() if any(times) or tid == pid}
+        active = {tid: times for tid, times in threads.items() if any(times) or self._is_always_listed(tid)}
         listed = self._busiest(active)
         before, switches = self._switches, self._read_switches(listed)
         for tid in listed:
@@ -143,8 +143,11 @@ class HostSource(Source):
             self._unexplained_ns = 0
 
     def _busiest(self, threads: dict[int, ThreadTimes]) -> list[int]:
-        by_use = sorted(threads, key=lambda tid: (tid != self._target.pid, -threads[tid].cpu_ns))
+        by_use = sorted(threads, key=lambda tid: (not self._is_always_listed(tid), -threads[tid].cpu_ns))
         return by_use[:MOST_THREAD_ROWS]
+
+    def _is_always_listed(self, tid: int) -> bool:
+        return tid in (self._target.pid, self._target.leading_tid)
 
     def _read_switches(self, tids: list[int]) -> dict[int, int]:
         statuses = ((tid, procfs.read_status(self._target.pid, tid)) for tid in tids)

@@ -29,6 +29,8 @@ class Target:
         )
         # Written by whoever reads its stacks, and read when roles are given out.
         self.role_hint = RoleHint.UNKNOWN
+        # Written by the Python source: the training thread of a trainer, else the main thread.
+        self.leading_tid = pid
         # All that is left of its last moments once its parent has reaped it.
         self.last_cpu_reading: CpuReading | None = None
 

@@ -355,9 +355,10 @@ class Wait(google.protobuf.message.Message):
     SAMPLES_FIELD_NUMBER: builtins.int
     WALL_NS_FIELD_NUMBER: builtins.int
     kind: builtins.str
-    """pipe, file, socket, lock, sleep, child, gil, gpu, poll or other."""
+    """pipe, file, socket, lock, sleep, child, gil, openmp, gpu, poll or other."""
     tid: builtins.int
     stack: builtins.int
+    """Empty if the thread woke while it was read."""
     samples: builtins.int
     wall_ns: builtins.int
     def __init__(

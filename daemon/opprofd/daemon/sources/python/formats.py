@@ -91,7 +91,7 @@ def parse_record(data: bytes) -> list[ThreadSamples]:
                 stack = tuple(map(frames.__getitem__, indices[1:]))
                 if is_agent_thread(stack):
                     agents.add(indices[0])
-                thread.stacks.append(_bounded(without_agent(stack)))
+                thread.stacks.append(as_recorded(stack))
             series, index = seen[sample]
             series.append(index)
     return [thread for label, thread in threads.items() if label not in agents]
@@ -106,7 +106,7 @@ def parse_dump(data: bytes) -> list[ThreadSnapshot]:
         ThreadSnapshot(
             ThreadKey(thread.os_thread_id or 0, thread.thread_id, thread.thread_name or ""),
             thread.owns_gil,
-            _bounded(without_agent(stack)),
+            as_recorded(stack),
         )
         for thread, stack in threads
         if not is_agent_thread(stack)
@@ -122,8 +122,9 @@ def _thread_key(label: str) -> ThreadKey:
     return ThreadKey(int(match[1]), 0, match[2] or "")
 
 
-def _bounded(stack: Stack) -> Stack:
-    half = MOST_FRAMES // 2
+def as_recorded(stack: Stack) -> Stack:
+    """Without the agent's frames, and of bounded length."""
+    stack, half = without_agent(stack), MOST_FRAMES // 2
     return stack if len(stack) <= MOST_FRAMES else (*stack[: half - 1], _CUT, *stack[-half:])
 
 

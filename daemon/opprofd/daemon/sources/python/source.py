@@ -1,4 +1,4 @@
-"""The source that fills a window's Python stacks, phases and GIL holders."""
+"""The source that fills a window's Python stacks, phases, GIL holders and waits."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from opprofd.analysis.window import Draft, end_unix_ns
 from opprofd.analysis.window.wording import counted
 from opprofd.common.errors import OpprofdError
 from opprofd.common.units import SECOND
-from opprofd.daemon.linux.threads import ThreadClocks
+from opprofd.daemon.linux.threads import ThreadClocks, ThreadTimes
 from opprofd.daemon.sources.base import (
     Plan,
     Source,
@@ -27,6 +27,7 @@ from opprofd.daemon.sources.python.snapshot import take_snapshot
 from opprofd.daemon.sources.python.tally import OTHER_STACK, StackTally
 from opprofd.daemon.sources.python.thread_ids import PythonThread, ThreadIds
 from opprofd.daemon.sources.python.training_thread import TrainingThread
+from opprofd.daemon.sources.python.waits import WaitSampler, share_of_rate
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 
@@ -41,6 +42,7 @@ class PythonSource(Source):
         self._ids = ThreadIds(target.pid)
         self._training = TrainingThread(target.pid)
         self._clocks: ThreadClocks | None = None
+        self._waits: WaitSampler | None = None
         self._hz = 0.0
 
     def start(self, plan: Plan) -> None:
@@ -48,9 +50,12 @@ class PythonSource(Source):
         if not self._rotation.running:
             self._rotation.rotate(now_ns(), plan.python_hz)
         self._clocks = ThreadClocks(self._target.pid)
+        self._waits = self._waits or WaitSampler(self._target, plan.python_hz)
 
     def collect(self, draft: Draft, following: Plan | None) -> None:
-        cpu_ns = {tid: times.cpu_ns for tid, times in self._clocks.advance().items()} if self._clocks else {}
+        times = self._clocks.advance() if self._clocks else {}
+        cpu_ns = {tid: each.cpu_ns for tid, each in times.items()}
+        waits_cost_ns = self._waits.write(draft) if self._waits else 0
         problem = None if self._rotation.running else self._rotation.problem
         self._rotation.rotate(end_unix_ns(draft.window), following.python_hz if following else None)
         batches, losses = self._rotation.gather(final=following is None or not self._target.alive())
@@ -67,11 +72,35 @@ class PythonSource(Source):
             loads = {thread.tid: cpu_ns.get(thread.tid, 0) / duration_ns for thread in threads.values()}
             self._gil.begin_if_due(loads, training.tid, following.python_hz)
         self._write_status(draft, batches, losses, problem)
+        draft.window.sources[-1].cost_cpu_ns += waits_cost_ns
+        self._aim_waits(training, times, draft.window.duration_ns, following)
         self._hz = following.python_hz if following else 0.0
 
     def close(self) -> None:
         self._rotation.close()
         self._gil.close()
+        self._stop_waits()
+
+    def _aim_waits(
+        self,
+        training: PythonThread | None,
+        times: Mapping[int, ThreadTimes],
+        duration_ns: int,
+        following: Plan | None,
+    ) -> None:
+        """A window without stacks leaves the choice of thread as it was."""
+        target = self._target
+        tid = training.tid if training else target.leading_tid if self._trains() else target.pid
+        target.leading_tid = tid = tid if tid in times else target.pid
+        if following is None:
+            self._stop_waits()
+        elif self._waits is not None:
+            self._waits.follow(tid, following.python_hz * share_of_rate(times.get(tid), duration_ns))
+
+    def _stop_waits(self) -> None:
+        if self._waits is not None:
+            self._waits.close()
+            self._waits = None
 
     def _write_stacks(
         self,

@@ -1,0 +1,63 @@
+"""One look at a thread: whether it sleeps, in what kind of wait, and with what Python stack."""
+
+import contextlib
+import time
+from typing import NamedTuple
+
+from opprofd.analysis.window.stacks import Stack
+from opprofd.common.errors import OpprofdError
+from opprofd.common.units import SECOND
+from opprofd.daemon.sources.cpython import Interpreter
+from opprofd.daemon.sources.python.formats import as_recorded
+from opprofd.daemon.sources.python.waits.kinds import SleepReader
+from opprofd.daemon.targets.target import Target
+
+_SEARCH_AGAIN_NS = 2 * SECOND
+
+
+class Sleep(NamedTuple):
+    kind: str
+    tid: int
+    stack: Stack
+    """Empty if the thread woke while it was read."""
+
+
+class Looker:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._reader = SleepReader(target.pid, target.pid)
+        self._interpreter: Interpreter | None = None
+        self._thread_state = 0
+        self._in_doubt = True
+        """The last stack could not be read: it was torn, or the process has called exec."""
+        self._may_search_ns = 0
+
+    def look(self, tid: int) -> Sleep | None:
+        if tid != self._reader.tid:
+            self._reader, self._in_doubt, self._may_search_ns = SleepReader(self._target.pid, tid), True, 0
+        call = self._reader.read_call()
+        if call is not None and self._in_doubt and time.monotonic_ns() >= self._may_search_ns:
+            self._search(tid)
+            call = self._reader.read_call()
+        if call is None or (kind := self._reader.kind(call, self._interpreter)) is None:
+            return None
+        frames = self._interpreter.frames(self._thread_state) if self._interpreter else []
+        self._in_doubt = not frames
+        if not self._reader.still_sleeps(call):
+            frames = []
+        return Sleep(kind, tid, as_recorded(tuple([frame.code.frame_at(frame.offset) for frame in frames])))
+
+    def close(self) -> None:
+        if self._interpreter is not None:
+            self._interpreter.close()
+            self._interpreter = None
+
+    def _search(self, tid: int) -> None:
+        self._may_search_ns = time.monotonic_ns() + _SEARCH_AGAIN_NS
+        threads = self._interpreter.threads() if self._interpreter else {}
+        if not threads:
+            self.close()
+            with contextlib.suppress(OpprofdError):
+                self._interpreter = Interpreter(self._target)
+                threads = self._interpreter.threads()
+        self._thread_state = threads.get(tid, 0)
