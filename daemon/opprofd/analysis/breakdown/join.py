@@ -5,11 +5,14 @@ those that called through C, and the user's line may be hidden between them.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import compress
 from typing import NamedTuple
 
 from opprofd.analysis.breakdown.model import shared_out
-from opprofd.analysis.classify.user_code import is_user_file, user_frame, user_frames
+from opprofd.analysis.breakdown.thread import Thread
+from opprofd.analysis.classify.user_code import is_user_file
 from opprofd.analysis.window.stacks import Frame, Stack
 from opprofd.common.grouping import group_by
 
@@ -25,20 +28,18 @@ class Match(NamedTuple):
 
 
 class Join:
-    def __init__(
-        self, wall_ns: Mapping[Stack, float], period_ns: float, samples: Iterable[Stack], python_version: str
-    ) -> None:
-        """`wall_ns` is py-spy's, and `samples` are all the stacks that will be matched."""
-        self._wall_ns, self._period_ns = wall_ns, period_ns
-        self._shows_all = ".".join(python_version.split(".")[:2]) in _SHOW_EVERY_FRAME
-        self._through_c = {frame for stack in samples for frame in stack[:-1]}
-        self._by_function = group_by(
-            filter(None, wall_ns), lambda stack: (stack[-1].file, stack[-1].function)
-        )
-        self._by_caller: dict[Frame, list[Stack]] = defaultdict(list)
-        for stack in wall_ns if self._through_c else ():
-            for frame in self._through_c.intersection(stack[:-1]):
-                self._by_caller[frame].append(stack)
+    def __init__(self, thread: Thread, samples: Iterable[Stack]) -> None:
+        """`samples` are all the stacks that will be matched."""
+        self._thread = thread
+        version = ".".join(thread.window.process.python_version.split(".")[:2])
+        self._shows_all = version in _SHOW_EVERY_FRAME
+        self._through_c = frozenset().union(*(stack[:-1] for stack in samples))
+        self._by_callers = group_by(filter(None, thread.wall_ns), self._visible_callers)
+        """py-spy's stacks, by the callers that a sample would show: all that go through C."""
+        self._by_function: dict[tuple[str, str], dict[Stack, list[Stack]]] = defaultdict(dict)
+        for callers, stacks in self._by_callers.items():
+            for stack in stacks:
+                self._by_function[stack[-1].file, stack[-1].function].setdefault(callers, []).append(stack)
         self._matches: dict[Stack, Match] = {}
         self._callers: dict[Stack, tuple[Stack, bool]] = {}
 
@@ -49,18 +50,17 @@ class Join:
 
     def _match(self, seen: Stack) -> Match:
         """A function has much the same callers at each of its lines, so py-spy need not have seen this line."""
-        inner, callers = seen[-1], seen[:-1]
-        proven = is_user_file(inner.file) or (self._shows_all and user_frame(seen) is not None)
-        same_function = self._by_function.get((inner.file, inner.function), [])
-        fitting = [stack for stack in same_function if self._would_show(stack[:-1], callers)]
+        thread, inner, callers = self._thread, seen[-1], seen[:-1]
+        proven = is_user_file(inner.file) or (self._shows_all and thread.place(seen).line is not None)
+        groups = self._by_function[inner.file, inner.function].items()
+        fitting = [stack for shown, stacks in groups if _ends_with(shown, callers) for stack in stacks]
         weights: dict[Stack, float] = defaultdict(float)
-        for stack in [stack for stack in fitting if stack[-1] == inner] or fitting:
-            weights[(*stack[:-1], inner)] += self._wall_ns[stack]
+        for stack in [stack for stack in fitting if stack[-1].line == inner.line] or fitting:
+            weights[stack if stack[-1].line == inner.line else (*stack[:-1], inner)] += thread.wall_ns[stack]
         if shares := shared_out(1, weights):
-            is_sure = sum(weights.values()) > (_SURE_SAMPLES - 0.5) * self._period_ns
-            return Match(
-                shares, True, not proven and not (is_sure and len(set(map(user_frame, shares))) == 1)
-            )
+            is_sure = sum(weights.values()) > (_SURE_SAMPLES - 0.5) * thread.period_ns
+            is_one = len({thread.place(stack).line for stack in shares}) == 1
+            return Match(shares, True, not proven and not (is_sure and is_one))
         if callers not in self._callers:
             self._callers[callers] = self._whole_callers(callers)
         whole, holds_line = self._callers[callers]
@@ -73,16 +73,34 @@ class Join:
         """
         ways: dict[Stack, float] = defaultdict(float)
         lines = set()
-        for stack in self._by_caller.get(callers[-1], ()) if callers else ():
-            for depth, frame in enumerate(stack[:-1], 1):
-                if frame == callers[-1] and self._would_show(stack[:depth], callers):
-                    ways[stack[:depth]] += self._wall_ns[stack]
-                    own = user_frames(stack)
-                    lines.add(own[-1] if own and own[-1] not in stack[depth:] else None)
+        for shown, count in self._calls.get(callers[-1], ()) if callers else ():
+            if not _ends_with(shown[:count], callers):
+                continue
+            for stack in self._by_callers[shown]:
+                depth = self._depths(stack)[count - 1]
+                ways[stack[:depth]] += self._thread.wall_ns[stack]
+                line = self._thread.place(stack).line
+                lines.add(None if line in stack[depth:] else line)
         if not ways:
             return callers, False
-        return max(sorted(ways), key=ways.__getitem__), len(lines) == 1 and None not in lines
+        return max(ways, key=lambda way: (ways[way], way)), len(lines) == 1 and None not in lines
 
-    def _would_show(self, whole: Stack, callers: Stack) -> bool:
-        """A sample leaves out no caller that goes through C, but it may stop short of the outermost ones."""
-        return not callers or tuple(filter(self._through_c.__contains__, whole))[-len(callers) :] == callers
+    @cached_property
+    def _calls(self) -> dict[Frame, list[tuple[Stack, int]]]:
+        """For each visible caller, the lists of callers that hold it, and how far in."""
+        calls = defaultdict(list)
+        for shown in self._by_callers:
+            for count, frame in enumerate(shown, 1):
+                calls[frame].append((shown, count))
+        return calls
+
+    def _visible_callers(self, stack: Stack) -> Stack:
+        return tuple(filter(self._through_c.__contains__, stack[:-1]))
+
+    def _depths(self, stack: Stack) -> list[int]:
+        return list(compress(range(1, len(stack)), map(self._through_c.__contains__, stack)))
+
+
+def _ends_with(shown: Stack, callers: Stack) -> bool:
+    """A sample may stop short of the outermost frames."""
+    return not callers or (bool(shown) and shown[-1] == callers[-1] and shown[-len(callers) :] == callers)

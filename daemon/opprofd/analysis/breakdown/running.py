@@ -10,7 +10,7 @@ from opprofd.analysis.breakdown.model import Slice, Times, add, shared_out
 from opprofd.analysis.breakdown.thread import KernelTimes, Thread
 from opprofd.analysis.breakdown.work import Work, activity_of, is_backward, work_at
 from opprofd.analysis.classify.agent import TRACING
-from opprofd.analysis.classify.labels import NO_WORK
+from opprofd.analysis.classify.labels import KERNEL, NO_WORK
 from opprofd.analysis.classify.rules import Activity
 from opprofd.analysis.window.stacks import Stack
 from opprofd.common.grouping import sum_by_key
@@ -29,7 +29,7 @@ def running_times(thread: Thread, kernel: KernelTimes, asleep: Mapping[Stack, fl
     sampled_ns = sum(row.self_ns for row in rows)
     scale = min(1.0, kernel.run_ns / max(1, sampled_ns))
     stacks = [thread.stack(row.stack) for row in rows]
-    join = Join(thread.wall_ns, thread.period_ns, stacks, thread.window.process.python_version)
+    join = Join(thread, stacks)
     times: Times = {}
     frameless: dict[Work, float] = defaultdict(float)
     seen_at: dict[str, set[Stack]] = defaultdict(set)
@@ -88,8 +88,12 @@ class _Room:
 def _place_frameless(
     thread: Thread, frameless: dict[Work, float], seen_at: dict[str, set[Stack]], room: _Room
 ) -> Times:
-    """The interpreter can run at any line, but other code only at one that is known to call it."""
-    anywhere = {work: ns for work, ns in frameless.items() if activity_of(work.name) in _AT_ANY_LINE}
+    """The interpreter and the kernel can run at any line, but other code only at one that is known to call it."""
+    anywhere = {
+        work: ns
+        for work, ns in frameless.items()
+        if activity_of(work.name) in _AT_ANY_LINE or work.name == KERNEL
+    }
     called = {work: ns for work, ns in frameless.items() if work not in anywhere}
     times = _place_calls(thread, called, seen_at, room)
     for stack, ns in (placed := room.fill(sum(anywhere.values()))).items():

@@ -2,23 +2,17 @@
 
 import math
 from collections import defaultdict
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
 from opprofd.analysis.breakdown import activities
 from opprofd.analysis.breakdown.model import Slice
-from opprofd.analysis.classify.activity import Site, classify
-from opprofd.analysis.classify.agent import TRACING, without_agent
-from opprofd.analysis.classify.phases import (
-    evaluating_functions,
-    in_evaluation,
-    own_frames,
-    phase_of,
-    without_gradients,
-)
+from opprofd.analysis.breakdown.places import Place, place_of
+from opprofd.analysis.classify.activity import Site
+from opprofd.analysis.classify.agent import TRACING
+from opprofd.analysis.classify.phases import in_evaluation
 from opprofd.analysis.classify.rules import Phase
-from opprofd.analysis.classify.user_code import user_frame
-from opprofd.analysis.window.stacks import Frame, Stack, decode_stacks
+from opprofd.analysis.window.stacks import Stack, decode_stacks
 from opprofd.common.grouping import sum_by_key
 from opprofd.protos.v1.python_pb2 import PythonStack
 from opprofd.protos.v1.window_pb2 import Window
@@ -39,7 +33,7 @@ class Thread:
     def __init__(self, window: Window) -> None:
         self.window = window
         self._stacks = decode_stacks(window.stack_table)
-        self._sites: dict[Stack, tuple[Site, str, Frame | None]] = {}
+        self._places: dict[Stack, Place] = {}
         training = sum_by_key((row.tid, row.wall_ns) for row in window.python.stacks if row.training)
         self.tid = max(training, key=lambda tid: (tid != 0, training[tid], tid), default=window.process.pid)
         """0 where the kernel's id for it is not known."""
@@ -54,27 +48,30 @@ class Thread:
         self.period_ns = sampled_ns * scale / max(1, sum(row.samples for row in rows))
 
     def stack(self, index: int) -> Stack:
-        return _job_frames(self._stacks[index])
+        place = place_of(self._stacks[index])
+        self._places[place.stack] = place
+        return place.stack
 
     def noise_ns(self, wall_ns: float) -> float:
         """The standard error with which two samplers agree on a stack that takes this long."""
         return math.sqrt(2 * max(wall_ns, 0) * self.period_ns)
 
     def site(self, stack: Stack) -> Site:
-        return self._judge(stack)[0]
+        return self.place(stack).site
 
     def slice(self, activity: str, state: str | None, stack: Stack) -> Slice:
         """At a whole stack, which overrules the activity where it is compiling or our own tracing."""
         if stack[-1:] == (TRACING,):
             return Slice(activities.PROFILER, state, stack)
-        _, phase, frame = self._judge(stack)
+        place = self.place(stack)
+        phase = in_evaluation(place.phase) if place.without_gradients in self._evaluating else place.phase
         if phase == Phase.COMPILE and activity not in (activities.GC, activities.GIL):
             activity = activities.COMPILE
         elif activity == activities.COMPILE:
             phase = Phase.COMPILE
         elif activity == activities.COLLECTIVE and phase not in _KEEP_THEIR_COLLECTIVES:
             phase = Phase.COMMUNICATION
-        return Slice(activity, state, stack, phase, frame)
+        return Slice(activity, state, stack, phase, place.line)
 
     def kernel_times(self, tid: int) -> KernelTimes | None:
         """They sum to no more than the window's duration."""
@@ -93,17 +90,22 @@ class Thread:
         queue_ns = max(0, min(sum(row.run_queue_ns for row in rows), observed_ns - run_ns))
         return KernelTimes(run_ns, queue_ns, observed_ns - run_ns - queue_ns)
 
-    def _judge(self, stack: Stack) -> tuple[Site, str, Frame | None]:
-        if stack not in self._sites:
-            phase = phase_of(stack)
-            if self._evaluating and without_gradients(stack) in self._evaluating:
-                phase = in_evaluation(phase)
-            self._sites[stack] = classify(stack), phase, user_frame(stack)
-        return self._sites[stack]
+    def place(self, stack: Stack) -> Place:
+        if (place := self._places.get(stack)) is None:
+            place = self._places[stack] = place_of(stack)
+        return place
 
     @cached_property
-    def _evaluating(self) -> set[tuple[str, str]]:
-        return evaluating_functions(self.wall_ns)
+    def _evaluating(self) -> set[tuple[str, str] | None]:
+        """In a thread that trains, the user's functions that run forward passes under a `no_grad` decorator.
+
+        One that is seen to train was decorated with `enable_grad`, whose frame looks the same.
+        """
+        seen = {(place.without_gradients, place.site.phase) for place in map(self.place, self.wall_ns)}
+        if not any(phase in (Phase.BACKWARD, Phase.OPTIMIZER) for _, phase in seen):
+            return set()
+        forward = {function for function, phase in seen if function and phase == Phase.FORWARD}
+        return {function for function in forward if (function, Phase.BACKWARD) not in seen}
 
     def _is_own(self, row: PythonStack, trains: bool) -> bool:
         if row.tid:
@@ -115,9 +117,3 @@ class Thread:
         statuses = [status for status in self.window.sources if status.name == "python"]
         read, failed = sum(row.samples for row in statuses), sum(row.failed for row in statuses)
         return max(0, self.window.duration_ns) * (read / (read + failed) if read > 0 and failed > 0 else 1)
-
-
-@lru_cache(maxsize=2048)
-def _job_frames(stack: Stack) -> Stack:
-    """Without our agent's, and without those that a forked process inherited."""
-    return own_frames(without_agent(stack))

@@ -1,6 +1,5 @@
 """The part of a training step that a stack is in, told from libraries' frames, never the user's names."""
 
-from collections.abc import Collection
 from functools import lru_cache
 
 from opprofd.analysis.classify.agent import TRACING
@@ -48,21 +47,6 @@ def _phases(stack: Stack) -> tuple[str, bool]:
     if outermost in (Phase.CHECKPOINT, Phase.DATA):
         return outermost, evaluating
     return communication or outermost or fallback or Phase.OTHER, evaluating
-
-
-def evaluating_functions(stacks: Collection[Stack]) -> set[tuple[str, str]]:
-    """In a thread that trains, the user's functions that run forward passes under a `no_grad` decorator.
-
-    One that is seen to train was decorated with `enable_grad`, whose frame looks the same.
-    """
-    seen = {(without_gradients(stack), inner_phase_of(stack)) for stack in stacks}
-    if not any(phase in (Phase.BACKWARD, Phase.OPTIMIZER) for _, phase in seen):
-        return set()
-    return {
-        function
-        for function, phase in seen
-        if function and phase == Phase.FORWARD and (function, Phase.BACKWARD) not in seen
-    }
 
 
 def without_gradients(stack: Stack) -> tuple[str, str] | None:
