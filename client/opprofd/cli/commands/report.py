@@ -4,8 +4,9 @@ from opprofd.cli import options
 from opprofd.common.flags import Argument, Option
 
 _VIEWS = (
-    "What to show: overview (default), operators, shapes, calls, oneline, stacks, lines, phases, ranges, steps,"
-    " threads, ranks, kernels, gpu, communication, memory, sources or hangs; repeatable."
+    "What to show: overview (default), breakdown, workers, operators, shapes, calls, oneline, stacks, lines,"
+    " phases, ranges, steps, threads, ranks, kernels, gpu, communication,"
+    " memory, sources or hangs; repeatable."
 )
 _SORT_KEYS = (
     "Sort by self, total, calls, avg, max, min, gpu, gpu_avg, gpu_max, gpu_min, name or a Paddle key."

@@ -10,18 +10,27 @@ from opprofd.cli.views import sections
 from opprofd.cli.views.console import line, wrapped
 from opprofd.cli.views.tables import summary_lines
 
-_KEYS = "q quit  o operators  s stacks  r ranks  f findings  ? help"
-_TABLE_PAGES = {"o": operators.summary, "s": code.stack_summary, "r": job.process_summary}
+_KEYS = "q quit  o operators  l lines  s stacks  r ranks  f findings  ? help"
+_TABLE_PAGES = {
+    "o": operators.summary,
+    "l": code.line_summary,
+    "s": code.stack_summary,
+    "r": job.process_summary,
+}
 PAGE_KEYS = (*_TABLE_PAGES, "f", "?")
+STACK_PAGES = ("l", "s")
 _HELP = """\
-KEYS   o operators   s stacks   r processes   f findings   q or Ctrl-C quit
-       The same key again, or Esc, comes back. Quitting leaves the job running.
+KEYS   o operators   l lines   s stacks   r ranks and workers   f findings
+       The same key again, or Esc, comes back. q or Ctrl-C quits, not the job.
 
+ms/step   the training thread's wall time in one step; the rows add up to it
+~line     shared out among the lines that the samples could have come from
+in        your function > the module or library function; < the workers' line
 cost      the share of the job's time lost to tracing and to ptrace stops
 lost      samples and windows that were dropped
-sampled   CPU time, from native stack snapshots; on a GPU job it is host time
+sampled   CPU time of all threads; on a GPU job it is host time
 self      without the operators called inside; total is with them
-traced    exact, from the framework's profiler, in the traced windows only
+traced    exact calls and shapes, with --trace, in the traced windows only
 (name)    time outside operators
 wall      the training threads' time, waiting included, by your innermost line
 
@@ -51,5 +60,4 @@ def page(report: Report, key: str, width: int, height: int) -> list[Text]:
 def footer(report: Report, warning: str, height: int) -> list[Text]:
     notes = [line((warning, "bold red"))] * bool(warning)
     notes += sections.source_notes(report, with_remedies=False)[: max(height // 12, 1)]
-    traced = any(source.name == "trace" for source in report.sources)
-    return [*notes, line((_KEYS + "  --trace adds shapes" * (not traced), "dim"))]
+    return [*notes, line((_KEYS, "dim"))]

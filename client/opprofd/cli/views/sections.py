@@ -3,7 +3,8 @@
 from rich.text import Text
 
 from opprofd.analysis.report import Report
-from opprofd.analysis.views import overview
+from opprofd.analysis.report.stacks import PhaseRow
+from opprofd.analysis.views import breakdown, overview
 from opprofd.analysis.views.layout import Layout
 from opprofd.cli.views.console import hanging, line, wrapped
 
@@ -13,8 +14,18 @@ _VERDICT_LOOKS = {
     "hung": ("HUNG", "bold red"),
     "cannot_tell": ("UNSURE", "bold"),
 }
-_PHASE_COLOURS = {"forward": "cyan", "backward": "blue", "optimizer": "magenta", "data": "yellow"}
-_PHASE_ORDER = ("forward", "backward", "optimizer", "data", "communication", "checkpoint", "other")
+_PHASE_COLOURS = {
+    "forward": "cyan",
+    "backward": "blue",
+    "optimizer": "magenta",
+    "data": "yellow",
+    "communication": "red",
+    "checkpoint": "green",
+    "evaluation": "bright_cyan",
+    "compile": "bright_red",
+    "other": "white",
+}
+"""In the order of the bar."""
 _NOTE_LABELS = {"off": "not measured", "ok": "note"}
 
 
@@ -54,26 +65,37 @@ def findings(report: Report, width: int) -> list[Text]:
     return lines
 
 
-def _phases(report: Report, width: int) -> list[Text]:
-    shares = {phase.name: phase.share for phase in report.phases if phase.share >= 0.005}
+def _phases(phases: list[PhaseRow], width: int) -> list[Text]:
+    shares = {row.name: row.share for row in phases if row.share > 0.005 and row.name in _PHASE_COLOURS}
     if shares.keys() <= {"other"}:
         return []
-    names = [name for name in _PHASE_ORDER if name in shares]
-    room = min(width - sum(len(name) + 9 for name in names), 60)
-    parts: list[str | tuple[str, str]] = []
-    for name in names:
-        bar = "█" * int(shares[name] * max(room, 0))
-        parts += [
-            f"{name} ",
-            (bar + " " * bool(bar), _PHASE_COLOURS.get(name, "white")),
-            f"{shares[name]:.0%}   ",
-        ]
-    return [line(*parts)]
+    while (room := width - sum(len(name) + 8 for name in shares) + 2) < 0 and len(shares) > 1:
+        del shares[min(shares, key=shares.__getitem__)]
+    parts = []
+    for name in filter(shares.__contains__, _PHASE_COLOURS):
+        bar = "█" * int(shares[name] * min(room, 60))
+        parts.append(line(f"{name} ", (bar + " " * bool(bar), _PHASE_COLOURS[name]), f"{shares[name]:.0%}"))
+    return [line("   ").join(parts)]
 
 
 def figures(report: Report, width: int, layout: Layout, most_gpus: int = 8, timer: bool = True) -> list[Text]:
-    gauges, gpus = overview.gauges(report, layout.show_ms), overview.gpu_gauges(report)
-    lines = _phases(report, width) + [line("   ".join(gauges))] * bool(gauges)
+    """The step and the phases are those of the process whose breakdown is shown."""
+    if (process := breakdown.shown_process(report)) is None:
+        return []
+    steps, gpus = process.steps or report.steps, overview.gpu_gauges(report)
+    name = breakdown.whose(report, process)
+    owner = line((f"{name}  " * bool(name), "bold"))
+    gauges = line("   ".join(overview.gauges(report, layout.show_ms)))
+    lines = [gauges]
+    if steps:
+        step = line((f"step {layout.show_ms(steps.mean_ms)}", "bold"), f" ({overview.step_unit(steps)})")
+        step = owner + step if process.steps else step
+        together = step + "   " + gauges
+        lines = [together] if together.cell_len <= width else [step, gauges]
+    for remark in overview.step_remarks(report, steps, layout.show_ms):
+        lines += hanging("", remark, width)
+    lines = [text for text in lines if text]
+    lines += [owner + bar for bar in _phases(process.phases, width - owner.cell_len)]
     lines += [line((f"GPU {index}  ", "bold"), "  ".join(gpu)) for index, gpu in enumerate(gpus[:most_gpus])]
     if len(gpus) > most_gpus:
         lines[-1] = line(f"{len(gpus) - most_gpus + 1} more GPUs: see `opprofd report --view gpu`")
@@ -86,5 +108,8 @@ def source_notes(report: Report, with_remedies: bool) -> list[Text]:
     for state, name, cause, remedy in overview.source_notes(report):
         style = "dim" if state == "ok" or (name, state) == ("GPU", "off") else "yellow"
         remedy = f" -> {remedy}" if remedy and with_remedies and style != "dim" else ""
-        lines.append(line((f"{_NOTE_LABELS.get(state, state)}: {name} ({cause}){remedy}", style)))
+        text = (
+            f"{name} {cause}" if state == "partial" else f"{_NOTE_LABELS.get(state, state)}: {name} ({cause})"
+        )
+        lines.append(line((text + remedy, style)))
     return list(map(wrapped, lines)) if with_remedies else lines

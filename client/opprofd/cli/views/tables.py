@@ -56,7 +56,7 @@ def summary_lines(table: Table, width: int) -> list[Text]:
     """The first heading stands in for the title. A stack's frames go down in steps beside its figures."""
     if not table.rows:
         return []
-    (heading, *texts), _ = aligned(table, width)
+    (heading, *texts), _ = aligned(table, width, readable=width)
     if table.columns[-1].kind != "stack":
         name = table.columns[0].name
         rows = (line((text, "dim" if text.lstrip().startswith("(") else "")) for text in texts)
@@ -69,10 +69,13 @@ def summary_lines(table: Table, width: int) -> list[Text]:
     return lines
 
 
-def aligned(table: Table, width: int | None, keep_ends: bool = False) -> tuple[list[str], list[str]]:
+def aligned(
+    table: Table, width: int | None, keep_ends: bool = False, readable: int = _READABLE
+) -> tuple[list[str], list[str]]:
     """The headings and each row as a line, without stacks; and the names of the columns that did not fit.
 
     With `keep_ends` a long text loses its middle: one end has the name, and the other the line number.
+    Texts are cut down to `readable` before an optional column goes.
     """
     cells = {
         column: [column.heading, *(printable(column.format(row[index])) for row in table.rows)]
@@ -80,7 +83,7 @@ def aligned(table: Table, width: int | None, keep_ends: bool = False) -> tuple[l
         if column.kind != "stack"
     }
     wanted = {column: max(map(cell_len, texts)) for column, texts in cells.items()}
-    widths = _fitted(wanted, table.optional_columns, width) if width else wanted
+    widths = _fitted(wanted, table.optional_columns, width, readable) if width else wanted
 
     def padded(text: str, column: Column) -> str:
         room = widths[column] if width else min(widths[column], _WIDEST_PADDING)
@@ -95,15 +98,15 @@ def aligned(table: Table, width: int | None, keep_ends: bool = False) -> tuple[l
     return lines, [column.name for column in cells if column not in widths]
 
 
-def _fitted(wanted: dict[Column, int], optional: list[str], width: int) -> dict[Column, int]:
+def _fitted(wanted: dict[Column, int], optional: list[str], width: int, readable: int) -> dict[Column, int]:
     """Figures are never cut. The widest texts give way, then the optional columns, then the texts again."""
     texts = [column for column in wanted if column.is_text]
     widths = {column: min(room, width) for column, room in wanted.items()}
     for _ in range(sum(widths.values()) + len(_GAP) * (len(widths) - 1) - width):
         widest = max(texts, key=widths.__getitem__, default=None)
-        if optional and (widest is None or widths[widest] <= _READABLE):
+        if optional and (widest is None or widths[widest] <= readable):
             rest = {column: room for column, room in wanted.items() if column.name != optional[0]}
-            return _fitted(rest, optional[1:], width)
+            return _fitted(rest, optional[1:], width, readable)
         if widest and widths[widest] > _NARROWEST:
             widths[widest] -= 1
     return widths

@@ -8,13 +8,15 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from opprofd.analysis.report import Report
-from opprofd.analysis.views import code, devices, job, operators
+from opprofd.analysis.views import breakdown, code, devices, job, operators
 from opprofd.analysis.views.fields import in_order
 from opprofd.analysis.views.layout import Layout, Medium, sort_key, unit_name
 from opprofd.analysis.views.model import Table
 from opprofd.common.errors import UsageError
 
 _PAGE_ROWS = 2000
+_FEWEST_LINES = 5
+"""Of a table on the screen: its heading, two rows, the sum of the rest and a gap."""
 
 
 class View(NamedTuple):
@@ -22,20 +24,27 @@ class View(NamedTuple):
     """For `report --view` and CSV."""
     summary: Callable[[Report, Layout], Table] | None = None
     """Its table in the summary and on the live screen."""
-    screen_weight: int = 2
-    """Its part of the live screen's rows."""
+    screen_weight: Callable[[Report], int] = lambda _: 2
+    """Its part of the first screen's rows. With none, it is only in the summary."""
     page: Callable[[Report, Layout], Table] | Literal["folded"] | None = None
     """Its section of the page, or else that its tables are listed, folded, below the sections."""
     by_thread: Literal["sampled", "traced"] | None = None
 
 
+def _operator_rows(report: Report) -> int:
+    """The breakdown has the sampled operators already, but not their calls and shapes."""
+    return 0 if report.breakdown and not report.tracing else 2
+
+
 VIEWS = {
     "overview": View(job.overview),
-    "ranks": View(job.ranks, job.rank_summary, screen_weight=3, page="folded"),
+    "breakdown": View(breakdown.breakdown, breakdown.summary, lambda _: 5, page=breakdown.summary),
+    "workers": View(breakdown.workers, breakdown.worker_summary, page=breakdown.worker_summary),
+    "ranks": View(job.ranks, job.rank_summary, page="folded"),
     "operators": View(
         operators.operators,
         operators.summary,
-        screen_weight=4,
+        _operator_rows,
         page=operators.with_details,
         by_thread="traced",
     ),
@@ -47,7 +56,7 @@ VIEWS = {
     "communication": View(devices.communication, page="folded"),
     "memory": View(devices.memory, page="folded"),
     "stacks": View(code.stacks, by_thread="sampled"),
-    "lines": View(code.lines, code.line_summary, page=code.line_summary, by_thread="sampled"),
+    "lines": View(code.lines, page=code.line_summary, by_thread="sampled"),
     "phases": View(code.phases),
     "ranges": View(code.ranges, page="folded", by_thread="traced"),
     "steps": View(job.steps),
@@ -108,10 +117,17 @@ def summary_tables(report: Report, layout: Layout) -> list[Table]:
 
 def screen_tables(report: Report, height: int) -> list[Table]:
     """The summary's tables in that many lines, their headings and the gaps between them included."""
-    builders = {view.summary: view.screen_weight for view in VIEWS.values() if view.summary}
+    weights = {view.summary: view.screen_weight(report) for view in VIEWS.values() if view.summary}
+    builders = {build: weight for build, weight in weights.items() if weight}
     sizes = {build: size for build in builders if (size := build(report, Layout("summary", top=0)).all_rows)}
+    while len(sizes) > 1 and height + 1 < _FEWEST_LINES * len(sizes):
+        sizes.popitem()
     # Rows are dealt out in turn, so what a short table cannot use goes to the others.
-    turns = [(row / builders[build], build) for build in sizes for row in range(min(sizes[build], height))]
+    turns = [
+        (max(row - 1, 0) / builders[build], build)
+        for build in sizes
+        for row in range(min(sizes[build], height))
+    ]
     turns.sort(key=lambda turn: turn[0])
     dealt = Counter(build for _, build in turns[: max(height + 1 - 2 * len(sizes), 0)])
     return [build(report, Layout("summary", top=max(dealt[build] - 1, 1))) for build in sizes]

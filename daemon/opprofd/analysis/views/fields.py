@@ -18,6 +18,7 @@ class Field(NamedTuple):
     """The sort key that means this field. Where several share one, the first with values wins."""
     group: str = ""
     additive: bool = False
+    decimals: int | None = None
 
     def of(self, row: Any) -> Value:
         if not isinstance(self.read, str):

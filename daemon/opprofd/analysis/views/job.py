@@ -17,7 +17,7 @@ IDENTITY = (
 )
 _STEP = Field("step", "time", "steps.mean_ms", "avg")
 _RSS = Field("RSS", "bytes", "rss_bytes")
-_PHASES = ("forward", "backward", "optimizer", "data", "communication")
+_PHASES = ("forward", "backward", "optimizer", "data", "communication", "evaluation", "compile")
 _CHANGES = 6
 _NO_STEPS = (
     f"No steps were counted. To count them, {HOW_TO_COUNT}. A trace file needs the profiler's step() calls."

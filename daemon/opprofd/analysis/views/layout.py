@@ -89,7 +89,8 @@ class Layout:
 
     def _column(self, field: Field) -> Column:
         unit = self.unit if self.unit and field.kind == "time" else ""
-        return Column(field.name, field.kind, field.group, field.additive, unit, self.medium == "summary")
+        in_cells = self.medium == "summary"
+        return Column(field.name, field.kind, field.group, field.additive, unit, in_cells, field.decimals)
 
     def _value(self, field: Field, value: Any) -> Any:
         return value * PER_MS[self.unit or "ms"] if field.kind == "time" and value is not None else value

@@ -24,6 +24,8 @@ class Column(Struct, frozen=True):
     unit: str = ""
     """Of times: s, ms, us or ns. Without one they are milliseconds, each written in the unit that suits it."""
     unit_in_cells: bool = False
+    decimals: int | None = None
+    """Of numbers that should line up."""
 
     @property
     def is_text(self) -> bool:
@@ -55,6 +57,8 @@ class Column(Struct, frozen=True):
             return f"{value:,.{0 if self.unit == 'ns' else 3}f}" + f" {self.unit}" * self.unit_in_cells
         if formatter := {"time": format_ms, "share": format_share, "bytes": format_bytes}.get(self.kind):
             return formatter(value)
+        if self.decimals is not None:
+            return f"{value:,.{self.decimals}f}"
         return f"{value:,.0f}" if self.kind == "count" else f"{value:,.2f}".removesuffix(".00")
 
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.processes import SourceRow
-from opprofd.analysis.steps.summary import HOW_TO_COUNT
+from opprofd.analysis.steps.summary import HOW_TO_COUNT, StepSummary
 from opprofd.analysis.views.job import main_processes
+from opprofd.analysis.views.traced_part import missed_by_tracing
 from opprofd.analysis.window.wording import counted
 from opprofd.common.grouping import group_by
 from opprofd.common.units import format_bytes, format_ms, format_share, ratio
@@ -18,7 +19,7 @@ _SPARKS = "▁▂▃▄▅▆▇█"
 
 class SourceNote(NamedTuple):
     state: str
-    """The source's, or `lost`."""
+    """The source's, or `lost` or `partial`."""
     name: str
     cause: str
     remedy: str | None = None
@@ -61,11 +62,32 @@ def _cores(report: Report) -> float | None:
     return sum(cpu_ms) / report.duration_ms if cpu_ms and report.duration_ms else None
 
 
+def step_unit(steps: StepSummary) -> str:
+    """Such as `optimizer step, train.py:15`."""
+    line = steps.frame and f"{steps.frame.file.rpartition('/')[2]}:{steps.frame.line}"
+    words = steps.unit, line, "estimated" * (steps.method == "estimated")
+    return ", ".join(dict.fromkeys(filter(None, words)))
+
+
+def step_remarks(report: Report, steps: StepSummary | None, show_ms: Callable[[float], str]) -> list[str]:
+    """What else it takes to read the step time, or to get one."""
+    if steps is None:
+        remedy = next((row.remedy for row in report.sources if row.name == "steps" and row.remedy), None)
+        return [f"no steps counted: {remedy or HOW_TO_COUNT}"] if report.sources else []
+    remarks = []
+    if inner := steps.inner:
+        line = inner.frame and f"{inner.frame.file.rpartition('/')[2]}:{inner.frame.line}"
+        unit = ", ".join(dict.fromkeys(filter(None, (inner.unit, line))))
+        mean = f", one for every {show_ms(steps.mean_ms / inner.per_step)}" if inner.per_step else ""
+        remarks.append(f"each has a burst of {round(inner.per_step, 1):g} updates ({unit}){mean}")
+    if steps.overdue_ms and steps.ms_a_step() is None:
+        remarks.append(f"{show_ms(steps.overdue_ms)} lay in no finished step, so the rows are shares")
+    return remarks
+
+
 def gauges(report: Report, show_ms: Callable[[float], str]) -> list[str]:
-    """The main figures in few characters."""
+    """The whole job's figures in few characters."""
     figures = []
-    if steps := report.steps:
-        figures.append(f"step {show_ms(steps.mean_ms)}" + " (estimated)" * (steps.method == "estimated"))
     if (cores := _cores(report)) is not None:
         figures.append(f"CPU {cores:.0%}")
     if size := sum(process.rss_bytes or 0 for process in main_processes(report)):
@@ -115,7 +137,7 @@ def tiles(report: Report) -> list[tuple[str, str, str]]:
     tiles = [("Profiled", format_ms(report.duration_ms), traced)]
     if steps := report.steps:
         tiles.append(
-            ("Step time", format_ms(steps.mean_ms), f"{counted(steps.count, 'step')}, {steps.method}")
+            ("Step time", format_ms(steps.mean_ms), f"{counted(steps.count, 'step')} ({step_unit(steps)})")
         )
     if loads := [gpu.utilization for gpu in report.gpus if gpu.utilization is not None]:
         devices = f"{len(loads)} x {report.gpus[0].name}"
@@ -148,6 +170,9 @@ def source_notes(report: Report, detailed: bool = False) -> list[SourceNote]:
         if detailed and len(rows) != len(report.processes):
             cause += f" ({len(rows)} of {len(report.processes)} processes)"
         notes.append(SourceNote(state, _SOURCE_TITLES.get(name, name), cause, rows[0].remedy))
+    if missed := missed_by_tracing(report):
+        cause = f"saw at most {format_share(1 - missed[0])} of the loop's time, and not {missed[1]}"
+        notes.insert(0, SourceNote("partial", "tracing", cause, "a larger --trace-steps sees more"))
     if report.tracing and report.tracing.losses:
         losses = ", ".join(f"{count:,} {kind}" for kind, count in report.tracing.losses.items())
         notes.append(SourceNote("lost", "tracing", losses))

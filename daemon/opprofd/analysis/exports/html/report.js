@@ -95,12 +95,15 @@ function gaps() {
     data.gaps.length ? el("dl", {}, data.gaps.map(one)) : el("p", {}, "Every source worked throughout."));
 }
 
+const leads = ([id]) => ["breakdown", "workers"].includes(id);
+
 document.title = `${data.title} – opprofd`;
 document.body.append(
   el("main", {},
     header(), verdict(), overview(),
+    Object.entries(data.sections).filter(leads).map(tableSection),
     flame && section("flame", "Flame graph", "Wall and CPU are sampled; operators and GPU are traced. They are never added.", flame),
-    Object.entries(data.sections).map(tableSection), moreTables(), gaps(),
+    Object.entries(data.sections).filter((one) => !leads(one)).map(tableSection), moreTables(), gaps(),
     el("footer", { class: "faint" }, "Made by opprofd. This file holds all its data and loads nothing.")),
   tooltip.node,
 );
