@@ -21,6 +21,9 @@ _LONGEST_GAP_S = 10
 _PLAIN_GAP_S = 30
 _JSONL_GATHER_S = 2
 
+_MakeReport = Callable[[bool], Report]
+"""With the tables of stacks and lines, or without."""
+
 
 class Display:
     """Shows nothing but warnings."""
@@ -35,7 +38,7 @@ class Display:
         """News that the report also holds."""
         warn(text)
 
-    def refresh(self, report: Callable[[], Report], changed: bool) -> bool:
+    def refresh(self, report: _MakeReport, changed: bool) -> bool:
         """Called several times a second. False if the user wants to quit."""
         return True
 
@@ -47,16 +50,17 @@ class _Throttled(Display):
     """Draws when there is news, and no more often than keeps its own CPU use small."""
 
     shortest_gap_s = 0.3
+    needs_stacks = False
 
     def __init__(self) -> None:
         self._due_s = 0.0
         self._stale = False
 
-    def refresh(self, report: Callable[[], Report], changed: bool) -> bool:
+    def refresh(self, report: _MakeReport, changed: bool) -> bool:
         self._stale |= changed
         if self._stale and time.monotonic() >= self._due_s:
             began_s = time.thread_time()
-            if self._draw(report()):
+            if self._draw(report(self.needs_stacks)):
                 cost_s = time.thread_time() - began_s
                 self._due_s = time.monotonic() + max(
                     min(cost_s / _REPORT_CORES, _LONGEST_GAP_S), self.shortest_gap_s, 4 * cost_s
@@ -79,7 +83,7 @@ class _Plain(_Throttled):
         super().__init__()
         self._console, self._print = make_console(), print_summary
 
-    def refresh(self, report: Callable[[], Report], changed: bool) -> bool:
+    def refresh(self, report: _MakeReport, changed: bool) -> bool:
         return not _reader_has_gone() and super().refresh(report, changed)
 
     def _draw(self, report: Report) -> bool:
@@ -116,8 +120,12 @@ class _Live(_Throttled):
     def announce(self, text: str) -> None:
         self._due_s = 0
 
-    def refresh(self, report: Callable[[], Report], changed: bool) -> bool:
-        return super().refresh(report, changed or not self._draws) and self.screen.poll()
+    def refresh(self, report: _MakeReport, changed: bool) -> bool:
+        goes_on = self.screen.poll()
+        if self.screen.needs_stacks and not self.needs_stacks:
+            changed, self._due_s = True, 0
+        self.needs_stacks = self.screen.needs_stacks
+        return goes_on and super().refresh(report, changed or not self._draws)
 
     def _draw(self, report: Report) -> bool:
         self.screen.show(report, "".join(self.warnings[-1:]))
@@ -141,7 +149,7 @@ class _JsonLines(Display):
         if not self._gather_s:
             self.finish()
 
-    def refresh(self, report: Callable[[], Report], changed: bool) -> bool:
+    def refresh(self, report: _MakeReport, changed: bool) -> bool:
         if self._messages and time.monotonic() >= self._due_s:
             self.finish()
         return True

@@ -7,12 +7,14 @@ import signal
 import sys
 from collections.abc import Iterator
 
-from rich.console import Console, Group
+from rich.console import Console
 from rich.segment import Segment
 from rich.text import Text
 
 from opprofd.analysis.report import Report
-from opprofd.cli.live.pages import PAGE_KEYS, footer, page
+from opprofd.cli.live.pages import PAGE_KEYS, STACK_PAGES, footer, page
+
+_Line = list[Segment]
 
 
 class LiveScreen:
@@ -26,6 +28,9 @@ class LiveScreen:
         self._has_keys = False
         self._shown = False
         self._must_suspend = False
+        self._drawn: list[_Line] = []
+        self._rendered: dict[object, list[_Line]] = {}
+        """The lines of the texts that are on the screen. Most stay from one drawing to the next."""
 
     def __enter__(self) -> "LiveScreen":
         self._take_terminal()
@@ -33,6 +38,10 @@ class LiveScreen:
 
     def __exit__(self, *_: object) -> None:
         self._leave_terminal()
+
+    @property
+    def needs_stacks(self) -> bool:
+        return self._page in STACK_PAGES
 
     def show(self, report: Report, warning: str) -> None:
         self._report, self._warning = report, warning
@@ -51,26 +60,41 @@ class LiveScreen:
                 keys = os.read(0, 64).decode(errors="ignore")
         for key in keys if not keys.startswith("\x1b[") else "":
             self._page = key if key in PAGE_KEYS and key != self._page else ""
+        if keys:
+            self._drawn = []
         if keys or self._console.size != self._size:
             self._draw()
         return "q" not in keys
 
     def _draw(self) -> None:
-        self._size = width, height = self._console.size
+        if (size := self._console.size) != self._size:
+            self._size, self._drawn, self._rendered = size, [], {}
         if self._report is None or not self._shown:
             return
-        bottom = self._rendered(footer(self._report, self._warning, height))
+        width, height = size
+        earlier, self._rendered = self._rendered, {}
+        bottom = self._render(footer(self._report, self._warning, height), earlier)
         room = max(height - len(bottom), 1)
-        top = self._rendered(page(self._report, self._page, width, room - 1))[:room]
-        gap = [[Segment(" " * width)]] * (room - len(top))
-        with contextlib.suppress(OSError):  # a terminal that has hung up must not cost the recording its end
-            self._console.update_screen_lines([*top, *gap, *bottom][:height])
+        top = self._render(page(self._report, self._page, width, room - 1), earlier)[:room]
+        lines = [*top, *[[Segment(" " * width)]] * (room - len(top)), *bottom][:height]
+        # All are written, since a job that shares the terminal may have written over some.
+        if lines != self._drawn:
+            self._drawn = lines
+            with contextlib.suppress(
+                OSError
+            ):  # a terminal that has hung up must not cost the recording its end
+                self._console.update_screen_lines(lines)
 
-    def _rendered(self, texts: list[Text]) -> list[list[Segment]]:
-        return self._console.render_lines(Group(*texts), self._console.options.update(height=None))
+    def _render(self, texts: list[Text], earlier: dict[object, list[_Line]]) -> list[_Line]:
+        options, lines = self._console.options.update(height=None), []
+        for text in texts:
+            key = text.plain, tuple(text.spans), text.no_wrap
+            self._rendered[key] = earlier.get(key) or self._console.render_lines(text, options)
+            lines += self._rendered[key]
+        return lines
 
     def _take_terminal(self) -> None:
-        self._shown = True
+        self._shown, self._drawn = True, []
         self._console.set_alt_screen(True)
         self._console.show_cursor(False)
         self._terminal.callback(self._console.set_alt_screen, False)

@@ -181,14 +181,16 @@ class Session:
         except (OpprofdError, OSError) as error:
             self._display.warn(f"the raw events of a traced window were not saved: {error}")
 
-    def _live_report(self) -> Report:
+    def _live_report(self, stacks: bool) -> Report:
         totals, several = self._collector.totals.windows(), len(self._verdicts) > 1
         recent = self._collector.history.latest(
             max(_LIVE_WINDOWS // (len(totals) or 1), 8) if several else 12
         )
         # One attachment's verdict is the daemon's; only a client can judge several together.
         verdict = diagnose(recent) if several else next(iter(self._verdicts.values()), None)
-        report = build_report(totals, recent, verdict)
+        # Under tracing, the stacks tell how much of the loop was traced.
+        stacks = stacks or any(window.traced.calls for window in totals)
+        report = build_report(totals, recent, verdict, stacks=stacks)
         report.cost.dropped_windows, report.nodes = self._collector.dropped_windows, self._nodes
         return report
 

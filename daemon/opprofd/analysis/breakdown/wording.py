@@ -5,6 +5,7 @@ from typing import Protocol
 from opprofd.analysis.breakdown import activities
 
 _NAMES = {
+    activities.OPERATOR: "operators",
     activities.PYTHON: "Python",
     activities.NATIVE: "native code",
     activities.GC: "garbage collection",

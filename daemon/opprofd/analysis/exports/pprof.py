@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 
-from opprofd.analysis.exports.weights import KERNEL_FILE, OPERATOR_FILE, Measure, Owner
+from opprofd.analysis.exports.weights import NOT_PYTHON, Measure, Owner
 from opprofd.analysis.window import spans_of, union
 from opprofd.analysis.window.stacks import Frame, Stack
 from opprofd.common.text import printable
@@ -31,7 +31,7 @@ def pprof_message(found: dict[str, Measure], weight: str, totals: Sequence[Windo
 
     @cache
     def location_id(frame: Frame) -> int:
-        file = "" if frame.file in (OPERATOR_FILE, KERNEL_FILE) else frame.file
+        file = "" if frame.file in NOT_PYTHON else frame.file
         line = pprof.Line(function_id=function_id(frame.function, file), line=frame.line)
         return profile.locations.add(id=len(profile.locations) + 1, mapping_id=_MAPPING_ID, lines=[line]).id
 

@@ -4,7 +4,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from opprofd.analysis.exports.weights import KERNEL_FILE, OPERATOR_FILE, TITLES, Measure
+from opprofd.analysis.exports.weights import NOT_PYTHON, TITLES, Measure
 from opprofd.analysis.window.stacks import Frame
 
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
@@ -39,6 +39,6 @@ def write_speedscope(found: dict[str, Measure], weight: str, name: str, file: Bi
 
 
 def _frame(frame: Frame) -> dict[str, str | int]:
-    if frame.file in ("", OPERATOR_FILE, KERNEL_FILE):
+    if frame.file in ("", *NOT_PYTHON):
         return {"name": frame.function}
     return {"name": frame.function, "file": frame.file, "line": frame.line}

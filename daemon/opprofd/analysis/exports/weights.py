@@ -1,12 +1,16 @@
 """Stacks with a weight each: what pprof, speedscope, folded stacks and the flame graph all draw.
 
-There are four measures, two sampled and two traced, and no export adds one to another.
+There are four measures, two sampled and two traced, and no export adds one to another. The thread that has
+a breakdown is drawn from it, with operators and waits beneath their lines.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from opprofd.analysis.breakdown import Slice, activities, slices_of
+from opprofd.analysis.breakdown.thread import Thread
+from opprofd.analysis.breakdown.wording import activity_text
 from opprofd.analysis.window import rank_of
 from opprofd.analysis.window.stacks import Frame, Stack, decode_stacks
 from opprofd.common.errors import OpprofdError
@@ -21,11 +25,13 @@ TITLES = {
 }
 """Of each measure, by the name that --weight takes."""
 
-OPERATOR_FILE, KERNEL_FILE = "(operator)", "(GPU)"
+OPERATOR_FILE, KERNEL_FILE, WAIT_FILE, REMARK_FILE = NOT_PYTHON = "(operator)", "(GPU)", "(wait)", "(remark)"
 """What stands in place of a file in the frames that are not Python's."""
 
 _NO_STACK = (Frame("(no Python stack)", "", 0),)
 _BACKWARD = Frame("(backward)", OPERATOR_FILE, 0)
+_ESTIMATED = Frame("(estimated)", REMARK_FILE, 0)
+_UNNAMED_THREAD = "(unnamed thread)"
 
 
 class Owner(NamedTuple):
@@ -78,7 +84,7 @@ def choose(found: dict[str, Measure], weight: str | None) -> str:
 
 
 def frame_title(frame: Frame) -> str:
-    if frame.file in ("", OPERATOR_FILE, KERNEL_FILE):
+    if frame.file in ("", *NOT_PYTHON):
         return frame.function
     return f"{frame.function} ({frame.file}:{frame.line})"
 
@@ -92,15 +98,37 @@ def _process_title(window: Window, several_hosts: bool) -> str:
     return " ".join(filter(None, words))
 
 
+def _with_leaf(one: Slice) -> Stack:
+    """The interpreter's own time is the line's own, and so is time of which only the line is known."""
+    if one.stack and one.activity in (activities.PYTHON, activities.UNKNOWN):
+        return one.stack
+    name = activity_text(one)
+    if one.activity == activities.OPERATOR and one.operator:
+        leaf = Frame(name, OPERATOR_FILE, 0)
+    elif one.activity == activities.NATIVE and one.package:
+        leaf = Frame(f"(in {one.package})", OPERATOR_FILE, 0)
+    else:
+        leaf = Frame(f"({name})", WAIT_FILE if one.activity in activities.WAITS else REMARK_FILE, 0)
+    if not one.stack:
+        return (leaf,) if one.activity in (activities.CORE, activities.UNKNOWN) else (*_NO_STACK, leaf)
+    return *one.stack, *(_ESTIMATED,) * one.estimated, leaf
+
+
 def _weighted(window: Window) -> Iterator[tuple[str, str, bool, Stack, int]]:
     stacks = decode_stacks(window.stack_table)
     is_trainer = window.process.role == ROLE_TRAINER
-    for row in window.python.stacks:
-        sampled = (
-            row.thread or "(unnamed thread)",
-            row.training and is_trainer,
-            stacks[row.stack] or _NO_STACK,
-        )
+    others = list(window.python.stacks)
+    if window.native.lines or window.waits:
+        thread = Thread(window)
+        others = [row for row in others if not thread.owns(row)]
+        name = next((row.thread for row in window.python.stacks if thread.owns(row)), "") or _UNNAMED_THREAD
+        for one, ns in slices_of(window).items():
+            stack = _with_leaf(one)
+            yield "wall", name, is_trainer, stack, ns
+            if one.state == activities.RUNNING:
+                yield "cpu", name, is_trainer, stack, ns
+    for row in others:
+        sampled = row.thread or _UNNAMED_THREAD, row.training and is_trainer, stacks[row.stack] or _NO_STACK
         yield "wall", *sampled, row.wall_ns
         yield "cpu", *sampled, row.cpu_ns
     for call in window.traced.calls:

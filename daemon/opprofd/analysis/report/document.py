@@ -94,15 +94,22 @@ class Report(Struct):
 
 
 def build_report(
-    totals: Sequence[Window], history: Sequence[Window] = (), verdict: Verdict | None = None
+    totals: Sequence[Window],
+    history: Sequence[Window] = (),
+    verdict: Verdict | None = None,
+    *,
+    stacks: bool = True,
 ) -> Report:
-    """`totals` has one window for each process, as `merge` gives them; `history` feeds the timeline."""
+    """`totals` has one window for each process, as `merge` gives them; `history` feeds the timeline.
+
+    Without `stacks`, the tables of stacks and of lines stay empty, which saves much of the work.
+    """
     totals = sorted(totals, key=_process_order)
     trainers = [window for window in totals if window.process.role == ROLE_TRAINER] or totals
     job = totals[0] if len(totals) == 1 else merge_all(map(_job_wide_part, totals))
     covered = union(span for window in totals for span in spans_of(window))
     covered_ns = sum(end - start for start, end in covered)
-    all_stacks = [row for window in totals for row in stack_rows(window)]
+    all_stacks = [row for window in totals for row in stack_rows(window)] if stacks else []
     all_stacks.sort(key=lambda row: (-row.wall_ms, row.host, row.pid, row.thread, row.training, row.frames))
     trainer_ids = {(window.host, window.process.pid) for window in trainers}
     all_threads = [row for window in totals for row in thread_rows(window)]

@@ -20,7 +20,7 @@ from opprofd.common.units import ratio
 
 _VISIBLE = 0.0005
 """A smaller share would be written as zero."""
-_ESTIMATED = 0.1
+_ESTIMATED = 0.05
 """A row is marked if more of its time than this was shared out to its line."""
 _WAITS_MORE = 0.1
 """The first rank is shown unless another waits this much less, so that noise does not change the rank."""

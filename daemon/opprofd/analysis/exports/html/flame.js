@@ -2,7 +2,7 @@
 
 const FLAME = { rowHeight: 20, maxRows: 200, minWidth: 0.6, minLabelWidth: 28, crumbs: 5 };
 const MEASURE_NAMES = { wall: "Wall", cpu: "CPU", operator: "Operators", gpu: "GPU" };
-const FRAME_KINDS = { user: "your code", library: "libraries", operator: "operators", kernel: "GPU kernels" };
+const FRAME_KINDS = { user: "your code", library: "libraries", operator: "operators", wait: "waits", kernel: "GPU kernels" };
 
 function flameGraph(flame, weight) {
   const frames = readFrames(flame);

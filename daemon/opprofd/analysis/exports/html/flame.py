@@ -4,7 +4,14 @@ from functools import cache
 from typing import Any
 
 from opprofd.analysis.classify.user_code import is_user_file
-from opprofd.analysis.exports.weights import KERNEL_FILE, OPERATOR_FILE, TITLES, Measure
+from opprofd.analysis.exports.weights import (
+    KERNEL_FILE,
+    OPERATOR_FILE,
+    REMARK_FILE,
+    TITLES,
+    WAIT_FILE,
+    Measure,
+)
 from opprofd.analysis.window.stacks import Frame, Stack
 from opprofd.common.text import printable
 from opprofd.common.units import MS
@@ -66,5 +73,5 @@ def flame_data(found: dict[str, Measure]) -> dict[str, Any]:
 
 
 def _kind(file: str) -> str:
-    kinds = {OPERATOR_FILE: "operator", KERNEL_FILE: "kernel"}
+    kinds = {OPERATOR_FILE: "operator", KERNEL_FILE: "kernel", WAIT_FILE: "wait", REMARK_FILE: "group"}
     return kinds.get(file) or ("user" if is_user_file(file) else "library")
