@@ -68,7 +68,7 @@ def attached(pid, program=OPPROFD):
 def first_table_s(pid):
     began, screen = time.monotonic(), b""
     with attached(pid) as (_, read):
-        while not (b"aten::" in screen and b"YOUR CODE" in screen):
+        while not (b"aten::" in screen and b"WHERE " in screen):
             screen += read(1)
         return time.monotonic() - began
 

@@ -38,7 +38,7 @@ def test_without_a_terminal_it_prints_plain_text_and_says_where_it_saved(start_j
     result = opprofd("attach", job.pid, "-d", "2")
     job.finish()
     assert "\x1b" not in result.stdout
-    assert all(words in result.stdout for words in ("OPERATOR", "matmul", "YOUR CODE", "multiply"))
+    assert all(words in result.stdout for words in ("OPERATOR", "matmul", "WHERE ", "multiply"))
     assert os.path.isfile(result.stderr.split("saved ")[1].strip())
 
 

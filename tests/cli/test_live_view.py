@@ -32,10 +32,16 @@ def test_the_screen_fits_80_by_24_turns_its_pages_and_ends_in_the_summary(start_
     tmux("new-session", "-d", "-x", "80", "-y", "24", "HISTFILE= bash --norc")
     tmux("send-keys", f"{' '.join(OPPROFD)} attach {job.pid}", "Enter")
     try:
-        lines = screen_with("aten::mm", "YOUR CODE", "torch_mlp.py:", "backward", "q quit").splitlines()
+        lines = screen_with("aten::mm", "ms/step", "torch_mlp.py:", "backward", "q quit").splitlines()
         assert lines[0].startswith(f"opprofd  pid {job.pid}") and "lost" in lines[0]
         assert len(lines) == 24 and lines[-1].startswith("q quit")
-        for key, words in {"s": "STACKS", "r": "worker  ", "?": "KEYS", "o": "OPERATOR"}.items():
+        for key, words in {
+            "l": "YOUR CODE",
+            "s": "STACKS",
+            "r": "worker  ",
+            "?": "KEYS",
+            "o": "OPERATOR",
+        }.items():
             tmux("send-keys", key)
             screen_with(words)
         tmux("send-keys", "C-z")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from opprofd.analysis.exports import FORMATS, Export, export
 from opprofd.analysis.exports.destination import open_destination
+from opprofd.analysis.exports.weights import frame_title
 from opprofd.analysis.views import VIEWS
 from opprofd.analysis.window.stacks import Frame
 from opprofd.common.errors import OpprofdError, UsageError
@@ -26,6 +27,7 @@ from tests.support.export_profiles import (
     training_windows,
 )
 from tests.support.made_windows import blank, sampled, window_lists
+from tests.support.stepping_windows import BATCH, stepping, worker
 
 TRAINING = profile_of(training_windows())
 
@@ -65,6 +67,24 @@ def test_operators_and_kernels_are_leaves_under_their_lines(tmp_path):
     }
 
 
+def test_sampled_operators_and_waits_are_leaves_under_their_lines(tmp_path):
+    profile = profile_of([stepping().window, worker(101)])
+    forward = "forward (/w/train.py:7)"
+    running = {
+        (forward, "aten::mm"): 1_000_000,
+        ("<module> (/w/train.py:16)", forward): 200_000,
+        ("decode (/w/data.py:31)", "(in PIL)"): 2_000_000,
+    }
+    waiting = {(frame_title(BATCH[-1]), "(waiting for data)"): 800_000}
+    for weight, expected in (("wall", running | waiting), ("cpu", running)):
+        stacks = folded(profile, tmp_path, weight=weight)
+        assert {stack[-2:]: us for stack, us in stacks.items()} == expected
+        assert {stack[1] for stack in stacks} == {"MainThread"}
+    export(profile, tmp_path / "out.speedscope.json")
+    frames = json.loads((tmp_path / "out.speedscope.json").read_bytes())["shared"]["frames"]
+    assert {"name": "aten::mm"} in frames and {"name": "(waiting for data)"} in frames
+
+
 def test_workers_share_a_root(tmp_path):
     stacks = folded(TRAINING, tmp_path)
     assert stacks["train.py rank 0 workers", "MainThread", "load (/w/data.py:7)"] == 6_000_000
@@ -95,10 +115,10 @@ def test_any_windows_give_a_file_or_a_cause(tmp_path, windows, format):
 
 def test_times_too_large_for_pprof_are_refused(tmp_path):
     workers = [blank(1, pid=pid, role=ROLE_WORKER) for pid in (1, 2, 3)]  # which share one sample
-    for worker in workers:
-        add_stack(worker, [LOAD], 2**62 / 1e6)
+    for draft in workers:
+        add_stack(draft, [LOAD], 2**62 / 1e6)
     with pytest.raises(OpprofdError, match="damaged"):
-        export(profile_of([worker.window for worker in workers]), tmp_path / "out.pprof")
+        export(profile_of([draft.window for draft in workers]), tmp_path / "out.pprof")
     assert not os.listdir(tmp_path)
 
 
@@ -119,7 +139,9 @@ def test_csv_is_the_operator_table_unless_a_view_is_named(tmp_path):
         csv_rows(TRAINING, tmp_path, columns=["colour"])
 
 
-@pytest.mark.parametrize("view", sorted(VIEWS.keys() - {"communication", "memory", "overview", "steps"}))
+@pytest.mark.parametrize(
+    "view", sorted(VIEWS.keys() - {"communication", "memory", "overview", "steps", "workers"})
+)
 def test_hostile_names_are_inert_in_every_csv_view(tmp_path, view):
     rows = csv_rows(profile_of(hostile_windows()), tmp_path, view=view)
     cells = [cell for row in rows for cell in row.values()]

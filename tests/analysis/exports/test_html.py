@@ -15,6 +15,7 @@ from tests.support.export_profiles import (
 )
 from tests.support.jobs import wait_until
 from tests.support.made_windows import blank
+from tests.support.stepping_windows import stepping, worker
 
 pytestmark = pytest.mark.external
 
@@ -77,6 +78,16 @@ def test_the_head_the_charts_and_what_was_not_measured(show):
         assert page.one("#tooltip").text == expected
     page.one("#verdict .link").click()
     assert page.one("#found").text == "1.50 s match, 25%"
+
+
+def test_the_breakdown_comes_first_and_leads_into_the_flame_graph(show):
+    page = show([stepping().window, worker(101)])
+    order = [section.get_attribute("id") for section in page.all("main > section")]
+    assert order[order.index("overview") + 1 :][:3] == ["breakdown", "workers", "flame"]
+    assert page.texts("#breakdown tbody tr:first-child td")[:2] == ["aten::mm", "50.0"]
+    page.one("#breakdown .link").click()
+    assert page.one("#found").text == "1.20 s match, 60%"
+    assert frame_at(page, 0.2, 3)[0] == "aten::mm"
 
 
 def test_the_flame_graph_zooms(show):
