@@ -35,11 +35,12 @@ class Thread:
         self._stacks = decode_stacks(window.stack_table)
         self._places: dict[Stack, Place] = {}
         training = sum_by_key((row.tid, row.wall_ns) for row in window.python.stacks if row.training)
+        self._trains = bool(training)
         self.tid = max(training, key=lambda tid: (tid != 0, training[tid], tid), default=window.process.pid)
         """0 where the kernel's id for it is not known."""
         self.wall_ns: dict[Stack, float] = defaultdict(float)
         """By py-spy, whatever the thread's state. The samples that failed are not in it."""
-        rows = [row for row in window.python.stacks if self._is_own(row, bool(training)) and row.wall_ns > 0]
+        rows = [row for row in window.python.stacks if self.owns(row) and row.wall_ns > 0]
         sampled_ns = sum(row.wall_ns for row in rows)
         scale = min(1.0, self._read_ns() / max(1, sampled_ns))
         for row in rows:
@@ -107,10 +108,10 @@ class Thread:
         forward = {function for function, phase in seen if function and phase == Phase.FORWARD}
         return {function for function in forward if (function, Phase.BACKWARD) not in seen}
 
-    def _is_own(self, row: PythonStack, trains: bool) -> bool:
+    def owns(self, row: PythonStack) -> bool:
         if row.tid:
             return row.tid == self.tid
-        return row.training if trains else row.thread == _MAIN_THREAD
+        return row.training if self._trains else row.thread == _MAIN_THREAD
 
     def _read_ns(self) -> float:
         """A window shares the time of a few failed samples out among the others, which is undone here."""
