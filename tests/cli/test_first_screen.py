@@ -37,7 +37,7 @@ def test_a_step_is_split_in_milliseconds_and_followed_into_the_workers():
         "waiting for data 40.0 40% data train.py:15 < data.py:31",
         "Python 10.0 10% other train.py:7 forward",
         "",
-        "IN 2 WORKERS share phase line in",
+        "IN 2 WORKERS of work phase line in",
         "PIL (native) 100% other data.py:31 decode",
     ]
 

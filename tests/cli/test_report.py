@@ -22,6 +22,7 @@ from opprofd.common.text import printable
 from opprofd.common.units import MS, SECOND
 from tests.support.cli import opprofd, opprofd_json
 from tests.support.made_windows import OPERATORS, START_NS, arbitrary, blank, record, sampled
+from tests.support.stepping_windows import worker
 
 HOSTILE = "=a;b \"q\" 'r'\n模型\x1b[31m[bold]</script>\u202e\0"
 MINUTE = 60 * SECOND
@@ -187,7 +188,7 @@ def hostile_window(scale=1):
 
 def test_names_are_intact_and_inert_in_every_view(tmp_path, capsys):
     path, slower = (record(tmp_path / f"{scale}.opprof", [hostile_window(scale)]) for scale in (1, 3))
-    report = load([path]).report
+    report = build_report([hostile_window(), worker(101, frames=(Frame(HOSTILE, "/w/data.py", 1),))])
     for view in VIEWS.keys() - {"overview", "steps"}:
         print_tables(table(report, view, medium="terminal"), Console(markup=False))
         assert printable(HOSTILE) in capsys.readouterr().out, view

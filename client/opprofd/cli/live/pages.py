@@ -25,7 +25,8 @@ KEYS   o operators   l lines   s stacks   r ranks and workers   f findings
 
 ms/step   the training thread's wall time in one step; the rows add up to it
 ~line     shared out among the lines that the samples could have come from
-in        your function > the module or library function; < the workers' line
+in        the module, library function or function; < the workers' busiest line
+of work   the workers' time, without their waits for a task or for a core
 cost      the share of the job's time lost to tracing and to ptrace stops
 lost      samples and windows that were dropped
 sampled   CPU time of all threads; on a GPU job it is host time

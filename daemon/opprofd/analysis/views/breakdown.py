@@ -24,6 +24,8 @@ _ESTIMATED = 0.05
 """A row is marked if more of its time than this was shared out to its line."""
 _WAITS_MORE = 0.1
 """The first rank is shown unless another waits this much less, so that noise does not change the rank."""
+_WORTH_SAYING = 0.05
+_NOT_WORK = (activities.DATA, activities.CORE)
 _WALL = Field("wall", "time", "wall_ms", "total", additive=True)
 
 
@@ -115,6 +117,7 @@ def _table(
     layout: Layout,
     usual_rows: int,
     source: str = "",
+    share: Field = SHARE,
 ) -> Table:
     """`source` is the line that makes the data."""
 
@@ -122,10 +125,10 @@ def _table(
         if part.waits_for_data and source:
             return f"< {source}"
         function = part.frame.function if part.frame and part.frame.function != "<module>" else None
-        return " > ".join(filter(None, (function, part.inside))) or None
+        return part.inside or function
 
     def marked_line(part: _Part) -> str | None:
-        return part.frame and "~" * part.estimated + file_and_line(part.frame)
+        return "~" * part.estimated + file_and_line(part.frame) if part.frame else None
 
     top = layout.top if layout.top is not None or layout.medium == "page" else usual_rows
     if layout.medium == "summary":
@@ -141,7 +144,7 @@ def _table(
     fields = (
         Field(heading if layout.medium == "summary" else "activity", "text", "what", "name"),
         *([per_step] if per_step else []),
-        SHARE,
+        share,
         *([] if layout.medium == "summary" else [_WALL]),
         Field("phase", "text", "phase"),
         *line,
@@ -169,8 +172,14 @@ def _worker_table(report: Report, process: ProcessRow, layout: Layout) -> Table:
     name = whose(report, process)
     rows = _worker_rows(report, process)
     workers = counted(len({row.pid for row in rows}), "worker")
-    title = f"Where the time of {workers}{f' of {name}' * bool(name)} goes"
-    return _table(title, f"in {'its ' * bool(name)}{workers}", _parts(rows), None, layout, 5)
+    title = f"Where the time of {workers if rows else 'workers'}{f' of {name}' * bool(name)} goes"
+    parts, heading = _parts(rows), f"in {'its ' * bool(name)}{workers}"
+    if layout.medium == "summary":  # where there is room for only a few rows, the lines must be among them
+        idle = sum(part.share for part in parts if part.waits_for_data and not part.frame)
+        heading += f" ({idle:.0%} idle)" * (idle >= _WORTH_SAYING)
+        parts = _parts([row for row in rows if row.frame or row.activity not in _NOT_WORK])
+        return _table(title, heading, parts, None, layout, 5, share=SHARE._replace(name="of work"))
+    return _table(title, heading, parts, None, layout, 5)
 
 
 def summary(report: Report, layout: Layout) -> Table:
@@ -189,7 +198,9 @@ def worker_summary(report: Report, layout: Layout) -> Table:
 
 def workers(report: Report, layout: Layout) -> list[Table]:
     table = worker_summary(report, layout)
-    table.note = "" if table.rows else "No worker process was sampled."
+    table.note = (
+        "" if table.rows else "No worker was sampled. `opprofd attach PID` follows those that a job has."
+    )
     return [table]
 
 

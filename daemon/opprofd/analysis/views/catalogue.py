@@ -33,7 +33,7 @@ class View(NamedTuple):
 
 def _operator_rows(report: Report) -> int:
     """The breakdown has the sampled operators already, but not their calls and shapes."""
-    return 0 if report.breakdown and not report.tracing else 2
+    return 2 if report.tracing or not any(row.operator for row in report.breakdown) else 0
 
 
 VIEWS = {

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.processes import SourceRow
-from opprofd.analysis.steps.summary import HOW_TO_COUNT, StepSummary
+from opprofd.analysis.steps.summary import HOW_TO_COUNT, InnerSteps, StepSummary
 from opprofd.analysis.views.job import main_processes
 from opprofd.analysis.views.traced_part import missed_by_tracing
-from opprofd.analysis.window.wording import counted
+from opprofd.analysis.window.stacks import Frame
+from opprofd.analysis.window.wording import counted, file_and_line
 from opprofd.common.grouping import group_by
 from opprofd.common.units import format_bytes, format_ms, format_share, ratio
 
@@ -62,11 +63,11 @@ def _cores(report: Report) -> float | None:
     return sum(cpu_ms) / report.duration_ms if cpu_ms and report.duration_ms else None
 
 
-def step_unit(steps: StepSummary) -> str:
+def step_unit(steps: StepSummary | InnerSteps) -> str:
     """Such as `optimizer step, train.py:15`."""
-    line = steps.frame and f"{steps.frame.file.rpartition('/')[2]}:{steps.frame.line}"
-    words = steps.unit, line, "estimated" * (steps.method == "estimated")
-    return ", ".join(dict.fromkeys(filter(None, words)))
+    line = file_and_line(Frame("", steps.frame.file, steps.frame.line)) if steps.frame else None
+    is_estimated = isinstance(steps, StepSummary) and steps.method == "estimated"  # in an old recording
+    return ", ".join(dict.fromkeys(filter(None, (steps.unit, line, "estimated" * is_estimated))))
 
 
 def step_remarks(report: Report, steps: StepSummary | None, show_ms: Callable[[float], str]) -> list[str]:
@@ -76,10 +77,8 @@ def step_remarks(report: Report, steps: StepSummary | None, show_ms: Callable[[f
         return [f"no steps counted: {remedy or HOW_TO_COUNT}"] if report.sources else []
     remarks = []
     if inner := steps.inner:
-        line = inner.frame and f"{inner.frame.file.rpartition('/')[2]}:{inner.frame.line}"
-        unit = ", ".join(dict.fromkeys(filter(None, (inner.unit, line))))
         mean = f", one for every {show_ms(steps.mean_ms / inner.per_step)}" if inner.per_step else ""
-        remarks.append(f"each has a burst of {round(inner.per_step, 1):g} updates ({unit}){mean}")
+        remarks.append(f"each has a burst of {round(inner.per_step, 1):g} updates ({step_unit(inner)}){mean}")
     if steps.overdue_ms and steps.ms_a_step() is None:
         remarks.append(f"{show_ms(steps.overdue_ms)} lay in no finished step, so the rows are shares")
     return remarks

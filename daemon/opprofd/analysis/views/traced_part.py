@@ -34,7 +34,7 @@ def missed_by_tracing(report: Report) -> tuple[float, str] | None:
 
     def branch(own: tuple[Frame, ...]) -> str | None:
         outermost = next((frame for frame in own if (frame.file, frame.function) not in functions), None)
-        return outermost and f"{outermost.function} ({outermost.file.rpartition('/')[2]})"
+        return f"{outermost.function} ({outermost.file.rpartition('/')[2]})" if outermost else None
 
     branches = {branch(own) for own, _ in stacks if own and own[-1] in unseen} - {None}
     missed = sum_by_key(
