@@ -10,7 +10,8 @@ from tests.support.cli import opprofd, opprofd_json, source
 
 @pytest.mark.parametrize("command", ["attach", "run", "demo", "diagnose"])
 def test_a_command_that_profiles_takes_every_setting(command):
-    listed = re.findall(r"^  (?:-\w, )?(--[a-z-]+)", opprofd(command, "--help").stdout, re.MULTILINE)
+    options = opprofd(command, "--help").stdout.partition("\nOptions:\n")[2]
+    listed = re.findall(r"^  (?:-\w, )?(--[a-z-]+)", options, re.MULTILINE)
     assert {setting.flag for setting in SETTINGS.values()} <= set(listed) and len(listed) == len(set(listed))
 
 
