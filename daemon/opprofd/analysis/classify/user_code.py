@@ -31,6 +31,13 @@ def is_user_file(file: str) -> bool:
     return not from_package and Mark.LIBRARY not in meaning_of(file).marks
 
 
+@lru_cache(maxsize=8192)
+def is_package_file(file: str) -> bool:
+    """Neither the user's own nor Python's."""
+    pythons = any(pattern.search(file) for pattern in (_STANDARD, _STANDARD_FROM_PACKAGE, _GENERATED))
+    return bool(_INSTALLED.search(file)) or not (pythons or is_user_file(file))
+
+
 def user_frame(stack: Stack) -> Frame | None:
     """The innermost frame that is the user's own."""
     own = user_frames(stack)

@@ -28,6 +28,15 @@ int main(void) {
     AT(co_filename, PyCodeObject, co_filename);
     AT(co_firstlineno, PyCodeObject, co_firstlineno);
     AT(co_names, PyCodeObject, co_names);
+    AT(co_consts, PyCodeObject, co_consts);
+    AT(func_code, PyFunctionObject, func_code);
+    AT(func_closure, PyFunctionObject, func_closure);
+    AT(func_dict, PyFunctionObject, func_dict);
+#if PY_MINOR_VERSION >= 12
+    AT(modules, PyInterpreterState, imports.modules);
+#else
+    AT(modules, PyInterpreterState, modules);
+#endif
     AT(tuple_items, PyTupleObject, ob_item);
     SAY(ascii_text, sizeof(PyASCIIObject));
     SAY(compact_text, sizeof(PyCompactUnicodeObject));

@@ -57,11 +57,9 @@ class Interpreter:
         self.eval_loop = exports["_PyEval_EvalFrameDefault"]
         self.runtime = exports["_PyRuntime"]
         """The addresses of _PyRuntime, which holds the GIL."""
-        self._layout = layout
-        self._objects = Objects(self.memory, layout, exports)
-        self._codes = CodeCache(
-            self.memory, self._objects, layout, self.version, exports["PyCode_Type"].start
-        )
+        self.layout = layout
+        self.objects = Objects(self.memory, layout, exports)
+        self._codes = CodeCache(self.memory, self.objects, layout, self.version, exports["PyCode_Type"].start)
         self._ids = KernelIds(pid)
         self._roots: dict[int, tuple[int, int]] = {}
         self._frame = Fields(
@@ -76,7 +74,7 @@ class Interpreter:
 
     def threads(self) -> dict[int, int]:
         """The address of each thread's state, by the kernel's id as the daemon sees it."""
-        word, layout = self.memory.word, self._layout
+        word, layout = self.memory.word, self.layout
         self._ids.update(procfs.thread_ids(self._pid))
         states: dict[int, int] = {}
         with contextlib.suppress(UnreadableError):
@@ -122,7 +120,7 @@ class Interpreter:
 
     def code_of_frame(self, frame_address: int) -> Code | None:
         try:
-            return self.code(self.memory.word(frame_address + self._layout.frame_code) & _UNTAGGED)
+            return self.code(self.memory.word(frame_address + self.layout.frame_code) & _UNTAGGED)
         except UnreadableError:
             return None
 
@@ -132,15 +130,15 @@ class Interpreter:
         return data if len(data) == code.end - code.start else b""
 
     def names(self, code: Code) -> list[str]:
-        return self._texts(code.address + self._layout.co_names)
+        return self._texts(code.address + self.layout.co_names)
 
     def variables(self, code: Code) -> list[str]:
         """What LOAD_FAST indexes: co_varnames, and from 3.11 the cell and free variables after them."""
-        return self._texts(code.address + self._layout.co_variables)
+        return self._texts(code.address + self.layout.co_variables)
 
     def _texts(self, field: int) -> list[str]:
         try:
-            return self._objects.texts(self.memory.word(field))
+            return self.objects.texts(self.memory.word(field))
         except UnreadableError:
             return []
 
@@ -158,7 +156,7 @@ class Interpreter:
 
     def _walk(self, thread_state: int) -> list[tuple[int, int, int, int]]:
         """Each frame's address, code, position and whether it is an entry, innermost first."""
-        layout, fields = self._layout, self._frame
+        layout, fields = self.layout, self._frame
         address = self.memory.word(thread_state + layout.thread_frame)
         if layout.cframe_current_frame is not None:
             address = self.memory.word(address + layout.cframe_current_frame)

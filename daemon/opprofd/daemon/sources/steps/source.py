@@ -4,10 +4,13 @@ import errno
 import os
 
 from opprofd.analysis.window import Draft
+from opprofd.common.settings import parse_step
 from opprofd.daemon.sources.base import Plan, Source, SourceHealth, off, ok
 from opprofd.daemon.sources.native import permissions
 from opprofd.daemon.sources.steps import watchpoint
 from opprofd.daemon.sources.steps.counter import CounterThread, StepCounter
+from opprofd.daemon.sources.steps.loops import LoopCounter
+from opprofd.daemon.sources.steps.named import NamedCounter
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 
@@ -54,6 +57,9 @@ class StepsSource(Source):
 
     def _choose_counter(self) -> StepCounter | None:
         self._problem = _why_no_watchpoints(self._target.pid)
+        if self._problem is None:
+            place = parse_step(self._step)
+            return NamedCounter(self._target, place) if place else LoopCounter(self._target)
         return None
 
 

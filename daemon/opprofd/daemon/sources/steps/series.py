@@ -1,0 +1,90 @@
+"""From a probe's runs to steps, each of which is given out once."""
+
+import os
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import pairwise
+
+from opprofd.analysis.window import Draft
+from opprofd.daemon.sources.steps.choice import MOST_OPTIMIZERS
+from opprofd.daemon.sources.steps.functions import Site
+from opprofd.daemon.sources.steps.times import Step, write_steps
+
+OPTIMIZER_STEP = "optimizer step"
+
+
+class Row:
+    """The steps of one line that no window holds yet."""
+
+    def __init__(self, site: Site, is_optimizer: bool, inner: bool = False) -> None:
+        self.frame, self.inner = site.frame, inner
+        self.unit = OPTIMIZER_STEP if is_optimizer else f"{os.path.basename(site.code.file)}:{site.line}"
+        self.steps: list[Step] = []
+        self.observed_ns = 0
+        self.retired = False
+        self.key = self.unit, self.frame, inner
+
+    def write(self, draft: Draft) -> None:
+        row = draft.window.steps.loops.add(
+            unit=self.unit, stack=draft.stacks.index((self.frame,)), inner=self.inner
+        )
+        write_steps(row.times, self.steps, self.observed_ns)
+        self.steps, self.observed_ns = [], 0
+
+
+class Series:
+    """An unbroken series of steps."""
+
+    def __init__(self, row: Row, start_ns: int) -> None:
+        self.row = row
+        self.last_end_ns = 0
+        self.longest_ns = self.usual_ns = 0
+        """Both of late."""
+        self.runs_per_step = 0
+        self.alike = 0
+        """How many steps in a row have had `runs_per_step`."""
+        self._start_ns, self._observed_ns = start_ns, 0
+
+    @property
+    def quiet_since_ns(self) -> int:
+        return self.last_end_ns or self._start_ns
+
+    def add_every(self, runs: Sequence[int], count: int, until_ns: int) -> None:
+        """Each step has that many runs."""
+        new = runs[bisect_right(runs, self.quiet_since_ns) : bisect_right(runs, until_ns)]
+        for end_ns in new[count - 1 :: count]:
+            self._end_step(end_ns)
+        self._observe(until_ns)
+
+    def add_grouped(self, runs: Sequence[int], marks: Sequence[int], until_ns: int) -> None:
+        """A step ends with the last of the runs before a mark."""
+        marks = marks[bisect_right(marks, self.quiet_since_ns) : bisect_right(marks, until_ns)]
+        places = [bisect_right(runs, self.quiet_since_ns), *(bisect_left(runs, mark) for mark in marks)]
+        for before, after in pairwise(places):
+            if after > before:
+                self.alike = self.alike + 1 if after - before == self.runs_per_step else 0
+                self.runs_per_step = after - before
+                if self.runs_per_step > MOST_OPTIMIZERS:  # another loop has been training
+                    self.last_end_ns = 0
+                self._end_step(runs[after - 1])
+        self._observe(until_ns)
+
+    def add_last(self, runs: Sequence[int]) -> None:
+        """No mark is to come."""
+        if 0 < len(runs) - bisect_right(runs, self.quiet_since_ns) == self.runs_per_step:
+            self._end_step(runs[-1])
+
+    def _end_step(self, end_ns: int) -> None:
+        if self.last_end_ns:
+            self.row.steps.append((self.last_end_ns, end_ns))
+            self.longest_ns = max(self.longest_ns * 63 // 64, end_ns - self.last_end_ns)
+            self.usual_ns += (end_ns - self.last_end_ns - self.usual_ns) // 16
+        else:
+            self._observed_ns = max(self._observed_ns, end_ns)
+        self.last_end_ns = end_ns
+        self._observe(end_ns)
+
+    def _observe(self, until_ns: int) -> None:
+        if self.last_end_ns and until_ns > self._observed_ns:
+            self.row.observed_ns += until_ns - self._observed_ns
+            self._observed_ns = until_ns

@@ -1,0 +1,104 @@
+"""Where a thread spends its time, in terms of the loops on its stack."""
+
+import re
+from collections import Counter, deque
+from typing import NamedTuple
+
+from opprofd.analysis.classify.matching import meaning_of
+from opprofd.analysis.classify.phases import own_frames, phase_of
+from opprofd.analysis.classify.rules import Phase
+from opprofd.analysis.classify.user_code import IMPORT_MACHINERY, is_package_file, is_user_file
+from opprofd.common.units import SECOND
+from opprofd.daemon.sources.cpython import Code, LiveFrame
+from opprofd.daemon.sources.steps.functions import Function, Functions, Loop, Site
+
+_MEMORY_NS = 10 * SECOND
+_MOST_SAMPLES, _MOST_UPDATES = 300, 60
+_SAMPLES_TO_END = 3
+_BUSY_SHARE = 0.5
+_INSIDE_A_STEP = (Phase.FORWARD, Phase.BACKWARD, Phase.COMPILE, Phase.CHECKPOINT, Phase.DATA)
+_COMPREHENSION = re.compile(r".*<(\w+comp|genexpr)>")
+
+
+class Sample(NamedTuple):
+    time_ns: int
+    path: tuple[tuple[Function, int], ...]
+    """Each frame's function and offset, from the outermost to where the model or the optimizer is called."""
+    loops: tuple[Loop, ...]
+    phase: str
+    updating: bool
+    """In a backward pass or an optimizer."""
+
+    def depth_of(self, loop: Loop) -> int:
+        return next(depth for depth, (function, _) in enumerate(self.path) if function is loop.function)
+
+
+class Survey:
+    """The recent samples since the outermost loop began."""
+
+    def __init__(self, functions: Functions) -> None:
+        self._functions = functions
+        self.samples: deque[Sample] = deque(maxlen=_MOST_SAMPLES)
+        self.updates: deque[Sample] = deque(maxlen=_MOST_UPDATES)
+        """The latest samples of a backward pass or an optimizer, however old."""
+        self.began_ns = 0
+        self._root: Site | None = None
+        self._elsewhere = 0
+
+    def add(self, frames: list[LiveFrame], time_ns: int, optimizer: Code | None, woken: bool) -> None:
+        """A sample that the optimizer has woken us for says nothing of shares."""
+        sample = self._sample(frames, time_ns, optimizer)
+        if sample is None:
+            return
+        root = sample.loops[0].site if sample.loops else None
+        if not self.began_ns or root != self._root:
+            self._elsewhere += 1
+            if self._root and self._elsewhere < _SAMPLES_TO_END:  # one read may be torn
+                return
+            self._root, self.began_ns = root, time_ns
+            self.samples.clear()
+            self.updates.clear()
+        self._elsewhere = 0
+        if sample.updating:
+            self.updates.append(sample)
+        if not woken:
+            self.samples.append(sample)
+            while self.samples[0].time_ns < time_ns - _MEMORY_NS:
+                self.samples.popleft()
+
+    @property
+    def in_loop(self) -> bool:
+        return self._root is not None
+
+    def busiest(self) -> tuple[Sample, list[Loop]] | None:
+        """The loops that hold most of the time, outermost first, and a sample that is in all of them."""
+        counts = Counter(loop for sample in self.samples for loop in set(sample.loops))
+        busy = {loop for loop, count in counts.items() if count > _BUSY_SHARE * len(self.samples)}
+        if not busy:
+            return None
+        sample = max(self.samples, key=lambda sample: len(busy.intersection(sample.loops)))
+        return sample, [loop for loop in dict.fromkeys(sample.loops) if loop in busy]
+
+    def _sample(self, frames: list[LiveFrame], time_ns: int, optimizer: Code | None) -> Sample | None:
+        if not frames:
+            return None
+        stack = own_frames(tuple(frame.code.frame_at(frame.offset) for frame in frames))
+        frames = frames[-len(stack) :]
+        phases = [meaning_of(frame.file, frame.function).phase for frame in stack]
+        updating = Phase.BACKWARD in phases or any(frame.code is optimizer for frame in frames)
+        path: list[tuple[Function, int]] = []
+        loops: list[Loop] = []
+        importing = False
+        for (_, code, offset, _), phase in zip(frames, phases, strict=True):
+            users = is_user_file(code.file) or code.file == "<string>"
+            # The user's module may well train as it is imported.
+            importing = code.file.startswith(IMPORT_MACHINERY) or (importing and not users)
+            if code is optimizer or phase in _INSIDE_A_STEP or (loops and code.function.endswith("forward")):
+                break
+            if importing or not (users or is_package_file(code.file)) or _COMPREHENSION.match(code.function):
+                continue
+            if (function := self._functions.of(code)) is None:
+                return None
+            path.append((function, offset))
+            loops += function.loops_at(offset)
+        return Sample(time_ns, tuple(path), tuple(loops), phase_of(stack), updating)
