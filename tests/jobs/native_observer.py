@@ -5,15 +5,14 @@ to stop; then it prints what it saw as JSON. The other arguments are restriction
 """
 
 import ctypes
-import errno
 import json
 import os
 import resource
-import struct
 import sys
 import time
 
 import harness
+from seccomp import SYS_PERF_EVENT_OPEN, SYS_PTRACE, bar
 
 from opprofd.analysis.window import Draft
 from opprofd.analysis.window.merge import merge_all
@@ -23,24 +22,9 @@ from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
 
 NOBODY = 65534
-PR_SET_DUMPABLE, PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 4, 22, 38, 2
-BPF_LOAD, BPF_JUMP_IF_EQUAL, BPF_RETURN = 0x20, 0x15, 0x06
-SECCOMP_RET_ERRNO, SECCOMP_RET_ALLOW = 0x50000, 0x7FFF0000
-SYSCALLS = {"bar-perf": 298, "bar-ptrace": 101}
+PR_SET_DUMPABLE = 4
+SYSCALLS = {"bar-perf": SYS_PERF_EVENT_OPEN, "bar-ptrace": SYS_PTRACE}
 libc = ctypes.CDLL(None)
-
-
-def bar(syscall):
-    """As a container's seccomp profile does."""
-    program = [
-        (BPF_LOAD, 0, 0, 0),
-        (BPF_JUMP_IF_EQUAL, 0, 1, syscall),
-        (BPF_RETURN, 0, 0, SECCOMP_RET_ERRNO | errno.EPERM),
-        (BPF_RETURN, 0, 0, SECCOMP_RET_ALLOW),
-    ]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *row) for row in program))
-    assert libc.prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
-    assert libc.prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, struct.pack("HP", 4, ctypes.addressof(code))) == 0
 
 
 def restrict(options):

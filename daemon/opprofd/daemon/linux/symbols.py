@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opprofd.daemon.linux.elf import SHT_DYNSYM, ElfFile, Section
+from opprofd.daemon.linux.elf import SHT_DYNSYM, SHT_SYMTAB, ElfFile, Section
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+_STT_OBJECT = 1
 _STT_FUNC = 2
 _STT_MASK = 0xF
 _SYMBOL = np.dtype(
@@ -21,6 +22,7 @@ _CHUNK_BYTES = 20_000 * _SYMBOL.itemsize
 _MOST_BYTES = 4_000_000 * _SYMBOL.itemsize
 _LONGEST_NAME = 1024
 _LARGEST_SEARCH = 1 << 20
+_MOST_STRING_BYTES = 1 << 29
 _ADDRESS_LIMIT = 1 << 32
 
 
@@ -75,6 +77,29 @@ def find_exported(elf: ElfFile, names: Iterable[str]) -> dict[str, range]:
         for start, size in symbols[np.isin(symbols["name"], places)][["value", "size"]][:1].tolist():
             found[name] = range(start, start + size)
     return found
+
+
+def find_local_variable(elf: ElfFile, name: bytes) -> range | None:
+    """The addresses of a variable in .symtab, which is read in pieces because it can be very large."""
+    table = elf.section(SHT_SYMTAB)
+    if table is None or table.link >= len(elf.sections):
+        return None
+    strings = elf.sections[table.link]
+    for done in range(0, min(strings.size, _MOST_STRING_BYTES), _LARGEST_SEARCH):
+        place = elf.read(strings.offset + done, _LARGEST_SEARCH + len(name)).find(name + b"\0")
+        if place >= 0:
+            return _variable_named_at(elf, table, done + place)
+    return None
+
+
+def _variable_named_at(elf: ElfFile, table: Section, name_offset: int) -> range | None:
+    for done in range(0, min(table.size, _MOST_BYTES), _CHUNK_BYTES):
+        data = elf.read(table.offset + done, min(_CHUNK_BYTES, table.size - done))
+        symbols = np.frombuffer(data, _SYMBOL, len(data) // _SYMBOL.itemsize)
+        wanted = (symbols["name"] == name_offset) & (symbols["info"] & _STT_MASK == _STT_OBJECT)
+        for start, size in symbols[wanted][["value", "size"]][:1].tolist():
+            return range(start, start + size)
+    return None
 
 
 def _functions(data: bytes) -> "NDArray[np.uint32]":

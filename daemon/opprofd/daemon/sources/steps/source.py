@@ -5,9 +5,9 @@ import os
 
 from opprofd.analysis.window import Draft
 from opprofd.common.settings import parse_step
-from opprofd.daemon.sources.base import Plan, Source, SourceHealth, off, ok
+from opprofd.daemon.sources.base import Plan, Source, SourceHealth, degraded, off, ok
 from opprofd.daemon.sources.native import permissions
-from opprofd.daemon.sources.steps import watchpoint
+from opprofd.daemon.sources.steps import backward_passes, watchpoint
 from opprofd.daemon.sources.steps.counter import CounterThread, StepCounter
 from opprofd.daemon.sources.steps.loops import LoopCounter
 from opprofd.daemon.sources.steps.named import NamedCounter
@@ -60,6 +60,10 @@ class StepsSource(Source):
         if self._problem is None:
             place = parse_step(self._step)
             return NamedCounter(self._target, place) if place else LoopCounter(self._target)
+        if self._target.process.framework == "torch":
+            reason = f"{self._problem.reason}, and PyTorch's backward passes are counted instead"
+            health = (degraded if self._step else ok)(reason, self._problem.remedy)
+            return backward_passes.find_counter(self._target.pid, health)
         return None
 
 
