@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from opprofd.analysis.window.stacks import Frame, decode_stacks
 from opprofd.protos.v1.common_pb2 import Timing
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
 from opprofd.protos.v1.window_pb2 import Step, StepRun, StepTimes, Window
@@ -97,6 +98,12 @@ def watched_loops(window: Window, inner: bool) -> list[StepCount]:
     loops = [loop for loop in window.steps.loops if loop.inner == inner]
     loops.sort(key=lambda loop: (-loop.times.durations.total_ns, -loop.times.observed_ns, loop.unit))
     return [_count(StepCounter(Origin.WATCHPOINT, loop.unit), loop.times, loop.stack) for loop in loops]
+
+
+def watched_line(window: Window, count: StepCount) -> Frame | None:
+    if count.stack is None or count.stack >= len(window.stack_table.stacks):
+        return None
+    return next(reversed(decode_stacks(window.stack_table)[count.stack]), None)
 
 
 def _count(counter: StepCounter, times: StepTimes, stack: int | None = None) -> StepCount:

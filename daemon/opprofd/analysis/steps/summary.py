@@ -12,10 +12,11 @@ from opprofd.analysis.steps.counts import (
     best_counter,
     count_by,
     step_count,
+    watched_line,
     watched_loops,
 )
 from opprofd.analysis.window import end_unix_ns, mean, present_ms, process_key, spans_of
-from opprofd.analysis.window.stacks import decode_stacks
+from opprofd.analysis.window.stacks import Frame
 from opprofd.common.grouping import group_by
 from opprofd.common.units import MS, SECOND, ms
 from opprofd.protos.v1.common_pb2 import Timing
@@ -41,17 +42,11 @@ class Timer(Struct):
     ips: Spread
 
 
-class WatchedLine(Struct):
-    function: str
-    file: str
-    line: int
-
-
 class InnerSteps(Struct):
     """Updates that come in bursts inside the step."""
 
     unit: str
-    frame: WatchedLine | None
+    frame: Frame | None
     count: int
     per_step: float
 
@@ -66,7 +61,7 @@ class StepSummary(Struct):
     min_ms: float | None = None
     max_ms: float | None = None
     timer: Timer | None = None
-    frame: WatchedLine | None = None
+    frame: Frame | None = None
     inner: InnerSteps | None = None
     overdue_ms: float | None = None
     """Time that lies in no finished step, beyond what the longest step would explain: it stopped stepping."""
@@ -120,7 +115,7 @@ def _steps_of(window: Window) -> StepSummary | None:
         min_ms=present_ms(durations, "min_ns"),
         max_ms=present_ms(durations, "max_ns"),
         timer=_timer(window, count),
-        frame=_line(window, count),
+        frame=watched_line(window, count),
         inner=_inner(window, count),
         overdue_ms=_overdue_ms(window, count),
     )
@@ -142,25 +137,18 @@ def _timer(window: Window, count: StepCount) -> Timer | None:
     return Timer(_spread(reader) if reader.count and agent_agrees(window, count) else None, batch, per_second)
 
 
-def _line(window: Window, count: StepCount) -> WatchedLine | None:
-    if count.stack is None or count.stack >= len(window.stack_table.stacks):
-        return None
-    frames = decode_stacks(window.stack_table)[count.stack]
-    return WatchedLine(frames[-1].function, frames[-1].file, frames[-1].line) if frames else None
-
-
 def _inner(window: Window, count: StepCount) -> InnerSteps | None:
     inner = next(iter(watched_loops(window, inner=True)), None)
     if not inner or not inner.has_steps or count.counter.origin is not Origin.WATCHPOINT:
         return None
     # Bursts are whole in both counts only by chance, so this is not exact on a short run.
     per_step = inner.steps / max(inner.observed_ns, inner.durations.total_ns) * count.step_ns
-    return InnerSteps(inner.counter.unit, _line(window, inner), inner.durations.count, per_step)
+    return InnerSteps(inner.counter.unit, watched_line(window, inner), inner.durations.count, per_step)
 
 
 def _overdue_ms(window: Window, count: StepCount) -> float | None:
     """Each period of counting begins and ends within a step, and that time is in no step's duration."""
-    edges_ns = 2 * len(spans_of(window)) * count.durations.max_ns
+    edges_ns = 2 * len(spans_of(window)) * max(count.durations.max_ns, round(count.step_ns))
     overdue_ns = count.observed_ns - count.durations.total_ns - edges_ns
     return ms(overdue_ns) if overdue_ns > max(SECOND, edges_ns) else None
 

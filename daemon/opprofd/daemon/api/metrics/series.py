@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from opprofd.analysis.steps.counts import CurrentCounter, StepCount
+from opprofd.analysis.steps.counts import CurrentCounter, StepCount, StepCounter
 from opprofd.analysis.window import mean, role_name
 from opprofd.common.units import SECOND
 from opprofd.daemon.api.metrics.top_names import TopNames
@@ -59,6 +59,7 @@ class Group:
         self._traced = TopNames()
         self._steps = CurrentCounter()
         self._step_labels: Labels = ()
+        self._step_counter: StepCounter | None = None
 
     def add(self, window: Window) -> None:
         self._count_operators(window)
@@ -105,7 +106,7 @@ class Group:
         for phase in window.python.phases:
             self._count("phase_seconds_total", phase.wall_ns / SECOND, phase=phase.name)
         if count := self._steps.count_in(window):
-            self._count_steps(count)
+            self._count_steps(count, window)
         if any(status.name == "trace" for status in window.sources):
             self._count("traced_windows_total", window.traced.captures)
             self._count("trace_cost_seconds_total", (window.traced.cost_ns + window.steps.cost_ns) / SECOND)
@@ -115,15 +116,19 @@ class Group:
         for gpu in window.gpus[:_MAX_GPUS]:
             self._count("gpu_xid_errors_total", sum(error.count for error in gpu.xid_errors), **_device(gpu))
 
-    def _count_steps(self, count: StepCount) -> None:
+    def _count_steps(self, count: StepCount, window: Window) -> None:
         """A new unit replaces the old one's series, so that no query adds the two."""
         labels = _labels(method=count.counter.method, unit=count.counter.unit)
-        seconds = count.durations.total_ns / SECOND
-        for name, amount in (("steps_total", count.steps), ("step_seconds_total", seconds)):
+        steps, total_ns = count.steps, count.durations.total_ns
+        if labels == self._step_labels and count.counter != self._step_counter:
+            # A watchpoint's first count reaches back over steps that the agent has given already.
+            runs = [run for run in count.runs() if run.end_unix_ns > window.start_unix_ns]
+            steps, total_ns = sum(run.steps for run in runs), sum(run.duration_ns for run in runs)
+        for name, amount in (("steps_total", steps), ("step_seconds_total", total_ns / SECOND)):
             if labels != self._step_labels:
                 self._counters.pop((name, self._step_labels), None)
             self._counters[name, labels] += amount
-        self._step_labels = labels
+        self._step_labels, self._step_counter = labels, count.counter
 
     def _count_host(self, window: Window) -> None:
         host = window.host_figures
