@@ -213,6 +213,10 @@ def test_tables_fit_a_terminal(capsys):
 def test_diff_of_two_ranges_or_ranks(recording):
     halves = ("--until-a", "1m", "--since-b", "1m", "--fail-above", "10%")
     result = opprofd("diff", recording, *halves, "--rank", 1, code=3)
+    assert (
+        re.search(r"throughput: 10 -> 6\.\d+ steps/s", result.stdout)
+        and "Breakdown, per step" in result.stdout
+    )
     assert re.search(r"slower +aten::add\n", result.stdout) and "FAILED" in result.stdout
     assert "passed" in opprofd("diff", recording, *halves, "--rank", 0).stdout
     diff = opprofd_json("diff", recording, "--rank-a", 0, "--rank-b", 1, "--since", "1m", "--top", 1)

@@ -4,6 +4,7 @@ from opprofd.cli import options
 from opprofd.common.flags import Argument, Option
 
 _REGRESSED = 3
+_NOT_JUDGED = 5
 
 _Since = Annotated[str | None, Option(metavar="TIME", help="As --since, for A or B alone.")]
 _Until = Annotated[str | None, Option(metavar="TIME", help="As --until, for A or B alone.")]
@@ -18,6 +19,10 @@ def diff(
     fail_above: Annotated[
         str | None, Option(metavar="10%", help="Exit with 3 if B is slower by more than this, beyond noise.")
     ] = None,
+    require_judged: Annotated[
+        bool,
+        Option("--require-judged", help="Exit with 5 if --fail-above can be neither shown nor ruled out."),
+    ] = False,
     since: options.Since = None,
     until: options.Until = None,
     rank: options.Ranks = None,
@@ -35,7 +40,7 @@ def diff(
     from opprofd.analysis.diff import compare
     from opprofd.analysis.profile import Profile
     from opprofd.analysis.views.layout import unit_name
-    from opprofd.cli.output import print_json
+    from opprofd.cli.output import print_json, warn
     from opprofd.cli.views.console import make_console
     from opprofd.cli.views.diff import print_diff
     from opprofd.common.errors import UsageError
@@ -48,6 +53,8 @@ def diff(
         return profile
 
     limit = None if fail_above is None else parse_share(fail_above, "--fail-above")
+    if require_judged and limit is None:
+        raise UsageError("--require-judged needs a limit to judge by", "add one, such as --fail-above 10%")
     unit = unit_name(unit)
     if b is None and (since_a, until_a, rank_a) == (since_b, until_b, rank_b):
         raise UsageError(
@@ -58,8 +65,14 @@ def diff(
     if json:
         for section in changes.sections:
             section.rows = section.rows[:top]
+        changes.breakdown = changes.breakdown[:top]
         print_json(changes)
     else:
         print_diff(changes, make_console(), top, unit)
     if changes.failed:
         raise SystemExit(_REGRESSED)
+    if limit is not None and not changes.judged:
+        strict = "" if require_judged else f"; --require-judged makes this exit with {_NOT_JUDGED}"
+        warn(f"--fail-above {fail_above} was not judged{strict}")
+        if require_judged:
+            raise SystemExit(_NOT_JUDGED)

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from opprofd.analysis.diff.rows import ONE_TIMING_ERROR, SampleTotals, TimedRow, summed_variance
+from opprofd.analysis.diff.rows import ONE_TIMING_ERROR, SampleTotals, TimedRow
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.report import Report, build_report
-from opprofd.analysis.steps.counts import Origin, step_count, without_tracing
-from opprofd.analysis.window import process_key
 from opprofd.common.units import SECOND, ms
-from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Timing
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.window_pb2 import Window
+
+_Item = TypeVar("_Item")
 
 _BATCHES = 10
 _STEPS_FOR_NOISE = 12
@@ -24,13 +24,6 @@ _STEPS_FOR_NOISE = 12
 class Estimate(NamedTuple):
     ms: float
     variance: float
-
-
-@dataclass
-class StepTime:
-    step: Estimate
-    method: str
-    count: int
 
 
 @dataclass
@@ -50,37 +43,16 @@ class DiffSide:
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
         self.report = build_report(profile.totals)
-        self._trainers = [w for w in profile.totals if w.process.role == ROLE_TRAINER] or profile.totals
-
-    def step_time(self, traced: bool) -> StepTime | None:
-        """The slowest trainer's, in the steps that ran under the profiler or in the others."""
-        step_times = [steps for window in self._trainers if (steps := self._step_time_of(window, traced))]
-        return max(step_times, key=lambda steps: (steps.method == "counted", steps.step.ms), default=None)
-
-    def _step_time_of(self, total: Window, traced: bool) -> StepTime | None:
-        timing = total.steps.traced if traced else _untraced(total)
-        if timing.count <= 0 or timing.total_ns <= 0:
-            return None
-        mean_ms = ms(timing.total_ns) / timing.count
-        spread = summed_variance(timing.count, ms(timing.total_ns), ms(timing.min_ns), ms(timing.max_ns))
-        step, method, count = Estimate(mean_ms, spread / timing.count**2), "counted", timing.count
-        variance = max(step.variance, 0 if traced else self._variance_over_run(total))
-        return StepTime(Estimate(step.ms, variance), method, count)
-
-    def _variance_over_run(self, total: Window) -> float:
-        """The variance of the mean step time, from parts of the run: slow steps come in bursts."""
-        windows = [w for w in self.profile.history if process_key(w) == process_key(total)]
-        step_times = (list(_step_times(batch)) for batch in _batches(windows))
-        return _variance_of_mean([fmean(times) for times in step_times if times])
+        self.trainers = [w for w in profile.totals if w.process.role == ROLE_TRAINER] or profile.totals
 
     def sampled(
-        self, totals_of: Callable[[Sequence[Window], bool], SampleTotals], steps: StepTime | None
+        self, totals_of: Callable[[Sequence[Window], bool], SampleTotals], step: Estimate | None
     ) -> RowTimes | None:
-        has_trainers = self._trainers[0].process.role == ROLE_TRAINER
+        has_trainers = self.trainers[0].process.role == ROLE_TRAINER
         whole = totals_of(self.profile.totals, has_trainers)
         if not whole.ms or min(whole.samples, whole.all_ms, whole.observed_ms) <= 0:
             return None
-        parts = [totals_of(batch, has_trainers) for batch in _batches(self.profile.history)]
+        parts = [totals_of(batch, has_trainers) for batch in batches(self.profile.history)]
         parts = [part for part in parts if part.observed_ms > 0]
         sample_ms = whole.all_ms / whole.samples
 
@@ -88,12 +60,11 @@ class DiffSide:
             """Each sample falls in the row or does not; and some work, such as a checkpoint, comes in bursts."""
             binomial = max(time_ms * sample_ms * (1 - time_ms / whole.all_ms), 0)
             rates = [part.ms.get(key, 0.0) / part.observed_ms for part in parts]
-            return max(binomial, _variance_of_mean(rates) * whole.observed_ms**2)
+            return max(binomial, variance_of_mean(rates) * whole.observed_ms**2)
 
         rows = {key: Estimate(time_ms, variance(key, time_ms)) for key, time_ms in whole.ms.items()}
-        if steps is None:
+        if step is None:
             return RowTimes(rows, whole.observed_ms / ms(SECOND), sample_ms=sample_ms)
-        step = steps.step
         return RowTimes(rows, whole.observed_ms / step.ms, math.sqrt(step.variance) / step.ms, sample_ms)
 
     def traced(self, timings_of: Callable[[Report], Iterable[TimedRow]]) -> RowTimes | None:
@@ -107,7 +78,7 @@ class DiffSide:
             if len(by_step) < 2:
                 return row.variance
             times = [step[key].ms if key in step else 0.0 for step in by_step]
-            return _variance_of_mean(times) * steps**2
+            return variance_of_mean(times) * steps**2
 
         figures = {key: Estimate(row.ms, variance(key, row)) for key, row in rows.items()}
         calls = {key: row.calls for key, row in rows.items()}
@@ -131,22 +102,12 @@ def _added(timings: Iterable[TimedRow]) -> dict[Hashable, TimedRow]:
     return sums
 
 
-def _untraced(window: Window) -> Timing:
-    count = step_count(window)
-    count = without_tracing(window, count) if count and count.counter.origin is not Origin.ESTIMATE else None
-    return count.durations if count else Timing()
-
-
-def _step_times(windows: Iterable[Window]) -> Iterable[float]:
-    return (ms(timing.total_ns) / timing.count for timing in map(_untraced, windows) if timing.count > 0)
-
-
-def _batches(windows: Sequence[Window]) -> list[Sequence[Window]]:
+def batches(windows: Sequence[_Item]) -> list[Sequence[_Item]]:
     size = -(-len(windows) // _BATCHES) or 1
     return [windows[start : start + size] for start in range(0, len(windows), size)]
 
 
-def _variance_of_mean(values: Sequence[float]) -> float:
+def variance_of_mean(values: Sequence[float]) -> float:
     if len(values) < 2:
         return 0.0
     mean = fmean(values)

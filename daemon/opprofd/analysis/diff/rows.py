@@ -16,7 +16,7 @@ from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
 from opprofd.protos.v1.window_pb2 import Window
 
 ONE_TIMING_ERROR = 0.02
-"""The least relative error that a single timing, or an estimated step time, is taken to have."""
+"""The least relative error that a single timing is taken to have."""
 
 
 class TimedRow(NamedTuple):
