@@ -195,6 +195,11 @@ def test_failed_python_samples_get_no_line():
     assert made.by("activity", "line") == {("python", 1): 1600, ("python", None): 400}
 
 
+def test_a_wait_whose_stack_was_lost_has_the_meaning_of_its_kind_and_no_line():
+    made = Made(0).wait(1500, "pipe", line(1), LOADER, QUEUE).wait(300, "pipe").wait(200, "socket")
+    assert made.by("activity", "line") == {("data", 1): 1500, ("data", None): 300, ("io", None): 200}
+
+
 def test_our_stall_is_not_the_optimizers():
     made = Made(2000).spy(1500, line(1), ADAM, TRACING).spy(500, line(1), ADAM)
     made.native(500, "aten::add_", ADAM).native(1500, "(in libtorch_cpu)")

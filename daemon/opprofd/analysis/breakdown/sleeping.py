@@ -11,6 +11,8 @@ from opprofd.analysis.breakdown.thread import Thread
 from opprofd.analysis.classify.matching import is_marked
 from opprofd.analysis.classify.rules import WAITS, Activity, Mark, Phase
 from opprofd.analysis.window.stacks import Stack
+from opprofd.common.grouping import sum_by_key
+from opprofd.common.units import ratio
 from opprofd.protos.v1.common_pb2 import ROLE_WORKER
 
 Sleeps = dict[tuple[str, Stack], float]
@@ -62,6 +64,23 @@ def _by_stacks_alone(thread: Thread, sleep_ns: float) -> Sleeps:
 
 
 def sleeping_times(thread: Thread, sleeps: Sleeps) -> Times:
+    """A wait that ended before its stack was read has no line. It means what the others of its kind mean."""
+    joined, borrowed = dict(sleeps), defaultdict[Stack, float](float)
+    for kind in sorted({kind for kind, stack in sleeps if not stack}):
+        alike = {stack: ns for (other, stack), ns in sleeps.items() if other == kind and stack}
+        for stack, ns in shared_out(joined.pop((kind, ())) if alike else 0, alike).items():
+            joined[kind, stack] += ns
+            borrowed[stack] += ns
+    by_stack = sum_by_key((stack, ns) for (_, stack), ns in joined.items())
+    times: Times = {}
+    for one, ns in _at_stacks(thread, joined).items():
+        borrowed_ns = ns * ratio(borrowed[one.stack], by_stack[one.stack])
+        add(times, {one: ns - borrowed_ns})
+        add(times, {one._replace(stack=(), frame=None, estimated=True): borrowed_ns})
+    return times
+
+
+def _at_stacks(thread: Thread, sleeps: Sleeps) -> Times:
     in_engine: dict[Stack, float] = defaultdict(float)
     for_pool: dict[Stack, float] = defaultdict(float)
     for (kind, stack), ns in sleeps.items():
