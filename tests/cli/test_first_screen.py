@@ -16,6 +16,7 @@ from opprofd.analysis.window.merge import merge
 from opprofd.analysis.window.stacks import Frame
 from opprofd.cli.live.pages import footer, page
 from opprofd.cli.views.summary import print_summary
+from opprofd.protos.v1.verdict_pb2 import OUTCOME_FINDING, Verdict
 from tests.support.export_profiles import add_call, profile_of
 from tests.support.stepping_windows import FORWARD, REDUCE, TORCH, stepping, worker
 
@@ -53,6 +54,12 @@ def test_without_a_count_there_are_shares_and_a_way_to_get_one():
     text = "\n".join(screen(report_of(stepping(step_ms=None))))
     assert "no steps counted" in text and "--step FILE:LINE" in text
     assert "aten::mm 50% " in text and "ms/step" not in text
+
+
+def test_a_long_verdict_keeps_the_line_that_it_ends_with():
+    headline = "82% of the time goes to waiting for data, which a worker is making in decode (data.py:31)"
+    lines = screen(report_of(stepping(), verdict=Verdict(outcome=OUTCOME_FINDING, headline=headline)))
+    assert " ".join(lines[1:3]) == f"SLOW {headline}"
 
 
 def test_bursts_of_updates_get_both_figures():

@@ -40,7 +40,7 @@ All figures are since the start."""
 
 def page(report: Report, key: str, width: int, height: int) -> list[Text]:
     """Everything but the footer, in at most `height` lines where it can be done."""
-    top: list[Text] = [sections.header(report, width), *sections.verdict(report), Text()]
+    top: list[Text] = [sections.header(report, width), *sections.short_verdict(report, width), Text()]
     room = height - len(top)
     if key == "?":
         return [*top, Text(_HELP)]

@@ -1,5 +1,7 @@
 """The lines on the state of a job: its cost, verdict, phases, gauges, and what is not measured."""
 
+import textwrap
+
 from rich.text import Text
 
 from opprofd.analysis.report import Report
@@ -7,6 +9,7 @@ from opprofd.analysis.report.stacks import PhaseRow
 from opprofd.analysis.views import breakdown, overview
 from opprofd.analysis.views.layout import Layout
 from opprofd.cli.views.console import hanging, line, wrapped
+from opprofd.common.text import printable
 
 _VERDICT_LOOKS = {
     "no_bottleneck": ("OK", "bold green"),
@@ -49,6 +52,17 @@ def verdict(report: Report) -> list[Text]:
     if report.verdict is None:
         return down
     return [line(_VERDICT_LOOKS[report.verdict.outcome], "  ", report.verdict.headline), *down]
+
+
+def short_verdict(report: Report, width: int) -> list[Text]:
+    """The headline may take a second line, since it often ends with the line to change."""
+    lines = verdict(report)
+    if report.verdict is None or lines[0].cell_len <= width:
+        return lines
+    label = _VERDICT_LOOKS[report.verdict.outcome]
+    margin = len(label[0]) + 2
+    rows = textwrap.wrap(printable(report.verdict.headline), max(width - margin, 20), break_on_hyphens=False)
+    return [line(label, "  ", *rows[:1]), line(" " * margin, " ".join(rows[1:])), *lines[1:]]
 
 
 def findings(report: Report, width: int) -> list[Text]:

@@ -73,8 +73,7 @@ def step_unit(steps: StepSummary | InnerSteps) -> str:
 def step_remarks(report: Report, steps: StepSummary | None, show_ms: Callable[[float], str]) -> list[str]:
     """What else it takes to read the step time, or to get one."""
     if steps is None:
-        remedy = next((row.remedy for row in report.sources if row.name == "steps" and row.remedy), None)
-        return [f"no steps counted: {remedy or HOW_TO_COUNT}"] if report.sources else []
+        return [_why_no_steps(report)] if report.sources else []
     remarks = []
     if inner := steps.inner:
         mean = f", one for every {show_ms(steps.mean_ms / inner.per_step)}" if inner.per_step else ""
@@ -82,6 +81,16 @@ def step_remarks(report: Report, steps: StepSummary | None, show_ms: Callable[[f
     if steps.overdue_ms and steps.ms_a_step() is None:
         remarks.append(f"{show_ms(steps.overdue_ms)} lay in no finished step, so the rows are shares")
     return remarks
+
+
+def _why_no_steps(report: Report) -> str:
+    if report.verdict and report.verdict.outcome == "hung":
+        return "no step has ended"
+    main = {(process.host, process.pid) for process in main_processes(report)}
+    counters = [row for row in report.sources if row.name == "steps" and (row.host, row.pid) in main]
+    if any(row.state == "ok" for row in counters):
+        return "no steps counted yet; --step FILE:LINE names the line that makes one"
+    return f"no steps counted: {next((row.remedy for row in counters if row.remedy), HOW_TO_COUNT)}"
 
 
 def gauges(report: Report, show_ms: Callable[[float], str]) -> list[str]:
