@@ -24,6 +24,9 @@ _PAGE_BYTES = 4096
 _UNTAGGED = ~7  # from 3.14 a frame's reference to its code has flags in the low bits
 _SUPPORTED = "CPython 3.8 to 3.14 with the GIL can be read, on x86-64"
 
+_Row = tuple[int, int, int, int]
+"""A frame as it was read: its address, its code's, its position, and whether it is an entry."""
+
 
 class LiveFrame(NamedTuple):
     address: int
@@ -61,6 +64,7 @@ class Interpreter:
         self.objects = Objects(self.memory, layout, exports)
         self._codes = CodeCache(self.memory, self.objects, layout, self.version, exports["PyCode_Type"].start)
         self._ids = KernelIds(pid)
+        self._last_frames: dict[_Row, LiveFrame] = {}
         self._roots: dict[int, tuple[int, int]] = {}
         self._frame = Fields(
             (layout.frame_previous, "Q"),
@@ -99,15 +103,15 @@ class Interpreter:
             codes = self._codes.at_each({row[1] for row in rows})
         except UnreadableError:
             return []
-        # Before 3.11 a position is an index: of bytes, or in 3.10 of instructions.
-        scale = 0 if self.version >= (3, 11) else 2 if self.version == (3, 10) else 1
-        frames = []
-        for address, code_address, position, is_entry in reversed(rows):
-            code = codes[code_address]
-            offset = position * scale if scale else position - code.start
-            if not -2 <= offset < code.end - code.start:  # a frame that has yet to start is one short
-                return []
-            frames.append(LiveFrame(address, code, max(offset, 0), bool(scale or is_entry)))
+        known, self._last_frames = self._last_frames, {}  # the outer frames seldom change
+        for row in reversed(rows):
+            frame, code = known.get(row), codes[row[1]]
+            if frame is None or frame.code is not code:
+                frame = self._live_frame(row, code)
+                if frame is None:
+                    return []
+            self._last_frames[row] = frame
+        frames = list(self._last_frames.values())
         return frames if frames[0].is_entry else []
 
     def code(self, address: int) -> Code | None:
@@ -142,6 +146,16 @@ class Interpreter:
         except UnreadableError:
             return []
 
+    def _live_frame(self, row: _Row, code: Code) -> LiveFrame | None:
+        address, _, position, is_entry = row
+        if self.version >= (3, 11):
+            offset = position - code.start
+        else:  # an index: of bytes, or in 3.10 of instructions
+            offset, is_entry = position * (2 if self.version == (3, 10) else 1), True
+        if not -2 <= offset < code.end - code.start:  # a frame that has yet to start is one short
+            return None
+        return LiveFrame(address, code, max(offset, 0), bool(is_entry))
+
     def _is_root(self, thread_state: int, root: tuple[int, int]) -> bool:
         """A chain also ends at a generator that has just yielded. The true root seldom changes."""
         if self._roots.get(thread_state) != root:
@@ -154,22 +168,26 @@ class Interpreter:
             self._roots[thread_state] = root
         return True
 
-    def _walk(self, thread_state: int) -> list[tuple[int, int, int, int]]:
-        """Each frame's address, code, position and whether it is an entry, innermost first."""
+    def _walk(self, thread_state: int) -> list[_Row]:
+        """Innermost first."""
         layout, fields = self.layout, self._frame
         address = self.memory.word(thread_state + layout.thread_frame)
         if layout.cframe_current_frame is not None:
             address = self.memory.word(address + layout.cframe_current_frame)
         has_owner = layout.frame_owner is not None
-        rows: list[tuple[int, int, int, int]] = []
+        rows: list[_Row] = []
         pages: dict[int, bytes] = {}  # frames lie close together, from 3.11 end to end
+        page, last, data = 0, 0, b""
         for _ in range(_MOST_FRAMES):
             if not address:
                 return rows
-            page = address & -_PAGE_BYTES
-            if page not in pages or address + fields.size > page + len(pages[page]):
-                pages[page] = self.memory.read_some(page, max(_PAGE_BYTES, address + fields.size - page))
-            previous, code, position, flag = fields.unpack(pages[page], address - page)
+            if not page <= address <= last:
+                page = address & -_PAGE_BYTES
+                data, needed = pages.get(page, b""), address + fields.size - page
+                if len(data) < needed:
+                    data = pages[page] = self.memory.read_some(page, max(_PAGE_BYTES, needed))
+                last = page + len(data) - fields.size
+            previous, code, position, flag = fields.unpack(data, address - page)
             if not has_owner or flag < FRAME_OWNED_BY_C:
                 rows.append((address, code & _UNTAGGED, position, not has_owner and flag))
             elif rows:
