@@ -79,10 +79,10 @@ def test_each_kind_of_sleep_is_named_with_its_stack(start_job, version):
 
 
 def test_where_the_system_call_is_barred_the_wait_channel_names_what_it_can(start_job, monkeypatch):
-    def read(pid, name, read=procfs.read):
-        return b"" if name.endswith("/syscall") else read(pid, name)
+    def path(pid, name="", path=procfs.path):
+        return path(pid, name.replace("/syscall", "/barred"))
 
-    monkeypatch.setattr(procfs, "read", read)
+    monkeypatch.setattr(procfs, "path", path)
     expected = {"reads_pipe": "pipe", "receives": "socket", "waits_for_child": "child", "polls_pipes": "poll"}
     expected["gets_with_timeout"] = "other"  # a lock cannot be told from the GIL
     assert kinds_in_turn(start_job, expected) == expected
@@ -192,7 +192,7 @@ def test_a_thread_that_hardly_sleeps_or_never_wakes_is_seldom_looked_at():
         return share_of_rate(ThreadTimes(round(running * SECOND), round(queued * SECOND)), SECOND)
 
     assert share(0.99) == share(0.5, queued=0.5) == share(0) == 0.1
-    assert share(0.4) == pytest.approx(0.6)
+    assert share(0.7) == pytest.approx(0.3) and share(0.01) == 0.5
 
 
 def test_a_recording_holds_the_waits(start_job, tmp_path):

@@ -5,6 +5,7 @@ thread, and says "running" if the thread is not asleep. `wchan`, the kernel func
 fills in where that file is barred or says too little.
 """
 
+import os
 import platform
 import re
 from functools import lru_cache, partial
@@ -54,6 +55,7 @@ _CHANNELS = re.compile(
 _RESTART_SYSCALL = 219  # resumes a timed futex, poll or sleep, with its arguments still in the registers
 _INT_MASK = 0xFFFFFFFF
 _MOST_CALL_SITES = 64
+_LONGEST_FILE = 400  # or as much of it as is needed
 _ASLEEP = (b"S", b"D")
 _RUNNING = b"running\n"
 
@@ -62,8 +64,18 @@ class SleepReader:
     def __init__(self, pid: int, tid: int) -> None:
         self._pid = pid
         self.tid = tid
+        self._files: dict[str, int] = {}
         self._descriptors = Descriptors(pid)
         self._in_openmp = lru_cache(_MOST_CALL_SITES)(partial(_is_in_openmp, pid))
+
+    def close(self) -> None:
+        while self._files:
+            os.close(self._files.popitem()[1])
+
+    def read_runs(self) -> bytes | None:
+        """Changes whenever the thread runs. None if the kernel keeps no such figures."""
+        figures = self._read("schedstat")
+        return figures if figures.strip(b"0 \n") else None
 
     def read_call(self) -> bytes | None:
         """None if the thread is running, and empty if the kernel does not say."""
@@ -123,7 +135,13 @@ class SleepReader:
         return match.lastgroup if match else None
 
     def _read(self, name: str) -> bytes:
-        return procfs.read(self._pid, f"task/{self.tid}/{name}")
+        """The files are kept open, since opening one costs more than reading it."""
+        try:
+            if name not in self._files:
+                self._files[name] = os.open(procfs.path(self._pid, f"task/{self.tid}/{name}"), os.O_RDONLY)
+            return os.pread(self._files[name], _LONGEST_FILE, 0)
+        except OSError:
+            return b""
 
 
 def _is_in_openmp(pid: int, address: int) -> bool:

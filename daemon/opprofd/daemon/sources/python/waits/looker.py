@@ -31,23 +31,40 @@ class Looker:
         self._in_doubt = True
         """The last stack could not be read: it was torn, or the process has called exec."""
         self._may_search_ns = 0
+        self._last: tuple[tuple[bytes, bytes | None], Sleep | None] | None = None
+        """It holds for as long as the thread has not run."""
 
     def look(self, tid: int) -> Sleep | None:
         if tid != self._reader.tid:
+            self._reader.close()
             self._reader, self._in_doubt, self._may_search_ns = SleepReader(self._target.pid, tid), True, 0
         call = self._reader.read_call()
         if call is not None and self._in_doubt and time.monotonic_ns() >= self._may_search_ns:
             self._search(tid)
-            call = self._reader.read_call()
-        if call is None or (kind := self._reader.kind(call, self._interpreter)) is None:
+            call, self._last = self._reader.read_call(), None
+        if call is None:
+            return None
+        runs = self._reader.read_runs()
+        if runs is None or self._last is None or self._last[0] != (call, runs):
+            self._last = (call, runs), self._describe(call)
+        return self._last[1]
+
+    def close(self) -> None:
+        self._reader.close()
+        self._close_interpreter()
+
+    def _describe(self, call: bytes) -> Sleep | None:
+        kind = self._reader.kind(call, self._interpreter)
+        if kind is None:
             return None
         frames = self._interpreter.frames(self._thread_state) if self._interpreter else []
         self._in_doubt = not frames
         if not self._reader.still_sleeps(call):
             frames = []
-        return Sleep(kind, tid, as_recorded(tuple([frame.code.frame_at(frame.offset) for frame in frames])))
+        stack = tuple([frame.code.frame_at(frame.offset) for frame in frames])
+        return Sleep(kind, self._reader.tid, as_recorded(stack))
 
-    def close(self) -> None:
+    def _close_interpreter(self) -> None:
         if self._interpreter is not None:
             self._interpreter.close()
             self._interpreter = None
@@ -56,7 +73,7 @@ class Looker:
         self._may_search_ns = time.monotonic_ns() + _SEARCH_AGAIN_NS
         threads = self._interpreter.threads() if self._interpreter else {}
         if not threads:
-            self.close()
+            self._close_interpreter()
             with contextlib.suppress(OpprofdError):
                 self._interpreter = Interpreter(self._target)
                 threads = self._interpreter.threads()

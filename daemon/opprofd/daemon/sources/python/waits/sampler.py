@@ -20,21 +20,22 @@ from opprofd.daemon.targets.target import Target
 
 MOST_ROWS = 128
 _LEAST_SHARE_OF_RATE = 0.1
-_FIRST_SHARE_OF_RATE = 0.5
+_MOST_SHARE_OF_RATE = 0.5
 _LOWEST_HZ = 0.2
 
 
 def share_of_rate(times: ThreadTimes | None, duration_ns: int) -> float:
     """Of the rate of Python stacks. For the same error in a row, the looks needed grow with the time asleep."""
     if times is None or duration_ns <= 0:
-        return _FIRST_SHARE_OF_RATE
+        return _MOST_SHARE_OF_RATE
     asleep = 1 - (times.cpu_ns + (times.run_queue_ns or 0)) / duration_ns
-    return max(asleep if times.cpu_ns else 0, _LEAST_SHARE_OF_RATE)  # one unbroken sleep needs few looks
+    wanted = asleep if times.cpu_ns else 0  # one unbroken sleep needs few looks
+    return min(max(wanted, _LEAST_SHARE_OF_RATE), _MOST_SHARE_OF_RATE)
 
 
 class WaitSampler:
     def __init__(self, target: Target, python_hz: float) -> None:
-        self._tid, self._period_ns = target.leading_tid, _period_ns(python_hz * _FIRST_SHARE_OF_RATE)
+        self._tid, self._period_ns = target.leading_tid, _period_ns(python_hz * _MOST_SHARE_OF_RATE)
         self._lock = threading.Lock()
         self._samples: Counter[Sleep] = Counter()
         self._wall_ns: Counter[Sleep] = Counter()
