@@ -16,6 +16,7 @@ from opprofd.daemon.sources.native.unwind.walk import Snapshot
 _KEPT_SIGHTINGS = 16
 _MOST_UNREAD = 8192
 _MOST_SITES = 4096
+_MOST_FRAMES = 64
 _POLLS_PER_DOUBT = 4
 _FIRST_DOUBTS = 2
 _POLLS_PER_LESSON = 32
@@ -64,7 +65,7 @@ class LineReader:
         words = memoryview(stack)[: len(stack) & ~7].cast("Q")
         known, polls = self._positions.known.get, 0
         seen: list[Position | Unread] = []
-        for call in calls:
+        for call in calls[:_MOST_FRAMES]:
             site = self._sites.get(call.return_address) or self._add_site(call.return_address)
             if site is None:
                 break

@@ -13,6 +13,7 @@ from opprofd.daemon.linux import procfs
 from opprofd.daemon.linux.elf import DamagedError
 from opprofd.daemon.linux.mappings import CodeMapping, open_mapped, parse_mappings
 from opprofd.daemon.sources.native.unwind.library import NO_RULE, Library, Site, shared_library
+from opprofd.daemon.sources.native.unwind.tails import Tails
 
 _MOST_RETURNS = 20_000
 # After reading the maps again, wait this many times as long as it took.
@@ -26,6 +27,7 @@ class AddressSpace:
         self.pid = pid
         self.returns: dict[int, Site] = {}
         """The return addresses seen so far."""
+        self.tails = Tails()
         self.unreadable: set[str] = set()
         """The files that samples ran through and that could not be opened."""
         self.packages: dict[str, str] = {}
@@ -109,6 +111,7 @@ class AddressSpace:
             current = set(mappings)
             if not current.issuperset(mapping for mapping in self._mappings if mapping.is_file):
                 self.returns.clear()
+                self.tails.clear()
                 self._calls.clear()
                 self.unreadable.clear()
             self._loaded = {old: loaded for old, loaded in self._loaded.items() if loaded and old in current}

@@ -7,13 +7,12 @@ value is on the stack if one of the callees saved it, and otherwise still in the
 from typing import NamedTuple
 
 from opprofd.analysis.classify.frameworks.runtimes import BYTECODE
-from opprofd.daemon.sources.native.unwind.dwarf import SAVED_REGISTERS
+from opprofd.daemon.sources.native.unwind.dwarf import FROM_SP, NOTHING_SAVED, SAVED_REGISTERS
 from opprofd.daemon.sources.native.unwind.library import Site
 
 REGISTERS = len(SAVED_REGISTERS)
 _WORD = 8
 _MOST_SLOTS = 128
-_MOST_CALLS = 64
 _LOST, _IN_REGISTER = -1, 0
 
 Trail = list[tuple[int, Site]]
@@ -51,21 +50,31 @@ class EvalCall(NamedTuple):
 def eval_calls(trail: Trail, words: "memoryview[int]", base: int) -> tuple[EvalCall, ...]:
     """None at all if the loop itself was running: between calls, its variables may be anywhere."""
     calls = []
-    for index in [index for index, (_, site) in enumerate(trail) if site[-1] is BYTECODE][:_MOST_CALLS]:
+    for index in [index for index, (_, site) in enumerate(trail) if site[-1] is BYTECODE]:
         sp, site = trail[index]
         if sp < _WORD:
             break
-        size = trail[index + 1][0] - sp if index + 1 < len(trail) else site[1]
-        saved_at = tuple(_saved_at(trail, index, register, base) for register in range(REGISTERS))
+        if index + 1 < len(trail):
+            size = trail[index + 1][0] - sp
+        else:
+            size = site[1] if site[0] == FROM_SP else _MOST_SLOTS * _WORD
+        saved_at = _saved_at(trail, index, base)
         calls.append(EvalCall(words[(sp >> 3) - 1], base + sp, min(max(size >> 3, 0), _MOST_SLOTS), saved_at))
     return tuple(calls)
 
 
-def _saved_at(trail: Trail, frame: int, register: int, base: int) -> int:
-    for callee in range(frame - 1, -1, -1):
-        offset, cfa = trail[callee][1][4][register], trail[callee + 1][0]
-        if offset is None:
-            return _LOST
-        if offset and cfa + offset >= 0:  # in an epilogue it has been popped, and is in the register again
-            return base + cfa + offset
-    return _LOST if trail[0][0] else _IN_REGISTER  # a walk that starts further up has skipped some code
+def _saved_at(trail: Trail, frame: int, base: int) -> tuple[int, ...]:
+    found = [
+        _LOST if trail[0][0] else _IN_REGISTER
+    ] * REGISTERS  # a walk from further up has skipped some code
+    wanted = list(range(REGISTERS))
+    while wanted and frame:
+        cfa, saves = trail[frame][0], trail[frame - 1][1][4]
+        frame -= 1
+        for register in wanted.copy() if saves != NOTHING_SAVED else ():
+            offset = saves[register]
+            # In an epilogue it has been popped, and is in the register again.
+            if offset is None or (offset and cfa + offset >= 0):
+                found[register] = _LOST if offset is None else base + cfa + offset
+                wanted.remove(register)
+    return tuple(found)

@@ -5,6 +5,7 @@ Processes that map the same file share one Library, which lives as long as any o
 
 import os
 import re
+from bisect import bisect_right, insort
 from functools import cached_property, lru_cache
 from weakref import WeakValueDictionary
 
@@ -56,6 +57,7 @@ class Library:
         self._is_interpreter = self._exported.defines(b"_PyEval_EvalFrameDefault")
         self._file_label = runtimes.BINDING if self._is_interpreter else frameworks.label_file(path)
         self._functions: dict[int, tuple[Function | None, Label | None]] = {}
+        self._starts: list[int] = []
         self._sites: dict[int, Site] = {}
 
     def site(self, address: int) -> Site:
@@ -73,17 +75,25 @@ class Library:
         return self._exported.name_at(address) or self._private.name_at(address)
 
     def _find_site(self, address: int) -> Site:
-        place = self._frames.locate(address)
-        if place is not None:
-            start, fde = place
-            if start not in self._functions:
-                if len(self._functions) >= _MOST_FUNCTIONS:
-                    self._functions.clear()
-                self._functions[start] = self._frames.parse(start, fde), self._label(start)
-            function, label = self._functions[start]
-            if function is not None and address < function.end:
-                return (*function.rule_at(address), label)
+        index = bisect_right(self._starts, address)
+        function, label = self._functions[self._starts[index - 1]] if index else (None, None)
+        if function is None or address >= function.end:
+            function, label = self._function_before(address)
+        if function is not None and address < function.end:
+            return (*function.rule_at(address), label)
         return (*UNKNOWN_RULE, self._label(address))
+
+    def _function_before(self, address: int) -> tuple[Function | None, Label | None]:
+        place = self._frames.locate(address)
+        if place is None:
+            return None, None
+        start, fde = place
+        if start not in self._functions:
+            if len(self._functions) >= _MOST_FUNCTIONS:
+                self._functions, self._starts = {}, []
+            self._functions[start] = self._frames.parse(start, fde), self._label(start)
+            insort(self._starts, start)
+        return self._functions[start]
 
     def _label(self, address: int) -> Label | None:
         if self._file_label is None:
