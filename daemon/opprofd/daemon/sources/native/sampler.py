@@ -64,14 +64,11 @@ class SampleSink:
         self.tally.move_to(draft.window.native, draft.stacks, lines.stack)
         cost_ns = lines.end_window()
         if lines.has_ended():  # after an exec, another interpreter may follow
-            self.close()
+            self.close_lines()
         return cost_ns
 
-    def pause(self) -> None:
-        if self._lines is not None:
-            self._lines.pause()
-
-    def close(self) -> None:
+    def close_lines(self) -> None:
+        """What has been learned stays with the interpreter's library."""
         if self._lines is not None:
             self._lines.close()
         self._lines, self._may_open_ns = None, 0

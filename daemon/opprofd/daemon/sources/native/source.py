@@ -72,8 +72,6 @@ class NativeSource(Source):
     def close(self) -> None:
         with DRAIN_THREAD.lock:
             self._stop()
-            if self._sink is not None:
-                self._sink.close()
             self._sink = None
 
     def _start(self, plan: Plan) -> SourceHealth:
@@ -119,7 +117,7 @@ class NativeSource(Source):
         if threads is not None:
             threads.close()
         if self._sink is not None:
-            self._sink.pause()
+            self._sink.close_lines()
 
     def _write(self, draft: Draft, sink: SampleSink, method: str) -> None:
         tally, quality = sink.tally, sink.quality

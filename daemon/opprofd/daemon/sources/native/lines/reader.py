@@ -123,11 +123,8 @@ class LineReader:
     def has_ended(self) -> bool:
         return self._positions.has_ended()
 
-    def pause(self) -> None:
-        self._polls.stop()
-
     def close(self) -> None:
-        self.pause()
+        self._polls.stop()
         self._interpreter.close()
 
     def _add_site(self, return_address: int) -> _Site | None:
