@@ -9,7 +9,12 @@ if TYPE_CHECKING:
     from opprofd.protos.v1.service_pb2 import Settings
 
 # gRPC logs to stderr, and at every fork tries to stop its threads; we fork only to exec.
-_FOR_GRPC = {"GRPC_VERBOSITY": "NONE", "GRPC_ENABLE_FORK_SUPPORT": "0"}
+# It also polls with two threads for each stream. With one it leaks those that are left unread, and we leave none.
+_FOR_GRPC = {
+    "GRPC_VERBOSITY": "NONE",
+    "GRPC_ENABLE_FORK_SUPPORT": "0",
+    "GRPC_SINGLE_THREADED_UNARY_STREAM": "1",
+}
 _ADDED = _FOR_GRPC.keys() - os.environ.keys()
 
 
