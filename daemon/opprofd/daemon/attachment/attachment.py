@@ -131,16 +131,20 @@ class Attachment:
         deadline_ns = now_ns() + _CUT_TIMEOUT_NS
         waiting = True
         while waiting and now_ns() < deadline_ns:
-            waiting = bool(futures.wait([cut for _, cut in self._cuts], _TICK_NS / SECOND).not_done)
+            waiting = bool(futures.wait([cut for _, cut in self._cuts], self._tick_ns() / SECOND).not_done)
             self._follow_job(0)
         self._publish(sequence)
 
     def _follow_until(self, deadline_ns: int) -> bool:
         """False if the attachment must end first."""
         while not self._end_reason and (left_ns := deadline_ns - now_ns()) > 0:
-            tick_ns = (now_ns() - self._found_ns) // _TICKS_PER_LULL if self._sampling else _LONGEST_TICK_NS
-            self._follow_job(min(left_ns, max(tick_ns, _TICK_NS), _LONGEST_TICK_NS))
+            self._follow_job(min(left_ns, self._tick_ns()))
         return not self._end_reason
+
+    def _tick_ns(self) -> int:
+        lull_ns = now_ns() - self._found_ns
+        tick_ns = max(lull_ns // _TICKS_PER_LULL, _TICK_NS) if self._sampling else _LONGEST_TICK_NS
+        return min(tick_ns, _LONGEST_TICK_NS)
 
     def _follow_job(self, wait_ns: int) -> None:
         for target in self._exits.wait(wait_ns):

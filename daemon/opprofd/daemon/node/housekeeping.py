@@ -25,6 +25,7 @@ class Housekeeping:
         self._storage_problem: str | None = None
 
     async def run(self) -> None:
+        gc.freeze()  # the modules are most of what a collection would go through
         while True:
             began_s, cpu_s = time.monotonic(), time.thread_time()
             await asyncio.sleep(_PERIOD_S)
