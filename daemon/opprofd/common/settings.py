@@ -143,7 +143,7 @@ def make_settings(
     )] = None,
     rate: Annotated[float | None, Setting(
         "rate_hz", _HERTZ, "Samples a second.", Range("1 to 2000", lambda hz: 1 <= hz <= 2000),
-        unset="15 for stacks, 50 for operators", short_flag="-r",
+        unset="15 for stacks, 30 for operators", short_flag="-r",
     )] = None,
     every: Annotated[Time | None, Setting(
         "every_ns", _TIME, "Sample once in this time; needs --for.",

@@ -28,7 +28,7 @@ class Plan:
     """How hard to sample one process in its next window."""
 
     python_hz: float = 15
-    native_hz: float = 50
+    native_hz: float = 30
 
     def rate_of(self, source: str) -> float | None:
         return {"python": self.python_hz, "native": self.native_hz}.get(source)
