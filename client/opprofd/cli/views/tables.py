@@ -56,7 +56,7 @@ def summary_lines(table: Table, width: int) -> list[Text]:
     """The first heading stands in for the title. A stack's frames go down in steps beside its figures."""
     if not table.rows:
         return []
-    (heading, *texts), _ = aligned(table, width, readable=width)
+    (heading, *texts), _ = aligned(table, width, keep_ends=True, readable=width)
     if table.columns[-1].kind != "stack":
         name = table.columns[0].name
         rows = (line((text, "dim" if text.lstrip().startswith("(") else "")) for text in texts)

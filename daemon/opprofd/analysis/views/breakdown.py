@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from opprofd.analysis.breakdown import activities
 from opprofd.analysis.breakdown.wording import activity_text
+from opprofd.analysis.classify.rules import Phase
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.breakdown import BreakdownRow
 from opprofd.analysis.report.processes import ProcessRow
@@ -125,7 +126,7 @@ def _table(
         if part.waits_for_data and source:
             return f"< {source}"
         function = part.frame.function if part.frame and part.frame.function != "<module>" else None
-        return part.inside or function
+        return part.inside or function or ("backward pass" if part.phase == Phase.BACKWARD else None)
 
     def marked_line(part: _Part) -> str | None:
         return "~" * part.estimated + file_and_line(part.frame) if part.frame else None

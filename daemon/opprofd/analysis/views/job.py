@@ -7,6 +7,7 @@ from opprofd.analysis.views.empty import why_not_sampled
 from opprofd.analysis.views.fields import NAME, Field
 from opprofd.analysis.views.layout import Layout
 from opprofd.analysis.views.model import Table
+from opprofd.analysis.window.stacks import Frame
 from opprofd.common.units import ratio
 
 IDENTITY = (
@@ -108,6 +109,11 @@ def threads(report: Report, layout: Layout) -> list[Table]:
     return [layout.table("Threads", report.threads, fields, note)]
 
 
+def _watched_line(process: ProcessRow) -> Frame | None:
+    line = process.steps.frame if process.steps else None
+    return Frame(line.function, line.file, line.line) if line else None
+
+
 def steps(report: Report, layout: Layout) -> list[Table]:
     fields = (
         *IDENTITY[:3],
@@ -117,6 +123,8 @@ def steps(report: Report, layout: Layout) -> list[Table]:
         Field("avg", "time", "steps.mean_ms", "avg"),
         Field("min", "time", "steps.min_ms", "min"),
         Field("max", "time", "steps.max_ms", "max"),
+        Field("unit", "text", "steps.unit"),
+        Field("counted at", "frame", _watched_line),
     )
     stepping = [row for row in report.processes if row.steps]
     tables = [layout.table("Steps", stepping, fields, "" if stepping else _NO_STEPS)]

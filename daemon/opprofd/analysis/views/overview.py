@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
+from opprofd.analysis.classify.user_code import package_of
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.processes import SourceRow
 from opprofd.analysis.steps.summary import HOW_TO_COUNT, InnerSteps, StepSummary
@@ -64,8 +65,12 @@ def _cores(report: Report) -> float | None:
 
 
 def step_unit(steps: StepSummary | InnerSteps) -> str:
-    """Such as `optimizer step, train.py:15`."""
-    line = file_and_line(Frame("", steps.frame.file, steps.frame.line)) if steps.frame else None
+    """Such as `optimizer step, train.py:15`. A library's line would mean nothing to the user."""
+    line = None
+    if frame := steps.frame:
+        line = file_and_line(Frame("", frame.file, frame.line))
+        if line != steps.unit and (package := package_of(frame.file)):
+            line = f"in {package}"
     is_estimated = isinstance(steps, StepSummary) and steps.method == "estimated"  # in an old recording
     return ", ".join(dict.fromkeys(filter(None, (steps.unit, line, "estimated" * is_estimated))))
 
