@@ -126,13 +126,13 @@ def test_the_rows_fit_add_up_to_the_step_and_none_is_zero(weights, step_ms, widt
 
 def test_tracing_that_saw_only_the_update_says_so():
     rollout = Frame("<module>", "/w/ppo.py", 31), Frame("rollout", "/w/ppo.py", 16)
-    act = (*rollout, Frame("act", "/w/ppo.py", 10))
+    act = (*rollout, Frame("Agent.act", "/w/ppo.py", 10))
     update = Frame("<module>", "/w/ppo.py", 32), Frame("update", "/w/ppo.py", 25)
     draft = stepping([("aten::addmm", act, 1000), ("(python)", rollout, 840), ("aten::mm", update, 160)])
     add_call(draft, "aten::mm", update, 5)
     note = footer(report_of(draft), "", 24)[0].plain
     assert note == "tracing saw at most 8.0% of the loop's time, and not rollout (ppo.py)"
-    add_call(draft, "aten::addmm", act, 5)
+    add_call(draft, "aten::addmm", (*rollout, Frame("act", "/w/ppo.py", 10)), 5)
     assert missed_by_tracing(report_of(draft)) is None
 
 

@@ -20,6 +20,7 @@ _NAMES = {
     activities.CORE: "waiting for a core",
     activities.PROFILER: "profiling",
 }
+_NOT_PACKAGES = {"kernel": "the Linux kernel"}
 _AWAITED = ("pipe", "file", "socket", "child", "queue")
 _UNKNOWN = {activities.RUNNING: "running (unknown)", activities.SLEEPING: "asleep (unknown)"}
 
@@ -41,7 +42,7 @@ def activity_text(row: _Doing) -> str:
     if row.activity == activities.OPERATOR and row.operator:
         return row.operator
     if row.activity == activities.NATIVE and row.package:
-        return f"{row.package} (native)"
+        return _NOT_PACKAGES.get(row.package, f"{row.package} (native)")
     if row.activity in (activities.IO, activities.LOCK) and row.waits_for in _AWAITED:
         return f"waiting for a {row.waits_for}"
     if row.activity == activities.UNKNOWN:

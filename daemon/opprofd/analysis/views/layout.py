@@ -97,7 +97,8 @@ class Layout:
 
     def _sum(self, field: Field, rows: Sequence[Any]) -> Any:
         values: Iterable[Any] = map(field.of, rows)
-        return self._value(field, sum(filter(None, values))) if field.additive else ""
+        total = sum(filter(None, values)) if field.additive else 0
+        return self._value(field, total) if total else ""
 
     def _optional(self, shown: list[Field], leading: Sequence[Field]) -> list[str]:
         """Never the texts that name a row, nor the figures by which the rows are sorted."""

@@ -11,6 +11,8 @@ from opprofd.common.grouping import sum_by_key
 from opprofd.common.units import ratio
 
 _MUCH = 0.25
+_STRAY = 0.05
+"""Of a line's time. Less than this in operators may be samples of the next line."""
 
 
 def missed_by_tracing(report: Report) -> tuple[float, str] | None:
@@ -19,12 +21,16 @@ def missed_by_tracing(report: Report) -> tuple[float, str] | None:
     A line that calls operators, and that no traced call came from, did not run in a traced window. Nor did
     the functions that lead only to such lines.
     """
-    traced = {frame for call in report.calls for frame in call.frames}
+    frames = {frame for call in report.calls for frame in call.frames}
     rows = [row for row in report.breakdown if row.role == "trainer"]
-    if not traced or not rows:
+    if not frames or not rows:
         return None
-    unseen = {row.frame for row in rows if row.frame and row.frame not in traced and _calls_operators(row)}
-    functions = {(frame.file, frame.function) for frame in traced}
+    traced, functions = set(map(_line, frames)), set(map(_function, frames))
+    wall = sum_by_key((row.frame, row.wall_ms) for row in rows)
+    operators = sum_by_key((row.frame, row.wall_ms) for row in rows if row.frame and _calls_operators(row))
+    unseen = {
+        line for line, ms in operators.items() if _line(line) not in traced and ms > _STRAY * wall[line]
+    }
     trainers = {(row.host, row.pid) for row in rows}
     stacks = [
         (user_frames(row.frames), row.wall_ms)
@@ -33,7 +39,7 @@ def missed_by_tracing(report: Report) -> tuple[float, str] | None:
     ]
 
     def branch(own: tuple[Frame, ...]) -> str | None:
-        outermost = next((frame for frame in own if (frame.file, frame.function) not in functions), None)
+        outermost = next((frame for frame in own if _function(frame) not in functions), None)
         return f"{outermost.function} ({outermost.file.rpartition('/')[2]})" if outermost else None
 
     branches = {branch(own) for own, _ in stacks if own and own[-1] in unseen} - {None}
@@ -44,10 +50,20 @@ def missed_by_tracing(report: Report) -> tuple[float, str] | None:
         if own and (own[-1] in unseen or branch(own) in branches)
     )
     if all(call.phase != Phase.EVALUATION for call in report.calls):  # which may share a line with training
-        evaluating = (row.share for row in rows if row.phase == Phase.EVALUATION and row.frame in traced)
+        at_traced = (row for row in rows if row.frame and _line(row.frame) in traced)
+        evaluating = (row.share for row in at_traced if row.phase == Phase.EVALUATION)
         missed[Phase.EVALUATION] = sum(evaluating) / len(trainers)
     share = min(sum(missed.values()), 1)
     return (share, max(missed, key=missed.__getitem__)) if share >= _MUCH else None
+
+
+def _line(frame: Frame) -> tuple[str, int]:
+    return frame.file, frame.line
+
+
+def _function(frame: Frame) -> tuple[str, str]:
+    """A sampled method has its class, and a traced one has not."""
+    return frame.file, frame.function.rpartition(".")[2]
 
 
 def _calls_operators(row: BreakdownRow) -> bool:
