@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-import zlib
 
 import harness
 
@@ -41,15 +40,13 @@ def waits():
 
 
 def work():
-    cycles, noise = [[] for _ in range(200_000)], os.urandom(200_000)
+    cycles = [[] for _ in range(200_000)]
     harness.ready()
     while harness.running() and cycles:
         for _ in busy(PAUSE_S):
             gc.collect()  # gc
         for _ in busy(PAUSE_S):
             sum(number * number for number in range(20_000))  # python
-        for _ in busy(PAUSE_S):
-            zlib.compress(noise)  # zlib
 
 
 def training():

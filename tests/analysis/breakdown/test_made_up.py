@@ -173,6 +173,19 @@ def test_an_operator_without_frames_goes_to_the_backward_pass_only_if_that_has_r
     assert made(50).by("operator", "line") == {("aten::mm", None): 1000, ("aten::add", 1): 1000}
 
 
+def test_an_operator_that_was_seen_only_in_the_forward_pass_does_not_go_to_the_backward_one():
+    made = Made(2000).spy(1200, line(2), ENGINE).spy(800, line(1)).native(900, "aten::addmm", line(1))
+    assert ("aten::addmm", 2) not in made.native(200, "aten::addmm").by("operator", "line")
+
+
+def test_a_forked_worker_gets_its_own_line_and_not_one_that_it_inherited():
+    inherited, run = (line(1), LOADER), library("multiprocessing/process.py:BaseProcess.run")
+    made = Made(2000).spy(
+        2000, *inherited, library("multiprocessing/process.py:_bootstrap"), run, line(5), RELU
+    )
+    assert made.native(2000, "aten::relu", *inherited, run, RELU).by("line") == {5: 2000}
+
+
 def test_the_interpreter_goes_to_the_lines_that_operators_do_not_explain():
     made = Made(1000, queue=1000).spy(1200, line(1)).spy(800, line(2))
     made.native(600, "aten::mm", line(1)).native(400, "(python)")

@@ -28,7 +28,7 @@ def running_times(thread: Thread, kernel: KernelTimes, asleep: Mapping[Stack, fl
     rows = [row for row in thread.window.native.lines if row.tid == thread.tid and row.self_ns > 0]
     sampled_ns = sum(row.self_ns for row in rows)
     scale = min(1.0, kernel.run_ns / max(1, sampled_ns))
-    stacks = [thread.stack(row.stack) for row in rows]
+    stacks = [thread.sampled_stack(row.stack) for row in rows]
     join = Join(thread, stacks)
     times: Times = {}
     frameless: dict[Work, float] = defaultdict(float)
@@ -112,10 +112,14 @@ def _place_calls(
     A call gets such a line only if py-spy found time there which nothing else explains, and about enough of it.
     """
     deep = {stack for stack in thread.wall_ns if _runs_anything(thread, stack)} if called else set()
+    engine = {stack for stack in deep if thread.site(stack).in_engine}
+    in_backward = {work.name for work in called if work.backward}
     claims: dict[Work, dict[Stack, float]] = {}
     for work, ns in called.items():
-        stacks = {one for one in deep if thread.site(one).in_engine} if work.backward else deep
-        spare = {one: room.left(one) - room.noise(one) for one in sorted(stacks | seen_at[work.name])}
+        stacks = seen_at[work.name] | (
+            deep if work.name in in_backward or not seen_at[work.name] else deep - engine
+        )
+        spare = {one: room.left(one) - room.noise(one) for one in sorted(engine if work.backward else stacks)}
         if work.backward and not any(ns > 0 for ns in spare.values()):
             spare = {one: thread.wall_ns.get(one, 0) for one in spare}
         claims[work] = shared_out(ns, spare)

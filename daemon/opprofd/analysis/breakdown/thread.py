@@ -9,8 +9,8 @@ from opprofd.analysis.breakdown import activities
 from opprofd.analysis.breakdown.model import Slice
 from opprofd.analysis.breakdown.places import Place, place_of
 from opprofd.analysis.classify.activity import Site
-from opprofd.analysis.classify.agent import TRACING
-from opprofd.analysis.classify.phases import in_evaluation
+from opprofd.analysis.classify.agent import TRACING, without_agent
+from opprofd.analysis.classify.phases import in_evaluation, own_frames
 from opprofd.analysis.classify.rules import Phase
 from opprofd.analysis.window.stacks import Stack, decode_stacks
 from opprofd.common.grouping import sum_by_key
@@ -52,6 +52,19 @@ class Thread:
         place = place_of(self._stacks[index])
         self._places[place.stack] = place
         return place.stack
+
+    def sampled_stack(self, index: int) -> Stack:
+        """Of a native sample, which may hide the frame that tells where a forked process's own frames begin."""
+        stack, inherited = self._stacks[index], iter(self._inherited)
+        start = next((depth for depth, frame in enumerate(stack) if frame not in inherited), len(stack))
+        return without_agent(stack[start:]) if start else self.stack(index)
+
+    @cached_property
+    def _inherited(self) -> Stack:
+        rows = (row for row in self.window.python.stacks if row.tid == self.tid)
+        usual = max(rows, key=lambda row: row.wall_ns, default=None)
+        stack = self._stacks[usual.stack] if usual else ()
+        return stack[: len(stack) - len(own_frames(stack))]
 
     def noise_ns(self, wall_ns: float) -> float:
         """The standard error with which two samplers agree on a stack that takes this long."""
