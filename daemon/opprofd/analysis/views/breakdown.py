@@ -85,9 +85,14 @@ def _worker_rows(report: Report, process: ProcessRow) -> list[BreakdownRow]:
     return [row for row in rows if row.host == process.host and is_own(row)]
 
 
+def _what(row: BreakdownRow) -> str:
+    is_idle = row.role == "worker" and row.activity == activities.DATA and not row.frame
+    return "waiting for a task" if is_idle else activity_text(row)
+
+
 def _parts(rows: list[BreakdownRow]) -> list[_Part]:
     all_ms, parts = sum(row.wall_ms for row in rows), []
-    groups = group_by(rows, lambda row: (activity_text(row), row.frame, row.module or row.within))
+    groups = group_by(rows, lambda row: (_what(row), row.frame, row.module or row.within))
     for key, same in groups.items():
         wall_ms, phases = sum(row.wall_ms for row in same), {row.phase for row in same}
         phase = phases.pop() if len(phases) == 1 else None
