@@ -53,15 +53,16 @@ class Modules:
         self._kinds.clear()
         found: dict[Code, str] = {}
         with contextlib.suppress(UnreadableError):
-            items = self._items(self._memory.word(module + _MD_DICT)).items()
-            queue = deque((name, address) for name, address in items if only in ("", name))
+            items = self._items(self._memory.word(module + _MD_DICT))
+            package = self._package(items.get("__name__", 0))
+            queue = deque((name, address) for name, address in items.items() if only in ("", name))
             seen: set[int] = set()
             while queue and len(seen) < _MOST_OBJECTS:
                 name, address = queue.popleft()
                 if address not in seen:
                     seen.add(address)
                     with contextlib.suppress(UnreadableError):
-                        queue.extend(self._follow(name, address, file, found))
+                        queue.extend(self._follow(name, address, package, file, found))
                 if len(queue) > _MOST_ITEMS:
                     break
         return found
@@ -74,7 +75,7 @@ class Modules:
         return []
 
     def _follow(
-        self, name: str, address: int, file: str, found: dict[Code, str]
+        self, name: str, address: int, package: str, file: str, found: dict[Code, str]
     ) -> Iterator[tuple[str, int]]:
         word, kind = self._memory.word, self._kind(address)
         if kind == "code":
@@ -92,9 +93,12 @@ class Modules:
         elif kind in ("staticmethod", "classmethod"):
             yield name, word(address + _SM_CALLABLE)
         elif kind == "type":
-            yield from (
-                (f"{name}.{key}", value) for key, value in self._items(word(address + _TP_DICT)).items()
-            )
+            members = self._items(word(address + _TP_DICT))
+            if self._package(members.get("__module__", 0)) == package:  # and not merely imported
+                yield from ((f"{name}.{key}", value) for key, value in members.items())
+
+    def _package(self, module_name: int) -> str:
+        return self._interpreter.objects.text(module_name).partition(".")[0]
 
     def _kind(self, address: int) -> str:
         kind = self._memory.word(address + OB_TYPE)

@@ -4,204 +4,193 @@ The thread's frames are read only until a line is chosen, and again while that l
 """
 
 import time
+from dataclasses import dataclass
 
 from opprofd.common.units import MS, SECOND
-from opprofd.daemon.sources.base import off
-from opprofd.daemon.sources.steps.choice import Choice, Chooser, Evidence
-from opprofd.daemon.sources.steps.functions import Site
-from opprofd.daemon.sources.steps.places import find_optimizer
-from opprofd.daemon.sources.steps.probe import HOT_FOR_NS, MOST_HZ, Probe
-from opprofd.daemon.sources.steps.survey import Survey
+from opprofd.daemon.sources.base import SourceHealth, off
+from opprofd.daemon.sources.steps.choosing.choice import choose
+from opprofd.daemon.sources.steps.choosing.evidence import LONG_NS, Choice, Evidence
+from opprofd.daemon.sources.steps.choosing.places import find_optimizer
+from opprofd.daemon.sources.steps.choosing.survey import Survey
+from opprofd.daemon.sources.steps.hardware.probe import MOST_HZ, Site
+from opprofd.daemon.sources.steps.hardware.registers import Registers
+from opprofd.daemon.sources.steps.series import Rows
 from opprofd.daemon.sources.steps.tally import Tally
-from opprofd.daemon.sources.steps.watching import Job, WatchingCounter
+from opprofd.daemon.sources.steps.watching import Watcher
 from opprofd.daemon.targets.target import Target
 
-_REGISTERS = 4
-_LOOK_NS, _SLOWEST_LOOK_NS = 30 * MS, 500 * MS
-_LOOKS_PER_AGE = 50
-_IDLE_LOOK_NS = 100 * MS
-_LOOKS_PER_CHOICE = 8
-_MOST_WAKES = 40
-_SECOND_LOOK_NS = 6 * SECOND
+_LOOK_NS, _IDLE_LOOK_NS, _QUIET_LOOK_NS, _SLOWEST_LOOK_NS = 30 * MS, 100 * MS, 250 * MS, SECOND
+_LOOKS_PER_AGE = 40
+_REVIEW_NS, _REVIEWS_PER_AGE = 200 * MS, 10
+_MOST_WAKES = 30
 _GIVEN_UP_NS = 10 * SECOND
 _TOO_HOT = off(
-    f"the optimizer runs more than {MOST_HZ} times a second, and counting it would slow the job",
+    f"the optimizer runs more than {MOST_HZ} times a second, too often for a watchpoint",
     "name a line of an outer loop with --step",
 )
 
 
-class LoopCounter(WatchingCounter):
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
-        self._probes: dict[Site, Probe] = {}
+@dataclass
+class _Search:
+    began_ns: int
+    look_ns: int = 0
+    review_ns: int = 0
+    modules_ns: int = 0
+    """These three say when each is next due."""
+    wakes: int = _MOST_WAKES
+
+
+class LoopWatcher(Watcher):
+    def __init__(self, target: Target, rows: Rows) -> None:
+        super().__init__(target, rows)
+        self._registers = Registers(self._interpreter, target.leading_tid)
+        self._survey = Survey(self._functions)
+        self._thread_state = 0
+        self._search: _Search | None = _Search(time.monotonic_ns())
         self._tally: Tally | None = None
-        self._counted_until_ns = 0
-        self._reset()
+        self._optimizer: Site | None = None
+        self._has_jax = False
+        self._optimizer_ran_ns = self._chosen_ns = self._search_until_ns = self._counted_until_ns = 0
+
+    @property
+    def problem(self) -> SourceHealth | None:
+        if self._tally is not None:
+            return None
+        return _TOO_HOT if self._optimizer in self._registers.hot else self._registers.problem
 
     def wake_fd(self) -> int | None:
         """An optimizer is seldom sampled, so its first few runs wake us to see who calls it."""
-        probe = self._probes.get(self._optimizer) if self._optimizer else None
-        return probe.fd if probe and not probe.ended and self._looking_since_ns and self._wakes else None
+        return self._registers.bell_fd if self._search and self._search.wakes > 0 else None
 
-    def _reset(self) -> None:
-        self._drop_tally()
-        for probe in self._probes.values():
-            probe.close()
-        self._probes = {}
-        self._tid = self._thread_state = 0
-        self._survey: Survey | None = None
-        self._hot: dict[Site, int] = {}
-        self._optimizer: Site | None = None
-        self._has_jax = False
-        self._optimizer_ran_ns = self._next_modules_ns = 0
-        self._looking_since_ns = self._look_until_ns = self._due_ns = self._chosen_ns = 0
-        self._looks = self._wakes = 0
+    def poll(self) -> int:
+        now_ns = time.monotonic_ns()
+        if search := self._search:
+            woken = now_ns < search.look_ns
+            self._look(now_ns, woken)
+            if woken:
+                search.wakes -= 1
+                return search.look_ns - now_ns
+        if not search or now_ns >= search.review_ns:
+            self.catch_up(last=False)
+        if not (search := self._search):
+            return self._registers.wait_ns
+        shortest_ns = _QUIET_LOOK_NS if self._tally else _LOOK_NS if self._survey.in_loop else _IDLE_LOOK_NS
+        wait_ns = min(max(self._age_ns(search, now_ns) // _LOOKS_PER_AGE, shortest_ns), _SLOWEST_LOOK_NS)
+        search.look_ns = min(now_ns + wait_ns, search.review_ns)
+        return search.look_ns - now_ns
 
-    def _work(self, job: Job, now_ns: int) -> int:
-        if self._tid != self._target.leading_tid and self._is_idle(now_ns):
-            self._reset()
-            self._tid = self._target.leading_tid
-        survey = self._survey = self._survey or Survey(job.functions)
-        if self._looking_since_ns:
-            is_early = now_ns < self._due_ns
-            self._look(job, survey, now_ns, is_early)
-            if is_early:
-                self._wakes = max(self._wakes - 1, 0)
-                return self._due_ns - now_ns
-        self._looks += 1
-        gap_ns = self._look_gap_ns(survey, now_ns)
-        if (
-            not self._looking_since_ns
-            or (self._looks - 1) % max(_LOOKS_PER_CHOICE * _LOOK_NS // gap_ns, 1) == 0
-        ):
-            self._review(job, now_ns, hurry=False)
-        wait_ns = min((probe.wait_ns for probe in self._probes.values()), default=SECOND)
-        wait_ns = min(wait_ns, gap_ns) if self._looking_since_ns else wait_ns
-        self._due_ns = now_ns + wait_ns
-        return wait_ns
-
-    def _catch_up(self, job: Job, last: bool) -> None:
-        if self._survey is not None:
-            self._review(job, time.monotonic_ns(), hurry=last)
-
-    def _is_idle(self, now_ns: int) -> bool:
-        return self._tally is None or self._tally.is_quiet(now_ns)
-
-    def _look_gap_ns(self, survey: Survey, now_ns: int) -> int:
-        """Ever more seldom, while nothing comes of it."""
-        shortest_ns = _LOOK_NS if survey.in_loop and self._tally is None else _IDLE_LOOK_NS
-        age_ns = now_ns - max(self._looking_since_ns or now_ns, survey.began_ns)
-        return min(max(age_ns // _LOOKS_PER_AGE, shortest_ns), _SLOWEST_LOOK_NS)
-
-    def _look(self, job: Job, survey: Survey, now_ns: int, woken: bool) -> None:
-        frames = job.interpreter.frames(self._thread_state)
-        if not frames and not woken:
-            self._thread_state = job.interpreter.threads().get(self._tid, 0)
-            frames = job.interpreter.frames(self._thread_state)
-        survey.add(frames, now_ns, self._optimizer.code if self._optimizer else None, woken)
-
-    def _review(self, job: Job, now_ns: int, hurry: bool) -> None:
-        """Reads the probes, chooses if there is need, and moves the probes to where they are wanted."""
-        assert self._survey is not None
+    def catch_up(self, last: bool) -> None:
+        now_ns = time.monotonic_ns()
         self._read_probes(now_ns)
-        tally = self._tally
-        if tally is not None:
-            tally.advance(self._probes)
         candidates = [self._optimizer] if self._optimizer else []
-        if self._is_idle(now_ns) or now_ns < self._look_until_ns:
-            if not self._looking_since_ns:
-                self._looking_since_ns, self._looks, self._wakes = now_ns, 0, _MOST_WAKES
-            candidates = self._choose(job, self._survey, now_ns, hurry)
+        if self._tally is None or self._tally.is_quiet(now_ns) or now_ns < self._search_until_ns:
+            self._follow_thread(now_ns)
+            search = self._search = self._search or _Search(now_ns)
+            candidates = self._choose(search, now_ns, last)
         else:
-            self._looking_since_ns = 0
-        self._move_probes(job, candidates, now_ns)
+            self._search = None
+        self._move_probes(candidates, now_ns)
+        if self._search:
+            pause_ns = max(self._age_ns(self._search, now_ns) // _REVIEWS_PER_AGE, _REVIEW_NS)
+            self._search.review_ns = now_ns + min(pause_ns, self._registers.wait_ns)
+        elif self._tally is None:
+            self._search = _Search(now_ns, review_ns=now_ns)
+
+    def close(self) -> None:
+        self._drop_tally()
+        self._registers.close()
+        super().close()
+
+    def _age_ns(self, search: _Search, now_ns: int) -> int:
+        """We look ever more seldom while nothing comes of it."""
+        return now_ns - max(search.began_ns, self._survey.began_ns)
+
+    def _look(self, now_ns: int, woken: bool) -> None:
+        frames = self._interpreter.frames(self._thread_state)
+        if not frames and not woken:
+            self._thread_state = self._interpreter.threads().get(self._registers.tid, 0)
+            frames = self._interpreter.frames(self._thread_state)
+        self._survey.add(frames, now_ns, self._optimizer.code if self._optimizer else None, woken)
+
+    def _follow_thread(self, now_ns: int) -> None:
+        if self._registers.tid != self._target.leading_tid:
+            self._drop_tally()
+            self._registers.close()
+            self._registers = Registers(self._interpreter, self._target.leading_tid)
+            self._survey, self._search, self._thread_state = Survey(self._functions), _Search(now_ns), 0
 
     def _read_probes(self, now_ns: int) -> None:
-        self._hot = {site: until_ns for site, until_ns in self._hot.items() if now_ns < until_ns}
-        for site, probe in self._probes.items():
-            probe.poll()
-            if probe.hot:
-                self._hot[site] = now_ns + HOT_FOR_NS
-                if self._tally and site in self._tally.choice:
-                    self._drop_tally()
-            if site == self._optimizer and probe.times:
-                if (
-                    self._optimizer_ran_ns < self._chosen_ns
-                    and self._tally
-                    and not self._tally.choice.optimizer
-                ):
-                    self._look_until_ns = now_ns + _SECOND_LOOK_NS if probe.times[-1] > self._chosen_ns else 0
-                self._optimizer_ran_ns = probe.times[-1]
+        self._registers.poll(now_ns)
+        probes, tally = self._registers.probes, self._tally
+        if self._optimizer in probes and (runs := probes[self._optimizer].times):
+            if tally and not tally.choice.optimizer and self._optimizer_ran_ns < self._chosen_ns < runs[-1]:
+                self._search_until_ns = now_ns + LONG_NS
+            self._optimizer_ran_ns = runs[-1]
+        if tally is not None:
+            tally.advance(probes)
 
-    def _choose(self, job: Job, survey: Survey, now_ns: int, hurry: bool) -> list[Site]:
-        if self._optimizer is None and now_ns >= self._next_modules_ns:
-            loaded = job.modules.loaded()
+    def _choose(self, search: _Search, now_ns: int, last: bool) -> list[Site]:
+        if self._optimizer is None and now_ns >= search.modules_ns:
+            loaded = self._modules.loaded()
             self._optimizer = find_optimizer(
-                job.modules, loaded, job.functions, self._target.process.framework
+                self._modules, loaded, self._functions, self._target.process.framework
             )
             self._has_jax = "jax" in loaded
-            self._next_modules_ns = now_ns + min((now_ns - self._looking_since_ns) // 8, _GIVEN_UP_NS)
-        if self._tally is not None and survey.began_ns > self._chosen_ns:  # its loop has ended
+            search.modules_ns = now_ns + min(self._age_ns(search, now_ns) // 4, _GIVEN_UP_NS)
+        if self._survey.began_ns > self._chosen_ns:  # the counted loop has ended
             self._drop_tally()
-        hurry |= any(probe.freed for probe in self._probes.values())
-        chooser = Chooser(
+        probes = self._registers.probes
+        is_all = last or any(probe.freed for probe in probes.values())
+        choice, candidates = choose(
             Evidence(
-                survey, self._probes, set(self._hot), self._optimizer, self._optimizer_ran_ns, self._has_jax,
-                now_ns, hurry, has_choice=self._tally is not None,
+                self._survey, probes, self._registers.hot, self._optimizer, self._optimizer_ran_ns, self._has_jax,
+                now_ns, is_all,
             )
         )  # fmt: skip
-        choice = chooser.choice
-        if choice and all(site in self._probes for site in choice.sites) and self._is_better(choice, now_ns):
+        if choice and self._is_watched(choice.sites) and self._is_better(choice, now_ns):
             self._adopt(choice)
-            self._chosen_ns, self._look_until_ns = now_ns, 0
-        return chooser.candidates
+            self._chosen_ns, self._search_until_ns = now_ns, 0
+        return candidates
+
+    def _is_watched(self, sites: list[Site]) -> bool:
+        return all(site in self._registers.probes and site not in self._registers.hot for site in sites)
 
     def _is_better(self, new: Choice, now_ns: int) -> bool:
+        """A quiet line is kept through an evaluation or a hang, in which the evidence is one-sided."""
         if self._tally is None:
             return True
         old = self._tally.choice
-        if new.optimizer:
-            return (
-                not old.optimizer
-                or new.iteration not in (None, old.iteration)
-                or bool(new.line and not old.line)
-            )
-        return new != old and not old.optimizer and now_ns - self._tally.quiet_since_ns > _GIVEN_UP_NS
+        if new.optimizer and old.optimizer:
+            return new.iteration not in (None, old.iteration) or bool(new.line and not old.line)
+        is_given_up = not old.optimizer and now_ns - self._tally.quiet_since_ns > _GIVEN_UP_NS
+        return bool(new.optimizer) or (new != old and is_given_up)
 
     def _adopt(self, choice: Choice) -> None:
         self._drop_tally()
-        self._tally, self._problem = Tally(choice, self._probes, self._row, self._counted_until_ns - 1), None
-        self._tally.advance(self._probes)
+        from_ns = max(self._counted_until_ns - 1, self._survey.began_ns)
+        self._tally = Tally(choice, self._registers.probes, self._rows, from_ns)
+        self._tally.advance(self._registers.probes)
 
     def _drop_tally(self) -> None:
         if self._tally is not None:
             self._counted_until_ns = max(self._counted_until_ns, self._tally.last_end_ns)
-            self._tally.retire()
             self._tally = None
 
-    def _move_probes(self, job: Job, candidates: list[Site], now_ns: int) -> None:
-        ended = {site: probe for site, probe in self._probes.items() if probe.ended}
-        tally = self._tally
-        if self._optimizer in ended and ended[self._optimizer].freed:
+    def _move_probes(self, candidates: list[Site], now_ns: int) -> None:
+        tally, probes = self._tally, self._registers.probes
+        ended = {site for site, probe in probes.items() if probe.ended}
+        if self._optimizer in ended and probes[self._optimizer].freed:
             self._optimizer = None
-        chosen = tally.sites(now_ns) if tally else []
-        wanted = [site for site in dict.fromkeys(chosen + candidates) if site not in self._hot][:_REGISTERS]
-        for site in [site for site in self._probes if site in ended or site not in wanted]:
-            self._probes.pop(site).close()
-        self._problem = _TOO_HOT if self._optimizer in self._hot else None
-        for site in wanted:
-            if site not in self._probes and (
-                probe := self._arm(job, self._tid, site, site == self._optimizer)
-            ):
-                self._probes[site] = probe
-        if tally is None:
-            return
-        if tally.is_stale or not all(site in self._probes for site in chosen):
+        needed = tally.sites(now_ns) if tally else []
+        is_curious = (
+            self._search and self._search.wakes > 0 and self._optimizer_ran_ns > self._survey.began_ns
+        )
+        self._registers.watch(needed, candidates, bell=self._optimizer if is_curious else None)
+        if tally and (tally.is_stale or not self._is_watched(needed)):
             self._drop_tally()
-        elif ended.keys() & chosen:  # we were late, and what was missed is no step
+            self._survey.updates.clear()
+        elif tally and ended.intersection(needed):  # we were late, and what was missed is no step
+            self._registers.watch(tally.choice.sites, candidates)
             self._drop_tally()
-            if all(site in self._probes for site in tally.choice.sites):
-                self._counted_until_ns = now_ns
+            if self._is_watched(tally.choice.sites):
                 self._adopt(tally.choice)
-        else:
-            self._problem = None

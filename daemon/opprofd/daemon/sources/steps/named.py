@@ -1,22 +1,23 @@
 """Counting the line that --step names, on whichever threads run it."""
 
-from array import array
-from heapq import merge
+import time
+from itertools import chain
 
-from opprofd.common.errors import OpprofdError
+from opprofd.common.errors import NotFoundError, OpprofdError
 from opprofd.common.settings import StepPlace
 from opprofd.common.units import MS, SECOND
-from opprofd.daemon.sources.base import degraded, off
-from opprofd.daemon.sources.steps.functions import Site
-from opprofd.daemon.sources.steps.places import PlaceFinder
-from opprofd.daemon.sources.steps.probe import HOT_FOR_NS, MOST_HZ, Probe
-from opprofd.daemon.sources.steps.series import Series
-from opprofd.daemon.sources.steps.watching import Job, WatchingCounter
+from opprofd.daemon.sources.base import SourceHealth, degraded, off
+from opprofd.daemon.sources.steps.choosing.places import PlaceFinder
+from opprofd.daemon.sources.steps.hardware.probe import HOT_FOR_NS, MOST_HZ, Site
+from opprofd.daemon.sources.steps.hardware.registers import Registers
+from opprofd.daemon.sources.steps.series import Rows, Series
+from opprofd.daemon.sources.steps.watching import Watcher
 from opprofd.daemon.targets.target import Target
 
 _MOST_THREADS = 16
-_SOONEST_RETRY_NS, _LATEST_RETRY_NS = 100 * MS, 5 * SECOND
-_GRACE_NS = 20 * SECOND
+_SOONEST_RETRY_NS, _LATEST_RETRY_NS = 100 * MS, 30 * SECOND
+_RETRIES_PER_AGE, _REST_PER_SEARCH = 8, 10
+_START_UP_NS = 20 * SECOND
 _TOO_HOT = off(
     f"--step: the line runs more than {MOST_HZ} times a second, and counting it would slow the job",
     "name a line of an outer loop",
@@ -24,89 +25,95 @@ _TOO_HOT = off(
 _SILENT = degraded("--step: the line has not run twice", "name a line that runs once in each step")
 
 
-class NamedCounter(WatchingCounter):
-    def __init__(self, target: Target, place: StepPlace) -> None:
-        super().__init__(target)
-        self._place = place
-        self._finder: PlaceFinder | None = None
+class NamedWatcher(Watcher):
+    def __init__(self, target: Target, rows: Rows, place: StepPlace) -> None:
+        super().__init__(target, rows)
+        self._finder = PlaceFinder(place, self._modules, self._functions)
         self._site: Site | None = None
-        self._probes: dict[int, Probe] = {}
+        self._threads: dict[int, Registers] = {}
         self._series: Series | None = None
-        self._retry_ns = self._began_ns = 0
-        self._has_counted = self._is_last = False
+        self._failure: OpprofdError | None = None
+        self._began_ns = self._retry_ns = self._polled_ns = time.monotonic_ns()
+        self._is_hot = self._has_counted = self._is_over = False
 
-    def _work(self, job: Job, now_ns: int) -> int:
-        self._began_ns = self._began_ns or now_ns
-        self._catch_up(job, last=False)
-        if self._site is None and now_ns >= self._retry_ns:
-            self._site = self._find(job)
-            pause_ns = min(max((now_ns - self._began_ns) // 5, _SOONEST_RETRY_NS), _LATEST_RETRY_NS)
-            self._retry_ns = now_ns + pause_ns
-        if self._site is None:
-            return min(self._retry_ns - now_ns, SECOND)
-        self._watch_threads(job, self._site, now_ns)
-        return min((probe.wait_ns for probe in self._probes.values()), default=SECOND)
-
-    def _find(self, job: Job) -> Site | None:
-        self._finder = self._finder or PlaceFinder(self._place, job.modules, job.functions)
-        states = list(job.interpreter.threads().values())[-_MOST_THREADS:]
-        try:
-            return self._finder.find(
-                frame.code for state in states for frame in job.interpreter.frames(state)
-            )
-        except OpprofdError as error:
-            # It is no fault that code which was counted has gone, or that a young job has yet to load it.
-            stat = self._target.stat()
-            if (
-                stat
-                and not stat.ended
-                and not self._has_counted
-                and (stat.age_ns() > _GRACE_NS or self._is_last)
-            ):
-                self._problem = off(*error.args)
+    @property
+    def problem(self) -> SourceHealth | None:
+        if self._is_hot:
+            return _TOO_HOT
+        if refusal := next(filter(None, (each.problem for each in self._threads.values())), None):
+            return refusal
+        if self._has_counted:  # it is no fault if the code has gone since
             return None
+        if self._failure is None:
+            return _SILENT if self._is_over or self._polled_ns - self._began_ns > _START_UP_NS else None
+        stat = self._target.stat()
+        may_come = isinstance(self._failure, NotFoundError) and stat and stat.age_ns() < _START_UP_NS
+        return None if may_come and not self._is_over else off(*self._failure.args)
 
-    def _watch_threads(self, job: Job, site: Site, now_ns: int) -> None:
-        threads = sorted(job.interpreter.threads(), key=lambda tid: tid != self._target.leading_tid)[
+    def poll(self) -> int:
+        self.catch_up(last=False)
+        if self._site is None and time.monotonic_ns() >= self._retry_ns:
+            self._find()
+        if self._site is None:
+            return min(max(self._retry_ns - time.monotonic_ns(), 0), SECOND)
+        self._watch_threads(self._site)
+        return min((registers.wait_ns for registers in self._threads.values()), default=SECOND)
+
+    def catch_up(self, last: bool) -> None:
+        self._is_over |= last
+        before_ns, self._polled_ns = self._polled_ns, time.monotonic_ns()
+        for registers in self._threads.values():
+            registers.poll(self._polled_ns)
+        probes = [probe for registers in self._threads.values() for probe in registers.probes.values()]
+        if self._series is None or not probes:
+            return
+        runs = sorted(chain.from_iterable(probe.times for probe in probes))
+        # Each thread has an allowance of its own, but they take turns under one lock.
+        is_shared = sum(bool(probe.times) for probe in probes) > 1
+        allowed = MOST_HZ * max(self._polled_ns - before_ns, SECOND) // SECOND
+        if any(probe.hot for probe in probes) or (is_shared and len(runs) > allowed):
+            self._is_hot, self._retry_ns = True, self._polled_ns + HOT_FOR_NS
+            self._disarm()
+            return
+        self._series.add_every(runs, 1, min(probe.end_ns for probe in probes))
+        if self._series.longest_ns:
+            self._is_hot, self._has_counted = False, True
+        for probe in probes:
+            probe.forget_before(self._series.last_end_ns + 1)
+        if any(probe.ended for probe in probes):
+            self._disarm()
+
+    def close(self) -> None:
+        self._disarm()
+        super().close()
+
+    def _find(self) -> None:
+        cpu_ns = time.thread_time_ns()
+        states = list(self._interpreter.threads().values())[-_MOST_THREADS:]
+        running = [frame.code for state in states for frame in self._interpreter.frames(state)]
+        try:
+            self._site, self._failure = self._finder.find(running), None
+        except OpprofdError as error:
+            self._failure = error
+        if self._site is None:
+            now_ns, rest_ns = time.monotonic_ns(), _REST_PER_SEARCH * (time.thread_time_ns() - cpu_ns)
+            pause_ns = max((now_ns - self._began_ns) // _RETRIES_PER_AGE, _SOONEST_RETRY_NS, rest_ns)
+            self._retry_ns = now_ns + min(pause_ns, _LATEST_RETRY_NS)
+
+    def _watch_threads(self, site: Site) -> None:
+        if not site.is_alive(self._interpreter):
+            self._disarm()
+            return
+        tids = sorted(self._interpreter.threads(), key=lambda tid: tid != self._target.leading_tid)[
             :_MOST_THREADS
         ]
-        for tid in self._probes.keys() - threads:
-            self._probes.pop(tid).close()
-        for tid in threads:
-            if tid not in self._probes and (probe := self._arm(job, tid, site)):
-                self._probes[tid] = probe
-        if self._probes and self._series is None:
-            self._series, self._problem = Series(self._row(site), now_ns), None
-        elif not self._probes:
-            self._reset()
+        for tid in self._threads.keys() - tids:
+            self._threads.pop(tid).close()
+        self._series = self._series or Series(self._rows, site, time.monotonic_ns())
+        for tid in tids:
+            self._threads.setdefault(tid, Registers(self._interpreter, tid)).watch([site])
 
-    def _catch_up(self, job: Job, last: bool) -> None:
-        if last and self._site is None and not job.is_gone():
-            self._is_last = True
-            self._find(job)
-        probes, series = self._probes.values(), self._series
-        if series is None or not probes:
-            return
-        for probe in probes:
-            probe.poll()
-        if hot := [probe for probe in probes if probe.hot]:
-            self._problem, self._retry_ns = _TOO_HOT, hot[0].end_ns + HOT_FOR_NS
-        else:
-            until_ns = min(probe.end_ns for probe in probes)
-            series.add_every(array("q", merge(*(probe.times for probe in probes))), 1, until_ns)
-            for probe in probes:
-                probe.forget_before(series.quiet_since_ns)
-            self._has_counted |= bool(series.longest_ns)
-            if self._has_counted and self._problem is _SILENT:
-                self._problem = None
-            elif not self._has_counted and (last or until_ns - self._began_ns > _GRACE_NS):
-                self._problem = _SILENT
-        if any(probe.ended for probe in probes):
-            self._reset()
-
-    def _reset(self) -> None:
-        for probe in self._probes.values():
-            probe.close()
-        if self._series is not None:
-            self._series.row.retired = True
-        self._probes, self._series, self._site, self._finder = {}, None, None, None
+    def _disarm(self) -> None:
+        for registers in self._threads.values():
+            registers.close()
+        self._threads, self._series, self._site = {}, None, None

@@ -2,41 +2,46 @@
 
 import os
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from opprofd.analysis.window import Draft
-from opprofd.daemon.sources.steps.choice import MOST_OPTIMIZERS
-from opprofd.daemon.sources.steps.functions import Site
+from opprofd.analysis.window.stacks import Frame
+from opprofd.common.text import storable
+from opprofd.daemon.sources.steps.choosing.evidence import MOST_OPTIMIZERS
+from opprofd.daemon.sources.steps.hardware.probe import Site
 from opprofd.daemon.sources.steps.times import Step, write_steps
 
-OPTIMIZER_STEP = "optimizer step"
+
+@dataclass
+class _Row:
+    steps: list[Step] = field(default_factory=list)
+    observed_ns: int = 0
 
 
-class Row:
-    """The steps of one line that no window holds yet."""
+class Rows(defaultdict[tuple[str, Frame, bool], _Row]):
+    """What no window holds yet, by unit, line and whether it is inner."""
 
-    def __init__(self, site: Site, is_optimizer: bool, inner: bool = False) -> None:
-        self.frame, self.inner = site.frame, inner
-        self.unit = OPTIMIZER_STEP if is_optimizer else f"{os.path.basename(site.code.file)}:{site.line}"
-        self.steps: list[Step] = []
-        self.observed_ns = 0
-        self.retired = False
-        self.key = self.unit, self.frame, inner
+    def __init__(self) -> None:
+        super().__init__(_Row)
 
     def write(self, draft: Draft) -> None:
-        row = draft.window.steps.loops.add(
-            unit=self.unit, stack=draft.stacks.index((self.frame,)), inner=self.inner
-        )
-        write_steps(row.times, self.steps, self.observed_ns)
-        self.steps, self.observed_ns = [], 0
+        for (unit, frame, inner), row in self.items():
+            loop = draft.window.steps.loops.add(
+                unit=storable(unit), stack=draft.stacks.index((frame,)), inner=inner
+            )
+            write_steps(loop.times, row.steps, row.observed_ns)
+        self.clear()
 
 
 class Series:
-    """An unbroken series of steps."""
+    """An unbroken series of steps, from the runs after `start_ns`."""
 
-    def __init__(self, row: Row, start_ns: int) -> None:
-        self.row = row
+    def __init__(self, rows: Rows, site: Site, start_ns: int, unit: str = "", inner: bool = False) -> None:
+        self._rows = rows
+        self._key = unit or f"{os.path.basename(site.code.file)}:{site.line}", site.frame, inner
         self.last_end_ns = 0
         self.longest_ns = self.usual_ns = 0
         """Both of late."""
@@ -76,7 +81,7 @@ class Series:
 
     def _end_step(self, end_ns: int) -> None:
         if self.last_end_ns:
-            self.row.steps.append((self.last_end_ns, end_ns))
+            self._rows[self._key].steps.append((self.last_end_ns, end_ns))
             self.longest_ns = max(self.longest_ns * 63 // 64, end_ns - self.last_end_ns)
             self.usual_ns += (end_ns - self.last_end_ns - self.usual_ns) // 16
         else:
@@ -86,5 +91,5 @@ class Series:
 
     def _observe(self, until_ns: int) -> None:
         if self.last_end_ns and until_ns > self._observed_ns:
-            self.row.observed_ns += until_ns - self._observed_ns
+            self._rows[self._key].observed_ns += until_ns - self._observed_ns
             self._observed_ns = until_ns

@@ -2,17 +2,21 @@
 
 import errno
 import os
+from functools import partial
 
 from opprofd.analysis.window import Draft
 from opprofd.common.settings import parse_step
 from opprofd.daemon.sources.base import Plan, Source, SourceHealth, degraded, off, ok
 from opprofd.daemon.sources.native import permissions
-from opprofd.daemon.sources.steps import backward_passes, watchpoint
+from opprofd.daemon.sources.steps import backward_passes
 from opprofd.daemon.sources.steps.counter import CounterThread, StepCounter
-from opprofd.daemon.sources.steps.loops import LoopCounter
-from opprofd.daemon.sources.steps.named import NamedCounter
+from opprofd.daemon.sources.steps.hardware import watchpoint
+from opprofd.daemon.sources.steps.loops import LoopWatcher
+from opprofd.daemon.sources.steps.named import NamedWatcher
+from opprofd.daemon.sources.steps.watching import WatchpointCounter
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
+from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
 
 _BY_TRACING = "use --trace, whose agent counts steps"
 
@@ -28,6 +32,8 @@ class StepsSource(Source):
         self._thread: CounterThread | None = None
         self._problem: SourceHealth | None = None
         """Why there are no watchpoints."""
+        self._given_up: SourceHealth | None = None
+        """Why those that there were are of no use."""
 
     def start(self, plan: Plan) -> None:
         self.close()
@@ -37,8 +43,13 @@ class StepsSource(Source):
     def collect(self, draft: Draft, following: Plan | None) -> None:
         if self._thread is not None:
             health, cpu_ns = self._thread.write(draft, last=following is None)
+            method = self._thread.method
+            if health.state == SOURCE_STATE_OFF and not self._step and (passes := self._count_passes(health)):
+                self.close()
+                self._given_up, health, method = health, passes.write(draft, last=True), passes.method
+                passes.close()
             status = self.add_status(draft, health)
-            status.method, status.cost_cpu_ns = self._thread.method, cpu_ns
+            status.method, status.cost_cpu_ns = method, cpu_ns
         elif self._is_trainer:
             self.add_status(draft, self._problem or ok())
         if following is None or not self._is_trainer:
@@ -56,15 +67,21 @@ class StepsSource(Source):
         return self._target.process.role == ROLE_TRAINER
 
     def _choose_counter(self) -> StepCounter | None:
-        self._problem = _why_no_watchpoints(self._target.pid)
+        self._problem = self._given_up or _why_no_watchpoints(self._target.pid)
         if self._problem is None:
             place = parse_step(self._step)
-            return NamedCounter(self._target, place) if place else LoopCounter(self._target)
-        if self._target.process.framework == "torch":
-            reason = f"{self._problem.reason}, and PyTorch's backward passes are counted instead"
-            health = (degraded if self._step else ok)(reason, self._problem.remedy)
-            return backward_passes.find_counter(self._target.pid, health)
-        return None
+            return WatchpointCounter(
+                self._target, partial(NamedWatcher, place=place) if place else LoopWatcher
+            )
+        return self._count_passes(self._problem)
+
+    def _count_passes(self, problem: SourceHealth) -> backward_passes.BackwardPassCounter | None:
+        if self._target.process.framework != "torch":
+            return None
+        reason = f"{problem.reason}, and PyTorch's backward passes are counted instead"
+        return backward_passes.find_counter(
+            self._target.pid, (degraded if self._step else ok)(reason, problem.remedy)
+        )
 
 
 def check(target: Target | None) -> SourceHealth:

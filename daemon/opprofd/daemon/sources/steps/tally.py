@@ -1,14 +1,14 @@
 """The counting of a chosen line, from its probes into its rows."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 
+from opprofd.analysis.steps.counts import OPTIMIZER_STEP
 from opprofd.common.units import MS, SECOND
-from opprofd.daemon.sources.steps.choice import MOST_OPTIMIZERS, Choice
-from opprofd.daemon.sources.steps.functions import Site
-from opprofd.daemon.sources.steps.probe import Probe
-from opprofd.daemon.sources.steps.series import Row, Series
+from opprofd.daemon.sources.steps.choosing.evidence import MOST_OPTIMIZERS, Choice
+from opprofd.daemon.sources.steps.hardware.probe import Probe, Site
+from opprofd.daemon.sources.steps.series import Rows, Series
 
 _QUIET_NS, _QUIET_STEPS = 1500 * MS, 3
 # Steps this quick, once they prove regular, are spared the hits on the loop's line but for a check now and then.
@@ -22,7 +22,7 @@ class Tally:
         self,
         choice: Choice,
         probes: Mapping[Site, Probe],
-        row: Callable[[Site, bool, bool], Row],
+        rows: Rows,
         from_ns: int,
     ) -> None:
         """No step is to begin before `from_ns`."""
@@ -35,9 +35,11 @@ class Tally:
             runs, start_ns = probes[choice.optimizer].times, probes[choice.optimizer].start_ns
             if choice.iteration and (earlier := bisect_left(runs, probes[choice.iteration].start_ns)):
                 start_ns = runs[earlier - 1] - 1  # only the last of those can be placed in a step
-            self._updates = Series(row(choice.optimizer, True, bool(choice.line)), max(start_ns, from_ns))
+            self._updates = Series(
+                rows, choice.optimizer, max(start_ns, from_ns), OPTIMIZER_STEP, bool(choice.line)
+            )
         if choice.line:
-            self._lines = Series(row(choice.line, False, False), max(probes[choice.line].start_ns, from_ns))
+            self._lines = Series(rows, choice.line, max(probes[choice.line].start_ns, from_ns))
         self._series = list(filter(None, (self._lines, self._updates)))
 
     @property
@@ -77,10 +79,6 @@ class Tally:
                 self._check_ns = until_ns + _CHECK_EVERY_NS
             elif iteration.freed:
                 updates.add_last(optimizer.times)
-
-    def retire(self) -> None:
-        for series in self._series:
-            series.row.retired = True
 
     def _check(self, optimizer: Probe, iteration: Probe, runs_per_step: int) -> None:
         runs, until_ns = optimizer.times, min(optimizer.end_ns, iteration.end_ns)

@@ -1,107 +1,88 @@
-"""What the two counters that use watchpoints share: the job's interpreter, and the steps that await a window."""
+"""Counting by watchpoints: a watcher for each program that the process runs, and the rows that it fills."""
 
-import errno
-import time
-from abc import abstractmethod
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from opprofd.analysis.window import Draft
-from opprofd.common.errors import OpprofdError
+from opprofd.common.errors import NotFoundError, OpprofdError
 from opprofd.common.units import SECOND
-from opprofd.daemon.sources.base import SourceHealth, degraded, off, ok
+from opprofd.daemon.sources.base import SourceHealth, off, ok
 from opprofd.daemon.sources.cpython import Interpreter
 from opprofd.daemon.sources.cpython.modules import Modules
-from opprofd.daemon.sources.native import permissions
-from opprofd.daemon.sources.native.perf.event import NoRingError
+from opprofd.daemon.sources.steps.choosing.functions import Functions
 from opprofd.daemon.sources.steps.counter import StepCounter
-from opprofd.daemon.sources.steps.functions import Functions, Site
-from opprofd.daemon.sources.steps.probe import Probe
-from opprofd.daemon.sources.steps.series import Row
+from opprofd.daemon.sources.steps.series import Rows
 from opprofd.daemon.targets.target import Target
 
-_NO_REGISTER = degraded(
-    "the job's debug registers are taken, so its steps are not counted", "detach the debugger"
-)
 
+class Watcher(ABC):
+    def __init__(self, target: Target, rows: Rows) -> None:
+        self._target = target
+        self._rows = rows
+        self._interpreter = Interpreter(target)
+        self._modules = Modules(self._interpreter)
+        self._functions = Functions(self._interpreter)
 
-class Job:
-    """The readers of one run of one program."""
+    @property
+    @abstractmethod
+    def problem(self) -> SourceHealth | None: ...
 
-    def __init__(self, target: Target) -> None:
-        self.interpreter = Interpreter(target)
-        self.modules = Modules(self.interpreter)
-        self.functions = Functions(self.interpreter)
+    @abstractmethod
+    def poll(self) -> int:
+        """As that of a StepCounter."""
+
+    def wake_fd(self) -> int | None:
+        return None
+
+    @abstractmethod
+    def catch_up(self, last: bool) -> None:
+        """Moves the steps that have ended into the rows."""
 
     def is_gone(self) -> bool:
         """The process has ended, or called exec."""
-        return not self.interpreter.memory.read_some(self.interpreter.runtime.start, 1)
+        return not self._interpreter.memory.read_some(self._interpreter.runtime.start, 1)
+
+    def close(self) -> None:
+        self._interpreter.close()
 
 
-class WatchingCounter(StepCounter):
+class WatchpointCounter(StepCounter):
     method = "watchpoint"
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, make_watcher: Callable[[Target, Rows], Watcher]) -> None:
         self._target = target
-        self._job: Job | None = None
+        self._make_watcher = make_watcher
+        self._watcher: Watcher | None = None
         self._problem: SourceHealth | None = None
-        self._rows: list[Row] = []
+        self._rows = Rows()
 
     def poll(self) -> int:
-        if self._job is None:
-            try:
-                self._job, self._problem = Job(self._target), None
-            except OpprofdError as error:
-                self._problem = off(*error.args) if self._target.alive() else None
-                return SECOND
-        wait_ns = self._work(self._job, time.monotonic_ns())
-        if self._job.is_gone():
-            self._catch_up(self._job, last=True)
+        if self._watcher is not None and self._watcher.is_gone():
+            self._catch_up(last=True)
             self.close()
-        return wait_ns
+        if self._watcher is None:
+            try:
+                self._watcher = self._make_watcher(self._target, self._rows)
+            except OpprofdError as error:
+                if self._target.alive() and not isinstance(error, NotFoundError):
+                    self._problem = off(*error.args)
+                return SECOND
+        return self._watcher.poll()
+
+    def wake_fd(self) -> int | None:
+        return self._watcher.wake_fd() if self._watcher else None
 
     def write(self, draft: Draft, last: bool) -> SourceHealth:
-        if self._job is not None:
-            self._catch_up(self._job, last)
-        for row in self._rows:
-            if row.steps or row.observed_ns:
-                row.write(draft)
-        self._rows = [row for row in self._rows if not row.retired]
+        self._catch_up(last)
+        self._rows.write(draft)
         return self._problem or ok()
 
     def close(self) -> None:
-        self._reset()
-        if self._job is not None:
-            self._job.interpreter.close()
-            self._job = None
+        if self._watcher is not None:
+            self._watcher.close()
+            self._watcher = None
 
-    @abstractmethod
-    def _work(self, job: Job, now_ns: int) -> int:
-        """As `poll`."""
-
-    @abstractmethod
-    def _catch_up(self, job: Job, last: bool) -> None:
-        """Moves the steps that have ended into the rows."""
-
-    @abstractmethod
-    def _reset(self) -> None:
-        """Closes every probe, and forgets the choice of line."""
-
-    def _row(self, site: Site, is_optimizer: bool = False, inner: bool = False) -> Row:
-        """A window has one row for a line, however often that is armed."""
-        new = Row(site, is_optimizer, inner)
-        row = next((row for row in self._rows if row.key == new.key), new)
-        row.retired = False
-        if row is new:
-            self._rows.append(row)
-        return row
-
-    def _arm(self, job: Job, tid: int, site: Site, wakes: bool = False) -> Probe | None:
-        if job.interpreter.code(site.code.address) is not site.code:
-            return None
-        try:
-            return Probe(job.interpreter, tid, site, wakes)
-        except ProcessLookupError:
-            pass
-        except (OSError, NoRingError) as error:
-            is_full = isinstance(error, OSError) and error.errno == errno.ENOSPC
-            self._problem = _NO_REGISTER if is_full else permissions.perf_refusal(error)
-        return None
+    def _catch_up(self, last: bool) -> None:
+        if self._watcher is not None:
+            self._watcher.catch_up(last)
+            self._problem = self._watcher.problem

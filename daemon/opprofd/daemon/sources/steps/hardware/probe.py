@@ -4,14 +4,15 @@ import time
 from array import array
 from bisect import bisect_left
 from itertools import takewhile
+from typing import NamedTuple
 
+from opprofd.analysis.window.stacks import Frame
 from opprofd.common.units import MS, SECOND
-from opprofd.daemon.sources.cpython import Interpreter
-from opprofd.daemon.sources.steps.functions import Site
-from opprofd.daemon.sources.steps.watchpoint import Watchpoint
+from opprofd.daemon.sources.cpython import Code, Interpreter
+from opprofd.daemon.sources.steps.hardware.watchpoint import Watchpoint
 
-MOST_HZ = 1100
-"""Enough for two optimizers in steps of 2 ms."""
+MOST_HZ = 800
+"""A hit can cost the job 12 µs in a virtual machine."""
 HOT_FOR_NS = 30 * SECOND
 """How long a line that ran more often than that is left alone."""
 _FIRST_GRANT = 500
@@ -21,17 +22,35 @@ _MOST_TIMES = 30_000
 _STRAYS = 3
 
 
+class Site(NamedTuple):
+    """An instruction that the interpreter reads once for each run of a line."""
+
+    code: Code
+    offset: int
+    line: int
+
+    @property
+    def address(self) -> int:
+        return self.code.start + self.offset
+
+    @property
+    def frame(self) -> Frame:
+        return Frame(self.code.function, self.code.file, self.line)
+
+    def is_alive(self, interpreter: Interpreter) -> bool:
+        return interpreter.code(self.code.address) is self.code
+
+
 class Probe:
     """No run is missing from `times`. Once one might be, it ends, and another probe has to take over."""
 
-    def __init__(self, interpreter: Interpreter, tid: int, site: Site, wakes: bool = False) -> None:
+    def __init__(self, interpreter: Interpreter, tid: int, site: Site) -> None:
         """Raises OSError or NoRingError."""
         self.site = site
         self.times = array("q")
         self.ended = self.hot = self.freed = False
         self._interpreter = interpreter
-        self._watchpoint = Watchpoint(tid, site.code.start + site.offset, wakes)
-        self.fd = self._watchpoint.fd
+        self._watchpoint = Watchpoint(tid, site.address)
         self.start_ns = self.end_ns = time.monotonic_ns()
         """The period that `times` covers."""
         self._credit = 0.0
@@ -56,7 +75,7 @@ class Probe:
             return
         now_ns, watchpoint = time.monotonic_ns(), self._watchpoint
         hits = watchpoint.take()
-        if self._interpreter.code(self.site.code.address) is not self.site.code:
+        if not self.site.is_alive(self._interpreter):
             # Whatever has the memory now began by writing to it, from machine code that is new to us.
             runs = list(takewhile(lambda hit: hit[0] in self._readers, hits))
             self._add_runs(runs)

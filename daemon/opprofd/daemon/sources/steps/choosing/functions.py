@@ -2,13 +2,13 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
-from opprofd.analysis.window.stacks import Frame
 from opprofd.daemon.sources.cpython import Code, Interpreter
 from opprofd.daemon.sources.cpython.opcodes import Instruction, disassemble
+from opprofd.daemon.sources.steps.hardware.probe import Site
 
 _NO_FALL_THROUGH = {
     "JUMP_ABSOLUTE", "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "RETURN_VALUE",
@@ -20,18 +20,6 @@ _ALWAYS_READ = ("LOAD_", "STORE_", "UNPACK_", "PUSH_NULL")
 _MOST_BYTES = 200_000
 _MOST_LOOPS = 100
 _MOST_FUNCTIONS = 1000
-
-
-class Site(NamedTuple):
-    """An instruction that the interpreter reads once for each run of a line."""
-
-    code: Code
-    offset: int
-    line: int
-
-    @property
-    def frame(self) -> Frame:
-        return Frame(self.code.function, self.code.file, self.line)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +50,8 @@ class Loop:
 class Function:
     def __init__(self, interpreter: Interpreter, code: Code, instructions: list[Instruction]) -> None:
         self.code = code
+        self.name = code.function.rpartition(".")[2]
+        self._ahead: dict[int, frozenset[str]] = {}
         self._interpreter = interpreter
         self._instructions = instructions
         self._offsets = [instruction.offset for instruction in instructions]
@@ -84,18 +74,20 @@ class Function:
         first = next((index for index, at in enumerate(self._offsets) if line_at(at) == line), None)
         return None if first is None else self._site(first)
 
-    def words(self, first: int = 0, last: int = _MOST_BYTES, line: int = 0) -> list[str]:
+    def words(self, first: int, last: int, line: int = 0) -> list[str]:
         """The variables and attributes that those instructions use, in order."""
-        names, variables = self._names
-        chosen = self._instructions[bisect_left(self._offsets, first) : bisect_right(self._offsets, last)]
-        return [
-            texts[index]
-            for instruction in chosen
-            if not line or self.code.line_at(instruction.offset) == line
-            for texts, indices in ((names, instruction.names), (variables, instruction.variables))
-            for index in indices
-            if index < len(texts)
-        ]
+        indices = range(bisect_left(self._offsets, first), bisect_right(self._offsets, last))
+        return self._words(
+            index for index in indices if not line or self.code.line_at(self._offsets[index]) == line
+        )
+
+    def words_ahead(self, offset: int) -> frozenset[str]:
+        """Those of the instructions that can still run in a frame that is at `offset`."""
+        if offset not in self._ahead:
+            self._ahead = {
+                offset: frozenset(self._words(self._sources(bisect_right(self._offsets, offset) - 1)))
+            }
+        return self._ahead[offset]
 
     @cached_property
     def all_words(self) -> frozenset[str]:
@@ -104,6 +96,16 @@ class Function:
     @cached_property
     def _names(self) -> tuple[list[str], list[str]]:
         return self._interpreter.names(self.code), self._interpreter.variables(self.code)
+
+    def _words(self, indices: Iterable[int]) -> list[str]:
+        names, variables = self._names
+        return [
+            texts[place]
+            for instruction in map(self._instructions.__getitem__, indices)
+            for texts, places in ((names, instruction.names), (variables, instruction.variables))
+            for place in places
+            if place < len(texts)
+        ]
 
     def _site(self, index: int) -> Site:
         """The best of the instructions that run whenever this one does.
@@ -131,7 +133,7 @@ class Function:
         ]
         if not backward:
             return []
-        sources = self._sources()
+        sources = self._sources(0)
         tails = defaultdict(list)
         for tail, head in backward:
             if tail in sources and self._instructions[tail - 1].name not in _COMPREHENSION_ENDS:
@@ -148,10 +150,10 @@ class Function:
             loops.append(Loop(self, first, last, self._offsets[body], self._site(body)))
         return loops
 
-    def _sources(self) -> dict[int, list[int]]:
+    def _sources(self, start: int) -> dict[int, list[int]]:
         """Where each instruction is reached from. From 3.11 that leaves out handlers, which also jump back."""
-        sources: dict[int, list[int]] = {0: []}
-        queue = [0]
+        sources: dict[int, list[int]] = {start: []}
+        queue = [start]
         while queue:
             index = queue.pop()
             for following in self._following(index):

@@ -1,8 +1,9 @@
 """Where a thread spends its time, in terms of the loops on its stack."""
 
 import re
-from collections import Counter, deque
-from typing import NamedTuple
+from collections import deque
+from dataclasses import dataclass
+from functools import cached_property
 
 from opprofd.analysis.classify.matching import meaning_of
 from opprofd.analysis.classify.phases import own_frames, phase_of
@@ -10,17 +11,19 @@ from opprofd.analysis.classify.rules import Phase
 from opprofd.analysis.classify.user_code import IMPORT_MACHINERY, is_package_file, is_user_file
 from opprofd.common.units import SECOND
 from opprofd.daemon.sources.cpython import Code, LiveFrame
-from opprofd.daemon.sources.steps.functions import Function, Functions, Loop, Site
+from opprofd.daemon.sources.steps.choosing import hints
+from opprofd.daemon.sources.steps.choosing.functions import Function, Functions, Loop
+from opprofd.daemon.sources.steps.hardware.probe import Site
 
 _MEMORY_NS = 10 * SECOND
 _MOST_SAMPLES, _MOST_UPDATES = 300, 60
 _SAMPLES_TO_END = 3
-_BUSY_SHARE = 0.5
 _INSIDE_A_STEP = (Phase.FORWARD, Phase.BACKWARD, Phase.COMPILE, Phase.CHECKPOINT, Phase.DATA)
 _COMPREHENSION = re.compile(r".*<(\w+comp|genexpr)>")
 
 
-class Sample(NamedTuple):
+@dataclass(frozen=True)
+class Sample:
     time_ns: int
     path: tuple[tuple[Function, int], ...]
     """Each frame's function and offset, from the outermost to where the model or the optimizer is called."""
@@ -28,6 +31,21 @@ class Sample(NamedTuple):
     phase: str
     updating: bool
     """In a backward pass or an optimizer."""
+
+    @property
+    def offsets(self) -> list[int]:
+        return [offset for _, offset in self.path]
+
+    @cached_property
+    def interrupts_training(self) -> bool:
+        """It evaluates inside an outer loop of a program that trains."""
+        is_evaluating = bool(self.loops) and self.is_evaluating_in(self.loops[0])
+        return is_evaluating and any(hints.training(function.all_words) for function, _ in self.path)
+
+    def is_evaluating_in(self, loop: Loop) -> bool:
+        functions = [function for function, _ in self.path[self.depth_of(loop) + 1 :]]
+        headings = [name for inner in self.loops[self.loops.index(loop) + 1 :] for name in inner.heading]
+        return hints.evaluation([*headings, *(function.code.function for function in functions)])
 
     def depth_of(self, loop: Loop) -> int:
         return next(depth for depth, (function, _) in enumerate(self.path) if function is loop.function)
@@ -69,15 +87,6 @@ class Survey:
     @property
     def in_loop(self) -> bool:
         return self._root is not None
-
-    def busiest(self) -> tuple[Sample, list[Loop]] | None:
-        """The loops that hold most of the time, outermost first, and a sample that is in all of them."""
-        counts = Counter(loop for sample in self.samples for loop in set(sample.loops))
-        busy = {loop for loop, count in counts.items() if count > _BUSY_SHARE * len(self.samples)}
-        if not busy:
-            return None
-        sample = max(self.samples, key=lambda sample: len(busy.intersection(sample.loops)))
-        return sample, [loop for loop in dict.fromkeys(sample.loops) if loop in busy]
 
     def _sample(self, frames: list[LiveFrame], time_ns: int, optimizer: Code | None) -> Sample | None:
         if not frames:

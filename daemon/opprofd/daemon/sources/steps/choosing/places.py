@@ -8,7 +8,8 @@ from opprofd.common.errors import NotFoundError, UsageError
 from opprofd.common.settings import StepPlace
 from opprofd.daemon.sources.cpython import Code
 from opprofd.daemon.sources.cpython.modules import Modules
-from opprofd.daemon.sources.steps.functions import Functions, Site
+from opprofd.daemon.sources.steps.choosing.functions import Functions
+from opprofd.daemon.sources.steps.hardware.probe import Site
 
 # What every optimizer's step goes through, and only when it updates. Wrappers such as Accelerate's,
 # GradScaler's and a scheduler's lie outside it.

@@ -1,0 +1,17 @@
+"""What the names in a job's code suggest. They only settle what its stacks and timings leave open."""
+
+import re
+from collections.abc import Callable, Iterable
+
+
+def _any_of(pattern: str) -> Callable[[Iterable[str]], bool]:
+    search = re.compile(pattern).search
+    return lambda names: any(map(search, names))
+
+
+training = _any_of(r"^(backward|zero_grad|clear_grad|fit|optim(izer)?|Trainer|(\w+_)?train(ing)?(_\w+)?)$")
+updating = _any_of(r"train|step|update|grad|loss")
+optimizers = _any_of(r"^(\w+_)?opt(im(izer)?)?s$")
+evaluation = _any_of(r"(?i)(^|[._])(eval|valid|val_|test)")
+epochs = _any_of(r"(?i)^(?!.*per_epoch)(.*epoch|ep$)")
+batches = _any_of(r"(?i)batch|loader|step|dataset|^(train_)?(ds|dl|it|iter|iteration|bs)$")

@@ -1,0 +1,91 @@
+"""The step of a thread in which no optimizer runs: an iteration of the loop that holds the time.
+
+Of nested loops it is the outermost, unless that one counts epochs.
+"""
+
+from collections import Counter
+
+from opprofd.analysis.classify.user_code import is_package_file
+from opprofd.daemon.sources.steps.choosing import hints
+from opprofd.daemon.sources.steps.choosing.evidence import (
+    BRIEFLY_NS,
+    FOR_TRAINING_NS,
+    LONG_NS,
+    Evidence,
+    Verdict,
+)
+from opprofd.daemon.sources.steps.choosing.functions import Loop
+from opprofd.daemon.sources.steps.choosing.survey import Sample
+
+_BUSY_SHARE = 0.5
+
+
+def choose_main_loop(evidence: Evidence) -> Verdict:
+    samples = [sample for sample in evidence.survey.samples if not sample.interrupts_training]
+    counts = Counter(loop for sample in samples for loop in set(sample.loops))
+    busy = {loop for loop, count in counts.items() if count > _BUSY_SHARE * len(samples)}
+    if not busy:
+        return Verdict(None, [])
+    sample = max(samples, key=lambda sample: len(busy.intersection(sample.loops)))
+    nest = _nest(sample, [loop for loop in dict.fromkeys(sample.loops) if loop in busy])
+    chosen = nest[0]
+    for inner in nest[1:]:
+        if inner.site in evidence.hot or not _has_the_steps(evidence, chosen, inner):
+            break
+        chosen = inner
+    chosen = _batches_of(chosen) or chosen
+    if _may_precede_training(evidence, sample, nest[0], chosen):
+        patience_ns = FOR_TRAINING_NS
+    else:  # a library's loop is more often one that loads or compiles something
+        patience_ns = LONG_NS if is_package_file(chosen.site.code.file) else BRIEFLY_NS
+    return Verdict(evidence.line_after(patience_ns, chosen.site), [loop.site for loop in (chosen, *nest)])
+
+
+def _nest(sample: Sample, busy: list[Loop]) -> list[Loop]:
+    """The user's loops, or else a library's, as far as they lie directly inside each other."""
+    nest = [next((loop for loop in busy if not is_package_file(loop.site.code.file)), busy[0])]
+    for inner in busy[busy.index(nest[0]) + 1 :]:
+        between = sample.path[sample.depth_of(nest[-1]) : sample.depth_of(inner) + 1]
+        owners = {is_package_file(function.code.file) for function, _ in between}
+        if len(owners) != 1 or nest[-1].is_fetching(between[0][1]):
+            break
+        nest.append(inner)
+    return nest
+
+
+def _has_the_steps(evidence: Evidence, outer: Loop, inner: Loop) -> bool:
+    if hints.epochs(outer.heading):
+        return True
+    if hints.batches(outer.heading):
+        return False
+    if hints.batches(inner.heading) or (
+        inner.function is not outer.function and hints.epochs([inner.function.name])
+    ):
+        return True
+    probe = evidence.probes.get(outer.site)
+    if probe is None or len(probe.times) > 1:
+        return False
+    return evidence.now_ns - max([probe.start_ns, *probe.times]) > LONG_NS
+
+
+def _batches_of(loop: Loop) -> Loop | None:
+    """An epoch's batches are the steps even if saving or shuffling takes longer."""
+    if not hints.epochs(loop.heading):
+        return None
+    inside = (each for each in loop.function.loops if loop.first < each.first <= loop.last)
+    return next(
+        (each for each in inside if hints.batches(each.heading) and not hints.evaluation(each.heading)), None
+    )
+
+
+def _may_precede_training(evidence: Evidence, sample: Sample, outermost: Loop, loop: Loop) -> bool:
+    """It may prepare data or gather experience, in a program that goes on to train."""
+    path = sample.path[: sample.depth_of(loop) + 1]
+    ahead = [name for function, offset in path for name in (function.name, *function.words_ahead(offset))]
+    if evidence.optimizer is None or evidence.has_jax:  # only names can tell which loop trains
+        return hints.training(ahead) and not hints.updating([loop.function.name, *loop.heading, *loop.words])
+    if (
+        loop is not outermost and len(evidence.times(outermost.site)) < 2
+    ):  # the rest of its round is yet to be seen
+        return any(hints.training(function.all_words) for function, _ in path)
+    return hints.training(ahead)

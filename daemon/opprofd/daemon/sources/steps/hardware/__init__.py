@@ -1,0 +1,1 @@
+"""Watchpoints, and the limits that keep them from slowing the job."""
