@@ -60,6 +60,8 @@ def training():
 
     @torch.no_grad()
     def second(batch):
+        for _ in range(20):
+            torch.nn.functional.mse_loss(batch, batch)
         return model(batch)  # evaluation
 
     model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.Linear(512, 512))

@@ -11,10 +11,12 @@ from opprofd.analysis.classify.rules import PHASES
 from opprofd.analysis.report import build_report
 from opprofd.analysis.window import add_duration
 from opprofd.analysis.window.merge import merge
+from opprofd.analysis.window.running_totals import RunningTotals
 from opprofd.analysis.window.stacks import Frame
 from opprofd.analysis.window.trim import trimmed
 from opprofd.common.units import MS
 from opprofd.daemon.api.derived import prepare_parts
+from opprofd.protos.v1.common_pb2 import ROLE_WORKER
 from opprofd.protos.v1.service_pb2 import PART_BREAKDOWN, PART_STACKS
 from tests.support.made_windows import blank
 
@@ -243,14 +245,27 @@ def test_a_pool_stands_in_at_the_users_own_line_only_under_jax(framework, expect
     assert made.native(2000, "xla::dot", tid=101).by("operator", "line") == {(expected, 1): 2000}
 
 
-def test_a_decorated_function_is_evaluation_only_in_a_job_that_trains():
+def test_a_packages_pool_stands_in_but_not_for_a_wait_with_frames_of_its_own():
+    made = Made(0).wait(1000, "lock", line(1), library("transformers/tokenization_utils.py:encode"))
+    made.wait(1000, "lock", line(2), Frame("wait", "/usr/lib/python3.11/threading.py", 1))
+    made.native(2000, "(in _rust)", tid=101).window.native.packages.add(
+        name="(in _rust)", package="tokenizers"
+    )
+    assert made.by("activity", "package", "line") == {
+        ("native", "tokenizers", 1): 1000,
+        ("lock", None, 2): 1000,
+    }
+
+
+@pytest.mark.parametrize("sign", [LOADER, library("torch/nn/functional.py:cross_entropy")])
+def test_a_decorated_function_is_evaluation_only_if_it_scores_in_a_job_that_trains(sign):
     def made(last):
         one = Made(0).wait(500, "sleep", line(1), NO_GRAD, line(7, "a"), CALL)
-        one.wait(100, "sleep", line(1), NO_GRAD, line(8, "a"))
-        return one.wait(400, "sleep", line(2), NO_GRAD, line(9, "b")).wait(1000, "sleep", line(3), last)
+        one.wait(100, "sleep", line(1), NO_GRAD, line(8, "a"), sign)
+        return one.wait(400, "sleep", line(2), NO_GRAD, line(9, "b"), CALL).wait(1000, "sleep", line(3), last)
 
-    assert made(ADAM).by("phase") == {"evaluation": 600, "other": 400, "optimizer": 1000}
-    assert made(CALL).by("phase") == {"forward": 1500, "other": 500}
+    assert made(ADAM).by("phase") == {"evaluation": 600, "forward": 400, "optimizer": 1000}
+    assert "evaluation" not in made(CALL).by("phase")
 
 
 def test_library_functions_split_a_heavy_line_into_a_bounded_number_of_rows():
@@ -265,10 +280,19 @@ def test_library_functions_split_a_heavy_line_into_a_bounded_number_of_rows():
 def test_a_module_is_named_where_tracing_saw_one_or_like_ones():
     made = Made(2000)
     for number, modules in {1: ["head"], 2: ["blocks.0.mlp", "blocks.1.mlp"], 3: ["a", "b"], 4: []}.items():
-        made.native(500, "aten::mm", line(number))
+        made.native(500, "aten::mm", line(number, "Net.main"))
         for module in modules:
             made.call(5, "aten::mm", module, line(number))
     assert set(made.by("line", "module")) == {(1, "head"), (2, "blocks.*.mlp"), (3, None), (4, None)}
+
+
+def test_workers_that_ended_long_ago_keep_their_lines():
+    totals = RunningTotals(ended_workers=0)
+    made = Made(1500).native(1500, "aten::mm", line(1)).spy(1500, line(1)).wait(500, "file", line(2))
+    made.window.process.role, made.window.last = ROLE_WORKER, True
+    totals.add(made.window)
+    (made.window,) = totals.windows()
+    assert made.by("activity", "waits_for", "line") == {("operator", None, 1): 1500, ("io", "file", 2): 500}
 
 
 def test_a_trace_has_its_operators_and_the_rest_is_unknown():

@@ -27,6 +27,9 @@ class Slice(NamedTuple):
     estimated: bool = False
     """No sample showed this activity at this line. Its time was shared out among those that fit."""
 
+    def without_stack(self) -> "Slice":
+        return Slice(self.activity, self.state, (), *self[3:])
+
 
 class Row(NamedTuple):
     """The slices that differ only in their stacks."""

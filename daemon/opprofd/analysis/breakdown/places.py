@@ -20,7 +20,7 @@ class Place(NamedTuple):
     site: Site
     phase: str
     line: Frame | None
-    within: str | None
+    within: Frame | None
     """The installed function under the line that says most of the work."""
     without_gradients: tuple[str, str] | None
 
@@ -34,17 +34,17 @@ def place_of(stack: Stack) -> Place:
     )
 
 
-def _within(stack: Stack, line: Frame | None) -> str | None:
+def _within(stack: Stack, line: Frame | None) -> Frame | None:
     for frame in reversed(stack):
         if frame == line:
             break
-        if name := _telling_name(frame):
-            return name
+        if telling_name(frame):
+            return frame
     return None
 
 
 @lru_cache(maxsize=8192)
-def _telling_name(frame: Frame) -> str | None:
+def telling_name(frame: Frame) -> str | None:
     """Of a framework's own functions, only a module's and an optimizer's say more than the operator does."""
     if not package_of(frame.file) or "<" in frame.function or is_marked(Mark.PLUMBING, frame):
         return None

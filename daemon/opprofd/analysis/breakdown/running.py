@@ -39,8 +39,8 @@ def running_times(thread: Thread, kernel: KernelTimes, asleep: Mapping[Stack, fl
             continue
         match = join.match(seen)
         for stack, share in match.shares.items():
-            one = work_at(thread, Work(row.name, row.backward), RUNNING, stack)
-            one = one._replace(frame=one.frame if match.has_line else None, estimated=match.estimated)
+            one = work_at(thread, Work(row.name, row.backward), RUNNING, stack, match.estimated)
+            one = one if match.has_line else one._replace(frame=None)
             add(times, {one: row.self_ns * scale * share})
             room.take(stack, row.self_ns * scale * share)
             seen_at[row.name].add(stack)
@@ -98,7 +98,7 @@ def _place_frameless(
     times = _place_calls(thread, called, seen_at, room)
     for stack, ns in (placed := room.fill(sum(anywhere.values()))).items():
         for work, part_ns in shared_out(ns, anywhere).items():
-            add(times, {work_at(thread, work, RUNNING, stack)._replace(estimated=True): part_ns})
+            add(times, {work_at(thread, work, RUNNING, stack, estimated=True): part_ns})
     for work, ns in shared_out(sum(anywhere.values()) - sum(placed.values()), anywhere).items():
         add(times, {work_at(thread, work, RUNNING, ()): ns})
     return times
@@ -133,7 +133,7 @@ def _place_calls(
         placed = {stack: part for stack, part in claims[work].items() if fits[stack] or work.backward}
         certain = work.backward and len({thread.site(stack).line for stack in placed}) == 1
         for stack, part_ns in placed.items():
-            add(times, {work_at(thread, work, RUNNING, stack)._replace(estimated=not certain): part_ns})
+            add(times, {work_at(thread, work, RUNNING, stack, not certain): part_ns})
             room.take(stack, part_ns)
         add(times, {work_at(thread, work, RUNNING, ()): ns - sum(placed.values())})
     return times

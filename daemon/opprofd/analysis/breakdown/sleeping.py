@@ -6,7 +6,7 @@ from collections import defaultdict
 from opprofd.analysis.breakdown import activities
 from opprofd.analysis.breakdown.activities import SLEEPING
 from opprofd.analysis.breakdown.model import Slice, Times, add, shared_out
-from opprofd.analysis.breakdown.stand_ins import engine_work, pool_work
+from opprofd.analysis.breakdown.stand_ins import StandIn, engine_work, framework_work, library_work
 from opprofd.analysis.breakdown.thread import Thread
 from opprofd.analysis.classify.matching import is_marked
 from opprofd.analysis.classify.rules import WAITS, Activity, Mark, Phase
@@ -81,21 +81,15 @@ def sleeping_times(thread: Thread, sleeps: Sleeps) -> Times:
 
 
 def _at_stacks(thread: Thread, sleeps: Sleeps) -> Times:
-    in_engine: dict[Stack, float] = defaultdict(float)
-    for_pool: dict[Stack, float] = defaultdict(float)
+    stand_ins = {wait: _stand_in(thread, *wait) for wait in sleeps}
+    times: Times = {}
+    explained: dict[StandIn | None, float] = {None: 0}
+    for work in (engine_work, framework_work, library_work):
+        asleep = sum_by_key((wait[1], ns) for wait, ns in sleeps.items() if stand_ins[wait] is work)
+        slices, explained[work] = work(thread, asleep)
+        add(times, slices)
     for (kind, stack), ns in sleeps.items():
-        if _is_in_engine(thread, kind, stack):
-            in_engine[stack] += ns
-        elif _is_for_pool(thread, kind, stack):
-            for_pool[stack] += ns
-    times, engine_share = engine_work(thread, in_engine)
-    work, pool_share = pool_work(thread, for_pool)
-    add(times, work)
-    for (kind, stack), ns in sleeps.items():
-        if _is_in_engine(thread, kind, stack):
-            ns *= 1 - engine_share
-        elif _is_for_pool(thread, kind, stack):
-            ns *= 1 - pool_share
+        ns *= 1 - explained[stand_ins[kind, stack]]
         activity, waits_for = _meaning(thread, kind, stack)
         one = thread.slice(activity, SLEEPING, stack)
         guessed = kind == UNSAMPLED and thread.site(stack).activity not in (*WAITS, Activity.COLLECTIVE)
@@ -137,14 +131,25 @@ def _is_in_engine(thread: Thread, kind: str, stack: Stack) -> bool:
     return kind in _FUTEX and site.in_engine and not is_marked(Mark.DISTRIBUTED, *stack[-1:])
 
 
-def _is_for_pool(thread: Thread, kind: str, stack: Stack) -> bool:
-    """JAX is called straight from the user's line. Elsewhere, a lock at such a line is the user's own."""
+def _stand_in(thread: Thread, kind: str, stack: Stack) -> StandIn | None:
+    """Which threads may be at work for it. A wait with frames of its own, such as an event's, is for none."""
     activity = thread.site(stack).activity
-    if kind not in _FUTEX or not stack or is_marked(Mark.DISTRIBUTED, stack[-1]):
-        return kind == "openmp"
-    if _hands_work_over(thread):
-        return activity in (Activity.FRAMEWORK, Activity.GPU_SYNC, Activity.UNCLASSIFIED)
-    return activity is Activity.FRAMEWORK and kind != UNSAMPLED
+    if kind == "openmp":
+        return framework_work
+    if _is_in_engine(thread, kind, stack):
+        return engine_work
+    if (
+        kind != "lock"
+        or not stack
+        or is_marked(Mark.DISTRIBUTED, stack[-1])
+        or is_marked(Mark.BLOCKED, stack[-1])
+    ):
+        return None
+    # JAX is called straight from the user's line.
+    in_jax = _hands_work_over(thread) and activity in (Activity.GPU_SYNC, Activity.UNCLASSIFIED)
+    if in_jax or activity is Activity.FRAMEWORK:
+        return framework_work
+    return library_work if activity in (Activity.LOADING, Activity.UNCLASSIFIED) else None
 
 
 def _hands_work_over(thread: Thread) -> bool:

@@ -3,7 +3,7 @@
 Each function takes the sleeping time by stack. It gives the slices, and the share of that time which they hold.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from opprofd.analysis.breakdown import activities
 from opprofd.analysis.breakdown.activities import SLEEPING
@@ -14,7 +14,10 @@ from opprofd.analysis.classify.labels import EXECUTOR, POOL_WORK, UNSAMPLED
 from opprofd.analysis.window.stacks import Stack
 from opprofd.common.grouping import sum_by_key
 
+StandIn = Callable[[Thread, Mapping[Stack, float]], tuple[Times, float]]
+
 _ENGINE_THREAD = "pt_autograd"
+_OF_POOLS = (EXECUTOR, POOL_WORK)
 
 
 def engine_work(thread: Thread, asleep: Mapping[Stack, float]) -> tuple[Times, float]:
@@ -28,14 +31,29 @@ def engine_work(thread: Thread, asleep: Mapping[Stack, float]) -> tuple[Times, f
     return _stand_in(thread, asleep, kernel, dict.fromkeys(asleep, names), len(asleep) > 1)
 
 
-def pool_work(thread: Thread, asleep: Mapping[Stack, float]) -> tuple[Times, float]:
-    """OpenMP's, XLA's or an executor's threads, which have no Python stack and run operators.
+def framework_work(thread: Thread, asleep: Mapping[Stack, float]) -> tuple[Times, float]:
+    """OpenMP's, XLA's or an executor's threads, which run operators."""
+    return _pool_work(
+        thread, asleep, lambda name: activity_of(name) == activities.OPERATOR or name in _OF_POOLS
+    )
+
+
+def library_work(thread: Thread, asleep: Mapping[Stack, float]) -> tuple[Times, float]:
+    """The threads of another package, such as a tokenizer's."""
+    framework = thread.window.process.framework
+    return _pool_work(thread, asleep, lambda name: thread.packages.get(name, framework) != framework)
+
+
+def _pool_work(
+    thread: Thread, asleep: Mapping[Stack, float], is_its_work: Callable[[str], bool]
+) -> tuple[Times, float]:
+    """A pool's threads have no Python stack.
 
     At a stack where the thread itself ran operators, it waits for the others to finish those.
     """
     if not asleep:
         return {}, 0.0
-    lines = [row for row in thread.window.native.lines if _is_pool_work(row.name)]
+    lines = [row for row in thread.window.native.lines if is_its_work(row.name)]
     in_python = {row.tid for row in thread.window.python.stacks if row.tid} | {thread.tid}
     pool = [row for row in lines if row.tid not in in_python]
     anywhere = sum_by_key((row.name, float(row.self_ns)) for row in pool)
@@ -49,10 +67,6 @@ def pool_work(thread: Thread, asleep: Mapping[Stack, float]) -> tuple[Times, flo
             names = own.setdefault(thread.stack(row.stack)[-1:], {})
             names[row.name] = names.get(row.name, 0) + row.self_ns
     return _stand_in(thread, asleep, kernel, {stack: own.get(stack[-1:], anywhere) for stack in asleep}, True)
-
-
-def _is_pool_work(name: str) -> bool:
-    return activity_of(name) == activities.OPERATOR or name in (EXECUTOR, POOL_WORK)
 
 
 def _stand_in(
@@ -70,7 +84,7 @@ def _stand_in(
     times: Times = {}
     for stack, ns in asleep.items():
         for name, part_ns in shared_out(ns * share * on_core, names_at[stack]).items():
-            add(times, {work_at(thread, Work(name), SLEEPING, stack)._replace(estimated=estimated): part_ns})
+            add(times, {work_at(thread, Work(name), SLEEPING, stack, estimated): part_ns})
         phase = thread.slice(activities.CORE, SLEEPING, stack).phase
         add(times, {Slice(activities.CORE, SLEEPING, phase=phase): ns * share * (1 - on_core)})
     return times, share

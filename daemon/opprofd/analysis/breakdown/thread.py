@@ -10,10 +10,11 @@ from opprofd.analysis.breakdown.model import Slice
 from opprofd.analysis.breakdown.places import Place, place_of
 from opprofd.analysis.classify.activity import Site
 from opprofd.analysis.classify.agent import TRACING, without_agent
+from opprofd.analysis.classify.matching import is_marked
 from opprofd.analysis.classify.phases import in_evaluation, own_frames
-from opprofd.analysis.classify.rules import Phase
+from opprofd.analysis.classify.rules import Mark, Phase
 from opprofd.analysis.window.stacks import Stack, decode_stacks
-from opprofd.common.grouping import sum_by_key
+from opprofd.common.grouping import group_by, sum_by_key
 from opprofd.protos.v1.python_pb2 import PythonStack
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -111,15 +112,22 @@ class Thread:
 
     @cached_property
     def _evaluating(self) -> set[tuple[str, str] | None]:
-        """In a thread that trains, the user's functions that run forward passes under a `no_grad` decorator.
+        """In a thread that trains, the user's functions that score a model under a `no_grad` decorator.
 
-        One that is seen to train was decorated with `enable_grad`, whose frame looks the same.
+        They read a data loader or compute a loss, which a policy's rollout and a teacher's pass do not. One that
+        is seen to train was decorated with `enable_grad`, whose frame looks the same.
         """
-        seen = {(place.without_gradients, place.site.phase) for place in map(self.place, self.wall_ns)}
-        if not any(phase in (Phase.BACKWARD, Phase.OPTIMIZER) for _, phase in seen):
+        places = list(map(self.place, self.wall_ns))
+        if not any(place.site.phase in (Phase.BACKWARD, Phase.OPTIMIZER) for place in places):
             return set()
-        forward = {function for function, phase in seen if function and phase == Phase.FORWARD}
-        return {function for function in forward if (function, Phase.BACKWARD) not in seen}
+        return {
+            function
+            for function, own in group_by(places, lambda place: place.without_gradients).items()
+            if function
+            and Phase.FORWARD in (phases := {place.site.phase for place in own})
+            and Phase.BACKWARD not in phases
+            and (Phase.DATA in phases or any(is_marked(Mark.SCORES, *place.stack) for place in own))
+        }
 
     def owns(self, row: PythonStack) -> bool:
         if row.tid:

@@ -41,19 +41,19 @@ def is_backward(name: str) -> bool:
     return by_name or name == labels.AUTOGRAD or meaning_of(OPERATOR, name).phase == Phase.BACKWARD
 
 
-def work_at(thread: Thread, work: Work, state: str | None, stack: Stack) -> Slice:
+def work_at(thread: Thread, work: Work, state: str | None, stack: Stack, estimated: bool = False) -> Slice:
     name, activity = work.name, activity_of(work.name)
     if name == labels.CUDA and thread.site(stack).activity is Activity.GPU_SYNC:
         activity = activities.GPU
-    one = thread.slice(activity, state, stack)
-    if one.phase == Phase.OTHER and one.activity != activities.PROFILER and work.backward:
-        one = one._replace(phase=Phase.BACKWARD)
-    if one.activity == activities.NATIVE:
-        return one._replace(package=_package(thread, name))
-    if one.activity == activities.COLLECTIVE:
-        one = one._replace(waits_for=activities.COLLECTIVE)
-    is_named = one.activity in (activities.OPERATOR, activities.COLLECTIVE) and labels.is_operator(name)
-    return one._replace(operator=name) if is_named else one
+    activity, _, _, phase, frame, *_ = thread.slice(activity, state, stack)
+    if phase == Phase.OTHER and activity != activities.PROFILER and work.backward:
+        phase = Phase.BACKWARD
+    is_named = activity in (activities.OPERATOR, activities.COLLECTIVE) and labels.is_operator(name)
+    package = _package(thread, name) if activity == activities.NATIVE else None
+    waits_for = activity if activity == activities.COLLECTIVE else None
+    return Slice(
+        activity, state, stack, phase, frame, name if is_named else None, package, waits_for, estimated
+    )
 
 
 def _package(thread: Thread, name: str) -> str:

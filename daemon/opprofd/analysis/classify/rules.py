@@ -85,6 +85,7 @@ class Mark(Enum):
     QUEUE_GET = auto()
     SUBPROCESS = auto()
     GRADIENT_MODE = auto()  # the wrapper that `no_grad` and its like put around a function
+    SCORES = auto()  # computes a loss or a metric
     DISTRIBUTED = auto()  # as the innermost frame, the only lock that it sleeps on is a collective's
     PLUMBING = auto()  # passes a call on, and says nothing of the work
     # Of operators.

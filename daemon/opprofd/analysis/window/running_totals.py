@@ -58,7 +58,14 @@ class RunningTotals:
 
     def _add_to_earlier_workers(self, total: Window) -> None:
         total.process.CopyFrom(Process(name=EARLIER_WORKERS, role=ROLE_WORKER))
-        for rows in (total.python.stacks, total.python.gil_stacks, total.host_figures.threads, total.waits):
+        python = total.python
+        for rows in (
+            python.stacks,
+            python.gil_stacks,
+            total.native.lines,
+            total.host_figures.threads,
+            total.waits,
+        ):
             for row in rows:
                 row.tid = 0  # so that the same work of different workers shares a row
         self._sum_of(total).add(total)

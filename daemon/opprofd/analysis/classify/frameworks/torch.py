@@ -68,6 +68,8 @@ RULES = (
     Rule(RoleHint.SPAWNS_RANKS, r"torch/distributed/launcher/api\.py", "launch_agent"),
     Rule(Mark.STEP_THREAD, r"torch/(autograd/function|utils/checkpoint|nn/parallel/parallel_apply)\.py"),
     Rule(Mark.GRADIENT_MODE, r"torch/(utils/_contextlib|autograd/grad_mode)\.py", "decorate_context"),
+    Rule(Mark.SCORES, r"torch/nn/modules/loss\.py|torchmetrics/.*"),
+    Rule(Mark.SCORES, r"torch/nn/functional\.py", r"\w+_loss|\w*cross_entropy\w*"),
     Rule(Mark.DISTRIBUTED, r"torch/(distributed/.*|nn/parallel/distributed\.py)"),
     Rule(Mark.PLUMBING, r"torch/nn/modules/(module|container)\.py"),
     Rule(Mark.SPINS, OPERATOR, "c10d.*|aten::(item|_local_scalar_dense|copy_|to|_to_copy|(is_)?nonzero)"),
