@@ -13,6 +13,7 @@ from opprofd.analysis.recording import RecordingWriter, default_path, tidy_recor
 from opprofd.analysis.report import Report, build_report
 from opprofd.analysis.report.processes import NodeRow
 from opprofd.cli.live.displays import Display
+from opprofd.cli.live.recent_breakdowns import RecentBreakdowns
 from opprofd.cli.options import Reporting
 from opprofd.cli.output import note, print_json, warn
 from opprofd.client import Collector, Fleet
@@ -69,6 +70,7 @@ class Session:
         self.error: OpprofdError | None = None
         """Set if the daemon failed midway, and to be raised after the summary."""
         self._collector = Collector()
+        self._breakdowns = RecentBreakdowns()
         self._end_reason = ""
         self._fleet = fleet
         self._interruptions = interruptions
@@ -190,7 +192,8 @@ class Session:
         verdict = diagnose(recent) if several else next(iter(self._verdicts.values()), None)
         # Under tracing, the stacks tell how much of the loop was traced.
         stacks = stacks or any(window.traced.calls for window in totals)
-        report = build_report(totals, recent, verdict, stacks=stacks)
+        self._breakdowns.keep_only(totals)
+        report = build_report(totals, recent, verdict, stacks=stacks, breakdown=self._breakdowns.of)
         report.cost.dropped_windows, report.nodes = self._collector.dropped_windows, self._nodes
         return report
 

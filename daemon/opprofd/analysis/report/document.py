@@ -1,6 +1,6 @@
 """Putting the report together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta, timezone
 
 import msgspec
@@ -99,6 +99,7 @@ def build_report(
     verdict: Verdict | None = None,
     *,
     stacks: bool = True,
+    breakdown: Callable[[Window], list[Row]] = breakdown_of,
 ) -> Report:
     """`totals` has one window for each process, as `merge` gives them; `history` feeds the timeline.
 
@@ -113,7 +114,9 @@ def build_report(
     all_stacks.sort(key=lambda row: (-row.wall_ms, row.host, row.pid, row.thread, row.training, row.frames))
     trainer_ids = {(window.host, window.process.pid) for window in trainers}
     all_threads = [row for window in totals for row in thread_rows(window)]
-    breakdowns = [(window, _breakdown(window, trainer_ids)) for window in totals]
+    breakdowns = [
+        (window, breakdown(window) if _has_breakdown(window, trainer_ids) else []) for window in totals
+    ]
     verdict = verdict or Verdict()
     steps = step_summary(trainers)
     return Report(
@@ -154,9 +157,8 @@ def iso_time(unix_ns: int) -> str:
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def _breakdown(window: Window, trainer_ids: set[tuple[str, int]]) -> list[Row]:
-    is_wanted = window.process.role == ROLE_WORKER or (window.host, window.process.pid) in trainer_ids
-    return breakdown_of(window) if is_wanted else []
+def _has_breakdown(window: Window, trainer_ids: set[tuple[str, int]]) -> bool:
+    return window.process.role == ROLE_WORKER or (window.host, window.process.pid) in trainer_ids
 
 
 def _process_order(window: Window) -> tuple[int, int, str, int]:
