@@ -108,6 +108,15 @@ def test_rows_sum_to_the_step_and_one_whose_share_grew_is_not_slower():
     assert "slower" not in {row.outcome for row in diff.breakdown}
 
 
+def test_a_crowded_machine_is_pointed_out():
+    crowded = sample(healthy(100), 12)
+    for window in crowded:
+        thread = window.host_figures.threads[0]
+        thread.cpu_ns = thread.run_queue_ns = window.duration_ns // 2
+    quiet = profile(sample(healthy(100), 12))
+    assert "B 50%" in compare(quiet, profile(crowded)).notes[0] and not compare(quiet, quiet).notes
+
+
 def test_memory_is_shown_and_fails_nothing():
     larger = windows_of(100, seed=1)
     add_reading(larger[2].host_figures.rss_bytes, 3 * 2**30, 1, 1)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from opprofd.analysis.diff import gate
-from opprofd.analysis.diff.breakdown import compare_breakdowns
+from opprofd.analysis.diff.breakdown import compare_breakdowns, contention_note
 from opprofd.analysis.diff.interval import Ratio
 from opprofd.analysis.diff.measures import DiffSide
 from opprofd.analysis.diff.memory import compare_memory
@@ -32,8 +32,9 @@ def compare(before: Profile, after: Profile, fail_above: float | None = None) ->
             "the two have nothing that can be compared",
             "record both in the same way: sampled figures are never compared with traced ones",
         )
+    breakdown = compare_breakdowns(steps) if steps else []
     if steps:
-        notes[:0] = filter(None, [steps.assumption])
+        notes[:0] = filter(None, [steps.assumption, contention_note(breakdown, steps)])
         doubt = None if fail_above is None else gate.doubt(steps, ratio, fail_above)
     else:
         notes.insert(0, _why_no_steps(*runs))
@@ -51,7 +52,7 @@ def compare(before: Profile, after: Profile, fail_above: float | None = None) ->
         *runs,
         throughput=_throughput(steps, step, ratio) if steps and step else None,
         step=step,
-        breakdown=compare_breakdowns(steps) if steps else [],
+        breakdown=breakdown,
         memory=compare_memory(a.report, b.report),
         sections=sections,
         notes=notes,
@@ -93,8 +94,8 @@ def _run(side: DiffSide, steps: StepTime | None) -> ComparedRun:
 
 def _why_no_steps(before: ComparedRun, after: ComparedRun) -> str:
     runs = {"A": before, "B": after}
-    if after.hung and not after.steps:
-        return "B hangs, so it has no steps to compare"
+    if hung := [name for name, run in runs.items() if run.hung and not run.steps]:
+        return f"{hung[-1]} hangs, so it has no steps to compare"
     if unknown := [name for name, run in runs.items() if not run.step_method]:
         return f"no steps were counted in {' or '.join(unknown)}. Record for ten steps at least, and {HOW_TO_COUNT}"
     if estimated := [name for name, run in runs.items() if run.step_method != "counted"]:
