@@ -7,13 +7,14 @@ from opprofd.analysis.report import build_report
 from opprofd.analysis.steps.summary import step_ms, step_summary
 from opprofd.analysis.window.merge import merge
 from opprofd.analysis.window.parts import TABLES_ONLY, keep_parts
+from opprofd.analysis.window.stacks import Frame
 from opprofd.common.units import SECOND
 from opprofd.daemon.api.metrics.series import Group
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_HUNG
 from tests.support.counted_windows import OPTIMIZER, add_steps, counted
 from tests.support.made_windows import sampled
-from tests.support.scripted_loops import plain, sample
+from tests.support.scripted_loops import Piece, plain, sample
 
 
 def summary(windows):
@@ -104,6 +105,18 @@ def test_a_job_that_stopped_stepping_keeps_its_step_time_but_scales_no_shares():
     windows = counted([100] * 60) + [add_steps(bare(sequence), []) for sequence in range(4, 14)]
     assert (summary(windows).mean_ms, summary(windows).overdue_ms) == (100, 19_800)
     assert step_ms(merge(windows)[0]) is None
+
+
+@pytest.mark.parametrize(("file", "scale_ms"), [("<frozen importlib._bootstrap>", 200), ("/w/data.py", None)])
+def test_a_long_start_does_not_shrink_the_rows_of_the_loop(file, scale_ms):
+    starting = sample([Piece(1000, (Frame("load", file, 1),), "(python)")], 20)
+    windows = starting + counted([100] * 200, start=11)
+    assert summary(windows).mean_ms == 100
+    assert step_ms(merge(windows)[0]) == (scale_ms and pytest.approx(scale_ms, rel=0.01))
+
+
+def test_the_time_to_find_the_loop_changes_nothing():
+    assert step_ms(merge([bare(1), bare(2), *counted([100] * 80, start=3)])[0]) == 100
 
 
 def test_an_old_estimate_shows_with_its_unit_unless_there_is_a_count():

@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 from opprofd.analysis.diff.interval import Ratio
 from opprofd.analysis.diff.model import Regression, RowDiff, TableDiff
-from opprofd.analysis.diff.steps import StepPair
+from opprofd.analysis.diff.steps import StepPair, StepTime
 from opprofd.common.units import SECOND, format_ms, ms
 
 SMALLEST_IMPACT = 0.02
 """A row cannot fail a run unless its growth is this share of its table's time."""
 
 _ENOUGH_STEPS = 10
+_STOPPED = 0.25
+"""Of the time in steps. Less may be no more than the job's shutdown."""
 # A recording that only just suffices on average would fall short every other time.
 _SPARE = 2
 
@@ -54,9 +56,9 @@ def doubt(steps: StepPair, ratio: Ratio | None, limit: float) -> Doubt | None:
         record_ms = _ENOUGH_STEPS * max(side.mean_ms for side in sides)
         return _record("one step cannot show how steps vary", record_ms + _uncounted_ms(steps))
     if ratio.high <= limit:
-        was, now = (side.side.report.steps for side in sides)
-        if now and now.ms_a_step() is None and not (was and was.ms_a_step() is None):
-            overdue = format_ms(now.overdue_ms or 0)
+        was_ms, now_ms = (_overdue_ms(side) for side in sides)
+        if now_ms - was_ms > max(limit, _STOPPED) * ms(steps.after.count.durations.total_ns):
+            overdue = format_ms(now_ms)
             return Doubt(
                 f"B finished no step for {overdue}. Record it until it steps again, or use --until-b"
             )
@@ -71,6 +73,11 @@ def doubt(steps: StepPair, ratio: Ratio | None, limit: float) -> Doubt | None:
         return Doubt(f"{reason}. Recording for longer will hardly help, since {why}")
     counted_ms = max(ms(side.count.durations.total_ns) for side in sides)
     return _record(reason, _SPARE * counted_ms * (ratio.within_runs / wanted) ** 2 + _uncounted_ms(steps))
+
+
+def _overdue_ms(steps: StepTime) -> float:
+    summary = steps.side.report.steps
+    return (summary.overdue_ms or 0) if summary else 0
 
 
 def _uncounted_ms(steps: StepPair) -> float:

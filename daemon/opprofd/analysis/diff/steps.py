@@ -120,12 +120,16 @@ def common_steps(a: DiffSide, b: DiffSide) -> StepPair | None:
     for traced in (False, True):
         pairs = list(product(_step_times(a, traced), _step_times(b, traced)))
         for before, after in pairs:
-            if (before.unit, before.line) == (after.unit, after.line):
+            if before.unit == after.unit and _function(before) == _function(after):
                 return StepPair(before, after)
         for before, after in pairs:
             if assumption := _assumed_same(before, after):
                 return StepPair(before, after, assumption)
     return None
+
+
+def _function(steps: StepTime) -> tuple[str, str] | None:
+    return steps.line[:2] if steps.line else None
 
 
 def _step_times(side: DiffSide, traced: bool) -> list[StepTime]:
@@ -159,7 +163,7 @@ def _assumed_same(before: StepTime, after: StepTime) -> str:
     if all(one.choice.traced for one in steps) and PROFILER_STEP in (before.unit, after.unit):
         other = before.unit if after.unit == PROFILER_STEP else after.unit
         return f"each call of the profiler's step() is taken to be one {other}"
-    if not before.line or not after.line or before.line[:2] != after.line[:2]:
+    if not before.line or not after.line or _function(before) != _function(after):
         return ""
     was, now = (lines_by_function(one.side.report.breakdown).get(before.line[:2], {}) for one in steps)
     if shift_of(was, now) != after.line.line - before.line.line:

@@ -15,7 +15,8 @@ from opprofd.analysis.steps.counts import (
     watched_line,
     watched_loops,
 )
-from opprofd.analysis.window import end_unix_ns, mean, present_ms, process_key, spans_of
+from opprofd.analysis.steps.coverage import coverage
+from opprofd.analysis.window import end_unix_ns, mean, present_ms, process_key
 from opprofd.analysis.window.stacks import Frame
 from opprofd.common.grouping import group_by
 from opprofd.common.units import MS, SECOND, ms
@@ -25,7 +26,6 @@ from opprofd.protos.v1.window_pb2 import Window
 HOW_TO_COUNT = "name a line of the loop with --step FILE:LINE, which needs perf, or attach with --trace"
 
 _TIMELINE_POINTS = 600
-_MOSTLY_STEPPING = 0.8
 
 
 class Spread(Struct):
@@ -65,12 +65,14 @@ class StepSummary(Struct):
     inner: InnerSteps | None = None
     overdue_ms: float | None = None
     """Time that lies in no finished step, beyond what the longest step would explain: it stopped stepping."""
+    startup_ms: float | None = None
+    """Time in which the job was starting, before its first step."""
+    scale_ms: float | None = None
+    """A share of the wall time, times this, is milliseconds a step. It is `mean_ms` plus a step's part of the
+    two times above, and None if so much time lay outside the counted steps that it would mislead."""
 
     def ms_a_step(self, share: float = 1.0) -> float | None:
-        """Of a share of the wall time. None if so much of that time lay outside steps that it would mislead."""
-        stepping_ms = self.count * self.mean_ms
-        is_typical = stepping_ms >= _MOSTLY_STEPPING * (stepping_ms + (self.overdue_ms or 0))
-        return share * self.mean_ms if is_typical else None
+        return None if self.scale_ms is None else share * self.scale_ms
 
 
 class TimelinePoint(Struct):
@@ -103,21 +105,26 @@ def _steps_of(window: Window) -> StepSummary | None:
         return None
     method, unit, durations = count.counter.method, count.counter.unit, count.durations
     if count.counter.origin is Origin.ESTIMATE:
+        mean_ms = ms(round(count.step_ns))
         return StepSummary(
-            method, unit, round(window.duration_ns / count.step_ns), 0, ms(round(count.step_ns))
+            method, unit, round(window.duration_ns / count.step_ns), 0, mean_ms, scale_ms=mean_ms
         )
+    mean_ms = ms(durations.total_ns) / durations.count
+    startup_ns, overdue_ns, stretch = coverage(window, count)
     return StepSummary(
         method=method,
         unit=unit,
         count=durations.count,
         traced=_traced(window, count),
-        mean_ms=ms(durations.total_ns) / durations.count,
+        mean_ms=mean_ms,
         min_ms=present_ms(durations, "min_ns"),
         max_ms=present_ms(durations, "max_ns"),
         timer=_timer(window, count),
         frame=watched_line(window, count),
         inner=_inner(window, count),
-        overdue_ms=_overdue_ms(window, count),
+        overdue_ms=ms(overdue_ns) or None,
+        startup_ms=ms(startup_ns) or None,
+        scale_ms=None if stretch is None else mean_ms * stretch,
     )
 
 
@@ -144,13 +151,6 @@ def _inner(window: Window, count: StepCount) -> InnerSteps | None:
     # Bursts are whole in both counts only by chance, so this is not exact on a short run.
     per_step = inner.steps / max(inner.observed_ns, inner.durations.total_ns) * count.step_ns
     return InnerSteps(inner.counter.unit, watched_line(window, inner), inner.durations.count, per_step)
-
-
-def _overdue_ms(window: Window, count: StepCount) -> float | None:
-    """Each period of counting begins and ends within a step, and that time is in no step's duration."""
-    edges_ns = 2 * len(spans_of(window)) * max(count.durations.max_ns, round(count.step_ns))
-    overdue_ns = count.observed_ns - count.durations.total_ns - edges_ns
-    return ms(overdue_ns) if overdue_ns > max(SECOND, edges_ns) else None
 
 
 def _spread(timing: Timing) -> Spread:

@@ -85,6 +85,8 @@ def step_remarks(report: Report, steps: StepSummary | None, show_ms: Callable[[f
         remarks.append(f"each has a burst of {round(inner.per_step, 1):g} updates ({step_unit(inner)}){mean}")
     if steps.overdue_ms and steps.ms_a_step() is None:
         remarks.append(f"{show_ms(steps.overdue_ms)} lay in no finished step, so the rows are shares")
+    elif steps.startup_ms and steps.scale_ms:
+        remarks.append(f"the rows include {show_ms(steps.startup_ms)} of start-up, spread over the steps")
     return remarks
 
 
