@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from opprofd.analysis.breakdown import Slice, activities, slices_of
+from opprofd.analysis.breakdown.model import rounded
 from opprofd.analysis.breakdown.thread import Thread
 from opprofd.analysis.breakdown.wording import activity_text
 from opprofd.analysis.window import rank_of
@@ -120,13 +121,17 @@ def _weighted(window: Window) -> Iterator[tuple[str, str, bool, Stack, int]]:
     others = list(window.python.stacks)
     if window.native.lines or window.waits:
         thread = Thread(window)
+        own = [row for row in others if thread.owns(row)]
         others = [row for row in others if not thread.owns(row)]
-        name = next((row.thread for row in window.python.stacks if thread.owns(row)), "") or _UNNAMED_THREAD
-        for one, ns in slices_of(window).items():
-            stack = _with_leaf(one)
-            yield "wall", name, is_trainer, stack, ns
+        owner = (own[0].thread if own else "") or _UNNAMED_THREAD, is_trainer
+        slices = slices_of(window)
+        # Stacks begin a moment after a window does. All threads cover that same time, so that they compare.
+        sampled_ns = sum(row.wall_ns for row in own)
+        for one, ns in (rounded(slices, sampled_ns) if sampled_ns > 0 else slices).items():
+            yield "wall", *owner, _with_leaf(one), ns
+        for one, ns in slices.items():
             if one.state == activities.RUNNING:
-                yield "cpu", name, is_trainer, stack, ns
+                yield "cpu", *owner, _with_leaf(one), ns
     for row in others:
         sampled = row.thread or _UNNAMED_THREAD, row.training and is_trainer, stacks[row.stack] or _NO_STACK
         yield "wall", *sampled, row.wall_ns
