@@ -39,6 +39,14 @@ def waits():
         child.wait()  # child
 
 
+def saving():
+    with open(sys.argv[2], "wb", buffering=0) as file:
+        harness.ready()
+        while harness.running():
+            os.pwrite(file.fileno(), bytes(1 << 16), 0)
+            os.fsync(file.fileno())  # file
+
+
 def work():
     cycles = [[] for _ in range(200_000)]
     harness.ready()

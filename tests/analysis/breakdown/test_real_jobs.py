@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 from collections import Counter
 
 import pytest
@@ -76,6 +77,18 @@ def test_it_says_what_a_sleeping_thread_waits_for(client, start_job, parts):
     assert {name: mostly(at(rows, name), "activity", "waits_for") for name in expected} == expected
 
 
+def test_a_wait_for_the_disk_is_for_a_file(client, start_job, tmp_path):
+    if "tmpfs" in subprocess.check_output(["stat", "-f", "-c", "%T", tmp_path], text=True):
+        pytest.skip("needs a temporary folder on a disk")
+    job = start_job(SCRIPT, "saving", tmp_path / "data")
+    rows = watch(client, job.pid, lambda rows: any(row.waits_for for row in at(rows, "file")))
+    job.finish()
+    assert mostly([row for row in at(rows, "file") if row.waits_for], "activity", "waits_for") == (
+        "io",
+        "file",
+    )
+
+
 def test_running_time_is_told_apart_and_a_busy_neighbour_blames_no_line(client, start_job):
     one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     job, neighbour = (start_job(SCRIPT, "work", launcher=one_core) for _ in range(2))
@@ -89,7 +102,8 @@ def test_running_time_is_told_apart_and_a_busy_neighbour_blames_no_line(client, 
 
 def test_a_trainer_with_a_worker_and_an_evaluation(client, start_job):
     job = start_job(SCRIPT, "training")
-    rows = watch(client, job.pid, seen("data", "worker", "forward", "backward", "evaluation", ms=200))
+    each_line = seen("data", "worker", "forward", "backward", "evaluation", ms=200)
+    rows = watch(client, job.pid, lambda rows: each_line(rows) and any(r.phase == "evaluation" for r in rows))
     job.finish()
     assert mostly(at(rows, "data"), "role", "activity", "waits_for") == ("trainer", "data", "worker")
     assert mostly(at(rows, "worker"), "role", "activity", "phase") == ("worker", "sleep", "data")

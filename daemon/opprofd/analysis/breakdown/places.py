@@ -7,7 +7,7 @@ from opprofd.analysis.classify.activity import Site, classify
 from opprofd.analysis.classify.agent import without_agent
 from opprofd.analysis.classify.matching import is_marked, meaning_of
 from opprofd.analysis.classify.phases import own_frames, phase_of, without_gradients
-from opprofd.analysis.classify.rules import Activity, Mark
+from opprofd.analysis.classify.rules import Activity, Mark, Phase
 from opprofd.analysis.classify.user_code import package_of, user_frame
 from opprofd.analysis.window.stacks import Frame, Stack
 
@@ -49,7 +49,9 @@ def telling_name(frame: Frame) -> str | None:
     if not package_of(frame.file) or "<" in frame.function or is_marked(Mark.PLUMBING, frame):
         return None
     in_framework = meaning_of(frame.file).activity in (Activity.FRAMEWORK, Activity.COLLECTIVE)
-    if in_framework and frame.function.rpartition(".")[2] not in ("forward", "step"):
+    name = frame.function.rpartition(".")[2]
+    steps = name == "step" and meaning_of(frame.file, name).fallback_phase == Phase.OPTIMIZER
+    if in_framework and name != "forward" and not steps:
         return None
     # Before Python 3.11 a method has no class, so its file stands in.
     file = frame.file.removesuffix("/__init__.py").removesuffix(".py").rpartition("/")[2]
