@@ -124,6 +124,23 @@ def test_memory_is_shown_and_fails_nothing():
     assert [(row.name, row.change) for row in diff.memory] == [("trainer", 2)] and not diff.failed
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_impossible_steps_still_give_a_result(seed):
+    chance = random.Random(seed)
+
+    def damaged(windows):
+        for times in (loop.times for window in windows for loop in window.steps.loops):
+            for part in (times, times.durations, *times.run_series):
+                for field in part.DESCRIPTOR.fields:
+                    if field.message_type is None and chance.random() < 0.1:
+                        setattr(part, field.name, chance.choice([0, 1, -1, 2**50]))
+        return profile(windows)
+
+    sides = [damaged(windows_of(chance.choice([700, 3000]), 6, seed=seed + side)) for side in (0, 1)]
+    diff = compare(*sides, 0.2)
+    assert diff.judged == (diff.not_judged_because is None)
+
+
 def test_require_judged_turns_the_warning_into_exit_5(tmp_path):
     a, b = (record(tmp_path / f"{seed}.opprof", windows_of(1500, spread=0.5, seed=seed)) for seed in (1, 2))
     result = opprofd("diff", a, b, "--fail-above", "20%")

@@ -105,7 +105,7 @@ def _why_no_steps(before: ComparedRun, after: ComparedRun) -> str:
     if before.step_unit == after.step_unit:
         return "the steps of the two were not counted alike. Record both with the same --step and --trace"
     units = f"A counts {before.step_unit!r} and B counts {after.step_unit!r}"
-    return f"{units}, which may be different things. Record both with the same --step FUNCTION"
+    return f"{units}, which may be different things. Name one line for both with --step, or use --trace"
 
 
 def _tables(
