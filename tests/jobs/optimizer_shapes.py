@@ -105,7 +105,7 @@ def short_epochs():
 
 def bursts():
     while True:
-        infer(24)
+        infer(24)  # counted: bursts
         for _ in range(4):
             learn(seconds=STEP_S / 4)
             o.step()
@@ -137,11 +137,12 @@ def threaded():
 
 
 def then_adversarial():
-    """Quick steps, first with one optimizer and then with two."""
+    """First with one optimizer and then with two."""
     while not harness.told("next"):
         learn()
         o.step()
         ended()
+    log("changed")
     adversarial()
 
 
