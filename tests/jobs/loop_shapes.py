@@ -112,7 +112,7 @@ def recompiled():
 
 class Model:
     def predict(self):
-        work()  # counted: Model.predict
+        work(STEP_S)  # counted: Model.predict
 
     @staticmethod
     def run():
@@ -133,7 +133,7 @@ def logged(function):
 
 @logged
 def brief():
-    ended()
+    return ended()
 
 
 def spin():
@@ -183,11 +183,8 @@ def first_of_each():
 
 
 def spinning():
-    """Says how much CPU time each round took."""
     while harness.running():
-        began = time.thread_time()
         spin()
-        harness.say(f"round {time.time():.6f} {time.thread_time() - began:.6f}")
 
 
 harness.ready()

@@ -2,7 +2,8 @@
 
 Each round has a fresh job. The daemon dies with all its children, the injector first, as when its container
 is killed. Then the agent must go dormant, the next daemon must get a traced window from the same job, and
-the job must end in silence, with the losses of a job that was never touched.
+the job must end in silence, with the losses of a job that was never touched. Watchpoints are armed when the
+daemon dies, unless the kill aims at the loading of the agent and that comes first.
 
 The stop that loads the agent is too brief to hit by chance, so kills that aim at it walk the injector there,
 one system call at a time.
@@ -21,13 +22,16 @@ import psutil
 from opprofd.client import Client
 from opprofd.common.settings import make_settings
 from opprofd.daemon.linux import procfs
+from opprofd.daemon.sources import steps
 from opprofd.daemon.sources.trace.inject.injector.tracee import Stop, Tracee
 from opprofd.daemon.sources.trace.inject.rendezvous import find_agent
 from opprofd.daemon.targets.target import Target
+from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
 from tests.soaks.trainee import Trainee, start_server
 from tests.support.agent import wait_until_dormant
 from tests.support.cli import Served
 from tests.support.jobs import PATIENCE_S, wait_until
+from tests.support.steps import watchpoints_of
 
 AIMS = ("call", "window", "load", "call", "any")
 IN_CALL = "loading: the main thread was in a remote call"
@@ -40,7 +44,7 @@ _ALL_BLOCKED = "fffffffffffbfeff"  # but SIGKILL and SIGSTOP
 def soak(kills, seed=0):
     """Returns how many kills landed in each place. Any harm to a job is an AssertionError."""
     chance, places = random.Random(seed), collections.Counter()
-    server, survivor = start_server(), None
+    server, survivor, watched = start_server(), None, 0
     try:
         for number in range(kills + 1):
             with Served("--allow-trace") as daemon, Client(daemon.address) as client:
@@ -51,17 +55,19 @@ def soak(kills, seed=0):
                     break
                 survivor = Trainee(server, number)
                 client.attach(survivor.pid, make_settings(trace=True, trace_steps=10, trace_every=0.1))
-                place = _kill(daemon.pid, survivor, AIMS[number % len(AIMS)], chance)
+                place, watchpoints = _kill(daemon.pid, survivor, AIMS[number % len(AIMS)], chance)
             survivor.wait_for_a_step()
             wait_until_dormant(survivor.pid)
             wait_until(lambda job=survivor: not job.in_window() and not job.hooked(), "the hooks to go")
             places[place] += 1
+            watched += bool(watchpoints)
             print(f"{number + 1:4} {place}", flush=True)
         unexpected = re.sub(r"(ready|untouched \S+|job \d+ .*)\n", "", server.finish())
         assert not unexpected, unexpected
     finally:
         server.kill()
-    print(f"\nThe job survived {places.total()} of {kills} kills, with identical losses. They landed:")
+    print(f"\nThe job survived {places.total()} of {kills} kills, with identical losses.")
+    print(f"Watchpoints were armed in {watched} of them. They landed:")
     print(*(f"{count:4} {place}" for place, count in places.most_common()), sep="\n")
     return places
 
@@ -80,6 +86,9 @@ def _trace_again(client, job):
 
 def _kill(daemon_pid, job, aim, chance):
     daemon, injector = psutil.Process(daemon_pid), None
+    must_watch = aim in ("window", "any") and steps.check(None).state == SOURCE_STATE_OK
+    if must_watch:
+        wait_until(lambda: watchpoints_of(daemon_pid), "a watchpoint")
     if aim == "window":
         _soon(job.in_window)
         time.sleep(chance.uniform(0, 0.05))
@@ -98,14 +107,15 @@ def _kill(daemon_pid, job, aim, chance):
     for process in family:  # so that the place is known exactly
         with contextlib.suppress(psutil.Error):
             process.suspend()
-    place = _place(job, _find_injector(daemon_pid))
+    place, watchpoints = _place(job, _find_injector(daemon_pid)), watchpoints_of(daemon_pid)
     for process in sorted(family, key=lambda process: process.pid != injector):
         with contextlib.suppress(psutil.Error):
             process.send_signal(signal.SIGKILL)
     if injector:
         with contextlib.suppress(ChildProcessError):
             os.waitpid(injector, 0)  # as its tracer, we hold it until then
-    return place
+    assert watchpoints or not must_watch, "the watchpoints went before the kill"
+    return place, watchpoints
 
 
 def _soon(condition):

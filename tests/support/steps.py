@@ -42,7 +42,7 @@ def marked_line(script, name):
 
 
 def watchpoints_of(pid):
-    """The descriptors of a process that are perf events with a ring of a watchpoint's size."""
+    """How many it holds, going by the size of its perf rings."""
     spans = re.findall(r"(?m)^(\w+)-(\w+) .*\[perf_event\]$", Path(f"/proc/{pid}/maps").read_text())
     return sum(
         int(end, 16) - int(start, 16) == (64 << 10) + os.sysconf("SC_PAGESIZE") for start, end in spans

@@ -37,13 +37,18 @@ def test_the_ways_to_name_a_place(start_job, count, places):
 
 @pytest.mark.matrix
 def test_on_every_python(start_job, count):
-    """A decorated method's class is not in its code's name before 3.11, and a function is specialised after."""
     jobs = [start_job(SCRIPT, "called", python=need_python(f"3.{minor}")) for _, minor in LAYOUTS]
     for job, counting in [
         (job, count(job.pid, place)) for job in jobs for place in ("Model.predict", "brief", PREDICT)
     ]:
         counting.wait_for(15)
         counting.assert_agrees(lambda job=job: job.stdout)
+
+
+@pytest.mark.matrix
+def test_a_function_whose_bytecode_is_anothers_too_is_refused(start_job, count):
+    counting = count(start_job(SCRIPT, "called", python=need_python("3.10")).pid, "Other.run")
+    assert "shares its bytecode" in counting.wait_for_reason().reason
 
 
 def test_the_runs_on_all_threads_are_counted(start_job, count):
@@ -62,7 +67,7 @@ def test_the_runs_on_all_threads_are_counted(start_job, count):
         (f"{SCRIPT}:5", SOURCE_STATE_OFF, f"line 5 of {SCRIPT} has no code"),
         ("run", SOURCE_STATE_OFF, "run could be "),
         ("__init__.py:30", SOURCE_STATE_OFF, "__init__.py could be "),
-        ("Other.run", SOURCE_STATE_DEGRADED, "has not run twice"),
+        ("evaluate", SOURCE_STATE_DEGRADED, "has not run twice"),
     ],
 )
 def test_a_place_that_cannot_be_counted_says_why(start_job, count, place, state, words):

@@ -16,7 +16,7 @@ _NO_FALL_THROUGH = {
 }  # fmt: skip
 _COMPREHENSION_ENDS = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
 # A specialised instruction may skip the CALL, POP_TOP or jump that follows it, but never one of these.
-_ALWAYS_READ = ("LOAD_", "STORE_", "UNPACK_", "PUSH_NULL")
+_ALWAYS_READ = ("LOAD_", "STORE_", "UNPACK_")
 _MOST_BYTES = 200_000
 _MOST_LOOPS = 100
 _MOST_FUNCTIONS = 1000

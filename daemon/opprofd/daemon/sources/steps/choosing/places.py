@@ -45,8 +45,18 @@ class PlaceFinder:
         codes = self._codes(list(running))
         if self._place.function:
             function = self._functions.of(self._function(codes))
-            return function.entry() if function else None
-        return self._line([code for code in codes if self._is_file(code.file)])
+            site = function.entry() if function else None
+        else:
+            site = self._line([code for code in codes if self._is_file(code.file)])
+        # Python 3.10 keeps one copy of the bytecode of a file's functions that differ only in their names.
+        if site and (
+            twins := [code for code in codes if code.start == site.code.start and code is not site.code]
+        ):
+            raise UsageError(
+                f"--step: {site.code.function} shares its bytecode with {twins[0].function}",
+                "name the line that calls it",
+            )
+        return site
 
     def _codes(self, running: list[Code]) -> dict[Code, list[str]]:
         """All that may be meant, each with its dotted names."""

@@ -31,7 +31,8 @@ class Site(NamedTuple):
 
     @property
     def address(self) -> int:
-        return self.code.start + self.offset
+        """Of its argument. Some builds read the opcode separately, and that of a fused instruction not at all."""
+        return self.code.start + self.offset + 1
 
     @property
     def frame(self) -> Frame:

@@ -1,4 +1,4 @@
-"""A hardware watchpoint on one instruction of the job's bytecode, for one thread.
+"""A hardware watchpoint on one byte of the job's bytecode, for one thread.
 
 The interpreter reads an instruction each time that it runs it, and the kernel notes the time of each read in
 a ring. No signal is sent, a fork inherits nothing, and the watchpoint dies with our descriptor.
@@ -27,8 +27,7 @@ from opprofd.daemon.sources.native.perf.event import (
 )
 
 _PERF_TYPE_BREAKPOINT = 5
-_HW_BREAKPOINT_RW = 3
-_INSTRUCTION_BYTES = 2
+_HW_BREAKPOINT_RW, _HW_BREAKPOINT_LEN_1 = 3, 1
 _PERF_SAMPLE_IP = 1 << 0
 _DISABLED, _USE_CLOCKID = 1 << 0, 1 << 25
 _PERF_EVENT_IOC_REFRESH = 0x2402
@@ -47,7 +46,7 @@ class Watchpoint:
             wakeup_events=wakes,
             bp_type=_HW_BREAKPOINT_RW,
             config1=address,
-            config2=_INSTRUCTION_BYTES,
+            config2=_HW_BREAKPOINT_LEN_1,
             clockid=time.CLOCK_MONOTONIC,
         )
         self.fd = perf_event_open(attr, tid)
