@@ -159,6 +159,14 @@ def test_a_hidden_line_comes_from_the_stacks_that_fit_and_a_split_is_marked():
     assert made.by("line", "estimated") == {(10, True): 300, (11, True): 100, (20, False): 1600}
 
 
+def test_a_line_may_call_one_function_through_c_and_another_directly():
+    made = Made(2000).spy(600, line(1), CALL, line(10), line(30, "attend"), RELU)
+    made.spy(400, line(1), CALL, line(11), RELU).spy(1000, line(1), CALL, line(10), CALL, line(20))
+    made.native(1000, "aten::relu", line(1), CALL, RELU)
+    made.native(1000, "aten::mm", line(1), CALL, line(10), CALL, line(20))
+    assert made.by("line", "estimated") == {(30, True): 600, (11, True): 400, (20, False): 1000}
+
+
 def test_a_line_that_no_stack_shows_is_absent_and_not_its_caller():
     made = Made(2000).spy(2000, line(1), CALL, line(10)).native(1900, "aten::mm", line(1), CALL, line(10))
     made.native(100, "aten::relu", line(1), CALL, RELU)

@@ -7,7 +7,7 @@ those that called through C, and the user's line may be hidden between them.
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import compress
+from itertools import pairwise
 from typing import NamedTuple
 
 from opprofd.analysis.breakdown.model import shared_out
@@ -33,7 +33,10 @@ class Join:
         self._thread = thread
         version = ".".join(thread.window.process.python_version.split(".")[:2])
         self._shows_all = version in _SHOW_EVERY_FRAME
-        self._through_c = frozenset().union(*(stack[:-1] for stack in samples))
+        self._callees: dict[Frame, set[tuple[str, str]]] = defaultdict(set)
+        """The lines that call through C, and the functions that samples showed next."""
+        for caller, callee in {pair for stack in samples for pair in pairwise(stack)}:
+            self._callees[caller].add((callee.file, callee.function))
         self._by_callers = group_by(filter(None, thread.wall_ns), self._visible_callers)
         """py-spy's stacks, by the callers that a sample would show: all that go through C."""
         self._by_function: dict[tuple[str, str], dict[Stack, list[Stack]]] = defaultdict(dict)
@@ -95,10 +98,25 @@ class Join:
         return calls
 
     def _visible_callers(self, stack: Stack) -> Stack:
-        return tuple(filter(self._through_c.__contains__, stack[:-1]))
+        return tuple(stack[depth - 1] for depth in self._depths(stack))
 
     def _depths(self, stack: Stack) -> list[int]:
-        return list(compress(range(1, len(stack)), map(self._through_c.__contains__, stack)))
+        """A line such as `self.attend(self.norm(x))` calls one function through C and the other not.
+
+        So a line is passed over if samples show the function that comes next under a line further out instead.
+        """
+        left = [depth for depth, frame in enumerate(stack[:-1], 1) if frame in self._callees]
+        depths, callee = [], stack[-1]
+        while left:
+            function = callee.file, callee.function
+            fitting = (
+                at for at in reversed(range(len(left))) if function in self._callees[stack[left[at] - 1]]
+            )
+            at = next(fitting, len(left) - 1)
+            depths.append(left[at])
+            callee = stack[left[at] - 1]
+            del left[at:]
+        return depths[::-1]
 
 
 def _ends_with(shown: Stack, callers: Stack) -> bool:
