@@ -134,10 +134,10 @@ def main():
     add = parser.add_argument
     add("--models", nargs="*", choices=MODELS, default=MODELS)
     add("--samples", type=int, default=5000, help="for each distance")
-    add("--speed", type=float, default=10, help="for the distances, the rates over the defaults")
+    add("--speed", type=float, default=20, help="for the distances, the rates over the defaults")
     add("--torch", choices=("torch3.10", "torch3.14"), help="another Python for the models than this one")
     add("--pythons", nargs="*", choices=VERSIONS, default=VERSIONS, help="each gives the samples of 12 s")
-    add("--line-speed", type=float, default=2.5, help="for the Pythons, the rate over the default")
+    add("--line-speed", type=float, default=3, help="for the Pythons, the rate over the default")
     add(
         "--size",
         type=int,

@@ -47,8 +47,6 @@ def call_site(library: Library, address: int) -> CallSite:
 class Evidence(NamedTuple):
     candidates: dict[int, Sequence[int]]
     """The values at each sighting, of the places that pointed into known bytecode at least once."""
-    is_live: bool
-    """The frame goes on after the call. One that is being left has no pointer, so only old ones are found."""
     polled: Collection[int]
     polls_per_sample: float
     has_caches: bool
@@ -59,7 +57,7 @@ def choose(evidence: Evidence, is_bytecode: Callable[[int], bool]) -> tuple[Choi
     """Empty if nothing can be said yet."""
     votes: dict[Choice, int] = {}
     for place, values in evidence.candidates.items():
-        if len(values) < _FEWEST_SIGHTINGS or (place >= REGISTERS and not evidence.is_live):
+        if len(values) < _FEWEST_SIGHTINGS:
             continue
         counts = Counter(values)
         if sum(count for value, count in counts.items() if is_bytecode(value)) >= _NEARLY_ALWAYS * len(

@@ -60,14 +60,13 @@ class Positions:
     def places_in_code(self, sightings: Sequence[Sequence[int]]) -> list[int]:
         """The places that, in any of the sightings, point past the start of code that has been seen."""
         starts, codes = self._starts, self._codes
-        return [
-            place
-            for place, values in enumerate(zip(*sightings, strict=False))
-            if any(
-                (index := bisect_right(starts, value - 1)) and value < codes[starts[index - 1]].end
-                for value in set(values)
-            )
-        ]
+        inside = {
+            value
+            for value in set().union(*sightings)
+            if (index := bisect_right(starts, value - 1)) and value < codes[starts[index - 1]].end
+        }
+        by_place = enumerate(zip(*sightings, strict=False))
+        return [place for place, values in by_place if not inside.isdisjoint(values)]
 
     def still_lives(self, code: Code) -> bool:
         lives = self._lives.get(code)

@@ -10,7 +10,7 @@ from opprofd.daemon.sources.native.lines.places import CallSite, Choice, Evidenc
 from opprofd.daemon.sources.native.lines.polls import Polls
 from opprofd.daemon.sources.native.lines.positions import Position, Positions
 from opprofd.daemon.sources.native.unwind.address_space import AddressSpace
-from opprofd.daemon.sources.native.unwind.eval_calls import EvalCall
+from opprofd.daemon.sources.native.unwind.eval_calls import REGISTERS, EvalCall
 from opprofd.daemon.sources.native.unwind.walk import Snapshot
 
 _KEPT_SIGHTINGS = 16
@@ -25,13 +25,16 @@ _POLLS_PER_LESSON = 32
 class _Site:
     """A call site, and what this process has shown of it."""
 
-    __slots__ = ("first_counts", "is_live", "shared", "sightings")
+    __slots__ = ("first_counts", "is_live", "news", "shared", "sightings")
 
     def __init__(self, shared: CallSite, polls: int, samples: int) -> None:
         self.shared = shared
         self.first_counts = polls, samples
+        self.news = 0
+        """Sightings since its places were last chosen."""
         self.sightings: deque[Sequence[int]] = deque(maxlen=_KEPT_SIGHTINGS)
         self.is_live = False
+        """The frame goes on after the call. One that is being left has no pointer, and old ones in its slots."""
 
 
 class Unread:
@@ -54,7 +57,8 @@ class LineReader:
         self._positions = Positions(interpreter)
         self._polls = Polls(interpreter, self._positions)
         self._sites: dict[int, _Site] = {}
-        self._unsure: set[_Site] = set()
+        self._doubted: set[_Site] = set()
+        """The sites that have given no line in this window."""
         self._samples = self._unread = self._polls_learned = 0
         self._earlier_counts = 0, 0
         """Of polls and of samples, before this window."""
@@ -69,19 +73,25 @@ class LineReader:
             site = self._sites.get(call.return_address) or self._add_site(call.return_address)
             if site is None:
                 break
-            choices = site.shared.choices
-            if len(choices) == 1:
-                ((place, step_back),) = choices
-                if position := known(call.value(place, words, base, registers) - step_back):
-                    seen.append(position)
-                    continue
+            choices, position = site.shared.choices, None
+            if len(choices) == 1 or len(site.sightings) == _KEPT_SIGHTINGS:  # the usual case, made quick
+                for place, step_back in choices:
+                    other = known(call.value(place, words, base, registers) - step_back)
+                    if other is None or (position is not None and other.frame != position.frame):
+                        position = None
+                        break
+                    position = other
+            if position is not None:
+                seen.append(position)
+                continue
             values = array("Q", call.values(words, base, registers))
             position, is_live = self._read(site.shared, values), in_operator or bool(seen)
             if len(values) == call.places and (not position or len(site.sightings) < _KEPT_SIGHTINGS):
                 site.sightings.append(values)
                 site.is_live |= is_live
-                self._unsure.add(site)
+                site.news += 1
                 if not position:
+                    self._doubted.add(site)
                     site.shared.doubts += 1
                     polls = max(polls, _POLLS_PER_DOUBT if is_live else site.shared.doubts <= _FIRST_DOUBTS)
             if not position:
@@ -97,12 +107,10 @@ class LineReader:
 
     def learn(self) -> None:
         has_polled, self._polls_learned = self._polls.count > self._polls_learned, self._polls.count
-        if has_polled:
-            self._unsure.update(site for site in self._sites.values() if len(site.shared.choices) != 1)
-        for site in self._unsure:
-            if site.sightings:
-                site.shared.choices = self._choose(site) or site.shared.choices
-        self._unsure.clear()
+        for site in self._sites.values():
+            is_doubted = site in self._doubted and (site.news or has_polled)
+            if is_doubted or 2 * site.news >= len(site.sightings) > 0:
+                site.shared.choices, site.news = self._choose(site) or site.shared.choices, 0
 
     def stack(self, seen: Seen) -> Stack:
         """It ends before the first frame that cannot be read, so that it has no holes."""
@@ -117,6 +125,7 @@ class LineReader:
     def end_window(self) -> int:
         """Returns the CPU time that polls have taken."""
         self._positions.end_window()
+        self._doubted.clear()
         self._unread, self._earlier_counts = 0, (self._polls.count, self._samples)
         return self._polls.take_cost_ns()
 
@@ -145,12 +154,13 @@ class LineReader:
 
     def _choose(self, site: _Site) -> tuple[Choice, ...]:
         sightings, positions = site.sightings, self._positions
-        places = positions.places_in_code(sightings)
+        places = positions.places_in_code(
+            [values[: None if site.is_live else REGISTERS] for values in sightings]
+        )
         beside = {values[place]: values for place in places for values in sightings}
         polls, samples = self._polls.count - site.first_counts[0], self._samples - site.first_counts[1]
         evidence = Evidence(
             {place: [values[place] for values in sightings] for place in places},
-            site.is_live,
             self._polls.pointers,
             polls / samples,
             self._interpreter.version >= (3, 13),
