@@ -104,8 +104,8 @@ def names_of(processes):
     return [process.as_dict(["name"])["name"] for process in processes if process.is_running()]
 
 
-def test_with_500_threads_the_rate_drops_and_the_report_says_so(start_job):
-    job = start_job("crowd.py", 500)
+def test_with_1000_threads_the_rate_drops_and_the_report_says_so(start_job):
+    job = start_job("crowd.py", 1000)
     with Running("attach", job.pid, "--jsonl", "--json", "--top", "3") as attach:
         attach.wait_until(lambda: "to fit the CPU budget" in attach.stdout, "a lower rate")
         attach.finish(signal_number=signal.SIGINT)

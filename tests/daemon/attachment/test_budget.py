@@ -19,7 +19,7 @@ def converge(budget, full_costs):
     for _ in range(5):
         for name, (is_trainer, cores) in enumerate(full_costs):
             rate = budget.rate(is_trainer)
-            budget.spent(name, cores * rate.scale, is_trainer=is_trainer, rate=rate)
+            budget.spent(name, cores * rate.scale, 120, is_trainer=is_trainer, rate=rate)
     return sum(cores * budget.rate(is_trainer).scale for is_trainer, cores in full_costs)
 
 
@@ -35,7 +35,7 @@ def test_a_cheap_job_keeps_its_rates_and_a_costly_one_gets_them_back_when_it_end
     budget = Budget()
     converge(budget, [(True, 0.03), (False, 0.02)])
     assert (budget.rate(True), budget.rate(False)) == (Rate(), Rate())
-    budget.spent("crowd", 0.9, is_trainer=True, rate=Rate())
+    budget.spent("crowd", 0.9, 2, is_trainer=True, rate=Rate())
     assert budget.rate(True).plan.python_hz < 10
     budget.forget("crowd")
     assert budget.rate(True) == Rate()
@@ -58,16 +58,17 @@ def test_a_crowd_starts_slowly_and_speeds_up_if_it_proves_cheap():
     assert budget.rate(False).scale <= 0.6 and budget.rate(True) == Rate()
     for name in range(40):
         rate = budget.rate(name < 8)
-        budget.spent(name, 0.005 * rate.scale, is_trainer=name < 8, rate=rate)
+        budget.spent(name, 0.005 * rate.scale, 120, is_trainer=name < 8, rate=rate)
     assert (budget.rate(True), budget.rate(False)) == (Rate(), Rate())
 
 
-def test_one_costly_window_lowers_no_rate_and_two_do():
-    budget = expecting(trainers=1, workers=0)
-    budget.spent(0, 0.5, is_trainer=True, rate=Rate())
-    assert budget.rate(True) == Rate()
-    budget.spent(0, 0.5, is_trainer=True, rate=Rate())
-    assert budget.rate(True).scale == 0.2
+@pytest.mark.parametrize(("cores", "earliest_s", "latest_s"), [(0.13, 30, 60), (0.3, 6, 14), (1, 2, 4)])
+def test_the_greater_the_excess_the_sooner_a_rate_is_lowered(cores, earliest_s, latest_s):
+    budget, seconds = expecting(trainers=1, workers=0), 0
+    while budget.rate(True) == Rate() and seconds <= latest_s:
+        budget.spent(0, cores, 2, is_trainer=True, rate=Rate())
+        seconds += 2
+    assert earliest_s <= seconds <= latest_s
 
 
 @pytest.mark.parametrize(("per_second", "all_sampled"), [(1, True), (50, False)])
@@ -76,7 +77,7 @@ def test_workers_that_come_and_go_fit_the_budget_and_leave_the_trainer_alone(per
     budget = Budget(clock=lambda: now_s)
     for number in range(1000 * per_second):
         now_s = number / per_second
-        budget.spent("trainer", 0.02, is_trainer=True, rate=Rate())
+        budget.spent("trainer", 0.02, 2, is_trainer=True, rate=Rate())
         if not budget.rate(False).starts_late:
             budget.spent_on_start(start_s)
             sampled += 1

@@ -3,10 +3,8 @@
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from statistics import median_low
 from typing import NamedTuple
 
 from opprofd.daemon.sources.base import Plan
@@ -16,7 +14,8 @@ _EXTRA_TRAINER_CORES = 0.04
 _MOST_CORES = 0.35
 # Until a process is measured. Dozens that all began at the default rates would starve the job.
 _TYPICAL_TRAINER_CORES, _TYPICAL_WORKER_CORES = 0.02, 0.008
-_START_SPREAD_S = 60
+# Costs fade over this time. A job's imports, with their deep stacks and new symbols, are costly but soon over.
+_AVERAGED_S = 30
 
 
 class Rate(NamedTuple):
@@ -50,18 +49,18 @@ LEVELS = [
 class _Consumer:
     is_trainer: bool
     adjustable: bool
-    costs: deque[float]
-    """The latest, in cores at the default rates. Their median overlooks a single cost, such as of new symbols."""
+    cores: float
+    """A moving average, at the default rates."""
 
     def cores_at(self, level: Level) -> float:
         rate = level.trainers if self.is_trainer else level.workers
-        return median_low(self.costs) * (rate.scale if self.adjustable else 1)
+        return self.cores * (rate.scale if self.adjustable else 1)
 
 
 class Budget:
     """Each process reports what its last window cost, and is told the highest level at which all of them fit.
 
-    Cost is taken to be proportional to the rate. It is not quite, so a change can take a few windows.
+    Cost is taken to be proportional to the rate. It is not quite, so a change can take a minute.
     """
 
     def __init__(self, cores: float | None = None, clock: Callable[[], float] = time.monotonic) -> None:
@@ -84,23 +83,30 @@ class Budget:
         """It is about to be sampled."""
         typical = _TYPICAL_TRAINER_CORES if is_trainer else _TYPICAL_WORKER_CORES
         with self._lock:
-            self._consumers.setdefault(who, _Consumer(is_trainer, True, deque([typical], 3)))
+            self._consumers.setdefault(who, _Consumer(is_trainer, True, typical))
             self._level = None
 
     def spent(
-        self, who: Hashable, cores: float, *, is_trainer: bool = False, rate: Rate | None = None
+        self,
+        who: Hashable,
+        cores: float,
+        seconds: float,
+        *,
+        is_trainer: bool = False,
+        rate: Rate | None = None,
     ) -> None:
-        """Without `rate`, the cost is one that sampling less would not lower."""
+        """`cores` were used for `seconds`. Without `rate`, the cost is one that sampling less would not lower."""
         with self._lock:
-            costs = self._consumers[who].costs if who in self._consumers else deque(maxlen=3)
-            costs.append(cores / rate.scale if rate else cores)
-            self._consumers[who] = _Consumer(is_trainer, rate is not None, costs)
+            cores /= rate.scale if rate else 1
+            if earlier := self._consumers.get(who):
+                cores += (earlier.cores - cores) * math.exp(-seconds / _AVERAGED_S)
+            self._consumers[who] = _Consumer(is_trainer, rate is not None, cores)
             self._level = None
 
     def spent_on_start(self, cpu_s: float) -> None:
-        """Starting to sample costs the same at any rate. It counts, fading, for about a minute."""
+        """Starting to sample costs the same at any rate, and still counts once the process has ended."""
         with self._lock:
-            self._starts_cores = self._recent_starts_cores() + cpu_s / _START_SPREAD_S
+            self._starts_cores = self._recent_starts_cores() + cpu_s / _AVERAGED_S
             self._started_at_s, self._level = self._clock(), None
 
     def forget(self, who: Hashable) -> None:
@@ -114,7 +120,7 @@ class Budget:
             return self._level.trainers if is_trainer else self._level.workers
 
     def _recent_starts_cores(self) -> float:
-        return self._starts_cores * math.exp((self._started_at_s - self._clock()) / _START_SPREAD_S)
+        return self._starts_cores * math.exp((self._started_at_s - self._clock()) / _AVERAGED_S)
 
     def _fits(self, level: Level) -> bool:
         starts = 0 if level.workers.starts_late else self._recent_starts_cores()

@@ -122,8 +122,9 @@ class Recorder:
             skipped.add("native")  # nearly all of it is the loading of symbols
         cost_ns = sum(status.cost_cpu_ns for status in window.sources if status.name not in skipped)
         # A window that is much shorter than its rate would have it is mostly py-spy's start.
-        cores = cost_ns / max(window.duration_ns, used.intervals * INTERVAL_NS)
-        self._budget.spent(self, cores, is_trainer=self.is_trainer, rate=None if self._fixed else used)
+        span_ns = max(window.duration_ns, used.intervals * INTERVAL_NS)
+        rate = None if self._fixed else used
+        self._budget.spent(self, cost_ns / span_ns, span_ns / SECOND, is_trainer=self.is_trainer, rate=rate)
 
 
 def _note_lower_rates(window: Window, used: Plan, is_trainer: bool) -> None:

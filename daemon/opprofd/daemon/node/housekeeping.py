@@ -30,7 +30,9 @@ class Housekeeping:
             began_s, cpu_s = time.monotonic(), time.thread_time()
             await asyncio.sleep(_PERIOD_S)
             # The event loop's thread serves the subscribers, and the samplers get what that leaves.
-            self._node.budget.spent(self, (time.thread_time() - cpu_s) / (time.monotonic() - began_s))
+            self._node.budget.spent(
+                self, (time.thread_time() - cpu_s) / (time.monotonic() - began_s), _PERIOD_S
+            )
             self._end_abandoned()
             release_free_memory()
             if time.monotonic() >= self._sweep_due_s:  # an idle daemon's history must age too
