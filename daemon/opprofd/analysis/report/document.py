@@ -67,7 +67,6 @@ class Report(Struct):
     sources: list[SourceRow]
     cost: Cost
     steps: StepSummary | None
-    breakdown: list[BreakdownRow]
     phases: list[PhaseRow]
     operators: list[OperatorRow]
     lines: list[LineRow]
@@ -83,6 +82,7 @@ class Report(Struct):
     stacks: list[StackRow]
     timeline: list[TimelinePoint]
     nodes: list[NodeRow] = []
+    breakdown: list[BreakdownRow] = []
 
     def top(self, rows: int | None) -> "Report":
         """A copy with only the largest rows of each long table."""
