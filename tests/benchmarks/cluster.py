@@ -18,6 +18,7 @@ from opprofd.analysis.recording import RecordingWriter
 from opprofd.analysis.window.parts import TABLES_ONLY, keep_parts
 from opprofd.client import AsyncClient, Client, Credentials
 from opprofd.common.units import SECOND
+from opprofd.daemon.sources.base import Plan
 from opprofd.protos.v1 import service_pb2, service_pb2_grpc
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from tests.benchmarks.measuring import tree_cpu_s, verdict
@@ -25,7 +26,7 @@ from tests.support.cli import Served, opprofd_json
 from tests.support.jobs import Job
 
 RANKS, WORKERS_EACH, SUBSCRIBERS, NODES = 8, 4, 100, 128
-WARM_UP_S, MEASURE_S = 36, 60
+WARM_UP_S, MEASURE_S = 60, 60
 
 
 class CountingRelay:
@@ -83,7 +84,8 @@ async def measure_node(daemon, credentials, recording):
         )
     processes = len({window.process.pid for window in windows})
     verdict(f"daemon and py-spy, with {processes} processes: {cores:.1%} of a core", cores <= 0.4)
-    verdict(f"Python stacks of {len(rates)} ranks: {min(rates):.1f} to {max(rates):.1f} Hz", min(rates) >= 20)
+    figure = f"Python stacks of {len(rates)} ranks: {min(rates):.1f} to {max(rates):.1f} Hz"
+    verdict(f"{figure} (goal: the default rate)", min(rates) >= 0.9 * Plan().python_hz)
     expected = set(received[0][3:-1])
     fed = sum(expected <= set(each) and not any(dropped for _, dropped in each) for each in received)
     verdict(f"subscribers that got every interval: {fed}", fed == SUBSCRIBERS and bool(expected))

@@ -35,7 +35,7 @@ from tests.support.jobs import Job
 FACTOR = 10
 NOISE = 1.15
 """A cost that is exactly proportional measures up to this much more."""
-_SETTLING_INTERVALS, _MEASURED_INTERVALS, _MOST_INTERVALS = 2, 3, 60
+_WARM_UP_INTERVALS, _MEASURED_INTERVALS, _MOST_INTERVALS = 2, 3, 60
 _USUAL_MINUTES = 60
 
 
@@ -91,14 +91,14 @@ def _record(client, daemon, pid, name, recording):
     settings = make_settings(rate=DIMENSIONS[name].rate_hz)
     attachment, awaits_trace = client.attach(pid, settings), name == "shapes"
     for message in client.stream(attachment.id):
-        if message.sequence == _SETTLING_INTERVALS:
+        if message.sequence == _WARM_UP_INTERVALS:
             began_s = tree_cpu_s(daemon)
             if awaits_trace:
                 client.trace(attachment.id, steps=2)
-        elif message.sequence > _SETTLING_INTERVALS:
+        elif message.sequence > _WARM_UP_INTERVALS:
             recording.add(message.windows)
             awaits_trace &= not any(window.traced.captures for window in message.windows)
-            if message.sequence >= _SETTLING_INTERVALS + _MEASURED_INTERVALS and not awaits_trace:
+            if message.sequence >= _WARM_UP_INTERVALS + _MEASURED_INTERVALS and not awaits_trace:
                 return tree_cpu_s(daemon) - began_s
         assert message.sequence < _MOST_INTERVALS, [window.sources for window in message.windows]
     raise AssertionError(f"the attachment ended: {message.end_reason}")
