@@ -35,7 +35,7 @@ def figures(samples=5000, seconds=6, models=("transformer", "tiny")):
 
 
 def costs(method, seconds, model="transformer"):
-    """At the default rate, on a job that no other profiler is slowing."""
+    """At 100 Hz, on a job that no other profiler is slowing."""
     unwinding_ns, pauses_ns = [], []
 
     def timed_read(sink, *snapshot, read=SampleSink.read):

@@ -12,7 +12,7 @@ from opprofd.daemon.sources.base import Plan, Source, now_ns
 from opprofd.daemon.sources.guarded import Guarded
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
-from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OK
+from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF
 from opprofd.protos.v1.window_pb2 import Window
 
 _SAMPLERS = ("python", "native")
@@ -131,9 +131,9 @@ def _note_lower_rates(window: Window, used: Plan, is_trainer: bool) -> None:
     """Workers' samples are read together, so a lower rate for each of many is no loss to warn of."""
     for status in window.sources:
         rate_hz = used.rate_of(status.name)
-        if rate_hz is None or status.state != SOURCE_STATE_OK:
+        if rate_hz is None or status.state == SOURCE_STATE_OFF:
             continue
         note = f"the rate was lowered to {rate_hz:g} Hz to fit the CPU budget"
         status.reason = f"{status.reason}; {note}" if status.reason else note
         if is_trainer:
-            status.state, status.remedy = SOURCE_STATE_DEGRADED, _RATE_REMEDY
+            status.state, status.remedy = SOURCE_STATE_DEGRADED, status.remedy or _RATE_REMEDY
