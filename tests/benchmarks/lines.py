@@ -52,7 +52,7 @@ def windows_of(job, method, speed, samples, with_stacks=False):
             stack.callback(source.close)
             source.start(plan)
         while samples > 0:
-            time.sleep(_WINDOW_S)
+            time.sleep(_WINDOW_S if with_stacks else _WINDOW_S / speed)  # a line must be found in its window
             draft = Draft()
             draft.window.process.CopyFrom(target.process)
             draft.window.start_unix_ns, draft.window.duration_ns = start_ns, now_ns() - start_ns
@@ -134,7 +134,7 @@ def main():
     add = parser.add_argument
     add("--models", nargs="*", choices=MODELS, default=MODELS)
     add("--samples", type=int, default=5000, help="for each distance")
-    add("--speed", type=float, default=20, help="for the distances, the rates over the defaults")
+    add("--speed", type=float, default=30, help="for the distances, the rates over the defaults")
     add("--torch", choices=("torch3.10", "torch3.14"), help="another Python for the models than this one")
     add("--pythons", nargs="*", choices=VERSIONS, default=VERSIONS, help="each gives the samples of 12 s")
     add("--line-speed", type=float, default=3, help="for the Pythons, the rate over the default")

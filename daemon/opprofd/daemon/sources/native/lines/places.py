@@ -16,7 +16,7 @@ from opprofd.daemon.sources.native.unwind.eval_calls import REGISTERS
 from opprofd.daemon.sources.native.unwind.library import Library
 
 _INSTRUCTION_BYTES = 2
-_FEWEST_SIGHTINGS = _FEWEST_VOTES = 2
+_FEWEST_VOTES_FOR_A_SLOT = 2
 _NEARLY_ALWAYS = 0.9  # a code object may have been freed since
 _NEARLY_AS_MANY = 0.8
 _DECISIVE_LEAD = 5
@@ -57,8 +57,6 @@ def choose(evidence: Evidence, is_bytecode: Callable[[int], bool]) -> tuple[Choi
     """Empty if nothing can be said yet."""
     votes: dict[Choice, int] = {}
     for place, values in evidence.candidates.items():
-        if len(values) < _FEWEST_SIGHTINGS:
-            continue
         counts = Counter(values)
         if sum(count for value, count in counts.items() if is_bytecode(value)) >= _NEARLY_ALWAYS * len(
             values
@@ -70,10 +68,10 @@ def choose(evidence: Evidence, is_bytecode: Callable[[int], bool]) -> tuple[Choi
             votes[Choice(place, 0)], votes[Choice(place, _INSTRUCTION_BYTES)] = at, max(past)
     most = max(votes.values(), default=0)
     in_registers = {choice: count for choice, count in votes.items() if choice.place < REGISTERS}
-    if not in_registers and most < _FEWEST_VOTES:
+    if not in_registers and most < _FEWEST_VOTES_FOR_A_SLOT:
         return ()
     # An old pointer can lie in a slot for long, but hardly in a register.
-    if max(in_registers.values(), default=0) >= max(_FEWEST_VOTES, _NEARLY_AS_MANY * most):
+    if max(in_registers.values(), default=0) >= max(1, _NEARLY_AS_MANY * most):
         votes, most = in_registers, max(in_registers.values())
     # With few polls, the right place may lack votes only because its instructions were never polled.
     weight = min(evidence.polls_per_sample, 1)
