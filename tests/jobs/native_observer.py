@@ -62,6 +62,7 @@ def main():
     item = native.check(target)
     result = {name: getattr(status, name) for name in ("state", "reason", "remedy", "method")}
     result.update(rows=rows, check_state=item.state, check_detail=item.reason)
+    result["with_lines"] = sorted({row.name for row in total.native.lines if row.stack})
     result["reasons"] = [row.reason for row in total.sources]
     harness.say(json.dumps(result))
 

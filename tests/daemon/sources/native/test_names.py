@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from opprofd.analysis.window.merge import merge_all
+from tests.support.lines import sampled_lines
 from tests.support.native import METHODS, Sampling
 from tests.support.needs import need_module, need_python, need_tool
 
@@ -44,6 +45,8 @@ def test_openmp_workers_follow_the_main_thread(start_job):
     assert rows["aten::matmul"].total_ns > rows["aten::mm"].self_ns / 2 > rows["aten::matmul"].self_ns
     assert sum(row.samples for row in rows.values()) == sampling.samples
     assert sampling.share("(thread pool)") + sampling.share("(in libtorch_cpu)") < 0.1
+    helped = [(row, stack) for row, stack in sampled_lines(sampling.windows) if row.name == "aten::mm"]
+    assert {row.tid for row, stack in helped if stack} == {job.pid, 0}
     job.finish()
 
 
@@ -55,6 +58,8 @@ def test_a_compiled_kernel_is_named_by_its_file(start_job, tmp_path):
         sampling.take(200)
     ((name, _),) = sampling.self_ns.most_common(1)
     assert list(tmp_path.rglob(name.removeprefix("inductor::") + "*.so")), sampling.self_ns
+    (file,) = {stack[-1].file for row, stack in sampled_lines(sampling.windows) if row.name == name and stack}
+    assert file.startswith(str(tmp_path))  # the generated wrapper
     job.finish()
 
 

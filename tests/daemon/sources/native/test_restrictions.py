@@ -114,8 +114,9 @@ def test_page_faults_that_unprivileged_perf_drops_go_to_the_code_that_caused_the
     start_as_nobody, observe, hazards
 ):
     job = start_as_nobody("native_hazards.py", "faults", hazards)
-    rows = observe(job.pid, {"cblas_sscal": 1e9}, "nobody")["rows"]
-    assert rows["cblas_sscal"] > 0.6 * sum(rows.values())
+    seen = observe(job.pid, {"cblas_sscal": 1e9}, "nobody")
+    assert seen["rows"]["cblas_sscal"] > 0.6 * sum(seen["rows"].values())
+    assert "cblas_sscal" in seen["with_lines"]
     job.finish()
 
 
