@@ -149,18 +149,36 @@ def called():
         spin()
 
 
-def pooled():
+def pooled(threads=3):
     def serve():
         while True:
             turn.acquire()
             brief()
 
     turn = threading.Semaphore(0)
-    for _ in range(3):
+    for _ in range(threads):
         threading.Thread(target=serve, daemon=True).start()
     while harness.running():
         work()
         turn.release()
+
+
+def crowded():
+    """More threads take turns than can be watched."""
+    pooled(40)
+
+
+def fleeting():
+    """Each step has a thread of its own, and only some of those last long enough to be found."""
+
+    def serve():
+        work(2 * STEP_S)
+        work(0)  # counted: fleeting
+
+    while harness.running():
+        threading.Thread(target=serve).start()
+        work()
+        ended()
 
 
 def forking():

@@ -60,6 +60,18 @@ def test_the_runs_on_all_threads_are_counted(start_job, count):
 
 
 @pytest.mark.parametrize(
+    ("shape", "place"), [("crowded", "brief"), ("fleeting", marked_line(SCRIPT, "fleeting"))]
+)
+def test_a_line_whose_threads_cannot_all_be_watched_is_not_counted(start_job, count, shape, place):
+    job = start_job(SCRIPT, shape)
+    wait_until(lambda: logged(job.stdout), "the threads")
+    counting = count(job.pid, place)
+    wait_until(lambda: time.sleep(0.2) or counting.cut().reason or len(counting.runs()) > 20, "a result")
+    status = counting.windows[-1].sources[0]
+    assert status.state == SOURCE_STATE_OFF and "threads" in status.reason and len(counting.runs()) < 5
+
+
+@pytest.mark.parametrize(
     ("place", "state", "words"),
     [
         ("nowhere", SOURCE_STATE_OFF, "has no Python function nowhere"),

@@ -22,6 +22,11 @@ _TOO_HOT = off(
     f"--step: the line runs more than {MOST_HZ} times a second, and counting it would slow the job",
     "name a line of an outer loop",
 )
+_MOST_NEWCOMERS = 3
+_UNWATCHED = off(
+    f"--step: the line runs on threads that come and go, or on several among more than {_MOST_THREADS}",
+    "name a line of the thread that hands out the work",
+)
 _SILENT = degraded("--step: the line has not run twice", "name a line that runs once in each step")
 
 
@@ -32,6 +37,13 @@ class NamedWatcher(Watcher):
         self._site: Site | None = None
         self._threads: dict[int, Registers] = {}
         self._series: Series | None = None
+        self._watched: set[int] = set()
+        """The threads that have been watched since the series began."""
+        self._runners: set[int] = set()
+        """Those that have run the line since then."""
+        self._newcomers = 0
+        """How many series in a row were ended by another thread."""
+        self._is_crowded = self._misses_runs = False
         self._failure: OpprofdError | None = None
         self._began_ns = self._retry_ns = self._polled_ns = time.monotonic_ns()
         self._is_hot = self._has_counted = self._is_over = False
@@ -40,6 +52,8 @@ class NamedWatcher(Watcher):
     def problem(self) -> SourceHealth | None:
         if self._is_hot:
             return _TOO_HOT
+        if self._misses_runs:
+            return _UNWATCHED
         if refusal := next(filter(None, (each.problem for each in self._threads.values())), None):
             return refusal
         if self._has_counted:  # it is no fault if the code has gone since
@@ -75,17 +89,33 @@ class NamedWatcher(Watcher):
             self._is_hot, self._retry_ns = True, self._polled_ns + HOT_FOR_NS
             self._disarm()
             return
+        if not self._saw_every_run():
+            self._series = Series(self._rows, probes[0].site, time.monotonic_ns())
+            self._watched, self._runners = set(self._threads), set()
+            runs = []
         self._series.add_every(runs, 1, min(probe.end_ns for probe in probes))
         if self._series.longest_ns:
-            self._is_hot, self._has_counted = False, True
+            self._is_hot = self._misses_runs = False
+            self._has_counted, self._newcomers = True, 0
         for probe in probes:
-            probe.forget_before(self._series.last_end_ns + 1)
+            probe.forget_before(self._series.quiet_since_ns + 1)
         if any(probe.ended for probe in probes):
             self._disarm()
 
     def close(self) -> None:
         self._disarm()
         super().close()
+
+    def _saw_every_run(self) -> bool:
+        """A new thread may have run the line before we found it, and so may those that we do not watch."""
+        for tid, registers in self._threads.items():
+            if any(probe.times for probe in registers.probes.values()):
+                self._runners.add(tid)
+        has_newcomer = not self._runners <= self._watched
+        is_partial = self._is_crowded and len(self._runners) > 1
+        self._newcomers += has_newcomer
+        self._misses_runs |= is_partial or self._newcomers >= _MOST_NEWCOMERS
+        return not (has_newcomer or is_partial)
 
     def _find(self) -> None:
         cpu_ns = time.thread_time_ns()
@@ -104,12 +134,13 @@ class NamedWatcher(Watcher):
         if not site.is_alive(self._interpreter):
             self._disarm()
             return
-        tids = sorted(self._interpreter.threads(), key=lambda tid: tid != self._target.leading_tid)[
-            :_MOST_THREADS
-        ]
+        tids = sorted(self._interpreter.threads(), key=lambda tid: tid != self._target.leading_tid)
+        self._is_crowded, tids = len(tids) > _MOST_THREADS, tids[:_MOST_THREADS]
         for tid in self._threads.keys() - tids:
             self._threads.pop(tid).close()
-        self._series = self._series or Series(self._rows, site, time.monotonic_ns())
+        if self._series is None:
+            self._series = Series(self._rows, site, time.monotonic_ns())
+            self._watched, self._runners = set(tids), set()
         for tid in tids:
             self._threads.setdefault(tid, Registers(self._interpreter, tid)).watch([site])
 
