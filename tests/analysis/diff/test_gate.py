@@ -98,6 +98,26 @@ def test_a_hung_run_fails_and_one_that_stopped_stepping_does_not_pass():
     assert not diff.failed and not diff.judged and "finished no step" in diff.not_judged_because
 
 
+@pytest.mark.parametrize("unit", ["agent", OPTIMIZER])
+def test_a_run_whose_count_ended_early_does_not_pass(unit):
+    def ending_after(seconds, seed):
+        later = [sampled(n, None, attachment=f"a{seed}") for n in range(8, 8 + seconds // 2)]
+        return profile(windows_of(100, seed=seed, unit=unit) + later)
+
+    diff = compare(ending_after(0, 0), ending_after(20, 1), 0.2)
+    assert not diff.failed and not diff.judged and "finished no step" in diff.not_judged_because
+    assert compare(ending_after(20, 0), ending_after(20, 1), 0.2).judged
+
+
+def test_an_agent_that_came_late_does_not_stand_for_the_run():
+    after = windows_of(120, 60, seed=1) + windows_of(100, 4, seed=1, start=32)
+    for window in after[-2:]:
+        add_steps(window, [100] * 20, "agent")
+        window.steps.traced.count, window.steps.traced.total_ns = 2, SECOND // 5
+    diff = compare(run(100, 60), profile(after), 0.1)
+    assert diff.failed and diff.step.after_ms == pytest.approx(118.5, rel=0.01)
+
+
 def test_rows_sum_to_the_step_and_one_whose_share_grew_is_not_slower():
     before = run(700, 60, weights={"aten::mm": 10, "aten::add": 90})
     diff = compare(before, run(100, 60, seed=1, weights={"aten::mm": 70, "aten::add": 30}))

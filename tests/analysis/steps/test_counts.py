@@ -80,6 +80,14 @@ def test_a_watchpoint_that_saw_little_gives_way_to_the_agent():
     assert (summary(windows).unit, summary(windows).count) == (OPTIMIZER, 200)
 
 
+def test_passes_have_no_extremes_for_the_timer_to_show():
+    windows = counted([100] * 200, "passes")
+    for window in windows:
+        window.steps.backward_passes.durations.ClearField("min_ns")
+    add_steps(windows[-1], [100] * 5, "agent")
+    assert (summary(windows).unit, summary(windows).timer) == ("backward pass", None)
+
+
 def test_ranks_are_compared_only_within_the_commonest_unit():
     ranks = [([100] * 20, OPTIMIZER), ([125] * 16, OPTIMIZER), ([1000] * 2, "train.py:9")]
     found = summary([add_steps(bare(1, pid=pid), *steps) for pid, steps in enumerate(ranks)])

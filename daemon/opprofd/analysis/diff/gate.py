@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from opprofd.analysis.diff.interval import Ratio
 from opprofd.analysis.diff.model import Regression, RowDiff, TableDiff
-from opprofd.analysis.diff.steps import StepPair, StepTime
+from opprofd.analysis.diff.steps import StepPair
 from opprofd.common.units import SECOND, format_ms, ms
 
 SMALLEST_IMPACT = 0.02
@@ -56,7 +56,7 @@ def doubt(steps: StepPair, ratio: Ratio | None, limit: float) -> Doubt | None:
         record_ms = _ENOUGH_STEPS * max(side.mean_ms for side in sides)
         return _record("one step cannot show how steps vary", record_ms + _uncounted_ms(steps))
     if ratio.high <= limit:
-        was_ms, now_ms = (_overdue_ms(side) for side in sides)
+        was_ms, now_ms = (side.stopped_ms for side in sides)
         if now_ms - was_ms > max(limit, _STOPPED) * ms(steps.after.count.durations.total_ns):
             overdue = format_ms(now_ms)
             return Doubt(
@@ -73,11 +73,6 @@ def doubt(steps: StepPair, ratio: Ratio | None, limit: float) -> Doubt | None:
         return Doubt(f"{reason}. Recording for longer will hardly help, since {why}")
     counted_ms = max(ms(side.count.durations.total_ns) for side in sides)
     return _record(reason, _SPARE * counted_ms * (ratio.within_runs / wanted) ** 2 + _uncounted_ms(steps))
-
-
-def _overdue_ms(steps: StepTime) -> float:
-    summary = steps.side.report.steps
-    return (summary.overdue_ms or 0) if summary else 0
 
 
 def _uncounted_ms(steps: StepPair) -> float:

@@ -74,6 +74,16 @@ class StepTime:
         return [(window, self.choice.count_in(window)) for window in windows]
 
     @cached_property
+    def stopped_ms(self) -> float:
+        """For how long it made no step, or none that was counted."""
+        summary, after_ns = self.side.report.steps, 0
+        for window, _ in self.by_window:
+            has_steps = any(count.has_steps for count in counts_in(window))
+            after_ns = 0 if has_steps else after_ns + window.duration_ns
+        longest_ms = max(ms(self.count.durations.max_ns), self.mean_ms)
+        return max(ms(after_ns) - longest_ms, (summary.overdue_ms or 0) if summary else 0)
+
+    @cached_property
     def estimate(self) -> Estimate:
         """With the variance from this run alone, which the errors of the rows build on."""
         timing = self.count.durations

@@ -21,6 +21,7 @@ _ENOUGH_COVERED = 0.5
 """Of the time that another counter covers. A preferred counter with less saw too little of the run."""
 _SAME_STEPS = 1.25
 _LITTLE_TRACED = 0.05
+_NEARLY_ALL = 0.8
 
 
 class Origin(IntEnum):
@@ -171,8 +172,10 @@ def without_tracing(window: Window, count: StepCount) -> StepCount | None:
     if count.counter.origin is Origin.ESTIMATE:
         return None if window.HasField("traced") else count
     if traced.count and agent_agrees(window, count):
-        rest = Timing(min_ns=counted.min_ns, max_ns=counted.max_ns)
-        rest.count, rest.total_ns = counted.count - traced.count, counted.total_ns - traced.total_ns
+        # An agent that was loaded late knows which steps it traced, but not what the earlier ones took.
+        whole = counted if counted.total_ns >= _NEARLY_ALL * count.durations.total_ns else count.durations
+        rest = Timing(min_ns=whole.min_ns, max_ns=whole.max_ns)
+        rest.count, rest.total_ns = whole.count - traced.count, whole.total_ns - traced.total_ns
         series = [step for step in window.steps.step_series if not step.traced]
         found = count._replace(durations=rest, series=series)
         return found if found.has_steps else None

@@ -137,7 +137,7 @@ def _traced(window: Window, count: StepCount) -> int:
 
 
 def _timer(window: Window, count: StepCount) -> Timer | None:
-    if not window.steps.counted.count:
+    if not window.steps.counted.count or count.counter.origin is Origin.AUTOGRAD:  # passes have no extremes
         return None
     batch, reader = _spread(count.durations), window.steps.reader
     per_second = Spread(*(ms(SECOND) / (cost or batch.avg) for cost in (batch.avg, batch.max, batch.min)))
