@@ -218,6 +218,12 @@ def test_failed_python_samples_get_no_line():
     assert made.by("activity", "line") == {("python", 1): 1600, ("python", None): 400}
 
 
+def test_failed_python_samples_get_no_line_beside_a_run_that_was_dropped():
+    made = Made(2000).spy(1000, line(1)).native(2000, "(python)")
+    made.window.sources.add(name="python", samples=80, failed=20, dropped=100)
+    assert made.by("activity", "line") == {("python", 1): 800, ("python", None): 1200}
+
+
 def test_a_wait_whose_stack_was_lost_has_the_meaning_of_its_kind_and_no_line():
     made = Made(0).wait(1500, "pipe", line(1), LOADER, QUEUE).wait(300, "pipe").wait(200, "socket")
     assert made.by("activity", "line") == {("data", 1): 1500, ("data", None): 300, ("io", None): 200}

@@ -138,4 +138,5 @@ class Thread:
         """A window shares the time of a few failed samples out among the others, which is undone here."""
         statuses = [status for status in self.window.sources if status.name == "python"]
         read, failed = sum(row.samples for row in statuses), sum(row.failed for row in statuses)
-        return max(0, self.window.duration_ns) * (read / (read + failed) if read > 0 and failed > 0 else 1)
+        due = read + failed + max(0, sum(row.dropped for row in statuses))
+        return max(0, self.window.duration_ns) * (read / due if read > 0 and failed > 0 else 1)
