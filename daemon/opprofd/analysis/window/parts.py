@@ -36,7 +36,6 @@ def keep_parts(window: Window, parts: Parts) -> None:
         window.ClearField("waits")
         for field in _STACK_FIELDS:
             window.python.ClearField(field)  # type: ignore[arg-type]
-        window.ClearField("waits")
         if window.native.lines:
             window.native.ClearField("lines")
         if not window.HasField("traced"):

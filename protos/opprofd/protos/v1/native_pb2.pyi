@@ -26,7 +26,7 @@ class NativeSamples(google.protobuf.message.Message):
     def operators(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SampledOperator]: ...
     @property
     def backward_series(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BackwardPass]:
-        """The backward passes that got a sample and ended in the window. Only perf gives them."""
+        """The backward passes that got a sample and ended in the window. Only release a14cc4c fills them in."""
 
     @property
     def lines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OperatorLine]:

@@ -220,7 +220,7 @@ class Steps(google.protobuf.message.Message):
     LOOPS_FIELD_NUMBER: builtins.int
     BACKWARD_PASSES_FIELD_NUMBER: builtins.int
     estimated_microsteps: builtins.int
-    """From the rhythm of the samples: this many steps would fit in estimated_ns."""
+    """Only release a14cc4c fills these in. By its estimate, this many steps would fit in estimated_ns."""
     estimated_ns: builtins.int
     cost_ns: builtins.int
     """The time that the job lost to the agent's counting. That of traced windows is in Traced."""
