@@ -58,6 +58,48 @@ def evaluate():
         work()
 
 
+def train_step(state):
+    work(STEP_S / 10)
+    return state
+
+
+def train_epoch(state):
+    """As in JAX, the steps are only queued, and the time goes to waiting for their results."""
+    for _ in range(4):  # counted: queued
+        state = train_step(state)
+        ended()
+    work(5 * STEP_S)
+    return state
+
+
+def queued(state=None):
+    for _ in itertools.count():
+        state = train_epoch(state)
+
+
+def queued_inline(state=None):
+    for _epoch in itertools.count():
+        for _ in range(2):
+            work(0)
+        for _ in range(4):  # counted: queued_inline
+            state = train_step(state)
+            ended()
+        work(5 * STEP_S)
+
+
+def update(params):
+    for _layer in params:
+        pass
+    work()
+
+
+def whole_batches(params=(1, 2, 3)):
+    """Each epoch is one step."""
+    for _epoch in itertools.count():  # counted: whole_batches
+        update(params)
+        ended()
+
+
 def tested():
     """Its test runs once more than its body."""
     for _epoch in itertools.count():

@@ -16,7 +16,7 @@ from opprofd.analysis.window.stacks import Frame
 from opprofd.analysis.window.trim import trimmed
 from opprofd.common.units import MS
 from opprofd.daemon.api.derived import prepare_parts
-from opprofd.protos.v1.common_pb2 import ROLE_WORKER
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER
 from opprofd.protos.v1.service_pb2 import PART_BREAKDOWN, PART_STACKS
 from tests.support.made_windows import blank
 
@@ -227,6 +227,25 @@ def test_failed_python_samples_get_no_line_beside_a_run_that_was_dropped():
 def test_a_wait_whose_stack_was_lost_has_the_meaning_of_its_kind_and_no_line():
     made = Made(0).wait(1500, "pipe", line(1), LOADER, QUEUE).wait(300, "pipe").wait(200, "socket")
     assert made.by("activity", "line") == {("data", 1): 1500, ("data", None): 300, ("io", None): 200}
+
+
+def test_a_wait_whose_stack_was_lost_is_estimated_at_a_line_that_has_the_time():
+    made = Made(0).wait(1000, "sleep", line(1)).spy(600, line(1)).spy(400, line(2))
+    made.window.waits.add(kind="sleep", tid=TID, samples=100, wall_ns=1000 * MS)
+    assert made.by("activity", "line", "estimated") == {("sleep", 1, True): 1600, ("sleep", None, True): 400}
+
+
+def test_sleep_that_the_waits_missed_goes_only_to_stacks_that_are_known_to_wait():
+    made = Made(0).wait(500, "socket", line(1)).spy(700, line(1))
+    made.spy(500, line(2), LOADER, QUEUE).spy(300, line(3))
+    assert made.by("activity", "line") == {("io", 1): 1200, ("data", 2): 500, ("unknown", None): 300}
+
+
+@pytest.mark.parametrize(("role", "phase"), [(ROLE_TRAINER, "data"), (ROLE_WORKER, "other")])
+def test_a_trainers_wait_for_its_own_queue_is_in_the_phase_data(role, phase):
+    made = Made(0).wait(1500, "lock", line(1), QUEUE).wait(500, "lock", line(2), Frame("put", QUEUE.file, 1))
+    made.window.process.role = role
+    assert made.by("line", "phase") == {(1, phase): 1500, (2, "other"): 500}
 
 
 def test_our_stall_is_not_the_optimizers():

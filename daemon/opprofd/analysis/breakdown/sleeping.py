@@ -13,7 +13,7 @@ from opprofd.analysis.classify.rules import WAITS, Activity, Mark, Phase
 from opprofd.analysis.window.stacks import Stack
 from opprofd.common.grouping import sum_by_key
 from opprofd.common.units import ratio
-from opprofd.protos.v1.common_pb2 import ROLE_WORKER
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER
 
 Sleeps = dict[tuple[str, Stack], float]
 """Nanoseconds by the kind of wait, which may be UNSAMPLED, and by stack."""
@@ -35,7 +35,7 @@ _FUTEX = ("lock", UNSAMPLED)
 
 
 def sleeps_of(thread: Thread, sleep_ns: float) -> Sleeps:
-    """They sum to `sleep_ns`, unless the samples fall shorter than chance can explain."""
+    """They sum to `sleep_ns`, unless the waits fall short by more than chance or py-spy's stacks can explain."""
     rows = [row for row in thread.window.waits if row.tid == thread.tid and row.wall_ns > 0]
     if not rows:
         return _by_stacks_alone(thread, sleep_ns)
@@ -44,7 +44,30 @@ def sleeps_of(thread: Thread, sleep_ns: float) -> Sleeps:
         sleeps[row.kind, thread.stack(row.stack)] += row.wall_ns
     sampled_ns, samples = sum(sleeps.values()), max(1, sum(row.samples for row in rows))
     by_chance = sleep_ns <= sampled_ns * (1 + _NOISE_ERRORS / math.sqrt(samples))
-    return shared_out(sleep_ns if by_chance else sampled_ns, sleeps)
+    if by_chance:
+        return shared_out(sleep_ns, sleeps)
+    unseen = _unseen(thread, sleeps)
+    for wait, ns in shared_out(min(sleep_ns - sampled_ns, sum(unseen.values())), unseen).items():
+        sleeps[wait] += ns
+    return sleeps
+
+
+def _unseen(thread: Thread, sleeps: Sleeps) -> Sleeps:
+    """What py-spy found beyond the sampled waits, at stacks that were seen asleep or are waits by their frames."""
+    seen = sum_by_key((stack, ns) for (_, stack), ns in sleeps.items())
+    unseen = {
+        (kind, stack): max(0, thread.wall_ns.get(stack, 0) - seen[stack]) * ns / seen[stack]
+        for (kind, stack), ns in sleeps.items()
+        if stack
+    }
+    others = (stack for stack in thread.wall_ns if stack not in seen and _is_wait(thread, stack))
+    return unseen | {(UNSAMPLED, stack): thread.wall_ns[stack] for stack in others}
+
+
+def _is_wait(thread: Thread, stack: Stack) -> bool:
+    return thread.site(stack).activity in (*WAITS, Activity.COLLECTIVE) or is_marked(
+        Mark.BLOCKED, *stack[-1:]
+    )
 
 
 def _by_stacks_alone(thread: Thread, sleep_ns: float) -> Sleeps:
@@ -52,7 +75,7 @@ def _by_stacks_alone(thread: Thread, sleep_ns: float) -> Sleeps:
     sure, possible = {}, {}
     for stack, ns in thread.wall_ns.items():
         site = thread.site(stack)
-        if site.activity in (*WAITS, Activity.COLLECTIVE) or is_marked(Mark.BLOCKED, *stack[-1:]):
+        if _is_wait(thread, stack):
             sure[UNSAMPLED, stack] = ns
         elif site.activity is not Activity.FRAMEWORK or site.in_engine or _hands_work_over(thread):
             possible[UNSAMPLED, stack] = ns
@@ -64,7 +87,10 @@ def _by_stacks_alone(thread: Thread, sleep_ns: float) -> Sleeps:
 
 
 def sleeping_times(thread: Thread, sleeps: Sleeps) -> Times:
-    """A wait that ended before its stack was read has no line. It means what the others of its kind mean."""
+    """A wait that ended before its stack was read means what the others of its kind mean.
+
+    It gets their line, as an estimate, only for as long as py-spy found the thread there.
+    """
     joined, borrowed = dict(sleeps), defaultdict[Stack, float](float)
     for kind in sorted({kind for kind, stack in sleeps if not stack}):
         alike = {stack: ns for (other, stack), ns in sleeps.items() if other == kind and stack}
@@ -74,9 +100,12 @@ def sleeping_times(thread: Thread, sleeps: Sleeps) -> Times:
     by_stack = sum_by_key((stack, ns) for (_, stack), ns in joined.items())
     times: Times = {}
     for one, ns in _at_stacks(thread, joined).items():
-        borrowed_ns = ns * ratio(borrowed[one.stack], by_stack[one.stack])
+        total_ns = by_stack[one.stack]
+        beyond_ns = min(borrowed[one.stack], max(0, total_ns - thread.wall_ns.get(one.stack, 0)))
+        borrowed_ns, lineless_ns = (ns * ratio(part, total_ns) for part in (borrowed[one.stack], beyond_ns))
         add(times, {one: ns - borrowed_ns})
-        add(times, {one._replace(stack=(), frame=None, estimated=True): borrowed_ns})
+        add(times, {one._replace(estimated=True): borrowed_ns - lineless_ns})
+        add(times, {one._replace(stack=(), frame=None, estimated=True): lineless_ns})
     return times
 
 
@@ -92,9 +121,16 @@ def _at_stacks(thread: Thread, sleeps: Sleeps) -> Times:
         ns *= 1 - explained[stand_ins[kind, stack]]
         activity, waits_for = _meaning(thread, kind, stack)
         one = thread.slice(activity, SLEEPING, stack)
+        if one.activity == activities.DATA and one.phase == Phase.OTHER and _takes_batch(thread, stack):
+            one = one._replace(phase=Phase.DATA)
         guessed = kind == UNSAMPLED and thread.site(stack).activity not in (*WAITS, Activity.COLLECTIVE)
         add(times, {_waiting(one, activity, waits_for, guessed): ns})
     return times
+
+
+def _takes_batch(thread: Thread, stack: Stack) -> bool:
+    """A trainer that has no data loader gets its batches from a queue of its own."""
+    return thread.window.process.role == ROLE_TRAINER and is_marked(Mark.QUEUE_GET, *stack[-2:])
 
 
 def _waiting(one: Slice, activity: str, waits_for: str | None, estimated: bool) -> Slice:

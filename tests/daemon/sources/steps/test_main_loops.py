@@ -35,6 +35,10 @@ def test_the_loop_is_found_and_each_iteration_counted(start_job, count):
     )
 
 
+def test_an_epochs_steps_are_counted_though_the_time_goes_to_waiting_after_them(start_job, count):
+    check_shapes(start_job, count, [sys.executable], ["queued", "queued_inline", "whole_batches"])
+
+
 @pytest.mark.matrix
 @pytest.mark.parametrize("shape", ["skipping", "tested"])
 def test_on_every_python(start_job, count, shape):

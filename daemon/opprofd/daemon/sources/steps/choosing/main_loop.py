@@ -8,6 +8,7 @@ from collections import Counter
 from opprofd.analysis.classify.user_code import is_package_file
 from opprofd.daemon.sources.steps.choosing import hints
 from opprofd.daemon.sources.steps.choosing.evidence import (
+    A_WHILE_NS,
     BRIEFLY_NS,
     FOR_TRAINING_NS,
     LONG_NS,
@@ -33,11 +34,13 @@ def choose_main_loop(evidence: Evidence) -> Verdict:
         if inner.site in evidence.hot or not _has_the_steps(evidence, chosen, inner):
             break
         chosen = inner
-    chosen = _batches_of(chosen) or chosen
+    chosen = _batches_of(chosen, samples) or chosen
     if _may_precede_training(evidence, sample, nest[0], chosen):
         patience_ns = FOR_TRAINING_NS
-    else:  # a library's loop is more often one that loads or compiles something
-        patience_ns = LONG_NS if is_package_file(chosen.site.code.file) else BRIEFLY_NS
+    elif is_package_file(chosen.site.code.file):  # more often a loop that loads or compiles something
+        patience_ns = LONG_NS
+    else:  # the function that has an epoch's batches may be yet to be seen
+        patience_ns = A_WHILE_NS if hints.epochs(chosen.heading) else BRIEFLY_NS
     return Verdict(evidence.line_after(patience_ns, chosen.site), [loop.site for loop in (chosen, *nest)])
 
 
@@ -68,14 +71,28 @@ def _has_the_steps(evidence: Evidence, outer: Loop, inner: Loop) -> bool:
     return evidence.now_ns - max([probe.start_ns, *probe.times]) > LONG_NS
 
 
-def _batches_of(loop: Loop) -> Loop | None:
-    """An epoch's batches are the steps even if saving or shuffling takes longer."""
-    if not hints.epochs(loop.heading):
-        return None
-    inside = (each for each in loop.function.loops if loop.first < each.first <= loop.last)
-    return next(
-        (each for each in inside if hints.batches(each.heading) and not hints.evaluation(each.heading)), None
+def _batches_of(loop: Loop, samples: list[Sample]) -> Loop | None:
+    """An epoch's batches are the steps even if the time is elsewhere.
+
+    Saving may take longer, and JAX only queues the steps: the wait comes where the epoch's loss is read.
+    """
+    is_library = is_package_file(loop.site.code.file)
+    called = Counter(
+        function
+        for sample in samples
+        if loop in sample.loops and not sample.is_evaluating_in(loop)
+        for function, _ in sample.path[sample.depth_of(loop) + 1 :]
+        if is_package_file(function.code.file) == is_library
     )
+    is_epoch = hints.epochs(loop.heading)
+    inside = [each for each in loop.function.loops if is_epoch and loop.first < each.first <= loop.last]
+    for function, _ in called.most_common():
+        if is_epoch or (hints.epochs([function.name]) and not hints.batches(loop.heading)):
+            # A function that is called for each layer or each shard has loops too.
+            inside += [each for each in function.loops if hints.updating([function.name, *each.words])]
+    inside = [each for each in inside if not hints.evaluation(each.heading)]
+    stepping = [each for each in inside if hints.takes_step(each.words)]
+    return next(iter(stepping or [each for each in inside if hints.batches(each.heading)]), None)
 
 
 def _may_precede_training(evidence: Evidence, sample: Sample, outermost: Loop, loop: Loop) -> bool:
