@@ -9,10 +9,11 @@ import pytest
 from opprofd.analysis.steps.counts import OPTIMIZER_STEP
 from opprofd.common.units import SECOND
 from opprofd.daemon.linux import procfs
+from opprofd.daemon.sources.steps import tally
 from tests.support.cli import opprofd_json
 from tests.support.jobs import Job, wait_until
 from tests.support.needs import need_module, need_torch_python
-from tests.support.steps import logged, marked_line
+from tests.support.steps import logged, marked_line, watchpoints_of
 
 pytestmark = pytest.mark.privileged
 SCRIPT = "optimizer_shapes.py"
@@ -85,6 +86,17 @@ def test_a_second_optimizer_that_joins_later_does_not_double_the_count(server, f
     wait_until(lambda: counting.cut() and counting.runs()[-1].end_unix_ns > changed_ns + SECOND, "its steps")
     counting.windows = [window for window in counting.windows if window.steps.loops][-1:]
     counting.wait_for(20)
+    counting.assert_agrees(read_log)
+
+
+def test_quick_steps_are_spared_the_watchpoint_on_their_loop(fork, count, monkeypatch):
+    monkeypatch.setattr(tally, "_QUICK_STEP_NS", 10 * SECOND)  # on a loaded machine none is quick
+    monkeypatch.setattr(tally, "_REGULAR_STEPS", 10)
+    pid, read_log = fork("adversarial")
+    counting = count(pid)
+    counting.wait_for(20)
+    wait_until(lambda: counting.cut() and watchpoints_of(os.getpid()) == 1, "one watchpoint to go")
+    counting.wait_for(sum(run.steps for run in counting.runs()) + 20)
     counting.assert_agrees(read_log)
 
 

@@ -167,7 +167,7 @@ class LoopWatcher(Watcher):
 
     def _adopt(self, choice: Choice) -> None:
         self._drop_tally()
-        from_ns = max(self._counted_until_ns - 1, self._survey.began_ns)
+        from_ns = max(self._counted_until_ns - 1, self._survey.before_ns)
         self._tally = Tally(choice, self._registers.probes, self._rows, from_ns)
         self._tally.advance(self._registers.probes)
 

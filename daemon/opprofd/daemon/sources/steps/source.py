@@ -7,6 +7,7 @@ from functools import partial
 from opprofd.analysis.window import Draft
 from opprofd.common.settings import parse_step
 from opprofd.daemon.sources.base import Plan, Source, SourceHealth, degraded, off, ok
+from opprofd.daemon.sources.cpython import Interpreter
 from opprofd.daemon.sources.native import permissions
 from opprofd.daemon.sources.steps import backward_passes
 from opprofd.daemon.sources.steps.counter import CounterThread, StepCounter
@@ -86,6 +87,8 @@ class StepsSource(Source):
 
 def check(target: Target | None) -> SourceHealth:
     problem = _why_no_watchpoints(os.getpid() if target is None else target.pid)
+    if target is not None and problem is None:
+        Interpreter(target).close()  # which raises if this Python cannot be read
     return problem or ok("steps are counted by a hardware watchpoint, without stopping the job")
 
 

@@ -1,7 +1,7 @@
 """The counting of a chosen line, from its probes into its rows."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from opprofd.analysis.steps.counts import OPTIMIZER_STEP
@@ -32,12 +32,11 @@ class Tally:
         self._check_ns: int | None = None
         self._updates = self._lines = None
         if choice.optimizer:
-            runs, start_ns = probes[choice.optimizer].times, probes[choice.optimizer].start_ns
-            if choice.iteration and (earlier := bisect_left(runs, probes[choice.iteration].start_ns)):
-                start_ns = runs[earlier - 1] - 1  # only the last of those can be placed in a step
-            self._updates = Series(
-                rows, choice.optimizer, max(start_ns, from_ns), OPTIMIZER_STEP, bool(choice.line)
-            )
+            optimizer = probes[choice.optimizer]
+            earlier = _earlier_ends(optimizer, probes[choice.iteration]) if choice.iteration else []
+            start_ns = max(earlier[0] - 1 if earlier else optimizer.start_ns, from_ns)
+            self._updates = Series(rows, choice.optimizer, start_ns, OPTIMIZER_STEP, bool(choice.line))
+            self._updates.add_every(earlier[:-1], 1, max(earlier[:-1], default=0))
         if choice.line:
             self._lines = Series(rows, choice.line, max(probes[choice.line].start_ns, from_ns))
         self._series = list(filter(None, (self._lines, self._updates)))
@@ -68,7 +67,7 @@ class Tally:
         if self.choice.iteration is None:
             updates.add_every(optimizer.times, 1, optimizer.end_ns)
         elif self._check_ns is not None:
-            if iteration and iteration.start_ns >= self._check_ns:
+            if iteration and iteration.end_ns >= self._check_ns:
                 self._check(optimizer, iteration, updates.runs_per_step)
             if not self.is_stale:
                 updates.add_every(optimizer.times, updates.runs_per_step, optimizer.end_ns)
@@ -81,13 +80,28 @@ class Tally:
                 updates.add_last(optimizer.times)
 
     def _check(self, optimizer: Probe, iteration: Probe, runs_per_step: int) -> None:
-        runs, until_ns = optimizer.times, min(optimizer.end_ns, iteration.end_ns)
-        places = [bisect_left(runs, mark) for mark in iteration.times if mark <= until_ns]
-        sizes = sorted(after - before for before, after in pairwise(places) if after > before)
+        runs, sizes = optimizer.times, sorted(_step_sizes(optimizer, iteration))
         if len(sizes) >= _QUIET_STEPS:
             self.is_stale = sizes[len(sizes) // 2] != runs_per_step
-            self._check_ns = until_ns + _CHECK_EVERY_NS
+            self._check_ns = iteration.end_ns + _CHECK_EVERY_NS
         else:
             self.is_stale = (
                 len(runs) - bisect_left(runs, iteration.start_ns) > (_QUIET_STEPS + 2) * MOST_OPTIMIZERS
             )
+
+
+def _step_sizes(optimizer: Probe, iteration: Probe) -> list[int]:
+    """The optimizer's runs in each step that both probes saw whole."""
+    marks = (mark for mark in iteration.times if optimizer.start_ns <= mark <= optimizer.end_ns)
+    places = [bisect_left(optimizer.times, mark) for mark in marks]
+    return [after - before for before, after in pairwise(places) if after > before]
+
+
+def _earlier_ends(optimizer: Probe, iteration: Probe) -> Sequence[int]:
+    """Of the steps before the loop's first mark. All but the last can be told only if the later ones are alike."""
+    mark_ns = iteration.times[0] if iteration.times else iteration.start_ns
+    runs = optimizer.times[: bisect_left(optimizer.times, mark_ns)]
+    sizes = _step_sizes(optimizer, iteration)
+    return (
+        runs[(len(runs) - 1) % sizes[0] :: sizes[0]] if len(sizes) > 1 and len(set(sizes)) == 1 else runs[-1:]
+    )

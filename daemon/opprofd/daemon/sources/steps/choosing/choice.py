@@ -33,7 +33,7 @@ _NO_ROLLOUT = (Phase.DATA, Phase.EVALUATION, Phase.CHECKPOINT, Phase.COMPILE)
 def choose(evidence: Evidence) -> Verdict:
     optimizer, survey = evidence.optimizer, evidence.survey
     by_time, update = choose_main_loop(evidence), _update_loop(evidence)
-    has_run = evidence.optimizer_ran_ns > survey.began_ns
+    has_run = evidence.optimizer_ran_ns > survey.began_ns > 0
     if optimizer and optimizer in evidence.hot:
         return Verdict(None, [])
     if optimizer and has_run and evidence.now_ns - evidence.optimizer_ran_ns < _LONGEST_ROUND_NS:

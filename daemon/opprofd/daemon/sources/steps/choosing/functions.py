@@ -17,9 +17,9 @@ _NO_FALL_THROUGH = {
 _COMPREHENSION_ENDS = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
 # A specialised instruction may skip the CALL, POP_TOP or jump that follows it, but never one of these.
 _ALWAYS_READ = ("LOAD_", "STORE_", "UNPACK_")
-_MOST_BYTES = 200_000
+_MOST_BYTES = 400_000
 _MOST_LOOPS = 100
-_MOST_FUNCTIONS = 1000
+_MOST_INSTRUCTIONS = 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,6 +187,7 @@ class Functions:
     def __init__(self, interpreter: Interpreter) -> None:
         self._interpreter = interpreter
         self._known: dict[Code, Function] = {}
+        self._instructions = 0
 
     def of(self, code: Code) -> Function | None:
         """None if its instructions cannot be made out at the moment."""
@@ -194,7 +195,8 @@ class Functions:
             bytecode = self._interpreter.bytecode(code) if code.end - code.start <= _MOST_BYTES else b""
             if not (instructions := disassemble(self._interpreter.version, bytecode)):
                 return None
-            if len(self._known) >= _MOST_FUNCTIONS:
-                self._known.clear()
+            if self._instructions >= _MOST_INSTRUCTIONS:
+                self._known, self._instructions = {}, 0
+            self._instructions += len(instructions)
             self._known[code] = Function(self._interpreter, code, instructions)
         return self._known[code]

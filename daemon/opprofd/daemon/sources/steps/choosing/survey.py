@@ -9,6 +9,7 @@ from opprofd.analysis.classify.matching import meaning_of
 from opprofd.analysis.classify.phases import own_frames, phase_of
 from opprofd.analysis.classify.rules import Phase
 from opprofd.analysis.classify.user_code import IMPORT_MACHINERY, is_package_file, is_user_file
+from opprofd.analysis.window.stacks import Stack
 from opprofd.common.units import SECOND
 from opprofd.daemon.sources.cpython import Code, LiveFrame
 from opprofd.daemon.sources.steps.choosing import hints
@@ -28,9 +29,13 @@ class Sample:
     path: tuple[tuple[Function, int], ...]
     """Each frame's function and offset, from the outermost to where the model or the optimizer is called."""
     loops: tuple[Loop, ...]
-    phase: str
+    stack: Stack
     updating: bool
     """In a backward pass or an optimizer."""
+
+    @cached_property
+    def phase(self) -> str:
+        return phase_of(self.stack)
 
     @property
     def offsets(self) -> list[int]:
@@ -59,7 +64,9 @@ class Survey:
         self.samples: deque[Sample] = deque(maxlen=_MOST_SAMPLES)
         self.updates: deque[Sample] = deque(maxlen=_MOST_UPDATES)
         """The latest samples of a backward pass or an optimizer, however old."""
-        self.began_ns = 0
+        self.began_ns = self.before_ns = 0
+        """The first sample in this outermost loop, and the last one outside it."""
+        self._latest_ns = 0
         self._root: Site | None = None
         self._elsewhere = 0
 
@@ -73,10 +80,10 @@ class Survey:
             self._elsewhere += 1
             if self._root and self._elsewhere < _SAMPLES_TO_END:  # one read may be torn
                 return
-            self._root, self.began_ns = root, time_ns
+            self._root, self.began_ns, self.before_ns = root, time_ns, self._latest_ns
             self.samples.clear()
             self.updates.clear()
-        self._elsewhere = 0
+        self._elsewhere, self._latest_ns = 0, time_ns
         if sample.updating:
             self.updates.append(sample)
         if not woken:
@@ -110,4 +117,4 @@ class Survey:
                 return None
             path.append((function, offset))
             loops += function.loops_at(offset)
-        return Sample(time_ns, tuple(path), tuple(loops), phase_of(stack), updating)
+        return Sample(time_ns, tuple(path), tuple(loops), stack, updating)
