@@ -7,6 +7,7 @@ share of operator samples that have a line, and a wrong one. Each run starts wit
 import argparse
 import contextlib
 import gc
+import itertools
 import json
 import os
 import sys
@@ -23,7 +24,7 @@ from opprofd.daemon.sources.native import NativeSource, check
 from opprofd.daemon.sources.python import PythonSource
 from opprofd.daemon.targets.runtime import read_runtime
 from opprofd.daemon.targets.target import Target
-from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
+from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF, SOURCE_STATE_OK
 from tests.benchmarks.measuring import verdict
 from tests.support.jobs import Job
 from tests.support.lines import VERSIONS, score
@@ -32,54 +33,65 @@ from tests.support.native import distance
 MODELS = ("transformer", "conv", "small")
 _MOST_DISTANCE, _FEWEST_LINES, _MOST_WRONG = 0.08, 0.9, 0.01
 _WINDOW_S = 2
+_BURST_S = 0.7  # the profiler takes a gigabyte for each second of small operators
 
 
 def python_of(name):
     return Path(os.environ.get("OPPROFD_TEST_PYTHONS", "/nonexistent"), name, "bin", "python")
 
 
-def windows_of(job, method, speed, samples, with_stacks=False):
+class Recorder(contextlib.ExitStack):
     """All rates are `speed` times the defaults, so the samples are those of a recording that much longer."""
-    gc.collect()  # what has been learned goes with the last source
-    target, plan = Target(job.pid), Plan(speed * Plan().python_hz, speed * Plan().native_hz)
-    target.process.python_version = read_runtime(job.pid).python_version
-    sources = [NativeSource(target, force_ptrace=method == "ptrace")]
-    sources += [HostSource(target), PythonSource(target)] if with_stacks else []
-    windows = []
-    with contextlib.ExitStack() as stack:
-        start_ns = now_ns()
-        for source in sources:
-            stack.callback(source.close)
-            source.start(plan)
-        while samples > 0:
-            time.sleep(_WINDOW_S if with_stacks else _WINDOW_S / speed)  # a line must be found in its window
-            draft = Draft()
-            draft.window.process.CopyFrom(target.process)
-            draft.window.start_unix_ns, draft.window.duration_ns = start_ns, now_ns() - start_ns
-            for source in sources:
-                source.collect(draft, plan)
-            windows.append(draft.window)
-            start_ns += draft.window.duration_ns
-            if not draft.window.native.operators:
-                sys.exit(f"no samples came: {draft.window.sources[0].reason}")
-            samples -= draft.window.sources[0].samples
-    return windows
+
+    def __init__(self, job, method, speed, others=()):
+        super().__init__()
+        gc.collect()  # what has been learned goes with the last source
+        self.target, self.plan = Target(job.pid), Plan(speed * Plan().python_hz, speed * Plan().native_hz)
+        self.target.process.python_version = read_runtime(job.pid).python_version
+        self.sources = [NativeSource(self.target, force_ptrace=method == "ptrace")]
+        self.sources += [source(self.target) for source in others]
+        self.windows, self.samples, self._start_ns = [], 0, 0
+        for source in self.sources:
+            self.callback(source.close)
+
+    def start(self):
+        self._start_ns = now_ns()
+        for source in self.sources:
+            source.start(self.plan)
+
+    def record(self, seconds, go_on=True):
+        time.sleep(seconds)
+        window = (draft := Draft()).window
+        window.process.CopyFrom(self.target.process)
+        window.start_unix_ns, window.duration_ns = self._start_ns, now_ns() - self._start_ns
+        for source in self.sources:
+            source.collect(draft, self.plan if go_on else None)
+        if window.sources[0].state == SOURCE_STATE_OFF:
+            sys.exit(f"operators cannot be sampled: {window.sources[0].reason}")
+        self.windows.append(window)
+        self.samples += window.sources[0].samples
+        self._start_ns += window.duration_ns
 
 
-def compare(job, burst, method, options):
+def compare(job, bursts, method, options):
     """The breakdown's milliseconds and the profiler's nanoseconds, by operator and line."""
-    job.wait_for(f"armed {burst}.")
-    job.tell(f"go {burst}")
-    windows = windows_of(job, method, options.speed, options.samples, with_stacks=True)
-    job.tell(f"halt {burst}")
-    job.tell(f"add {burst}")
-    job.wait_for(f"armed {burst + 1}.")
-    expected = json.loads((job.folder / f"expected {burst}").read_text())
-    ours = Counter()
-    for row in build_report([merge_all(windows)]).breakdown:
+    ours, theirs = Counter(), Counter()
+    with Recorder(job, method, options.speed, (HostSource, PythonSource)) as recorder:
+        while recorder.samples < options.samples:
+            burst = next(bursts)
+            job.wait_for(f"armed {burst}.")
+            job.tell(f"go {burst}")
+            recorder.start()
+            recorder.record(_BURST_S, go_on=False)
+            job.tell(f"halt {burst}")
+            job.tell(f"add {burst}")
+            job.wait_for(f"armed {burst + 1}.")
+            for name, line, ns in json.loads((job.folder / f"expected {burst}").read_text()):
+                theirs[name, line] += ns
+    for row in build_report([merge_all(recorder.windows)]).breakdown:
         if row.operator and row.operator.startswith("aten::"):
             ours[row.operator, row.frame and row.frame.line] += row.wall_ms
-    return ours, Counter({(name, line): ns for name, line, ns in expected})
+    return ours, theirs
 
 
 def by_operator(times):
@@ -94,8 +106,9 @@ def against_the_profiler(model, methods, options):
         "profiled_lines.py", model, python=python_of(options.torch) if options.torch else sys.executable
     )
     try:
-        for burst, method in enumerate(methods):
-            ours, theirs = compare(job, burst, method, options)
+        bursts = itertools.count()
+        for method in methods:
+            ours, theirs = compare(job, bursts, method, options)
             error, names = distance(ours, theirs), by_operator(theirs)
             absent = sum(ms for (_, line), ms in ours.items() if line is None) / ours.total()
             stray = sum(ms for key, ms in ours.items() if key[1] and key[0] in names and key not in theirs)
@@ -117,7 +130,11 @@ def on_one_python(version, methods, options):
     job = Job("marked_lines.py", options.size, python=python)
     try:
         for method in methods:
-            counts = score(windows_of(job, method, options.line_speed, 12 * Plan().native_hz))
+            with Recorder(job, method, options.line_speed) as recorder:
+                recorder.start()
+                while recorder.samples < 12 * Plan().native_hz:
+                    recorder.record(_WINDOW_S / options.line_speed)  # a line must be found within its window
+            counts = score(recorder.windows)
             lines, wrong = 1 - counts["absent"] / counts.total(), counts["wrong"] / counts.total()
             verdict(
                 f"Python {version:5}{method:8}{lines:.1%} of {counts.total()} have a line (goal "
