@@ -248,6 +248,13 @@ def test_a_trainers_wait_for_its_own_queue_is_in_the_phase_data(role, phase):
     assert made.by("line", "phase") == {(1, phase): 1500, (2, "other"): 500}
 
 
+def test_an_operator_without_frames_is_not_put_at_an_import():
+    importing = Frame("_find_and_load", "<frozen importlib._bootstrap>", 1)
+    made = Made(2000).spy(1500, line(1), importing).spy(500, line(2))
+    made.native(1500, "(python)").native(500, "aten::mm")
+    assert made.by("operator", "line")["aten::mm", None] == 500
+
+
 def test_our_stall_is_not_the_optimizers():
     made = Made(2000).spy(1500, line(1), ADAM, TRACING).spy(500, line(1), ADAM)
     made.native(500, "aten::add_", ADAM).native(1500, "(in libtorch_cpu)")

@@ -59,3 +59,10 @@ def test_importing_a_library_is_no_phase_but_the_users_module_may_train_on_impor
     step = Frame("wrapper", SITE + "torch/optim/optimizer.py", 1)
     assert phase_of((*importing, Frame("<module>", SITE + "torch/optim/adam.py", 1), step)) == "other"
     assert phase_of((*importing, Frame("<module>", "/w/train.py", 1), step)) == "optimizer"
+
+
+def test_what_a_new_optimizer_imports_is_no_optimizer_step():
+    making = (Frame("<module>", "/w/main.py", 1), Frame("Adam.__init__", SITE + "torch/optim/adam.py", 1))
+    finding = (*making, Frame("_find_and_load", "<frozen importlib._bootstrap>", 1))
+    assert phase_of(finding) == "other"
+    assert phase_of((*finding, Frame("<module>", SITE + "sympy/__init__.py", 1))) == "other"

@@ -23,6 +23,7 @@ def test_the_users_files(file):
         STANDARD + "threading.py",
         "<frozen runpy>",
         "<eval_with_key>.3",
+        "__init__",
         "/tmp/torchinductor_me/ab/cabc.py",
         "/src/pytorch/torch/nn/modules/linear.py",
         "/src/pytorch/torch/_tensor.py",

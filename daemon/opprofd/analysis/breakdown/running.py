@@ -11,7 +11,7 @@ from opprofd.analysis.breakdown.thread import KernelTimes, Thread
 from opprofd.analysis.breakdown.work import Work, activity_of, is_backward, work_at
 from opprofd.analysis.classify.agent import TRACING
 from opprofd.analysis.classify.labels import KERNEL, NO_WORK
-from opprofd.analysis.classify.rules import Activity
+from opprofd.analysis.classify.rules import Activity, Phase
 from opprofd.analysis.window.stacks import Stack
 from opprofd.common.grouping import sum_by_key
 
@@ -141,7 +141,7 @@ def _place_calls(
 
 def _runs_anything(thread: Thread, stack: Stack) -> bool:
     site = thread.site(stack)
-    return site.in_engine or site.activity is Activity.COMPILE or stack[-1:] == (TRACING,)
+    return site.in_engine or site.phase == Phase.COMPILE or stack[-1:] == (TRACING,)
 
 
 def _unknown(thread: Thread, by_stack: dict[Stack, float]) -> Times:

@@ -32,7 +32,8 @@ def _phases(stack: Stack) -> tuple[str, bool]:
     outermost = fallback = communication = None
     evaluating = False
     for frame in own_frames(stack):
-        if frame.function == "<module>" and _is_being_imported(frame, stack):
+        if _starts_import(frame, stack):
+            fallback = None  # making an optimizer imports the whole compiler
             break
         meaning = meaning_of(frame.file, frame.function)
         if meaning.phase == Phase.COMPILE:
@@ -68,9 +69,11 @@ def own_frames(stack: Stack) -> Stack:
     return stack
 
 
-def _is_being_imported(module: Frame, stack: Stack) -> bool:
+def _starts_import(frame: Frame, stack: Stack) -> bool:
     """Importing torch.optim is no optimizer step. The user's module may well train as it is imported."""
-    if is_user_file(module.file):
+    if frame.file.startswith(IMPORT_MACHINERY):  # which may still be looking for the module
+        return all(later.function != "<module>" for later in stack[stack.index(frame) :])
+    if frame.function != "<module>" or is_user_file(frame.file):
         return False
-    depth = stack.index(module)
+    depth = stack.index(frame)
     return depth > 0 and stack[depth - 1].file.startswith(IMPORT_MACHINERY)

@@ -16,7 +16,8 @@ _STANDARD_FROM_PACKAGE = re.compile(
     r"^(multiprocessing|concurrent|importlib|logging)/"
     r"|^(threading|queue|runpy|contextlib|selectors|functools|typing|subprocess|copy|enum|abc|socket)\.py$"
 )
-_GENERATED = re.compile(r"^$|^<(?!stdin>|ipython-input|python-input)")
+# From Python 3.13, a class's call has a frame of its own whose file is `__init__`.
+_GENERATED = re.compile(r"^$|^__init__$|^<(?!stdin>|ipython-input|python-input)")
 _CONSOLE_SCRIPT = re.compile(r"/bin/[^/.]+$")
 _COMMAND_LINE_CODE = "<string>"
 

@@ -9,6 +9,7 @@ import pytest
 
 from opprofd.daemon.linux import procfs
 from opprofd.daemon.sources.native import check
+from opprofd.daemon.sources.native.perf.sampler import hides_much
 from opprofd.daemon.sources.native.permissions import is_traced
 from opprofd.daemon.sources.native.ptrace.standalone.threads import has_schedstat
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK
@@ -97,6 +98,12 @@ def test_another_users_job_is_refused_with_the_remedy(start_job, observe):
     assert seen["state"] == seen["check_state"] == SOURCE_STATE_OFF
     assert "permission" in seen["reason"] and "job's user" in seen["remedy"]
     job.finish()
+
+
+def test_hidden_kernel_time_matters_only_as_a_part_of_both_cpu_and_wall_time():
+    assert hides_much(hidden_ns=200, cpu_ns=1000, wall_ns=1000)
+    assert not hides_much(hidden_ns=200, cpu_ns=1000, wall_ns=12_000)
+    assert not hides_much(hidden_ns=200, cpu_ns=4000, wall_ns=1000)
 
 
 @pytest.mark.privileged

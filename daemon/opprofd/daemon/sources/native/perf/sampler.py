@@ -28,7 +28,7 @@ from opprofd.daemon.sources.native.sampler import SampleSink
 
 _MOST_RINGS = 128
 _IDLE_NS = 5 * SECOND
-_TOLERABLY_HIDDEN = 0.15
+_TOLERABLY_HIDDEN, _TOLERABLY_HIDDEN_OF_WALL = 0.15, 0.03
 _SIGNIFICANT_NS = 500 * MS
 _SCANS_PER_QUIET_PERIOD = (
     64  # a thread that comes at any interval is found within this fraction of the interval
@@ -41,6 +41,11 @@ KERNEL_HIDDEN = degraded(
     "much of the time is in the kernel, which unprivileged perf cannot charge to operators",
     "run opprofd as root, or add --force-ptrace",
 )
+
+
+def hides_much(hidden_ns: int, cpu_ns: int, wall_ns: int) -> bool:
+    """A process that mostly waits spends much of its little CPU time in the kernel, which says nothing of a step."""
+    return hidden_ns > max(_TOLERABLY_HIDDEN * cpu_ns, _TOLERABLY_HIDDEN_OF_WALL * wall_ns)
 
 
 class PerfSampler(Drainable):
@@ -58,7 +63,7 @@ class PerfSampler(Drainable):
         self._hidden_ns = self._total_ns = 0
         self._hides_much = False
         self._hangups = select.poll()
-        self._began_ns = time.monotonic_ns()
+        self._began_ns = self._judged_ns = time.monotonic_ns()
         self._quiet_since_ns = self._began_ns - _SCANS_PER_QUIET_PERIOD * LONGEST_DRAIN_INTERVAL_NS
         self._may_scan_ns = 0
         RING_MEMORY.forget_old_shortage()
@@ -111,8 +116,8 @@ class PerfSampler(Drainable):
                 self._release(tid)
         self._total_ns += self._sink.tally.total_ns
         if self._total_ns >= _SIGNIFICANT_NS:
-            self._hides_much = self._hidden_ns > _TOLERABLY_HIDDEN * self._total_ns
-            self._hidden_ns = self._total_ns = 0
+            self._hides_much = hides_much(self._hidden_ns, self._total_ns, now_ns - self._judged_ns)
+            self._hidden_ns, self._total_ns, self._judged_ns = 0, 0, now_ns
         if self._hides_much:
             self._sink.quality.problem = self._sink.quality.problem or KERNEL_HIDDEN
         self._sink.quality.cost_ns += self.cost_ns

@@ -87,7 +87,7 @@ def _batches_of(loop: Loop, samples: list[Sample]) -> Loop | None:
     is_epoch = hints.epochs(loop.heading)
     inside = [each for each in loop.function.loops if is_epoch and loop.first < each.first <= loop.last]
     for function, _ in called.most_common():
-        if is_epoch or (hints.epochs([function.name]) and not hints.batches(loop.heading)):
+        if (is_epoch or hints.epochs([function.name])) and not hints.batches(loop.heading):
             # A function that is called for each layer or each shard has loops too.
             inside += [each for each in function.loops if hints.updating([function.name, *each.words])]
     inside = [each for each in inside if not hints.evaluation(each.heading)]
