@@ -47,10 +47,11 @@ class PythonSource(Source):
 
     def start(self, plan: Plan) -> None:
         self._hz = plan.python_hz
+        # First, since py-spy takes a while to start, and the window has begun.
+        self._waits = self._waits or WaitSampler(self._target, plan.python_hz)
         if not self._rotation.running:
             self._rotation.rotate(now_ns(), plan.python_hz)
         self._clocks = ThreadClocks(self._target.pid)
-        self._waits = self._waits or WaitSampler(self._target, plan.python_hz)
 
     def collect(self, draft: Draft, following: Plan | None) -> None:
         times = self._clocks.advance() if self._clocks else {}
