@@ -1,11 +1,14 @@
 """Makes two backward passes in a step, each after a sleep of the given milliseconds, and logs their times."""
 
+import os
+import signal
 import sys
 import time
 
 import harness
 import torch
 
+signal.signal(signal.SIGHUP, lambda *_: os.execv(sys.executable, [sys.executable, *sys.argv]))
 weight = torch.ones(4, requires_grad=True)
 optimizer = torch.optim.SGD([weight], lr=0.0)
 weight.sum().backward()

@@ -1,19 +1,24 @@
 """PyTorch's counter of backward passes, which counts steps where perf is barred."""
 
 import bisect
+import os
 import random
+import signal
 import sys
+from contextlib import closing
 from itertools import accumulate
 
 import pytest
 
 from opprofd.analysis.loading import load
+from opprofd.analysis.window import Draft
 from opprofd.analysis.window.merge import merge_all
 from opprofd.common.units import MS, SECOND
-from opprofd.daemon.sources.steps.backward_passes import POLL_NS, PassTimer
+from opprofd.daemon.sources.base import ok
+from opprofd.daemon.sources.steps.backward_passes import POLL_NS, PassTimer, find_counter
 from opprofd.protos.v1.window_pb2 import Window
 from tests.support.cli import opprofd, opprofd_json, source
-from tests.support.jobs import JOBS
+from tests.support.jobs import JOBS, wait_until
 
 WITHOUT_PERF = (sys.executable, JOBS / "seccomp.py")
 
@@ -77,6 +82,22 @@ def test_with_perf_barred_the_passes_are_those_of_the_jobs_log(start_job, tmp_pa
     assert steps["count"] * steps["mean_ms"] * MS == pytest.approx(
         logged[last] - logged[first], abs=3 * POLL_NS
     )
+
+
+def test_passes_are_counted_again_after_an_exec(start_job):
+    job = start_job("accumulating.py", 2)
+    with closing(find_counter(job.pid, ok())) as counter:
+
+        def counts():
+            draft = Draft()
+            counter.write(draft, last=False)
+            return draft.window.steps.backward_passes.durations.count
+
+        wait_until(counts, "passes")
+        os.kill(job.pid, signal.SIGHUP)
+        job.wait_for("ready", 2)
+        counts()
+        wait_until(counts, "the new program's passes")
 
 
 def test_without_perf_and_pytorch_there_is_no_figure_and_a_remedy(start_job):

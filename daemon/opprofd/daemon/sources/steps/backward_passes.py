@@ -85,7 +85,8 @@ class PassTimer:
 class BackwardPassCounter(StepCounter):
     method = "backward passes"
 
-    def __init__(self, memory: Memory, address: int, health: SourceHealth) -> None:
+    def __init__(self, pid: int, memory: Memory, address: int, health: SourceHealth) -> None:
+        self._pid = pid
         self._memory = memory
         self._address = address
         self._health = health
@@ -95,7 +96,7 @@ class BackwardPassCounter(StepCounter):
         before_ns = now_ns()
         try:
             value = self._memory.word(self._address)
-        except UnreadableError:  # it has ended
+        except UnreadableError:  # it has ended, or called exec
             return SECOND
         # If we lost the core in between, nothing says when that was read.
         if now_ns() - before_ns < POLL_NS // 2:
@@ -105,6 +106,9 @@ class BackwardPassCounter(StepCounter):
     def write(self, draft: Draft, last: bool) -> SourceHealth:
         self.poll()
         self._timer.move_to(draft.window.steps.backward_passes)
+        if not self._memory.read_some(self._address, WORD_BYTES) and (found := _locate(self._pid)):
+            self._memory.close()
+            (self._memory, self._address), self._timer = found, PassTimer()
         return self._health
 
     def close(self) -> None:
@@ -113,13 +117,18 @@ class BackwardPassCounter(StepCounter):
 
 def find_counter(pid: int, health: SourceHealth) -> BackwardPassCounter | None:
     """None if PyTorch is not loaded yet, was stripped of its symbols, or cannot be read."""
+    found = _locate(pid)
+    return BackwardPassCounter(pid, *found, health) if found else None
+
+
+def _locate(pid: int) -> tuple[Memory, int] | None:
     try:
         memory = Memory(pid)
         mappings = (m for m in parse_mappings(procfs.read_maps(pid)) if m.path.endswith(_LIBRARY))
         address = next((_address_in(pid, mapping) for mapping in mappings), None)
     except (OSError, DamagedError):
         return None
-    return BackwardPassCounter(memory, address, health) if address else None
+    return (memory, address) if address else None
 
 
 def _address_in(pid: int, mapping: CodeMapping) -> int | None:
