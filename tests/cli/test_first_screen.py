@@ -65,8 +65,10 @@ def test_a_long_verdict_keeps_the_line_that_it_ends_with():
 def test_bursts_of_updates_get_both_figures():
     text = " ".join(screen(report_of(stepping(step_ms=500, updates=20))))
     assert "step 500 ms (train.py:15)" in text
-    assert "20 updates (optimizer step, train.py:19), one for every 25.0 ms" in text
+    assert "a burst of updates (optimizer step, train.py:19), 80 in all" in text
     assert "aten::mm 250.0 50%" in text
+    text = " ".join(screen(report_of(stepping(step_ms=40, updates=2))))
+    assert "2 updates (optimizer step, train.py:19), one for every 20.0 ms" in text
 
 
 def test_one_line_of_the_user_s_is_split_by_library_function():

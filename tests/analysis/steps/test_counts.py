@@ -100,7 +100,8 @@ def test_bursts_show_both_loops_and_the_agents_figures_are_in_the_one_unit():
     add_steps(window, [62.5] * 32, "agent")
     window.traced.steps, window.steps.reader.count = 8, 32
     found = summary([window])
-    assert (found.count, found.inner.unit, found.inner.count, found.inner.per_step) == (4, OPTIMIZER, 32, 8)
+    assert (found.count, found.inner.unit, found.inner.count) == (4, OPTIMIZER, 32)
+    assert (found.inner.per_step, summary([window] * 13).inner.per_step) == (None, pytest.approx(8))
     assert (found.traced, found.timer.batch_cost.avg, found.timer.reader_cost) == (1, 500, None)
 
 

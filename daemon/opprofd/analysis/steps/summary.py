@@ -26,6 +26,7 @@ from opprofd.protos.v1.window_pb2 import Window
 HOW_TO_COUNT = "name a line of the loop with --step FILE:LINE, which needs perf, or attach with --trace"
 
 _TIMELINE_POINTS = 600
+_ENOUGH_BURSTS = 50
 
 
 class Spread(Struct):
@@ -48,7 +49,7 @@ class InnerSteps(Struct):
     unit: str
     frame: Frame | None
     count: int
-    per_step: float
+    per_step: float | None
 
 
 class StepSummary(Struct):
@@ -148,9 +149,10 @@ def _inner(window: Window, count: StepCount) -> InnerSteps | None:
     inner = next(iter(watched_loops(window, inner=True)), None)
     if not inner or not inner.has_steps or count.counter.origin is not Origin.WATCHPOINT:
         return None
-    # Bursts are whole in both counts only by chance, so this is not exact on a short run.
+    # Bursts are whole in both counts only by chance, so this can be off by one burst in all.
     per_step = inner.steps / max(inner.observed_ns, inner.durations.total_ns) * count.step_ns
-    return InnerSteps(inner.counter.unit, watched_line(window, inner), inner.durations.count, per_step)
+    known = per_step if count.steps >= _ENOUGH_BURSTS else None
+    return InnerSteps(inner.counter.unit, watched_line(window, inner), inner.durations.count, known)
 
 
 def _spread(timing: Timing) -> Spread:

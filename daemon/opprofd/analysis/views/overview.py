@@ -80,9 +80,13 @@ def step_remarks(report: Report, steps: StepSummary | None, show_ms: Callable[[f
     if steps is None:
         return [_why_no_steps(report)] if report.sources else []
     remarks = []
-    if inner := steps.inner:
-        mean = f", one for every {show_ms(steps.mean_ms / inner.per_step)}" if inner.per_step else ""
-        remarks.append(f"each has a burst of {round(inner.per_step, 1):g} updates ({step_unit(inner)}){mean}")
+    if (inner := steps.inner) and inner.per_step:
+        mean = f"one for every {show_ms(steps.mean_ms / inner.per_step)}"
+        remarks.append(
+            f"each has a burst of {round(inner.per_step, 1):g} updates ({step_unit(inner)}), {mean}"
+        )
+    elif inner:
+        remarks.append(f"each has a burst of updates ({step_unit(inner)}), {inner.count:,} in all")
     if steps.overdue_ms and steps.ms_a_step() is None:
         remarks.append(f"{show_ms(steps.overdue_ms)} lay in no finished step, so the rows are shares")
     elif steps.startup_ms and steps.scale_ms:
