@@ -122,6 +122,16 @@ def prepared():
         ended()
 
 
+def stalling():
+    while True:
+        learn()
+        o.step()
+        ended()
+        if harness.told("stall"):
+            log("stalled")
+            harness.wait_for("never")
+
+
 def by_hand():
     while True:
         learn()  # counted: by_hand

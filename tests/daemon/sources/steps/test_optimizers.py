@@ -68,6 +68,16 @@ def test_bursts_of_updates_are_inside_the_step(fork, count):
     counting.assert_agrees(read_log, "pass", inner=True)
 
 
+def test_the_last_window_has_the_step_that_no_other_has_followed(server, fork, count):
+    pid, read_log = fork("stalling")
+    counting = count(pid)
+    counting.wait_for(10)
+    server.tell("stall")
+    wait_until(lambda: logged(read_log(), "stalled"), "the stall")
+    counting.cut(last=True)
+    assert counting.runs()[-1].end_unix_ns > logged(read_log())[-2] * SECOND
+
+
 def test_an_optimizer_written_by_hand_is_counted_by_its_loop(fork, count):
     pid, read_log = fork("by_hand")
     counting = count(pid)

@@ -89,6 +89,8 @@ class LoopWatcher(Watcher):
             candidates = self._choose(search, now_ns, last)
         else:
             self._search = None
+        if last and self._tally is not None:
+            self._tally.advance(self._registers.probes, last)
         self._move_probes(candidates, now_ns)
         if self._search:
             pause_ns = max(self._age_ns(self._search, now_ns) // _REVIEWS_PER_AGE, _REVIEW_NS)

@@ -57,7 +57,7 @@ class Tally:
         spared = self._check_ns is not None and now_ns < self._check_ns
         return self.choice._replace(iteration=None).sites if spared else self.choice.sites
 
-    def advance(self, probes: Mapping[Site, Probe]) -> None:
+    def advance(self, probes: Mapping[Site, Probe], last: bool = False) -> None:
         optimizer, iteration, line = (probes.get(site) if site else None for site in self.choice)
         if self._lines and line:
             self._lines.add_every(line.times, 1, line.end_ns)
@@ -76,7 +76,7 @@ class Tally:
             updates.add_grouped(optimizer.times, iteration.times, until_ns)
             if updates.alike >= _REGULAR_STEPS and updates.usual_ns < _QUICK_STEP_NS:
                 self._check_ns = until_ns + _CHECK_EVERY_NS
-            elif iteration.freed:
+            elif iteration.freed or (last and not iteration.ended):
                 updates.add_last(optimizer.times)
 
     def _check(self, optimizer: Probe, iteration: Probe, runs_per_step: int) -> None:
