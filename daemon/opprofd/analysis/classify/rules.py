@@ -99,6 +99,6 @@ class Rule(NamedTuple):
 
     meaning: str | Fallback | Activity | RoleHint | Mark
     file: str
-    """The whole path from some folder on."""
+    """The whole path from some folder on. A leading `.*` would add nothing, and take quadratic time."""
     name: str = ".*"
     """The whole name. A function's is without its class, which Python before 3.11 leaves out."""

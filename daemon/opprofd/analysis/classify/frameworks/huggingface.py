@@ -4,7 +4,7 @@ from opprofd.analysis.classify.rules import PACKAGE, Activity, Fallback, Mark, P
 
 RULES = (
     Rule(Mark.LIBRARY, PACKAGE, "transformers|accelerate|datasets"),
-    Rule(Mark.LIBRARY, ".*/src/(transformers|accelerate)/.*"),
+    Rule(Mark.LIBRARY, "src/(transformers|accelerate)/.*"),
     Rule(Phase.CHECKPOINT, r"safetensors/\w+\.py"),
     Rule(Phase.CHECKPOINT, r"transformers/trainer\.py", "_save_checkpoint|save_model|_load_from_checkpoint"),
     Rule(Phase.CHECKPOINT, r"transformers/modeling_utils\.py", "save_pretrained"),

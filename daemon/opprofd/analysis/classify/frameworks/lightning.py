@@ -6,7 +6,7 @@ _ROOT = "(lightning/(pytorch|fabric)|pytorch_lightning|lightning_fabric)"
 _STRATEGY = rf"{_ROOT}/strategies/strategy\.py"
 RULES = (
     Rule(Mark.LIBRARY, PACKAGE, r"lightning|lightning_\w+|pytorch_lightning"),
-    Rule(Mark.LIBRARY, ".*/src/(lightning|pytorch_lightning)/.*"),
+    Rule(Mark.LIBRARY, "src/(lightning|pytorch_lightning)/.*"),
     Rule(Phase.CHECKPOINT, rf"{_ROOT}/(trainer/trainer|fabric)\.py", "save_checkpoint|save"),
     Rule(Phase.EVALUATION, rf"{_ROOT}/loops/(dataloader/)?evaluation_loop\.py", "run|advance"),
     Rule(Phase.DATA, rf"{_ROOT}/(loops/fetchers|utilities/combined_loader)\.py"),

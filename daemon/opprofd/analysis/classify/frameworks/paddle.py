@@ -21,7 +21,7 @@ _OPTIMIZERS = "sgd|momentum|adam[wx]?|adamax|adagrad|adadelta|rmsprop|lamb|lars_
 INSTALLATION = "paddle", (b"/paddle/base/libpaddle", b"/paddle/fluid/libpaddle"), r"paddlepaddle\w*"
 RULES = (
     Rule(Mark.LIBRARY, PACKAGE, "paddle"),
-    Rule(Mark.LIBRARY, ".*/(python/paddle|to_static_tmp)/.*"),
+    Rule(Mark.LIBRARY, "(python/paddle|to_static_tmp)/.*"),
     Rule(Phase.CHECKPOINT, r"paddle/(framework|static)/io\.py|paddle/distributed/(flex_)?checkpoint/.*"),
     Rule(Phase.EVALUATION, r"paddle/hapi/model\.py", "evaluate|eval_batch"),
     Rule(Phase.DATA, "paddle/(io|fluid/dataloader|vision/transforms)/.*"),

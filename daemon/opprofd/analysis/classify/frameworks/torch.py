@@ -28,7 +28,7 @@ _BOOKKEEPING = r"empty\w*|detach|alias|resize_|resolve_(conj|neg)|result_type|to
 INSTALLATION = "torch", (b"/torch/lib/libtorch_python", b"/torch/_C.cpython"), "torch"
 RULES = (
     Rule(Mark.LIBRARY, PACKAGE, "torch(vision|audio|data|metrics)?|triton"),
-    Rule(Mark.LIBRARY, rf"torch/({_CHECKOUT}).*|.*/torchinductor_[^/]*/.*"),
+    Rule(Mark.LIBRARY, rf"torch/({_CHECKOUT}).*|torchinductor_[^/]*/.*"),
     Rule(Phase.COMPILE, r"torch/(_dynamo/convert_frame|utils/cpp_extension)\.py|triton/compiler/.*"),
     # The compiled code is run from wrappers in these files too, so the names matter.
     Rule(Phase.COMPILE, r"torch/_inductor/compile_fx\.py", r"_?compile_fx\w*|\w+_compiler\w*"),
