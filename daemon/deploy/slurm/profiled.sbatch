@@ -24,7 +24,8 @@ profile() {
     done
     echo "$why" >&2
   ' attach opprofd attach "$job" --background --address "unix:$state.socket" "${token[@]}" &
-  while grep -qs '^State:.[^Z]' "/proc/$job/status"; do sleep 1; done
+  # It sleeps first, since a `timeout` that is killed as it starts can leave its command behind.
+  while sleep 1 && grep -qs '^State:.[^Z]' "/proc/$job/status"; do :; done
   # shellcheck disable=SC2046
   kill $(jobs -p) 2>/dev/null
 }
