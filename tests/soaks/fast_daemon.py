@@ -55,6 +55,9 @@ class PlayedProcess:
         self.process.CopyFrom(model)
         self.process.MergeFrom(Process(pid=pid, start_ticks=1, parent_pid=_NO_SUCH_PID, role=role))
 
+    def alive(self):
+        return self.ends_ns is None or now_ns() < self.ends_ns
+
 
 class PlayedJob:
     """One lasting trainer. Its brief children are in turn data workers and trainers, as in a sweep."""
