@@ -19,7 +19,7 @@ from opprofd.daemon.targets.target import Target
 
 _MOST_THREADS = 4096
 _MOST_FRAMES = 4096
-_CONFIRMATIONS = 3
+_CONFIRMATIONS = 16  # torn reads of a busy job often end at the same freed frame, several times in a row
 _PAGE_BYTES = 4096
 _UNTAGGED = ~7  # from 3.14 a frame's reference to its code has flags in the low bits
 _SUPPORTED = "CPython 3.8 to 3.14 with the GIL can be read, on x86-64"
