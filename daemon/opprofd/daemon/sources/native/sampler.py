@@ -31,6 +31,7 @@ class Quality:
     cost_ns: int = 0
     pauses: Timing = field(default_factory=Timing)
     problem: SourceHealth | None = None
+    note: SourceHealth | None = None
 
 
 class SampleSink:

@@ -128,7 +128,7 @@ class NativeSource(Source):
         problem = quality.problem or _problem_in(sink, self._target.alive())
         if problem and quality.refused and not tally.samples:
             problem = off(problem.reason, problem.remedy)
-        status = self.add_status(draft, problem or self._remark)
+        status = self.add_status(draft, problem or quality.note or self._remark)
         status.method = method
         status.samples = tally.samples
         status.failed = quality.refused + tally.unnamed

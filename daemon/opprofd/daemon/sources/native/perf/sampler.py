@@ -6,7 +6,7 @@ import select
 import time
 
 from opprofd.common.units import MS, SECOND
-from opprofd.daemon.sources.base import degraded
+from opprofd.daemon.sources.base import degraded, ok
 from opprofd.daemon.sources.native.drain import (
     DRAIN_THREAD,
     LONGEST_DRAIN_INTERVAL_NS,
@@ -37,8 +37,9 @@ _QUIET_AFTER_A_MISS_NS = 3 * SECOND
 
 NO_MEMORY = degraded("too little lockable memory for perf to sample every busy thread", "raise `ulimit -l`")
 TOO_MANY_THREADS = degraded("too many threads are busy for perf to sample them all")
-KERNEL_HIDDEN = degraded(
-    "much of the time is in the kernel, which unprivileged perf cannot charge to operators",
+# Only a note: the time has a row of its own, and every job's imports have much of it.
+KERNEL_HIDDEN = ok(
+    "system calls are shown as (kernel), since unprivileged perf cannot charge them to operators",
     "run opprofd as root, or add --force-ptrace",
 )
 
@@ -119,7 +120,7 @@ class PerfSampler(Drainable):
             self._hides_much = hides_much(self._hidden_ns, self._total_ns, now_ns - self._judged_ns)
             self._hidden_ns, self._total_ns, self._judged_ns = 0, 0, now_ns
         if self._hides_much:
-            self._sink.quality.problem = self._sink.quality.problem or KERNEL_HIDDEN
+            self._sink.quality.note = KERNEL_HIDDEN
         self._sink.quality.cost_ns += self.cost_ns
         self.cost_ns = 0
 
