@@ -1,4 +1,4 @@
-"""Making perf copy more of a process's stacks, when its samples cannot be named from what it does copy."""
+"""Making perf copy more of a process's stacks, when what it does copy gives no operator or no line."""
 
 import re
 import time
@@ -10,6 +10,7 @@ from opprofd.daemon.sources.native.unwind.walk import Snapshot
 
 _PRIVATE_MEMORY = re.compile(rb"^(\w+)-(\w+) rw-p 0+ 00:00 0 ", re.MULTILINE)
 _TOLERABLY_UNNAMED = 0.01
+_STRAY_WITHOUT_LINE = 2
 _MOST_WAIT_PER_COST = 512
 
 
@@ -18,13 +19,27 @@ class CopySize:
         self.stack_bytes = USUAL_STACK_BYTES
         self._sink = sink
         self._next_touch_ns, self._wait_per_cost = 0, 1
+        self._without_line = 0
+
+    def missed_the_line(self, snapshot: Snapshot) -> None:
+        """The copy held an operator, but no Python frame."""
+        if not snapshot.cut:
+            self._touch(snapshot)
+            return
+        self._without_line += 1
+        if self._without_line > _STRAY_WITHOUT_LINE:
+            self.stack_bytes = DEEP_STACK_BYTES
 
     def fell_short(self, snapshot: Snapshot) -> None:
         tally = self._sink.tally
         if snapshot.cut:
             if tally.unnamed > 2 + _TOLERABLY_UNNAMED * tally.samples:
                 self.stack_bytes = DEEP_STACK_BYTES
-        elif time.monotonic_ns() >= self._next_touch_ns:
+        else:
+            self._touch(snapshot)
+
+    def _touch(self, snapshot: Snapshot) -> None:
+        if time.monotonic_ns() >= self._next_touch_ns:
             began_ns = time.thread_time_ns()
             _touch_stack(self._sink.space.pid, snapshot.sp)
             self._wait_per_cost = min(2 * self._wait_per_cost, _MOST_WAIT_PER_COST)

@@ -2,7 +2,7 @@
 
 import time
 
-from opprofd.analysis.classify.labels import KERNEL
+from opprofd.analysis.classify.labels import KERNEL, is_operator
 from opprofd.daemon.sources.native.perf.copy_size import CopySize
 from opprofd.daemon.sources.native.perf.event import Ring
 from opprofd.daemon.sources.native.perf.page_faults import PageFaults
@@ -32,6 +32,8 @@ class PerfThread:
             sink.tally.add(sample, period_ns)
             if not sample.charge.named:
                 self._copy_size.fell_short(snapshot)
+            elif not (sample.seen or sample.charge.backward) and is_operator(sample.charge.row):
+                self._copy_size.missed_the_line(snapshot)
             self._unseen_ns -= period_ns
         lost = self.ring.take_lost()
         self._sink.quality.dropped += lost
