@@ -17,7 +17,7 @@ _RING_HOLDS_NS = 600 * MS
 
 class RingMemory:
     def __init__(self) -> None:
-        self.rings = 0
+        self.rings: set[Ring] = set()
         self.largest = _LARGEST_RING
 
     def forget_old_shortage(self) -> None:
@@ -30,10 +30,13 @@ class RingMemory:
 
     def has_spare_descriptors(self) -> bool:
         """A ring takes two, and half of all are left to the rest of the daemon."""
-        return 4 * self.rings < resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return 4 * len(self.rings) < resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
     def has_plenty(self) -> bool:
         return self.largest == _LARGEST_RING and self.has_spare_descriptors()
+
+    def is_shrinking(self) -> bool:
+        return any(ring.size > self.largest for ring in self.rings)
 
     def open(self, tid: int, config: EventConfig, size: int) -> Ring:
         """Raises NoRingError if there is no room until the other rings have shrunk to `largest`."""
@@ -41,17 +44,19 @@ class RingMemory:
             try:
                 ring = Ring(tid, config, size)
             except NoRingError:
-                self.largest = max(self.largest // 2, size // 2, SMALLEST_RING)
-                if size == SMALLEST_RING:
+                # Halving the biggest rings makes room, so none need shrink further than that.
+                biggest = max([size, *(ring.size for ring in self.rings)])
+                self.largest = max(min(self.largest, biggest // 2), SMALLEST_RING)
+                if size <= self.largest:
                     raise
-                size //= 2
+                size = self.largest
             else:
-                self.rings += 1
+                self.rings.add(ring)
                 return ring
 
     def close(self, ring: Ring) -> None:
         ring.close()
-        self.rings -= 1
+        self.rings.discard(ring)
 
 
 RING_MEMORY = RingMemory()

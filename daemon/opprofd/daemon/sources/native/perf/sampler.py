@@ -16,7 +16,6 @@ from opprofd.daemon.sources.native.drain import (
 )
 from opprofd.daemon.sources.native.perf.copy_size import CopySize
 from opprofd.daemon.sources.native.perf.event import (
-    SMALLEST_RING,
     EventConfig,
     NoRingError,
     may_sample_kernel,
@@ -150,7 +149,7 @@ class PerfSampler(Drainable):
                 else:
                     self._sink.quality.problem = TOO_MANY_THREADS
             except NoRingError:
-                if RING_MEMORY.largest > SMALLEST_RING:
+                if RING_MEMORY.is_shrinking():
                     return True
                 self._sink.quality.problem = NO_MEMORY
                 break
