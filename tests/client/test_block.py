@@ -19,7 +19,9 @@ def test_a_block_is_traced_and_written_in_every_format_also_when_it_raises(frame
     result = subprocess.run(
         [sys.executable, JOBS / "profiled_block.py", framework, tmp_path], capture_output=True, text=True
     )
-    assert result.returncode == 0 and "opprofd" not in result.stderr, result.stderr
+    assert result.returncode == 0, result.stderr
+    # The clone's path is in the frameworks' own warnings, and may hold our name.
+    assert "opprofd" not in result.stderr.replace(str(JOBS.parents[1]), "").replace(sys.prefix, "")
     report = json.loads((tmp_path / "report").read_text())
     (call,) = [row for row in report["calls"] if row["operator"] == operator and row["phase"] != "backward"]
     assert (call["calls"], call["user_frame"]["function"]) == (3, "step")
