@@ -68,11 +68,11 @@ def test_freed_code_gives_no_line_of_the_code_that_took_its_place(start_job, ver
 def test_a_second_process_of_the_binary_needs_no_polls(start_job, monkeypatch):
     first, second = (start_job("marked_lines.py", 20_000) for _ in range(2))
     with Sampling(first.pid) as teaching:
-        teaching.take(500)
+        teaching.take(1500)
         teaching.collect(go_on=False)
         monkeypatch.setattr(Polls, "ask", lambda *_: None)
         with Sampling(second.pid) as sampling:
-            sampling.take(250)
+            sampling.take(1000)
     counts = score(sampling.windows)
     assert counts["right"] >= 0.9 * counts.total() > 50
 
