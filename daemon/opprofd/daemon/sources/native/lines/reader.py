@@ -108,6 +108,8 @@ class LineReader:
     def learn(self) -> None:
         has_polled, self._polls_learned = self._polls.count > self._polls_learned, self._polls.count
         for site in self._sites.values():
+            if site.shared.choices and self._polls.count == site.first_counts[0]:
+                continue  # with no votes of its own, it would only undo what another process learned
             is_doubted = site in self._doubted and (site.news or has_polled)
             if is_doubted or 2 * site.news >= len(site.sightings) > 0:
                 site.shared.choices, site.news = self._choose(site) or site.shared.choices, 0
