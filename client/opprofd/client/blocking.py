@@ -7,7 +7,7 @@ import grpc
 
 from opprofd.client.channel import CALL_TIMEOUT_S, BaseClient, translated_errors
 from opprofd.protos.v1 import inspect_pb2, service_pb2
-from opprofd.protos.v1.service_pb2 import Attachment, Part, Settings, StreamWindowsResponse
+from opprofd.protos.v1.service_pb2 import Attachment, Job, Part, Settings, StreamWindowsResponse
 from opprofd.protos.v1.window_pb2 import Window
 
 _Response = TypeVar("_Response")
@@ -46,6 +46,10 @@ class Client(BaseClient):
 
     def attachments(self) -> list[Attachment]:
         return list(self._call(self._stub.ListAttachments, service_pb2.ListAttachmentsRequest()).attachments)
+
+    def jobs(self, job: str = "") -> list[Job]:
+        """This node's part of each job that it profiles or remembers."""
+        return list(self._call(self._stub.ListJobs, service_pb2.ListJobsRequest(job=job)).jobs)
 
     def stream(
         self, attachment_id: str = "", parts: Sequence[Part.ValueType] = (), since_unix_ns: int | None = None

@@ -15,7 +15,15 @@ from opprofd.daemon.access.auth import AccessRole, Authenticator
 CALLER: contextvars.ContextVar[str] = contextvars.ContextVar("caller")
 
 # Any method that is not listed needs the control role, so a new one starts out closed.
-_READ_METHODS = {"ListAttachments", "StreamWindows", "GetHistory", "GetEvents", "ListProcesses", "GetInfo"}
+_READ_METHODS = {
+    "ListAttachments",
+    "ListJobs",
+    "StreamWindows",
+    "GetHistory",
+    "GetEvents",
+    "ListProcesses",
+    "GetInfo",
+}
 _READ_SERVICES = ("/grpc.health.", "/grpc.reflection.")
 
 

@@ -200,6 +200,7 @@ class Process(google.protobuf.message.Message):
     FRAMEWORK_VERSION_FIELD_NUMBER: builtins.int
     PYTHON_VERSION_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
     pid: builtins.int
     """As the daemon sees it. With start_ticks it names one process for good."""
     start_ticks: builtins.int
@@ -219,6 +220,10 @@ class Process(google.protobuf.message.Message):
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Where known: user, slurm_job, container, pod."""
 
+    @property
+    def job(self) -> global___JobId:
+        """That of its attachment. Release a14cc4c leaves it out."""
+
     def __init__(
         self,
         *,
@@ -234,9 +239,10 @@ class Process(google.protobuf.message.Message):
         framework_version: builtins.str = ...,
         python_version: builtins.str = ...,
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        job: global___JobId | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_local_rank", b"_local_rank", "_rank", b"_rank", "_world_size", b"_world_size", "local_rank", b"local_rank", "rank", b"rank", "world_size", b"world_size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_local_rank", b"_local_rank", "_rank", b"_rank", "_world_size", b"_world_size", "framework", b"framework", "framework_version", b"framework_version", "labels", b"labels", "local_rank", b"local_rank", "name", b"name", "parent_pid", b"parent_pid", "pid", b"pid", "python_version", b"python_version", "rank", b"rank", "role", b"role", "start_ticks", b"start_ticks", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_local_rank", b"_local_rank", "_rank", b"_rank", "_world_size", b"_world_size", "job", b"job", "local_rank", b"local_rank", "rank", b"rank", "world_size", b"world_size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_local_rank", b"_local_rank", "_rank", b"_rank", "_world_size", b"_world_size", "framework", b"framework", "framework_version", b"framework_version", "job", b"job", "labels", b"labels", "local_rank", b"local_rank", "name", b"name", "parent_pid", b"parent_pid", "pid", b"pid", "python_version", b"python_version", "rank", b"rank", "role", b"role", "start_ticks", b"start_ticks", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_local_rank", b"_local_rank"]) -> typing.Literal["local_rank"] | None: ...
     @typing.overload
@@ -245,3 +251,27 @@ class Process(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_world_size", b"_world_size"]) -> typing.Literal["world_size"] | None: ...
 
 global___Process = Process
+
+@typing.final
+class JobId(google.protobuf.message.Message):
+    """What the attachments of one job share, on whatever nodes they are."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Slurm's id, or NAMESPACE/NAME on Kubernetes, or else one made from the launcher's rendezvous.
+    An attachment that has shown none of these yet is a job of its own, under its own id.
+    """
+    user: builtins.str
+    """A job can choose its environment, so the same id under another user is another job."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        user: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "user", b"user"]) -> None: ...
+
+global___JobId = JobId

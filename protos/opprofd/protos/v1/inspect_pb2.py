@@ -15,15 +15,15 @@ _sym_db = _symbol_database.Default()
 from opprofd.protos.v1 import common_pb2 as opprofd_dot_protos_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fopprofd/protos/v1/inspect.proto\x12\x11opprofd.protos.v1\x1a\x1eopprofd/protos/v1/common.proto\"\x16\n\x14ListProcessesRequest\"V\n\x15ListProcessesResponse\x12\x0c\n\x04host\x18\x01 \x01(\t\x12/\n\tprocesses\x18\x02 \x03(\x0b\x32\x1c.opprofd.protos.v1.Candidate\"\x96\x01\n\tCandidate\x12+\n\x07process\x18\x01 \x01(\x0b\x32\x1a.opprofd.protos.v1.Process\x12\x12\n\nattachable\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x15\n\rattachment_id\x18\x04 \x01(\t\x12\x11\n\tgpu_uuids\x18\x05 \x03(\t\x12\x0e\n\x06remedy\x18\x06 \x01(\t\"(\n\x0c\x43heckRequest\x12\x10\n\x03pid\x18\x01 \x01(\x05H\x00\x88\x01\x01\x42\x06\n\x04_pid\"J\n\rCheckResponse\x12\x0c\n\x04host\x18\x01 \x01(\t\x12+\n\x05items\x18\x02 \x03(\x0b\x32\x1c.opprofd.protos.v1.CheckItem\"h\n\tCheckItem\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\x05state\x18\x02 \x01(\x0e\x32\x1e.opprofd.protos.v1.SourceState\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x0e\n\x06remedy\x18\x04 \x01(\t\"<\n\x0b\x44umpRequest\x12\x10\n\x03pid\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0bno_children\x18\x02 \x01(\x08\x42\x06\n\x04_pid\"8\n\x0c\x44umpResponse\x12(\n\x04\x64ump\x18\x01 \x01(\x0b\x32\x1a.opprofd.protos.v1.JobDump\"\x8f\x01\n\x07JobDump\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0f\n\x07unix_ns\x18\x02 \x01(\x03\x12\x32\n\x0bstack_table\x18\x03 \x01(\x0b\x32\x1d.opprofd.protos.v1.StackTable\x12\x31\n\tprocesses\x18\x04 \x03(\x0b\x32\x1e.opprofd.protos.v1.ProcessDump\"\x89\x01\n\x0bProcessDump\x12+\n\x07process\x18\x01 \x01(\x0b\x32\x1a.opprofd.protos.v1.Process\x12.\n\x07threads\x18\x02 \x03(\x0b\x32\x1d.opprofd.protos.v1.ThreadDump\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x0e\n\x06remedy\x18\x04 \x01(\t\"X\n\nThreadDump\x12\x0b\n\x03tid\x18\x01 \x01(\x05\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x11\n\tholds_gil\x18\x04 \x01(\x08\x12\r\n\x05stack\x18\x05 \x01(\r*q\n\x0bSourceState\x12\x1c\n\x18SOURCE_STATE_UNSPECIFIED\x10\x00\x12\x13\n\x0fSOURCE_STATE_OK\x10\x01\x12\x19\n\x15SOURCE_STATE_DEGRADED\x10\x02\x12\x14\n\x10SOURCE_STATE_OFF\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fopprofd/protos/v1/inspect.proto\x12\x11opprofd.protos.v1\x1a\x1eopprofd/protos/v1/common.proto\"\x16\n\x14ListProcessesRequest\"V\n\x15ListProcessesResponse\x12\x0c\n\x04host\x18\x01 \x01(\t\x12/\n\tprocesses\x18\x02 \x03(\x0b\x32\x1c.opprofd.protos.v1.Candidate\"\x96\x01\n\tCandidate\x12+\n\x07process\x18\x01 \x01(\x0b\x32\x1a.opprofd.protos.v1.Process\x12\x12\n\nattachable\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x15\n\rattachment_id\x18\x04 \x01(\t\x12\x11\n\tgpu_uuids\x18\x05 \x03(\t\x12\x0e\n\x06remedy\x18\x06 \x01(\t\"(\n\x0c\x43heckRequest\x12\x10\n\x03pid\x18\x01 \x01(\x05H\x00\x88\x01\x01\x42\x06\n\x04_pid\"J\n\rCheckResponse\x12\x0c\n\x04host\x18\x01 \x01(\t\x12+\n\x05items\x18\x02 \x03(\x0b\x32\x1c.opprofd.protos.v1.CheckItem\"h\n\tCheckItem\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\x05state\x18\x02 \x01(\x0e\x32\x1e.opprofd.protos.v1.SourceState\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x0e\n\x06remedy\x18\x04 \x01(\t\"T\n\x0b\x44umpRequest\x12\x10\n\x03pid\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0bno_children\x18\x02 \x01(\x08\x12\x16\n\x0e\x61ttachment_ids\x18\x03 \x03(\tB\x06\n\x04_pid\"8\n\x0c\x44umpResponse\x12(\n\x04\x64ump\x18\x01 \x01(\x0b\x32\x1a.opprofd.protos.v1.JobDump\"\x8f\x01\n\x07JobDump\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0f\n\x07unix_ns\x18\x02 \x01(\x03\x12\x32\n\x0bstack_table\x18\x03 \x01(\x0b\x32\x1d.opprofd.protos.v1.StackTable\x12\x31\n\tprocesses\x18\x04 \x03(\x0b\x32\x1e.opprofd.protos.v1.ProcessDump\"\x89\x01\n\x0bProcessDump\x12+\n\x07process\x18\x01 \x01(\x0b\x32\x1a.opprofd.protos.v1.Process\x12.\n\x07threads\x18\x02 \x03(\x0b\x32\x1d.opprofd.protos.v1.ThreadDump\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x0e\n\x06remedy\x18\x04 \x01(\t\"X\n\nThreadDump\x12\x0b\n\x03tid\x18\x01 \x01(\x05\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x11\n\tholds_gil\x18\x04 \x01(\x08\x12\r\n\x05stack\x18\x05 \x01(\r*q\n\x0bSourceState\x12\x1c\n\x18SOURCE_STATE_UNSPECIFIED\x10\x00\x12\x13\n\x0fSOURCE_STATE_OK\x10\x01\x12\x19\n\x15SOURCE_STATE_DEGRADED\x10\x02\x12\x14\n\x10SOURCE_STATE_OFF\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'opprofd.protos.v1.inspect_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_SOURCESTATE']._serialized_start=1071
-  _globals['_SOURCESTATE']._serialized_end=1184
+  _globals['_SOURCESTATE']._serialized_start=1095
+  _globals['_SOURCESTATE']._serialized_end=1208
   _globals['_LISTPROCESSESREQUEST']._serialized_start=86
   _globals['_LISTPROCESSESREQUEST']._serialized_end=108
   _globals['_LISTPROCESSESRESPONSE']._serialized_start=110
@@ -37,13 +37,13 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_CHECKITEM']._serialized_start=469
   _globals['_CHECKITEM']._serialized_end=573
   _globals['_DUMPREQUEST']._serialized_start=575
-  _globals['_DUMPREQUEST']._serialized_end=635
-  _globals['_DUMPRESPONSE']._serialized_start=637
-  _globals['_DUMPRESPONSE']._serialized_end=693
-  _globals['_JOBDUMP']._serialized_start=696
-  _globals['_JOBDUMP']._serialized_end=839
-  _globals['_PROCESSDUMP']._serialized_start=842
-  _globals['_PROCESSDUMP']._serialized_end=979
-  _globals['_THREADDUMP']._serialized_start=981
-  _globals['_THREADDUMP']._serialized_end=1069
+  _globals['_DUMPREQUEST']._serialized_end=659
+  _globals['_DUMPRESPONSE']._serialized_start=661
+  _globals['_DUMPRESPONSE']._serialized_end=717
+  _globals['_JOBDUMP']._serialized_start=720
+  _globals['_JOBDUMP']._serialized_end=863
+  _globals['_PROCESSDUMP']._serialized_start=866
+  _globals['_PROCESSDUMP']._serialized_end=1003
+  _globals['_THREADDUMP']._serialized_start=1005
+  _globals['_THREADDUMP']._serialized_end=1093
 # @@protoc_insertion_point(module_scope)

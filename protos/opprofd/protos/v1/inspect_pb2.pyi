@@ -173,17 +173,23 @@ class DumpRequest(google.protobuf.message.Message):
 
     PID_FIELD_NUMBER: builtins.int
     NO_CHILDREN_FIELD_NUMBER: builtins.int
+    ATTACHMENT_IDS_FIELD_NUMBER: builtins.int
     pid: builtins.int
     """Absent: every job that this daemon profiles."""
     no_children: builtins.bool
+    @property
+    def attachment_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Without a pid: only these. Release a14cc4c ignores it."""
+
     def __init__(
         self,
         *,
         pid: builtins.int | None = ...,
         no_children: builtins.bool = ...,
+        attachment_ids: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_pid", b"_pid", "pid", b"pid"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_pid", b"_pid", "no_children", b"no_children", "pid", b"pid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_pid", b"_pid", "attachment_ids", b"attachment_ids", "no_children", b"no_children", "pid", b"pid"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_pid", b"_pid"]) -> typing.Literal["pid"] | None: ...
 
 global___DumpRequest = DumpRequest

@@ -142,6 +142,7 @@ class Attachment(google.protobuf.message.Message):
     SETTINGS_FIELD_NUMBER: builtins.int
     START_UNIX_NS_FIELD_NUMBER: builtins.int
     PROCESSES_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
     id: builtins.str
     host: builtins.str
     start_unix_ns: builtins.int
@@ -153,6 +154,8 @@ class Attachment(google.protobuf.message.Message):
     def processes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[opprofd.protos.v1.common_pb2.Process]:
         """Those being profiled now."""
 
+    @property
+    def job(self) -> opprofd.protos.v1.common_pb2.JobId: ...
     def __init__(
         self,
         *,
@@ -162,11 +165,79 @@ class Attachment(google.protobuf.message.Message):
         settings: global___Settings | None = ...,
         start_unix_ns: builtins.int = ...,
         processes: collections.abc.Iterable[opprofd.protos.v1.common_pb2.Process] | None = ...,
+        job: opprofd.protos.v1.common_pb2.JobId | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "id", b"id", "pids", b"pids", "processes", b"processes", "settings", b"settings", "start_unix_ns", b"start_unix_ns"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job", "settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "id", b"id", "job", b"job", "pids", b"pids", "processes", b"processes", "settings", b"settings", "start_unix_ns", b"start_unix_ns"]) -> None: ...
 
 global___Attachment = Attachment
+
+@typing.final
+class Job(google.protobuf.message.Message):
+    """One node's part of a job."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ATTACHMENT_IDS_FIELD_NUMBER: builtins.int
+    RUNNING_ATTACHMENT_IDS_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    START_UNIX_NS_FIELD_NUMBER: builtins.int
+    END_UNIX_NS_FIELD_NUMBER: builtins.int
+    STEP_MS_FIELD_NUMBER: builtins.int
+    STEP_UNIT_FIELD_NUMBER: builtins.int
+    VERDICT_FIELD_NUMBER: builtins.int
+    host: builtins.str
+    name: builtins.str
+    """The script or module of its trainers."""
+    world_size: builtins.int
+    start_unix_ns: builtins.int
+    """From the start of its first window to the end of its latest, on the daemon's clock."""
+    end_unix_ns: builtins.int
+    step_ms: builtins.float
+    """Of its latest counted steps."""
+    step_unit: builtins.str
+    @property
+    def job(self) -> opprofd.protos.v1.common_pb2.JobId: ...
+    @property
+    def attachment_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """All that the node has had of it, and those of them that are still going."""
+
+    @property
+    def running_attachment_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def verdict(self) -> opprofd.protos.v1.verdict_pb2.Verdict:
+        """The latest one, from this node's ranks alone."""
+
+    def __init__(
+        self,
+        *,
+        job: opprofd.protos.v1.common_pb2.JobId | None = ...,
+        host: builtins.str = ...,
+        name: builtins.str = ...,
+        attachment_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        running_attachment_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        world_size: builtins.int | None = ...,
+        start_unix_ns: builtins.int = ...,
+        end_unix_ns: builtins.int = ...,
+        step_ms: builtins.float | None = ...,
+        step_unit: builtins.str = ...,
+        verdict: opprofd.protos.v1.verdict_pb2.Verdict | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_step_ms", b"_step_ms", "_world_size", b"_world_size", "job", b"job", "step_ms", b"step_ms", "verdict", b"verdict", "world_size", b"world_size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_step_ms", b"_step_ms", "_world_size", b"_world_size", "attachment_ids", b"attachment_ids", "end_unix_ns", b"end_unix_ns", "host", b"host", "job", b"job", "name", b"name", "ranks", b"ranks", "running_attachment_ids", b"running_attachment_ids", "start_unix_ns", b"start_unix_ns", "step_ms", b"step_ms", "step_unit", b"step_unit", "verdict", b"verdict", "world_size", b"world_size"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_step_ms", b"_step_ms"]) -> typing.Literal["step_ms"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_world_size", b"_world_size"]) -> typing.Literal["world_size"] | None: ...
+
+global___Job = Job
 
 @typing.final
 class AttachRequest(google.protobuf.message.Message):
@@ -276,16 +347,51 @@ class ListAttachmentsResponse(google.protobuf.message.Message):
 global___ListAttachmentsResponse = ListAttachmentsResponse
 
 @typing.final
+class ListJobsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    """Empty: all. Otherwise an id, USER/ID, or the NAME of NAMESPACE/NAME."""
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+
+global___ListJobsRequest = ListJobsRequest
+
+@typing.final
+class ListJobsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: builtins.int
+    @property
+    def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Job]: ...
+    def __init__(
+        self,
+        *,
+        jobs: collections.abc.Iterable[global___Job] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["jobs", b"jobs"]) -> None: ...
+
+global___ListJobsResponse = ListJobsResponse
+
+@typing.final
 class StreamWindowsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ATTACHMENT_ID_FIELD_NUMBER: builtins.int
     PARTS_FIELD_NUMBER: builtins.int
     SINCE_UNIX_NS_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
     attachment_id: builtins.str
     """Empty: every attachment, present and future."""
     since_unix_ns: builtins.int
     """First send what the daemon still holds that ended after this time on its clock."""
+    job: builtins.str
+    """Only the attachments of this job, named as for ListJobs. Release a14cc4c ignores it."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___Part.ValueType]:
         """Empty: all but the breakdown."""
@@ -296,9 +402,10 @@ class StreamWindowsRequest(google.protobuf.message.Message):
         attachment_id: builtins.str = ...,
         parts: collections.abc.Iterable[global___Part.ValueType] | None = ...,
         since_unix_ns: builtins.int | None = ...,
+        job: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_since_unix_ns", b"_since_unix_ns", "since_unix_ns", b"since_unix_ns"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_since_unix_ns", b"_since_unix_ns", "attachment_id", b"attachment_id", "parts", b"parts", "since_unix_ns", b"since_unix_ns"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_since_unix_ns", b"_since_unix_ns", "attachment_id", b"attachment_id", "job", b"job", "parts", b"parts", "since_unix_ns", b"since_unix_ns"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_since_unix_ns", b"_since_unix_ns"]) -> typing.Literal["since_unix_ns"] | None: ...
 
 global___StreamWindowsRequest = StreamWindowsRequest

@@ -32,6 +32,11 @@ class ProfilerServiceStub(object):
                 request_serializer=opprofd_dot_protos_dot_v1_dot_service__pb2.ListAttachmentsRequest.SerializeToString,
                 response_deserializer=opprofd_dot_protos_dot_v1_dot_service__pb2.ListAttachmentsResponse.FromString,
                 )
+        self.ListJobs = channel.unary_unary(
+                '/opprofd.protos.v1.ProfilerService/ListJobs',
+                request_serializer=opprofd_dot_protos_dot_v1_dot_service__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=opprofd_dot_protos_dot_v1_dot_service__pb2.ListJobsResponse.FromString,
+                )
         self.StreamWindows = channel.unary_stream(
                 '/opprofd.protos.v1.ProfilerService/StreamWindows',
                 request_serializer=opprofd_dot_protos_dot_v1_dot_service__pb2.StreamWindowsRequest.SerializeToString,
@@ -94,7 +99,14 @@ class ProfilerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListAttachments(self, request, context):
-        """The jobs being profiled now.
+        """What is being profiled now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListJobs(self, request, context):
+        """This node's part of each job that it profiles or has in its history.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -173,6 +185,11 @@ def add_ProfilerServiceServicer_to_server(servicer, server):
                     servicer.ListAttachments,
                     request_deserializer=opprofd_dot_protos_dot_v1_dot_service__pb2.ListAttachmentsRequest.FromString,
                     response_serializer=opprofd_dot_protos_dot_v1_dot_service__pb2.ListAttachmentsResponse.SerializeToString,
+            ),
+            'ListJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=opprofd_dot_protos_dot_v1_dot_service__pb2.ListJobsRequest.FromString,
+                    response_serializer=opprofd_dot_protos_dot_v1_dot_service__pb2.ListJobsResponse.SerializeToString,
             ),
             'StreamWindows': grpc.unary_stream_rpc_method_handler(
                     servicer.StreamWindows,
@@ -274,6 +291,23 @@ class ProfilerService(object):
         return grpc.experimental.unary_unary(request, target, '/opprofd.protos.v1.ProfilerService/ListAttachments',
             opprofd_dot_protos_dot_v1_dot_service__pb2.ListAttachmentsRequest.SerializeToString,
             opprofd_dot_protos_dot_v1_dot_service__pb2.ListAttachmentsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/opprofd.protos.v1.ProfilerService/ListJobs',
+            opprofd_dot_protos_dot_v1_dot_service__pb2.ListJobsRequest.SerializeToString,
+            opprofd_dot_protos_dot_v1_dot_service__pb2.ListJobsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -40,7 +40,13 @@ class ProfilerServiceStub:
         opprofd.protos.v1.service_pb2.ListAttachmentsRequest,
         opprofd.protos.v1.service_pb2.ListAttachmentsResponse,
     ]
-    """The jobs being profiled now."""
+    """What is being profiled now."""
+
+    ListJobs: grpc.UnaryUnaryMultiCallable[
+        opprofd.protos.v1.service_pb2.ListJobsRequest,
+        opprofd.protos.v1.service_pb2.ListJobsResponse,
+    ]
+    """This node's part of each job that it profiles or has in its history."""
 
     StreamWindows: grpc.UnaryStreamMultiCallable[
         opprofd.protos.v1.service_pb2.StreamWindowsRequest,
@@ -111,7 +117,13 @@ class ProfilerServiceAsyncStub:
         opprofd.protos.v1.service_pb2.ListAttachmentsRequest,
         opprofd.protos.v1.service_pb2.ListAttachmentsResponse,
     ]
-    """The jobs being profiled now."""
+    """What is being profiled now."""
+
+    ListJobs: grpc.aio.UnaryUnaryMultiCallable[
+        opprofd.protos.v1.service_pb2.ListJobsRequest,
+        opprofd.protos.v1.service_pb2.ListJobsResponse,
+    ]
+    """This node's part of each job that it profiles or has in its history."""
 
     StreamWindows: grpc.aio.UnaryStreamMultiCallable[
         opprofd.protos.v1.service_pb2.StreamWindowsRequest,
@@ -188,7 +200,15 @@ class ProfilerServiceServicer(metaclass=abc.ABCMeta):
         request: opprofd.protos.v1.service_pb2.ListAttachmentsRequest,
         context: _ServicerContext,
     ) -> typing.Union[opprofd.protos.v1.service_pb2.ListAttachmentsResponse, collections.abc.Awaitable[opprofd.protos.v1.service_pb2.ListAttachmentsResponse]]:
-        """The jobs being profiled now."""
+        """What is being profiled now."""
+
+    @abc.abstractmethod
+    def ListJobs(
+        self,
+        request: opprofd.protos.v1.service_pb2.ListJobsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[opprofd.protos.v1.service_pb2.ListJobsResponse, collections.abc.Awaitable[opprofd.protos.v1.service_pb2.ListJobsResponse]]:
+        """This node's part of each job that it profiles or has in its history."""
 
     @abc.abstractmethod
     def StreamWindows(
