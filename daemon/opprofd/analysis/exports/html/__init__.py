@@ -11,11 +11,15 @@ import msgspec
 from opprofd.analysis.exports.html.content import page_content
 from opprofd.analysis.profile import Profile
 
-_SCRIPTS = ("dom.js", "table.js", "chart.js", "calltree.js", "flame.js", "report.js")
+# A script may use the folders before its own as it loads, and any other only once it is called.
+_SCRIPT_FOLDERS = ("base", "model", "flame", "view")
 
 
 def write_html(profile: Profile, weight: str | None, file: BinaryIO) -> None:
-    script, style = "\n".join(map(_asset, _SCRIPTS)), _asset("report.css")
+    script = "\n".join(
+        ['"use strict";', *(_joined(f"scripts/{name}") for name in _SCRIPT_FOLDERS), "start();"]
+    )
+    style = _joined("styles")
     # With no "<" in it, no name can end the element that holds the data.
     data = msgspec.json.encode(page_content(profile, weight)).decode().replace("<", "\\u003c")
     page = Template(_asset("report.html")).substitute(
@@ -26,6 +30,11 @@ def write_html(profile: Profile, weight: str | None, file: BinaryIO) -> None:
 
 def _asset(name: str) -> str:
     return files(__name__).joinpath(name).read_text("utf-8")
+
+
+def _joined(folder: str) -> str:
+    parts = sorted(files(__name__).joinpath(folder).iterdir(), key=lambda part: part.name)
+    return "\n".join(part.read_text("utf-8") for part in parts if part.name.endswith((".js", ".css")))
 
 
 def _digest(text: str) -> str:

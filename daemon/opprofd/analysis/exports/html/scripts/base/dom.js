@@ -1,5 +1,4 @@
 // Making elements and formatting numbers. Children are nodes or text, never markup: names come from the job.
-"use strict";
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {

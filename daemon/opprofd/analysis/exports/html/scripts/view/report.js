@@ -98,13 +98,15 @@ function gaps() {
 
 const leads = ([id]) => ["breakdown", "workers"].includes(id);
 
-document.title = `${data.title} – opprofd`;
-document.body.append(
-  el("main", {},
-    header(), verdict(), overview(),
-    Object.entries(data.sections).filter(leads).map(tableSection),
-    flame && section("flame", "Flame graph", "Wall and CPU are sampled, and the other tabs are traced. They are never added.", flame),
-    Object.entries(data.sections).filter((one) => !leads(one)).map(tableSection), moreTables(), gaps(),
-    el("footer", { class: "faint" }, "Made by opprofd. This file holds all its data and loads nothing.")),
-  tooltip.node,
-);
+function start() {
+  document.title = `${data.title} – opprofd`;
+  document.body.append(
+    el("main", {},
+      header(), verdict(), overview(),
+      Object.entries(data.sections).filter(leads).map(tableSection),
+      flame && section("flame", "Flame graph", "Wall and CPU are sampled, and the other tabs are traced. They are never added.", flame),
+      Object.entries(data.sections).filter((one) => !leads(one)).map(tableSection), moreTables(), gaps(),
+      el("footer", { class: "faint" }, "Made by opprofd. This file holds all its data and loads nothing.")),
+    tooltip.node,
+  );
+}
