@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import stat
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -14,6 +15,9 @@ DEFAULT_PORT = 7878
 CONTROL_UNIT = "opprofd-control"
 """A client certificate with this organizational unit has the control role; any other may only read."""
 
+MAKE_CREDENTIALS = "`opprofd credentials DIR` makes tokens and certificates"
+
+_SHORTEST_TOKEN = 16
 _MAX_SOCKET_PATH = 107
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]*))(?::(?P<port>\d{1,5}))?")
 
@@ -73,4 +77,17 @@ def read_tokens(path: Path) -> list[str]:
             f"{path} does not hold tokens",
             "put one on each line, without spaces; `opprofd credentials DIR` makes some",
         )
+    return tokens
+
+
+def read_server_tokens(path: Path) -> list[str]:
+    """Tokens that are fit to let callers in."""
+    tokens = read_tokens(path)
+    if min(map(len, tokens)) < _SHORTEST_TOKEN:
+        raise UsageError(
+            f"a token in {path} is short enough to guess",
+            f"use {_SHORTEST_TOKEN} characters or more; {MAKE_CREDENTIALS}",
+        )
+    if path.stat().st_mode & stat.S_IWOTH:
+        raise UsageError(f"anyone can change {path}", f"chmod 600 {path}")
     return tokens

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from opprofd.analysis.window import end_unix_ns
+from opprofd.common.grouping import group_by
 from opprofd.protos.v1.common_pb2 import JobId
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -34,11 +36,22 @@ def job_of(window: Window) -> JobKey:
 
 
 def by_job(windows: Iterable[Window]) -> dict[JobKey, list[Window]]:
-    """An attachment may learn its job late, as when a launcher has yet to start its ranks."""
-    keyed = [(job_of(window), window) for window in windows]
-    learned = {window.attachment_id: key for key, window in keyed if key.id != window.attachment_id}
-    jobs: dict[JobKey, list[Window]] = {}
-    for key, window in keyed:
-        is_early = bool(key.id) and key.id == window.attachment_id
-        jobs.setdefault(learned.get(key.id, key) if is_early else key, []).append(window)
-    return jobs
+    """An attachment may learn its job late, as when a launcher has yet to start its ranks. Its last word counts."""
+    windows = list(windows)
+    named = sorted((window for window in windows if window.process.job.id), key=end_unix_ns)
+    latest = {(window.host, window.attachment_id): window for window in named}
+    return group_by(windows, lambda window: job_of(latest.get((window.host, window.attachment_id), window)))
+
+
+class JobFilter:
+    """Picks one job's intervals out of a stream. An empty name picks all."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._attachment_ids: set[str] = set()
+
+    def admits(self, attachment_id: str, windows: Iterable[Window]) -> bool:
+        """An attachment's last message may have no windows, so those that have matched are remembered."""
+        if self._name and any(job_of(window).is_named(self._name) for window in windows):
+            self._attachment_ids.add(attachment_id)
+        return not self._name or attachment_id in self._attachment_ids

@@ -9,14 +9,11 @@ from pathlib import Path
 
 import grpc
 
-from opprofd.common.endpoints import Endpoint, parse_endpoint, read_tokens
+from opprofd.common.endpoints import MAKE_CREDENTIALS, Endpoint, parse_endpoint, read_server_tokens
 from opprofd.common.errors import OpprofdError, UsageError
 from opprofd.common.text import read_text
 from opprofd.daemon.access.auth import Authenticator
 from opprofd.daemon.options import ServeOptions
-
-_SHORTEST_TOKEN = 16
-_MAKE_THEM = "`opprofd credentials DIR` makes tokens and certificates"
 
 
 @dataclass(frozen=True)
@@ -32,23 +29,26 @@ class Security:
         if not (self.authenticator.has_tokens or self.needs_certificates):
             raise UsageError(
                 f"{flag} {endpoint} would be open to anyone who can reach it, other users of this host included",
-                f"add --token-file, or --tls-ca for client certificates{way_out}; {_MAKE_THEM}",
+                f"add --token-file, or --tls-ca for client certificates{way_out}; {MAKE_CREDENTIALS}",
             )
         if not endpoint.is_loopback and self.grpc_tls is None:
             raise UsageError(
                 f"{flag} {endpoint} would send tokens and stacks over the network in the clear",
-                f"add --tls-cert and --tls-key{way_out}; {_MAKE_THEM}",
+                f"add --tls-cert and --tls-key{way_out}; {MAKE_CREDENTIALS}",
             )
 
 
 def load_security(options: ServeOptions) -> Security:
     authenticator = Authenticator(_tokens(options.token_file), _tokens(options.read_token_file))
     if set(authenticator.control_tokens) & set(authenticator.read_tokens):
-        raise UsageError("a read-only token is also a control token", f"use different ones; {_MAKE_THEM}")
+        raise UsageError(
+            "a read-only token is also a control token", f"use different ones; {MAKE_CREDENTIALS}"
+        )
     if options.tls_cert is None or options.tls_key is None:
         if options.tls_cert or options.tls_key or options.tls_ca:
             raise UsageError(
-                "TLS needs the daemon's certificate and key", f"give --tls-cert and --tls-key; {_MAKE_THEM}"
+                "TLS needs the daemon's certificate and key",
+                f"give --tls-cert and --tls-key; {MAKE_CREDENTIALS}",
             )
         return Security(authenticator, None, None, needs_certificates=False)
     pair = (
@@ -65,7 +65,7 @@ def load_security(options: ServeOptions) -> Security:
     except ssl.SSLError as error:
         raise UsageError(
             f"the TLS files cannot be used: {error.reason or error}",
-            f"give PEM files, and the unencrypted key that belongs to the certificate; {_MAKE_THEM}",
+            f"give PEM files, and the unencrypted key that belongs to the certificate; {MAKE_CREDENTIALS}",
         ) from None
     grpc_tls = grpc.ssl_server_credentials(
         [pair], ca.encode() if ca else None, require_client_auth=ca is not None
@@ -74,17 +74,7 @@ def load_security(options: ServeOptions) -> Security:
 
 
 def _tokens(path: Path | None) -> list[str]:
-    if path is None:
-        return []
-    tokens = read_tokens(path)
-    if min(map(len, tokens)) < _SHORTEST_TOKEN:
-        raise UsageError(
-            f"a token in {path} is short enough to guess",
-            f"use {_SHORTEST_TOKEN} characters or more; {_MAKE_THEM}",
-        )
-    if path.stat().st_mode & stat.S_IWOTH:
-        raise UsageError(f"anyone can change {path}", f"chmod 600 {path}")
-    return tokens
+    return read_server_tokens(path) if path else []
 
 
 def checked_endpoints(addresses: list[str], security: Security) -> list[Endpoint]:

@@ -9,6 +9,7 @@ from typing import Any
 import grpc
 
 from opprofd.analysis.window import end_unix_ns, present
+from opprofd.analysis.window.jobs import JobFilter
 from opprofd.analysis.window.parts import Parts
 from opprofd.analysis.window.sequences import SeenWindows
 from opprofd.common.errors import NotFoundError, UsageError
@@ -54,6 +55,13 @@ class Service(ProfilerServiceServicer):
             attachments=[e.attachment.describe() for e in self._node.entries()]
         )
 
+    async def ListJobs(
+        self, request: service_pb2.ListJobsRequest, context: Any
+    ) -> service_pb2.ListJobsResponse:
+        running = [entry.attachment.describe() for entry in self._node.entries()]
+        jobs = await asyncio.to_thread(self._node.jobs.listed, running, request.job)
+        return service_pb2.ListJobsResponse(jobs=jobs)
+
     async def StreamWindows(
         self, request: service_pb2.StreamWindowsRequest, context: Any
     ) -> AsyncIterator[StreamWindowsResponse]:
@@ -64,7 +72,7 @@ class Service(ProfilerServiceServicer):
             )
         _compress_if_remote(context)
         since_ns = present(request, "since_unix_ns")
-        seen = SeenWindows()
+        seen, of_job = SeenWindows(), JobFilter(request.job)
         derives = service_pb2.PART_BREAKDOWN in parts  # which takes whole windows
         # Subscribed before the history is read, so that nothing falls between the two.
         with self._hub.subscribe(attachment_id, frozenset() if derives else parts, since_ns) as subscription:
@@ -72,6 +80,8 @@ class Service(ProfilerServiceServicer):
             if since_ns is not None:
                 async for windows in self._stored(attachment_id, since_ns, None, parts):
                     latest = windows[-1]
+                    if not of_job.admits(latest.attachment_id, windows):
+                        continue
                     yield seen.unseen(
                         StreamWindowsResponse(
                             attachment_id=latest.attachment_id,
@@ -81,6 +91,8 @@ class Service(ProfilerServiceServicer):
                         )
                     )
             while (message := await subscription.next()) is not None:
+                if not of_job.admits(message.attachment_id, message.windows):
+                    continue
                 unseen = seen.unseen(message)
                 if unseen is message or unseen.windows or unseen.end_reason or unseen.dropped_windows:
                     yield await asyncio.to_thread(with_parts, unseen, parts) if derives else unseen
@@ -146,7 +158,7 @@ class Service(ProfilerServiceServicer):
     def _dump(self, request: inspect_pb2.DumpRequest, who: str) -> inspect_pb2.JobDump:
         if not request.HasField("pid"):
             self._node.audit.record("dump", who)
-            return self._node.dump(None)
+            return self._node.dump(request.attachment_ids or None)
         policy = self._node.policy
         policy.require_covered(request.pid)
         self._node.audit.record("dump", who, pids=[request.pid])

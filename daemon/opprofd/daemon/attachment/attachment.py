@@ -16,8 +16,10 @@ from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.job_sources import JobSources
 from opprofd.daemon.targets.exits import ExitWatch
 from opprofd.daemon.targets.job import JobWatcher
+from opprofd.daemon.targets.job_id import Basis
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1 import service_pb2
+from opprofd.protos.v1.common_pb2 import JobId
 from opprofd.protos.v1.window_pb2 import Window
 
 log = logging.getLogger(__name__)
@@ -61,6 +63,10 @@ class Attachment:
         self._sampling = False
         self._end_reason = ""
         self._found_ns = now_ns()
+        self.job = JobId(id=spec.id)
+        """Replaced whole, since other threads read it."""
+        self._basis = Basis.ATTACHMENT
+        self._identify()
 
     def start(self, first_sequence: int = 1) -> None:
         self._sequence = first_sequence
@@ -78,7 +84,17 @@ class Attachment:
     def describe(self) -> service_pb2.Attachment:
         described = service_pb2.Attachment(processes=[target.process for target in self.targets()])
         described.MergeFrom(self.spec)
+        described.job.CopyFrom(self.job)
+        for process in described.processes:
+            process.job.CopyFrom(self.job)
         return described
+
+    def _identify(self) -> None:
+        """A launcher tells its rendezvous only to its ranks, and may give them another after a failure."""
+        if self._basis < Basis.SCHEDULER:
+            basis, name, user = self._watcher.identify()
+            if basis > self._basis or (user and self._basis == Basis.ATTACHMENT):
+                self._basis, self.job = basis, JobId(id=name or self.spec.id, user=user)
 
     def _run(self) -> None:
         try:
@@ -157,6 +173,8 @@ class Attachment:
             self._exits.add(target)
             self._found_ns = now_ns()
             found.append(self._recorders[target])
+        if found:
+            self._identify()
         if self._sampling:
             _start_together(found)
         while not self._trace_requests.empty():
@@ -188,6 +206,7 @@ class Attachment:
         message = service_pb2.StreamWindowsResponse(
             attachment_id=self.spec.id, sequence=sequence, end_unix_ns=now_ns(), end_reason=end_reason
         )
+        self._identify()
         late: list[tuple[Recorder, futures.Future[Window]]] = []
         for recorder, cut in self._cuts:
             if not cut.done() or any(recorder is other for other, _ in late):
@@ -199,6 +218,7 @@ class Attachment:
                 message.windows.append(cut.result())
                 # Its own stacks may have just revealed the role.
                 message.windows[-1].process.CopyFrom(recorder.target.process)
+                message.windows[-1].process.job.CopyFrom(self.job)
         self._cuts = late
         if end_reason:
             message.dropped_windows += len(late)

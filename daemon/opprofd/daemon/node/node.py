@@ -17,6 +17,7 @@ from opprofd.daemon.attachment.budget import Budget
 from opprofd.daemon.attachment.publisher import Publisher, Sink
 from opprofd.daemon.attachment.triggers import Triggers
 from opprofd.daemon.inspection.dump import dump_processes
+from opprofd.daemon.node.jobs import Jobs
 from opprofd.daemon.node.storage import LatestEvents
 from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.job_sources import JobSources
@@ -53,6 +54,7 @@ class Node:
         self.budget = budget
         self.storage = storage
         self.audit = audit
+        self.jobs = Jobs()
         self.sinks: list[Sink] = []
         """Each gets every interval, after it has been stored."""
         self.on_change: Callable[[], None] = lambda: None
@@ -195,7 +197,9 @@ class Node:
         triggers = Triggers(
             spec.settings, trace_on_slow if self.policy.allow_trace else None, partial(self.dump, [spec.id])
         )
-        publisher = Publisher(triggers, [self._store, self._retire, *self.sinks, self._confirm_end])
+        publisher = Publisher(
+            triggers, [self._store, self.jobs.observe, self._retire, *self.sinks, self._confirm_end]
+        )
         sources = JobSources(spec.settings, self.storage.add_events)
         services = NodeServices(self.budget, covers, self._admit, publisher.publish)
         return Attachment(spec, watcher, sources, services)

@@ -11,10 +11,11 @@ from opprofd.common.errors import NotFoundError, OpprofdError, UsageError
 from opprofd.daemon.linux import procfs
 from opprofd.daemon.targets import permissions
 from opprofd.daemon.targets.family import Family
+from opprofd.daemon.targets.job_id import Basis, job_id
 from opprofd.daemon.targets.member import Member
 from opprofd.daemon.targets.roles import runs_parents_code
 from opprofd.daemon.targets.target import LIST_REMEDY, Target
-from opprofd.protos.v1.common_pb2 import ROLE_OTHER
+from opprofd.protos.v1.common_pb2 import ROLE_OTHER, ROLE_TRAINER
 
 # A shell or a launcher that is this young has probably not started its Python yet.
 _STARTING_NS = 2_000_000_000
@@ -64,6 +65,14 @@ class JobWatcher:
         new = [member.target for member in self._wanted() if member.target not in self._given]
         self._given = (self._given & living).union(new)
         return new
+
+    def identify(self) -> tuple[Basis, str, str]:
+        """The job's id, with what that rests on, and its user. A trainer tells, or else another process."""
+        members = self._pythons() or self._family.living
+        member = next((m for m in members if m.target.process.role == ROLE_TRAINER), None)
+        if member := member or next(iter(members), None):
+            return *job_id(member.target.process, member.environment), member.labels.get("user", "")
+        return Basis.ATTACHMENT, "", ""
 
     def finished(self) -> bool:
         """Helpers such as a resource tracker may outlive the job, and do not keep it going."""

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from opprofd.daemon.linux import procfs
+from opprofd.daemon.targets import job_id
 
 # The launcher nearest to the process comes first: under `srun torchrun` both have set their variables.
 _RANK_VARIABLES = (
@@ -38,7 +39,8 @@ class Ranks(NamedTuple):
 
 
 def read_environment(pid: int) -> dict[str, str]:
-    return {name: value for name, value in procfs.environment(pid).items() if name in _KEPT}
+    kept = _KEPT | job_id.VARIABLES
+    return {name: value for name, value in procfs.environment(pid).items() if name in kept}
 
 
 def ranks_from(environment: Mapping[str, str]) -> Ranks:

@@ -30,6 +30,8 @@ class Member:
         """None while it is not Python."""
         self.ranks = Ranks()
         self.labels: dict[str, str] = {}
+        self.environment: dict[str, str] = {}
+        """Only the variables that tell of ranks and jobs."""
         self.forked = False
         self.in_process_group = False
         self.ended = False
@@ -87,7 +89,7 @@ class Member:
         self.runtime = self.parent.runtime if self.forked and self.parent is not None else None
         self.in_process_group = False
         self._next_details_ns = 0
-        environment = read_environment(self.target.pid)
+        self.environment = environment = read_environment(self.target.pid)
         self.ranks = ranks_from(environment)
         self.labels = read_labels(self.target.pid, environment)
 
