@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NewType
 
 from opprofd.cli.output import warn
+from opprofd.common.endpoints import DEFAULT_PORT
 from opprofd.common.errors import UsageError
 from opprofd.common.flags import Option
 from opprofd.common.settings import parse_ranks
@@ -21,6 +22,14 @@ Duration = Annotated[
     str | None, Option("--duration", "-d", metavar="TIME", help="Stop after this long, such as 30s or 5m.")
 ]
 Ranks = Annotated[str | None, Option("--rank", metavar="0,3", help="Only these ranks, such as 0,3 or 0-7.")]
+JobName = Annotated[
+    str | None,
+    Option(
+        "--job",
+        metavar="ID",
+        help="Only this job: Slurm's id, a Kubernetes job's name, or an id from `opprofd jobs`.",
+    ),
+]
 Since = Annotated[
     str | None,
     Option(
@@ -69,11 +78,21 @@ class Connection:
     ] = None
     tls_cert: Annotated[Path | None, Option(metavar="FILE", help="Your client certificate.")] = None
     tls_key: Annotated[Path | None, Option(metavar="FILE", help="The key of --tls-cert.")] = None
+    port: Annotated[
+        int,
+        Option(
+            metavar="N",
+            min=1,
+            max=2**16 - 1,
+            envvar="OPPROFD_DEFAULT_PORT",  # Kubernetes sets OPPROFD_PORT for a service named opprofd
+            help="The port of addresses that have none, and of a Slurm job's nodes.",
+        ),
+    ] = DEFAULT_PORT
 
     def addresses(self) -> list[str]:
         from opprofd.client.addresses import expand_addresses
 
-        return expand_addresses(self.address or [], self.hosts_file)
+        return expand_addresses(self.address or [], self.hosts_file, self.port)
 
     def credentials(self) -> "Credentials":
         from opprofd.client import Credentials
@@ -89,11 +108,14 @@ class Connection:
             raise UsageError("this command speaks to one daemon", "give one --address")
         return Client(addresses[0], self.credentials()) if addresses else Client()
 
-    def fleet(self) -> "Fleet":
-        """Of the daemons that were named; there must be one at least."""
+    def fleet(self, job: str | None = None) -> "Fleet":
+        """Of the daemons that were named, or else of those on the nodes that Slurm gave to `job`."""
         from opprofd.client import Fleet
+        from opprofd.client.slurm import slurm_addresses
 
         addresses, credentials = self.addresses(), self.credentials()
+        if not addresses and job is not None:
+            addresses = slurm_addresses(job, self.port)
         if not addresses:
             raise UsageError("no daemon was named", "give --address, or start one with `opprofd serve`")
         return Fleet(addresses, credentials)

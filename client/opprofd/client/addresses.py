@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from opprofd.common.endpoints import parse_endpoint
+from opprofd.common.endpoints import DEFAULT_PORT, parse_endpoint
 from opprofd.common.errors import UsageError
 from opprofd.common.text import read_text
 
@@ -14,7 +14,9 @@ _RANGES = re.compile(r"\[([\d,-]+)\]")
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
 
 
-def expand_addresses(specs: Iterable[str], hosts_file: Path | None = None) -> list[str]:
+def expand_addresses(
+    specs: Iterable[str], hosts_file: Path | None = None, port: int = DEFAULT_PORT
+) -> list[str]:
     specs = list(specs)
     if hosts_file is not None:
         lines = (
@@ -27,7 +29,7 @@ def expand_addresses(specs: Iterable[str], hosts_file: Path | None = None) -> li
     addresses = list(islice((address for spec in specs for address in _expand(spec)), MAX_DAEMONS + 1))
     if len(addresses) > MAX_DAEMONS:
         raise UsageError(f"more than {MAX_DAEMONS} daemons were named", "narrow the node list")
-    return list(dict.fromkeys(str(parse_endpoint(address)) for address in addresses))
+    return list(dict.fromkeys(str(parse_endpoint(address, port)) for address in addresses))
 
 
 def _expand(spec: str) -> Iterator[str]:

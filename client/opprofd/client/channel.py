@@ -12,7 +12,14 @@ import grpc
 
 from opprofd.client.private_daemon import PrivateDaemon
 from opprofd.common.endpoints import Endpoint, parse_endpoint, read_tokens
-from opprofd.common.errors import REMEDY_KEY, STATUS_NAMES, OpprofdError, UnreachableError, UsageError
+from opprofd.common.errors import (
+    REMEDY_KEY,
+    STATUS_NAMES,
+    OpprofdError,
+    OutdatedError,
+    UnreachableError,
+    UsageError,
+)
 from opprofd.common.text import read_text
 from opprofd.protos.v1.service_pb2_grpc import ProfilerServiceStub
 
@@ -117,6 +124,11 @@ def _translate(error: Any, address: str) -> OpprofdError:
     remedy = next((value for key, value in error.trailing_metadata() or () if key == REMEDY_KEY), None)
     if remedy is None and code.name in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED"):
         return UnreachableError(*_why_unreachable(address, details.lower()))
+    if code.name == "UNIMPLEMENTED":
+        return OutdatedError(
+            f"the daemon at {address} is too old to list jobs or to tell them apart",
+            "upgrade it; until then top, trace, dump and detach work there without --job",
+        )
     kind = next((kind for kind, name in STATUS_NAMES.items() if name == code.name), OpprofdError)
     return kind(details, (remedy or b"").decode(errors="replace"))
 

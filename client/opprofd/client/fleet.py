@@ -14,6 +14,7 @@ from opprofd.analysis.window.sequences import SeenWindows, shift_clock
 from opprofd.client.addresses import expand_addresses
 from opprofd.client.blocking import Client
 from opprofd.client.channel import Credentials
+from opprofd.client.jobs import JobList, merge_jobs
 from opprofd.common.errors import OpprofdError, UnreachableError
 from opprofd.common.units import MS, SECOND
 from opprofd.protos.v1.inspect_pb2 import JobDump
@@ -138,6 +139,10 @@ class Fleet:
         with ThreadPoolExecutor(_PARALLEL_CALLS) as pool:
             results = list(pool.map(attempt, self.nodes))
         return {node.client.address: result for node, result in zip(self.nodes, results, strict=True)}
+
+    def jobs(self) -> JobList:
+        """The jobs that the daemons profile or remember, and the nodes that did not answer."""
+        return merge_jobs(self.each(lambda node: node.client.jobs()))
 
     def trace(self, steps: int | None = None) -> dict[str, list[str] | OpprofdError]:
         """Starts one traced window everywhere at the same moment."""

@@ -49,7 +49,7 @@ class Endpoint(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def parse_endpoint(text: str) -> Endpoint:
+def parse_endpoint(text: str, default_port: int = DEFAULT_PORT) -> Endpoint:
     if text.startswith("unix:"):
         path = text.removeprefix("unix:").removeprefix("//")
         if path:
@@ -60,7 +60,7 @@ def parse_endpoint(text: str) -> Endpoint:
                 raise UsageError(f"{path} has a comma, which a socket's path must not", "choose another path")
             return Endpoint(path=path)
     elif text and not text.isdigit() and (match := _HOST_AND_PORT.fullmatch(text)):
-        port = int(match["port"] or DEFAULT_PORT)
+        port = int(match["port"] or default_port)
         if port < 2**16:
             return Endpoint(host=match["ipv6"] or match["host"] or "0.0.0.0", port=port)
     raise UsageError(

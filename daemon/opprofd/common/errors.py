@@ -37,6 +37,10 @@ class UnreachableError(OpprofdError):
     """The daemon does not answer."""
 
 
+class OutdatedError(OpprofdError):
+    """The daemon is of a release that cannot do this."""
+
+
 STATUS_NAMES: dict[type[OpprofdError], str] = {
     UsageError: "INVALID_ARGUMENT",
     NotFoundError: "NOT_FOUND",
