@@ -154,6 +154,7 @@ def finding(
     evidence: Iterable[str],
     advice: str,
     step_ms: float | None = None,
+    during: tuple[int, int] | None = None,
 ) -> Finding:
     """Kinds that are about the whole run call this themselves. Empty strings among the evidence are left out."""
     result = Finding(
@@ -167,6 +168,8 @@ def finding(
         evidence=filter(None, evidence),
         advice=advice,
     )
+    if during:
+        result.since_unix_ns, result.until_unix_ns = during
     if line:
         result.function, result.file, result.line = line.function, line.file, line.line
     return result

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from opprofd.analysis.window import present
 from opprofd.analysis.window.stacks import Frame
+from opprofd.common.units import ms
 from opprofd.protos.v1 import verdict_pb2
 
 
@@ -19,6 +20,9 @@ class FindingRow(Struct):
     advice: str
     step_ms: float | None = None
     """What it costs in each step."""
+    since_unix_ms: float | None = None
+    until_unix_ms: float | None = None
+    """Only for what happened at a certain time: a slowdown, a hang, or running out of memory."""
 
 
 class VerdictLine(Struct):
@@ -52,6 +56,8 @@ def finding_rows(verdict: verdict_pb2.Verdict) -> list[FindingRow]:
             evidence=list(finding.evidence),
             advice=finding.advice,
             step_ms=finding.step_ms if finding.HasField("step_ms") else None,
+            since_unix_ms=ms(finding.since_unix_ns) if finding.HasField("since_unix_ns") else None,
+            until_unix_ms=ms(finding.until_unix_ns) if finding.HasField("until_unix_ns") else None,
         )
         for finding in verdict.findings
     ]

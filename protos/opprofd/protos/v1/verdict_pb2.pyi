@@ -120,6 +120,8 @@ class Finding(google.protobuf.message.Message):
     EVIDENCE_FIELD_NUMBER: builtins.int
     ADVICE_FIELD_NUMBER: builtins.int
     STEP_MS_FIELD_NUMBER: builtins.int
+    SINCE_UNIX_NS_FIELD_NUMBER: builtins.int
+    UNTIL_UNIX_NS_FIELD_NUMBER: builtins.int
     kind: builtins.str
     host: builtins.str
     pid: builtins.int
@@ -134,6 +136,9 @@ class Finding(google.protobuf.message.Message):
     advice: builtins.str
     step_ms: builtins.float
     """What it costs in each step. Absent where steps were not counted, and for a hang or a leak."""
+    since_unix_ns: builtins.int
+    """When it began and ended, for a slowdown, a hang or running out of memory. Others hold for all that was judged."""
+    until_unix_ns: builtins.int
     @property
     def evidence(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -151,9 +156,11 @@ class Finding(google.protobuf.message.Message):
         evidence: collections.abc.Iterable[builtins.str] | None = ...,
         advice: builtins.str = ...,
         step_ms: builtins.float | None = ...,
+        since_unix_ns: builtins.int | None = ...,
+        until_unix_ns: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_pid", b"_pid", "_rank", b"_rank", "_share", b"_share", "_step_ms", b"_step_ms", "pid", b"pid", "rank", b"rank", "share", b"share", "step_ms", b"step_ms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_pid", b"_pid", "_rank", b"_rank", "_share", b"_share", "_step_ms", b"_step_ms", "advice", b"advice", "evidence", b"evidence", "file", b"file", "function", b"function", "host", b"host", "kind", b"kind", "line", b"line", "message", b"message", "pid", b"pid", "rank", b"rank", "share", b"share", "step_ms", b"step_ms"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_pid", b"_pid", "_rank", b"_rank", "_share", b"_share", "_since_unix_ns", b"_since_unix_ns", "_step_ms", b"_step_ms", "_until_unix_ns", b"_until_unix_ns", "pid", b"pid", "rank", b"rank", "share", b"share", "since_unix_ns", b"since_unix_ns", "step_ms", b"step_ms", "until_unix_ns", b"until_unix_ns"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_pid", b"_pid", "_rank", b"_rank", "_share", b"_share", "_since_unix_ns", b"_since_unix_ns", "_step_ms", b"_step_ms", "_until_unix_ns", b"_until_unix_ns", "advice", b"advice", "evidence", b"evidence", "file", b"file", "function", b"function", "host", b"host", "kind", b"kind", "line", b"line", "message", b"message", "pid", b"pid", "rank", b"rank", "share", b"share", "since_unix_ns", b"since_unix_ns", "step_ms", b"step_ms", "until_unix_ns", b"until_unix_ns"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_pid", b"_pid"]) -> typing.Literal["pid"] | None: ...
     @typing.overload
@@ -161,6 +168,10 @@ class Finding(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_share", b"_share"]) -> typing.Literal["share"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_since_unix_ns", b"_since_unix_ns"]) -> typing.Literal["since_unix_ns"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_step_ms", b"_step_ms"]) -> typing.Literal["step_ms"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_until_unix_ns", b"_until_unix_ns"]) -> typing.Literal["until_unix_ns"] | None: ...
 
 global___Finding = Finding

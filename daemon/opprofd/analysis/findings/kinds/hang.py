@@ -80,7 +80,8 @@ def describe(stall: Stall, peers: Sequence[ProcessStats], job: JobStats) -> Find
     ]
     dump = opprofd_command("dump", account.culprit, job)
     advice = account.advice + f" {dump} shows every thread's stack." * account.culprit.is_alive
-    return finding("hang", account.culprit, 1.0, message, account.line, evidence, advice)
+    during = stall.since_unix_ns, stall.since_unix_ns + stall.duration_ns
+    return finding("hang", account.culprit, 1.0, message, account.line, evidence, advice, during=during)
 
 
 def find_earlier(peers: Sequence[ProcessStats], job: JobStats) -> list[Finding]:

@@ -54,7 +54,7 @@ def _find(one: ProcessStats) -> Finding | None:
         "alive: " + "; ".join(map(_described, lines[:FEW_LISTED])) if lines else "",
         call_path(stack),
     ]
-    return finding("out_of_memory", one, None, message, line, evidence, _advice(error))
+    return finding("out_of_memory", one, None, message, line, evidence, _advice(error), during=(at_ns, at_ns))
 
 
 def _described(row: Tensors) -> str:

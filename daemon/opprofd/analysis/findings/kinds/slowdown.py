@@ -153,8 +153,9 @@ def _describe(
     message = change(period) + f": {where}{cause}" * bool(cause)
     lost_ms = (period.after_ns - period.before_ns) / MS
     evidence = evidence or ["no samples show which rows grew"]
+    during = period.began_unix_ns, period.after.end_unix_ns
     return finding(
-        "slowdown", blamed, 1 - 1 / period.factor, message, line, [*evidence, stack], advice, lost_ms
+        "slowdown", blamed, 1 - 1 / period.factor, message, line, [*evidence, stack], advice, lost_ms, during
     )
 
 
