@@ -4,10 +4,11 @@ import asyncio
 import logging
 import re
 import time
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import psutil
@@ -19,6 +20,7 @@ from opprofd.daemon.access.policy import Policy, cgroup_path, user_id
 from opprofd.daemon.inspection.candidates import list_candidates
 from opprofd.daemon.linux import procfs
 from opprofd.daemon.node.node import Node
+from opprofd.daemon.sources.nvml import require_gpu_processes
 from opprofd.protos.v1.inspect_pb2 import Candidate
 from opprofd.protos.v1.service_pb2 import AttachRequest, Settings
 
@@ -27,6 +29,9 @@ log = logging.getLogger(__name__)
 _SCAN_PERIOD_S = 2
 _SCAN_CORES = 0.01
 _COMMAND_CHARS = 4096
+_NVML_REMEDY = (
+    "install NVIDIA's driver; a container needs NVIDIA's runtime (Kubernetes: runtimeClassName: nvidia)"
+)
 
 
 class _RuleSpec(msgspec.Struct, forbid_unknown_fields=True):
@@ -56,6 +61,24 @@ class AttachRule:
             return False
         command_line = " ".join(procfs.command_line(pid)).rstrip()[:_COMMAND_CHARS] if self.command else ""
         return self.command is None or bool(self.command.search(command_line))
+
+    def obstacle(self, policy: Policy) -> OpprofdError | None:
+        """Why it can match nothing under the daemon's `policy`, whatever runs."""
+        if policy.uids and not self.owners.uids <= policy.uids:
+            return OpprofdError("--allow-user leaves out its user", "allow that user, or change the rule")
+        if self.gpu:
+            try:
+                require_gpu_processes()
+            except OpprofdError as error:
+                return OpprofdError(f"it asks for a GPU, but {error.cause}", error.remedy or _NVML_REMEDY)
+        return None
+
+
+class RuleStatus(NamedTuple):
+    name: str
+    matches: int
+    """The living processes that it matches, attached or not."""
+    obstacle: OpprofdError | None
 
 
 def load_rules(path: Path, policy: Policy) -> list[AttachRule]:
@@ -103,6 +126,8 @@ class RuleWatcher:
     def __init__(self, rules: list[AttachRule], node: Node) -> None:
         self._rules = rules
         self._node = node
+        self.statuses: list[RuleStatus] = []
+        """As of the latest scan. Any thread may read it."""
         self._handled: set[tuple[int, int]] = set()
         self._waiting: set[tuple[int, int]] = set()
 
@@ -123,12 +148,16 @@ class RuleWatcher:
         self._handled = {key for pid, key in keys.items() if pid in attached or key in self._handled}
         # Ranks reach their GPUs one after another, and the first speaks for all.
         on_gpu = {_job_of(candidate) for candidate in candidates.values() if candidate.gpu_uuids}
-        matched: dict[int, AttachRule] = {}
-        for pid, candidate in candidates.items():
-            if keys[pid] not in self._handled and self._node.policy.covers(pid):
-                uses_gpu = _job_of(candidate) in on_gpu
-                if rule := next((rule for rule in self._rules if rule.matches(pid, uses_gpu)), None):
-                    matched[pid] = rule
+        rules = self._rules
+        matches = {
+            pid: [rule for rule in rules if rule.matches(pid, _job_of(candidate) in on_gpu)]
+            for pid, candidate in candidates.items()
+            if self._node.policy.covers(pid)
+        }
+        self._report(rules, Counter(name for found in matches.values() for name in {r.name for r in found}))
+        matched = {
+            pid: found[0] for pid, found in matches.items() if found and keys[pid] not in self._handled
+        }
         jobs: dict[tuple[str, Hashable], list[int]] = {}
         for pid, rule in matched.items():
             # A descendant of a match comes with its ancestor.
@@ -149,6 +178,19 @@ class RuleWatcher:
                     continue
             self._handled |= job
         return time.thread_time() - began_s
+
+    def _report(self, rules: list[AttachRule], matches: Counter[str]) -> None:
+        """Rules that share a name count as one."""
+        before = {status.name: status.obstacle for status in self.statuses}
+        obstacles: dict[str, OpprofdError | None] = {}
+        for rule in rules:
+            obstacles[rule.name] = obstacles.get(rule.name) or rule.obstacle(self._node.policy)
+        for name, obstacle in obstacles.items():
+            if obstacle is None and before.get(name):
+                log.info("rule %s can match now", name)
+            elif obstacle is not None and str(obstacle) != str(before.get(name)):
+                log.warning("rule %s cannot match: %s", name, obstacle)
+        self.statuses = [RuleStatus(name, matches[name], obstacle) for name, obstacle in obstacles.items()]
 
 
 def _job_of(candidate: Candidate) -> Hashable:

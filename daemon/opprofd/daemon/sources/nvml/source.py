@@ -18,6 +18,8 @@ from opprofd.protos.v1.inspect_pb2 import (
 
 _FIRST_ANSWER_S = 0.3
 _ONE_OFF_ANSWER_S = 8
+_HOST_PIDS = "in a container this driver gives host PIDs"
+_HOST_PIDS_REMEDY = "run opprofd in the host's PID namespace, or use driver 570 or later"
 _DRIVER_LOG = "look for Xid lines in `dmesg`"
 # Many healthy devices lack these, so they are mentioned and degrade nothing.
 _EXTRAS = {"GPM", "load by process", "XID errors"}
@@ -124,8 +126,8 @@ def _health_of(snapshot: GpuSnapshot, listener: PollListener) -> SourceHealth:
     if "no permission" in missing.values():
         remedy = "run opprofd as root"
     if listener.all_devices and not snapshot.pids_are_ours:
-        is_degraded, remedy = True, "run opprofd in the host's PID namespace, or use driver 570 or later"
-        notes.insert(0, "device-level figures only: in a container this driver gives host PIDs")
+        is_degraded, remedy = True, _HOST_PIDS_REMEDY
+        notes.insert(0, f"device-level figures only: {_HOST_PIDS}")
     elif listener.all_devices and listener.pid is not None:
         is_degraded = True
         notes.insert(0, "device-level figures only: NVML lists this process on no GPU")
@@ -171,3 +173,9 @@ def gpu_processes() -> dict[int, list[str]]:
         for pid in reading.processes:
             uuids.setdefault(pid, []).append(reading.uuid)
     return uuids
+
+
+def require_gpu_processes() -> None:
+    """Raises why `gpu_processes` can find none, whatever runs."""
+    if not _read_once(PollListener()).pids_are_ours:
+        raise OpprofdError(_HOST_PIDS, _HOST_PIDS_REMEDY)
