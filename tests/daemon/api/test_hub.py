@@ -21,7 +21,7 @@ async def drain(subscription):
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=200))
 def test_every_window_is_either_delivered_or_counted(sizes):
     hub = Hub(max_subscribers=1)
-    with hub.subscribe("", frozenset(), None) as stalled:
+    with hub.subscribe("", frozenset(), None, lambda _: True) as stalled:
         for sequence, size in enumerate(sizes):
             hub.publish(
                 StreamWindowsResponse(attachment_id="a", sequence=sequence, windows=[Window()] * size)
@@ -35,7 +35,7 @@ def test_every_window_is_either_delivered_or_counted(sizes):
 def test_a_late_subscriber_still_learns_of_the_end():
     hub = Hub(max_subscribers=1)
     hub.publish(StreamWindowsResponse(attachment_id="a", end_reason="the job ended"))
-    with hub.subscribe("a", frozenset(), None) as late:
+    with hub.subscribe("a", frozenset(), None, lambda _: True) as late:
         assert [message.end_reason for message in asyncio.run(drain(late))] == ["the job ended"]
-        with pytest.raises(LimitError), hub.subscribe("", frozenset(), None):
+        with pytest.raises(LimitError), hub.subscribe("", frozenset(), None, lambda _: True):
             pass

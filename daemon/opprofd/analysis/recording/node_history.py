@@ -16,6 +16,7 @@ from opprofd.analysis.recording.schema import LOST_CAPTURES, LOST_WINDOWS, SUFFI
 from opprofd.analysis.recording.writer import RecordingWriter
 from opprofd.common.errors import OpprofdError
 from opprofd.common.units import SECOND
+from opprofd.protos.v1.common_pb2 import Process
 from opprofd.protos.v1.window_pb2 import Window
 
 _SEGMENTS = 8
@@ -73,6 +74,15 @@ class NodeHistory:
             with contextlib.closing(recording), contextlib.suppress(OpprofdError):
                 if (data := recording.events(capture_id)) is not None:
                     return data
+        return None
+
+    def process_of_capture(self, capture_id: str) -> Process | None:
+        """Events do not say whose they are, so this looks for the window that announced them."""
+        for recording in self._recordings(newest_first=True):
+            with contextlib.closing(recording), contextlib.suppress(OpprofdError):
+                for window in map(recording.peek, reversed(recording.marked("captures"))):
+                    if any(capture.id == capture_id for capture in window.traced.capture_series):
+                        return window.process
         return None
 
     def windows(

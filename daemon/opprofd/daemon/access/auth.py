@@ -1,31 +1,13 @@
 """Who is calling, and whether their role allows the call."""
 
-import enum
 import hashlib
 import hmac
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from opprofd.common.endpoints import CONTROL_UNIT
-from opprofd.common.errors import DeniedError, UnauthenticatedError
-
-
-class AccessRole(enum.IntEnum):
-    READ = 1
-    CONTROL = 2
-
-
-class Caller(NamedTuple):
-    role: AccessRole
-    name: str
-    """For the audit log. It never holds the token."""
-
-    def require(self, role: AccessRole) -> None:
-        if self.role < role:
-            raise DeniedError(
-                "these credentials may only read", "use the control token or a control certificate"
-            )
+from opprofd.common.errors import UnauthenticatedError
+from opprofd.daemon.access.caller import AccessRole, Caller
 
 
 @dataclass(frozen=True)

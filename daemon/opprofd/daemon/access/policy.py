@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from opprofd.common.errors import DeniedError, UsageError
 from opprofd.daemon.linux import procfs
+from opprofd.daemon.linux.owner import owner_of
 from opprofd.daemon.targets.permissions import read_credentials
 
 
@@ -44,11 +45,15 @@ class Policy:
     cgroups: tuple[str, ...] = ()
     max_attachments: int = 64
     max_processes: int = 1024
+    user: int | None = None
+    """Only for an attachment that a user made: its processes must be wholly that user's."""
 
     def covers(self, pid: int) -> bool:
         """Where both users and cgroups are given, a process must match both."""
-        return (not self.uids or belongs_to(pid, self.uids)) and (
-            not self.cgroups or is_in_cgroup(pid, self.cgroups)
+        return (
+            (not self.uids or belongs_to(pid, self.uids))
+            and (not self.cgroups or is_in_cgroup(pid, self.cgroups))
+            and (self.user is None or owner_of(pid) == self.user)
         )
 
     def require_covered(self, pid: int) -> None:
@@ -66,3 +71,7 @@ class Policy:
 
 
 ANYONE = Policy()
+
+
+def processes_of(user: int | None) -> Policy:
+    return ANYONE if user is None else Policy(uids=frozenset([user]), user=user)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from opprofd.analysis.window.parts import Parts, only_parts
 from opprofd.common.errors import LimitError
@@ -18,14 +18,18 @@ _REMEMBERED_ENDED = 16
 class Subscription:
     """A bounded queue. When it is full the oldest interval goes, and the next one delivered says so."""
 
-    def __init__(self, attachment_id: str, parts: Parts) -> None:
+    def __init__(self, attachment_id: str, parts: Parts, may_see: Callable[[str], bool]) -> None:
         self.attachment_id = attachment_id
         self.parts = parts
+        self._may_see = may_see
         self._queue: deque[tuple[StreamWindowsResponse, int]] = deque()
         self._bytes = 0
         self._dropped_windows = 0
         self._closed = False
         self._changed = asyncio.Event()
+
+    def wants(self, attachment_id: str) -> bool:
+        return self.attachment_id in ("", attachment_id) and self._may_see(attachment_id)
 
     def offer(self, message: StreamWindowsResponse, size: int) -> int:
         """Returns how many windows had to go."""
@@ -92,7 +96,7 @@ class Hub:
                 self._recent.pop(self._ended.popleft(), None)
         by_parts: dict[Parts, tuple[StreamWindowsResponse, int]] = {}
         for subscription in self._subscriptions:
-            if subscription.attachment_id in ("", attachment_id):
+            if subscription.wants(attachment_id):
                 if subscription.parts not in by_parts:
                     trimmed = only_parts(message, subscription.parts)
                     by_parts[subscription.parts] = trimmed, trimmed.ByteSize()
@@ -100,15 +104,16 @@ class Hub:
 
     @contextlib.contextmanager
     def subscribe(
-        self, attachment_id: str, parts: Parts, since_unix_ns: int | None
+        self, attachment_id: str, parts: Parts, since_unix_ns: int | None, may_see: Callable[[str], bool]
     ) -> Iterator[Subscription]:
+        """What `may_see` refuses is never queued, so it does not even count among the dropped windows."""
         if len(self._subscriptions) >= self._max_subscribers:
             raise LimitError(
                 f"the daemon has {self._max_subscribers} subscribers", "raise its --max-subscribers"
             )
-        subscription = Subscription(attachment_id, parts)
+        subscription = Subscription(attachment_id, parts, may_see)
         for name, messages in self._recent.items():
-            for message in messages if attachment_id in ("", name) else ():
+            for message in messages if subscription.wants(name) else ():
                 wanted = since_unix_ns is not None and message.end_unix_ns > since_unix_ns
                 if wanted or (attachment_id and message.end_reason):
                     subscription.offer(only_parts(message, parts), message.ByteSize())

@@ -10,9 +10,10 @@ import grpc
 
 from opprofd.common.errors import REMEDY_KEY, STATUS_NAMES, DeniedError, OpprofdError, UnauthenticatedError
 from opprofd.daemon.access.audit import Audit
-from opprofd.daemon.access.auth import AccessRole, Authenticator
+from opprofd.daemon.access.auth import Authenticator
+from opprofd.daemon.access.caller import AccessRole, Caller
 
-CALLER: contextvars.ContextVar[str] = contextvars.ContextVar("caller")
+CALLER: contextvars.ContextVar[Caller] = contextvars.ContextVar("caller")
 
 # Any method that is not listed needs the control role, so a new one starts out closed.
 _READ_METHODS = {
@@ -23,6 +24,21 @@ _READ_METHODS = {
     "GetEvents",
     "ListProcesses",
     "GetInfo",
+}
+# These confine themselves to the caller's own jobs. Any other is closed to users.
+_USER_METHODS = {
+    "Attach",
+    "Check",
+    "Detach",
+    "Dump",
+    "GetEvents",
+    "GetHistory",
+    "GetInfo",
+    "ListAttachments",
+    "ListJobs",
+    "ListProcesses",
+    "StreamWindows",
+    "Trace",
 }
 _READ_SERVICES = ("/grpc.health.", "/grpc.reflection.")
 
@@ -80,7 +96,11 @@ class AccessInterceptor(grpc.aio.ServerInterceptor):
                 if name in _READ_METHODS or method.startswith(_READ_SERVICES)
                 else AccessRole.CONTROL
             )
-            CALLER.set(who)
+            if caller.uid is not None and not (name in _USER_METHODS or method.startswith(_READ_SERVICES)):
+                raise DeniedError(
+                    f"only the daemon's operator may call {name}", "use a token that is bound to no user"
+                )
+            CALLER.set(caller._replace(name=who))
             yield
         except OpprofdError as error:
             if isinstance(error, DeniedError | UnauthenticatedError):

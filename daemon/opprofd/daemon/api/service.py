@@ -1,7 +1,8 @@
-"""The RPCs. Whatever blocks is handed to a thread."""
+"""The RPCs. Whatever blocks is handed to a thread, and each answers only with what `CALLER` may see."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
+from functools import partial
 from importlib.metadata import version
 from itertools import groupby
 from typing import Any
@@ -13,6 +14,9 @@ from opprofd.analysis.window.jobs import JobFilter
 from opprofd.analysis.window.parts import Parts
 from opprofd.analysis.window.sequences import SeenWindows
 from opprofd.common.errors import NotFoundError, UsageError
+from opprofd.daemon.access.caller import Caller
+from opprofd.daemon.access.policy import processes_of
+from opprofd.daemon.access.windows import visible_interval, visible_windows
 from opprofd.daemon.api.derived import prepare_parts, with_parts
 from opprofd.daemon.api.hub import Hub
 from opprofd.daemon.api.interceptor import CALLER
@@ -38,8 +42,11 @@ class Service(ProfilerServiceServicer):
         self._version = ""
 
     async def Attach(self, request: service_pb2.AttachRequest, context: Any) -> service_pb2.AttachResponse:
+        caller = CALLER.get()
         return service_pb2.AttachResponse(
-            attachment=await asyncio.to_thread(self._node.attach, request, CALLER.get())
+            attachment=await asyncio.to_thread(
+                self._node.attach, request, caller.name, processes_of(caller.uid)
+            )
         )
 
     async def Detach(self, request: service_pb2.DetachRequest, context: Any) -> service_pb2.DetachResponse:
@@ -51,14 +58,12 @@ class Service(ProfilerServiceServicer):
         return service_pb2.DetachResponse(attachment_ids=ids)
 
     async def ListAttachments(self, request: Any, context: Any) -> service_pb2.ListAttachmentsResponse:
-        return service_pb2.ListAttachmentsResponse(
-            attachments=[e.attachment.describe() for e in self._node.entries()]
-        )
+        return service_pb2.ListAttachmentsResponse(attachments=self._node.described(CALLER.get()))
 
     async def ListJobs(
         self, request: service_pb2.ListJobsRequest, context: Any
     ) -> service_pb2.ListJobsResponse:
-        running = [entry.attachment.describe() for entry in self._node.entries()]
+        running = self._node.described(CALLER.get())
         jobs = await asyncio.to_thread(self._node.jobs.listed, running, request.job)
         return service_pb2.ListJobsResponse(jobs=jobs)
 
@@ -66,7 +71,10 @@ class Service(ProfilerServiceServicer):
         self, request: service_pb2.StreamWindowsRequest, context: Any
     ) -> AsyncIterator[StreamWindowsResponse]:
         attachment_id, parts = request.attachment_id, frozenset(request.parts)
-        if attachment_id and not (self._node.has(attachment_id) or self._hub.remembers(attachment_id)):
+        caller = CALLER.get()
+        may_see = partial(self._node.shows, caller)
+        is_known = self._node.has(attachment_id) or self._hub.remembers(attachment_id)
+        if attachment_id and not (is_known and may_see(attachment_id)):
             raise NotFoundError(
                 f"there is no attachment {attachment_id[:64]}", "GetHistory has those that ended"
             )
@@ -75,7 +83,9 @@ class Service(ProfilerServiceServicer):
         seen, of_job = SeenWindows(), JobFilter(request.job)
         derives = service_pb2.PART_BREAKDOWN in parts  # which takes whole windows
         # Subscribed before the history is read, so that nothing falls between the two.
-        with self._hub.subscribe(attachment_id, frozenset() if derives else parts, since_ns) as subscription:
+        with self._hub.subscribe(
+            attachment_id, frozenset() if derives else parts, since_ns, may_see
+        ) as subscription:
             await context.send_initial_metadata(())
             if since_ns is not None:
                 async for windows in self._stored(attachment_id, since_ns, None, parts):
@@ -93,6 +103,7 @@ class Service(ProfilerServiceServicer):
             while (message := await subscription.next()) is not None:
                 if not of_job.admits(message.attachment_id, message.windows):
                     continue
+                message = visible_interval(message, caller)
                 unseen = seen.unseen(message)
                 if unseen is message or unseen.windows or unseen.end_reason or unseen.dropped_windows:
                     yield await asyncio.to_thread(with_parts, unseen, parts) if derives else unseen
@@ -110,7 +121,7 @@ class Service(ProfilerServiceServicer):
     async def GetEvents(
         self, request: service_pb2.GetEventsRequest, context: Any
     ) -> AsyncIterator[service_pb2.GetEventsResponse]:
-        data = await asyncio.to_thread(self._node.storage.events, request.capture_id)
+        data = await asyncio.to_thread(self._events, request.capture_id, CALLER.get())
         if data is None:
             raise NotFoundError(
                 f"the daemon does not hold the events of {request.capture_id[:64]}", "ask for them sooner"
@@ -126,13 +137,16 @@ class Service(ProfilerServiceServicer):
         return service_pb2.TraceResponse(attachment_ids=ids)
 
     async def ListProcesses(self, request: Any, context: Any) -> inspect_pb2.ListProcessesResponse:
-        return await asyncio.to_thread(self._list_processes)
+        return await asyncio.to_thread(self._list_processes, CALLER.get())
 
     async def Check(self, request: inspect_pb2.CheckRequest, context: Any) -> inspect_pb2.CheckResponse:
-        pid = present(request, "pid")
+        pid, caller = present(request, "pid"), CALLER.get()
         if pid is not None:
+            caller.require_own(pid)
             self._node.policy.require_covered(pid)
-        return inspect_pb2.CheckResponse(host=self._node.host, items=await asyncio.to_thread(run_checks, pid))
+        return inspect_pb2.CheckResponse(
+            host=self._node.host, items=await asyncio.to_thread(run_checks, pid, caller.uid)
+        )
 
     async def Dump(self, request: inspect_pb2.DumpRequest, context: Any) -> inspect_pb2.DumpResponse:
         return inspect_pb2.DumpResponse(dump=await asyncio.to_thread(self._dump, request, CALLER.get()))
@@ -146,29 +160,44 @@ class Service(ProfilerServiceServicer):
             allow_trace=self._node.policy.allow_trace,
         )
 
-    def _list_processes(self) -> inspect_pb2.ListProcessesResponse:
+    def _events(self, capture_id: str, caller: Caller) -> bytes | None:
+        data = self._node.storage.events(capture_id)
+        if data is None or caller.uid is None:
+            return data
+        process = self._node.storage.process_of_capture(capture_id)
+        return data if process is not None and caller.sees_recorded(process) else None
+
+    def _list_processes(self, caller: Caller) -> inspect_pb2.ListProcessesResponse:
         attached = self._node.attachment_ids_by_pid()
         covered = [
-            candidate for candidate in list_candidates() if self._node.policy.covers(candidate.process.pid)
+            candidate
+            for candidate in list_candidates()
+            if self._node.policy.covers(candidate.process.pid) and caller.sees_running(candidate.process.pid)
         ]
         for candidate in covered:
-            candidate.attachment_id = attached.get(candidate.process.pid, "")
+            attachment_id = attached.get(candidate.process.pid, "")
+            candidate.attachment_id = attachment_id if self._node.shows(caller, attachment_id) else ""
         return inspect_pb2.ListProcessesResponse(host=self._node.host, processes=covered)
 
-    def _dump(self, request: inspect_pb2.DumpRequest, who: str) -> inspect_pb2.JobDump:
+    def _dump(self, request: inspect_pb2.DumpRequest, caller: Caller) -> inspect_pb2.JobDump:
         if not request.HasField("pid"):
-            self._node.audit.record("dump", who)
-            return self._node.dump(request.attachment_ids or None)
+            self._node.audit.record("dump", caller.name)
+            return self._node.dump(request.attachment_ids or None, caller)
         policy = self._node.policy
+        caller.require_own(request.pid)
         policy.require_covered(request.pid)
-        self._node.audit.record("dump", who, pids=[request.pid])
-        job = JobWatcher([request.pid], take_snapshot, children=not request.no_children, command="dump")
-        return dump_processes([target for target in job.poll() if policy.covers(target.pid)], self._node.host)
+        self._node.audit.record("dump", caller.name, pids=[request.pid])
+        job = JobWatcher(
+            [request.pid], take_snapshot, children=not request.no_children, command="dump", user=caller.uid
+        )
+        targets = [target for target in job.poll() if policy.covers(target.pid)]
+        return dump_processes(targets, self._node.host, caller.uid)
 
     async def _stored(
         self, attachment_id: str, since_ns: int | None, until_ns: int | None, parts: Parts
     ) -> AsyncIterator[list[Window]]:
-        batches = _intervals(self._node.storage.windows(attachment_id, since_ns, until_ns), parts)
+        stored = self._node.storage.windows(attachment_id, since_ns, until_ns)
+        batches = _intervals(visible_windows(stored, CALLER.get()), parts)
         while windows := await asyncio.to_thread(next, batches, None):
             yield windows
 

@@ -12,6 +12,7 @@ from opprofd.common.units import MS, SECOND
 from opprofd.daemon.attachment.budget import Budget
 from opprofd.daemon.attachment.recorder import Recorder
 from opprofd.daemon.attachment.schedule import Interval, next_interval
+from opprofd.daemon.linux.owner import NO_OWNER
 from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.job_sources import JobSources
 from opprofd.daemon.targets.exits import ExitWatch
@@ -19,7 +20,7 @@ from opprofd.daemon.targets.job import JobWatcher
 from opprofd.daemon.targets.job_id import Basis
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1 import service_pb2
-from opprofd.protos.v1.common_pb2 import JobId
+from opprofd.protos.v1.common_pb2 import ROLE_OTHER, JobId, Process
 from opprofd.protos.v1.window_pb2 import Window
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,8 @@ class NodeServices:
     admit: Callable[[Target], bool]
     """Whether there is room for this process, and no other attachment has it."""
     publish: Callable[[service_pb2.StreamWindowsResponse], None]
+    user: int | None = None
+    """The user who asked for it, and who must get nothing of anyone else's."""
 
 
 class Attachment:
@@ -67,6 +70,13 @@ class Attachment:
         """Replaced whole, since other threads read it."""
         self._basis = Basis.ATTACHMENT
         self._identify()
+        self._owners = frozenset(watcher.owners() if daemon.user is None else [daemon.user])
+
+    @property
+    def owner(self) -> int:
+        """Who may see it besides the operators. Once it has had processes of two users, nobody may."""
+        owners = self._owners
+        return min(owners) if len(owners) == 1 else NO_OWNER
 
     def start(self, first_sequence: int = 1) -> None:
         self._sequence = first_sequence
@@ -95,6 +105,10 @@ class Attachment:
             basis, name, user = self._watcher.identify()
             if basis > self._basis or (user and self._basis == Basis.ATTACHMENT):
                 self._basis, self.job = basis, JobId(id=name or self.spec.id, user=user)
+
+    def _note_owners(self, targets: Collection[Target]) -> None:
+        if self._daemon.user is None:
+            self._owners |= {target.owner() for target in targets}
 
     def _run(self) -> None:
         try:
@@ -167,6 +181,7 @@ class Attachment:
             self._release(target)
         found = []
         for target in filter(self._daemon.admit, filter(self._daemon.covers, self._watcher.poll())):
+            self._note_owners([target])
             settings = self.spec.settings
             rate_hz = settings.rate_hz if settings.HasField("rate_hz") else None
             self._recorders[target] = Recorder(target, self._sources.of(target), self._daemon.budget, rate_hz)
@@ -179,6 +194,7 @@ class Attachment:
             _start_together(found)
         while not self._trace_requests.empty():
             self._release_uncovered()
+            self._note_owners(self._recorders)
             if (tracer := self._sources.tracer) is None:
                 tracer = self._sources.begin_tracing()
                 for target, recorder in self._recorders.items():
@@ -207,6 +223,7 @@ class Attachment:
             attachment_id=self.spec.id, sequence=sequence, end_unix_ns=now_ns(), end_reason=end_reason
         )
         self._identify()
+        self._note_owners([recorder.target for recorder, _ in self._cuts])
         late: list[tuple[Recorder, futures.Future[Window]]] = []
         for recorder, cut in self._cuts:
             if not cut.done() or any(recorder is other for other, _ in late):
@@ -215,14 +232,28 @@ class Attachment:
                 log.error("a window of process %d was lost", recorder.target.pid, exc_info=error)
                 message.dropped_windows += 1
             else:
-                message.windows.append(cut.result())
-                # Its own stacks may have just revealed the role.
-                message.windows[-1].process.CopyFrom(recorder.target.process)
-                message.windows[-1].process.job.CopyFrom(self.job)
+                message.windows.append(self._labelled(cut.result(), recorder.target))
         self._cuts = late
         if end_reason:
             message.dropped_windows += len(late)
         self._daemon.publish(message)
+
+    def _labelled(self, window: Window, target: Target) -> Window:
+        if self._daemon.user is None or target.owner() == self._daemon.user:
+            window.process.CopyFrom(target.process)  # its own stacks may have just revealed the role
+        else:  # it has run a setuid program meanwhile
+            window = Window(
+                host=window.host,
+                attachment_id=window.attachment_id,
+                process=Process(pid=target.pid, start_ticks=target.start_ticks, role=ROLE_OTHER),
+                sequence=window.sequence,
+                start_unix_ns=window.start_unix_ns,
+                duration_ns=window.duration_ns,
+                last=window.last,
+            )
+        window.process.job.CopyFrom(self.job)
+        window.process.owner_uid = self.owner
+        return window
 
     def _finish(self) -> None:
         try:

@@ -26,12 +26,12 @@ _SOURCES = {
 }
 
 
-def run_checks(pid: int | None) -> list[CheckItem]:
+def run_checks(pid: int | None, user: int | None = None) -> list[CheckItem]:
     """Of a job, the sources are checked on its first trainer."""
     if pid is None:
         chosen, items = None, [_check_host_access().check_item("access")]
     else:
-        targets = _find_job(pid)
+        targets = _find_job(pid, user)
         chosen = next((target for target in targets if target.process.role == ROLE_TRAINER), targets[0])
         items = [
             _describe_job(chosen, targets).check_item("job"),
@@ -48,11 +48,11 @@ def check_source(name: str, target: Target | None) -> CheckItem:
         return off(*as_expected_error(error, f"checking the {name} source").args).check_item(name)
 
 
-def _find_job(pid: int) -> list[Target]:
+def _find_job(pid: int, user: int | None) -> list[Target]:
     try:
-        targets = JobWatcher([pid], take_snapshot).poll()
+        targets = JobWatcher([pid], take_snapshot, user=user).poll()
     except DeniedError:  # that is a result to show, not a failure of the check
-        targets = JobWatcher([pid], take_snapshot, wait_for_python=True).poll()
+        targets = JobWatcher([pid], take_snapshot, wait_for_python=True, user=user).poll()
     if not targets:
         raise NotFoundError(f"process {pid} has ended", LIST_REMEDY)
     return targets

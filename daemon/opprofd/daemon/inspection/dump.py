@@ -18,12 +18,14 @@ _PARALLEL_READS = 8
 _STATES = {"R": "running", "S": "sleeping", "D": "disk sleep", "T": "stopped", "t": "stopped"}
 
 
-def dump_processes(targets: Sequence[Target], host: str) -> JobDump:
-    """A process that cannot be read is listed with the cause."""
+def dump_processes(targets: Sequence[Target], host: str, user: int | None = None) -> JobDump:
+    """A process that cannot be read is listed with the cause. With `user`, only that user's are listed."""
     dump = JobDump(host=host, unix_ns=now_ns())
     stacks = StackInterner(dump.stack_table)
     with ThreadPoolExecutor(_PARALLEL_READS, "dump") as pool:
-        for process, threads in pool.map(_read, targets):
+        for target, (process, threads) in zip(targets, pool.map(_read, targets), strict=True):
+            if user is not None and target.owner() != user:  # asked last, since it may have changed meanwhile
+                continue
             for row, thread in zip(process.threads, threads, strict=True):
                 row.stack = stacks.index(thread.stack)
             dump.processes.append(process)

@@ -2,21 +2,23 @@
 
 import secrets
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING
 
 from opprofd.common.errors import LimitError, NotFoundError, OpprofdError, UnreachableError, UsageError
 from opprofd.common.settings import check_settings, check_trace_steps
 from opprofd.common.units import MS
 from opprofd.daemon.access.audit import Audit
+from opprofd.daemon.access.caller import AccessRole, Caller, operator
 from opprofd.daemon.access.policy import ANYONE, Policy
 from opprofd.daemon.attachment.attachment import Attachment, NodeServices
 from opprofd.daemon.attachment.budget import Budget
 from opprofd.daemon.attachment.publisher import Publisher, Sink
 from opprofd.daemon.attachment.triggers import Triggers
 from opprofd.daemon.inspection.dump import dump_processes
+from opprofd.daemon.linux.owner import NO_OWNER
 from opprofd.daemon.node.jobs import Jobs
 from opprofd.daemon.node.storage import LatestEvents
 from opprofd.daemon.sources.base import now_ns
@@ -33,6 +35,7 @@ if TYPE_CHECKING:  # a private daemon does not load it
 DETACHED = "detached"
 DAEMON_STOPPING = "the daemon is stopping"
 _DETACH_TIMEOUT_S = 55
+_REMEMBERED_OWNERS = 4096
 
 
 @dataclass
@@ -62,9 +65,26 @@ class Node:
         self._lock = threading.Lock()
         self._entries: dict[str, NodeEntry] = {}
         self._ending: dict[str, NodeEntry] = {}
+        self._ended_owners: OrderedDict[str, int] = OrderedDict()
 
     def entries(self) -> list[NodeEntry]:
         return list(self._entries.values())
+
+    def entries_of(self, caller: Caller) -> list[NodeEntry]:
+        return [entry for entry in self.entries() if caller.sees(entry.attachment.owner)]
+
+    def described(self, caller: Caller) -> list[service_pb2.Attachment]:
+        described = [entry.attachment.describe() for entry in self.entries()]
+        # Asked afterwards, since an attachment may take in another user's process at any moment.
+        described = [attachment for attachment in described if self.shows(caller, attachment.id)]
+        for attachment in described:  # the operator may have named root's launcher of a user's job
+            attachment.pids[:] = list(filter(caller.sees_running, attachment.pids))
+        return described
+
+    def shows(self, caller: Caller, attachment_id: str) -> bool:
+        """Also for a while after its end, as streams and metrics still tell of it."""
+        entry = self._entries.get(attachment_id)
+        return caller.sees(entry.attachment.owner if entry else self._ended_owners.get(attachment_id))
 
     def has(self, attachment_id: str) -> bool:
         return attachment_id in self._entries or attachment_id in self._ending
@@ -85,7 +105,7 @@ class Node:
     ) -> service_pb2.Attachment:
         """`owners` confines the job's descendants too. `resumed` is what it was before the daemon restarted."""
         with self._lock:
-            self._check(request)
+            self._check(request, Caller(AccessRole.CONTROL, who, owners.user))
             settings = service_pb2.Settings()
             settings.CopyFrom(request.settings)
             if settings.HasField("on_slow") and not settings.HasField("trace") and self.policy.allow_trace:
@@ -96,6 +116,7 @@ class Node:
                 children=not settings.no_children,
                 ranks=set(settings.ranks),
                 wait_for_python=request.wait_for_python,
+                user=owners.user,
             )
             spec = service_pb2.Attachment(
                 id=resumed.id if resumed else secrets.token_hex(4),
@@ -119,11 +140,13 @@ class Node:
         attachment.start(max((now_ns() - spec.start_unix_ns) // MS, 2) if resumed else 1)
         return attachment.describe()
 
-    def detach(self, attachment_ids: Sequence[str] | None, who: str, reason: str = DETACHED) -> list[str]:
+    def detach(
+        self, attachment_ids: Sequence[str] | None, caller: Caller, reason: str = DETACHED
+    ) -> list[str]:
         """None means all. Returns when their last windows are out."""
-        entries = self._find(attachment_ids)
+        entries = self._find(attachment_ids, caller)
         for entry in entries:
-            self.audit.record("detach", who, attachment=entry.attachment.spec.id, reason=reason)
+            self.audit.record("detach", caller.name, attachment=entry.attachment.spec.id, reason=reason)
             entry.attachment.stop(reason)
         for entry in entries:
             entry.ended.wait(_DETACH_TIMEOUT_S)
@@ -132,29 +155,30 @@ class Node:
     def trace(
         self,
         attachment_ids: Sequence[str] | None,
-        who: str,
+        caller: Caller,
         steps: int | None = None,
         at_unix_ns: int | None = None,
     ) -> list[str]:
         self.policy.require_tracing()
         check_trace_steps(steps)
-        entries = self._find(attachment_ids)
+        entries = self._find(attachment_ids, caller)
         for entry in entries:
-            self.audit.record("trace", who, attachment=entry.attachment.spec.id)
+            self.audit.record("trace", caller.name, attachment=entry.attachment.spec.id)
             entry.attachment.request_trace(steps, at_unix_ns)
         return [entry.attachment.spec.id for entry in entries]
 
-    def dump(self, attachment_ids: Sequence[str] | None) -> JobDump:
-        targets = [target for entry in self._find(attachment_ids) for target in entry.attachment.targets()]
-        return dump_processes(targets, self.host)
+    def dump(self, attachment_ids: Sequence[str] | None, caller: Caller) -> JobDump:
+        entries = self._find(attachment_ids, caller)
+        targets = [target for entry in entries for target in entry.attachment.targets()]
+        return dump_processes(targets, self.host, caller.uid)
 
     def stop(self) -> None:
         with self._lock:
             self.stopping = True
-        self.detach(None, "daemon", DAEMON_STOPPING)
+        self.detach(None, operator("daemon"), DAEMON_STOPPING)
 
-    def _find(self, attachment_ids: Sequence[str] | None) -> list[NodeEntry]:
-        entries = dict(self._entries)
+    def _find(self, attachment_ids: Sequence[str] | None, caller: Caller) -> list[NodeEntry]:
+        entries = {entry.attachment.spec.id: entry for entry in self.entries_of(caller)}
         for attachment_id in attachment_ids or ():
             if attachment_id not in entries:
                 raise NotFoundError(
@@ -164,7 +188,7 @@ class Node:
             list(entries.values()) if attachment_ids is None else [entries[name] for name in attachment_ids]
         )
 
-    def _check(self, request: service_pb2.AttachRequest) -> None:
+    def _check(self, request: service_pb2.AttachRequest, caller: Caller) -> None:
         if request.settings.HasField("trace"):
             self.policy.require_tracing()
         check_settings(request.settings)
@@ -174,7 +198,12 @@ class Node:
             raise UsageError("a process id is a number above zero", LIST_REMEDY)
         attached = self.attachment_ids_by_pid()
         for pid in request.pids:
+            caller.require_own(pid)
             self.policy.require_covered(pid)
+            if pid in attached and not self.shows(caller, attached[pid]):
+                raise OpprofdError(
+                    f"process {pid} is already profiled for the daemon's operator", "ask them to detach it"
+                )
             if pid in attached:
                 raise OpprofdError(
                     f"process {pid} is already profiled, as attachment {attached[pid]}",
@@ -192,17 +221,21 @@ class Node:
 
         def trace_on_slow() -> None:
             if spec.id in self._entries:
-                self.trace([spec.id], "--on-slow")
+                self.trace([spec.id], operator("--on-slow"))
 
-        triggers = Triggers(
-            spec.settings, trace_on_slow if self.policy.allow_trace else None, partial(self.dump, [spec.id])
-        )
+        def dump_on_hang() -> JobDump:
+            """It goes into a window that the owner may read."""
+            owner = None if attachment.owner == NO_OWNER else attachment.owner
+            return dump_processes(attachment.targets(), self.host, owner)
+
+        triggers = Triggers(spec.settings, trace_on_slow if self.policy.allow_trace else None, dump_on_hang)
         publisher = Publisher(
             triggers, [self._store, self.jobs.observe, self._retire, *self.sinks, self._confirm_end]
         )
         sources = JobSources(spec.settings, self.storage.add_events)
-        services = NodeServices(self.budget, covers, self._admit, publisher.publish)
-        return Attachment(spec, watcher, sources, services)
+        services = NodeServices(self.budget, covers, self._admit, publisher.publish, owners.user)
+        attachment = Attachment(spec, watcher, sources, services)
+        return attachment
 
     def _admit(self, target: Target) -> bool:
         profiled = {
@@ -217,7 +250,10 @@ class Node:
     def _retire(self, message: service_pb2.StreamWindowsResponse) -> None:
         """Before subscribers hear of the end, so that they can attach again at once."""
         if message.end_reason:
-            self._ending[message.attachment_id] = self._entries[message.attachment_id]
+            entry = self._ending[message.attachment_id] = self._entries[message.attachment_id]
+            self._ended_owners[message.attachment_id] = entry.attachment.owner
+            if len(self._ended_owners) > _REMEMBERED_OWNERS:
+                self._ended_owners.popitem(last=False)
             del self._entries[message.attachment_id]
 
     def _confirm_end(self, message: service_pb2.StreamWindowsResponse) -> None:

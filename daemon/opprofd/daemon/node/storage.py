@@ -34,6 +34,9 @@ class LatestEvents:
         with self._lock:
             return self._events.get(capture_id)
 
+    def process_of_capture(self, capture_id: str) -> None:
+        """Only a window would tell."""
+
     def windows(self, attachment_id: str, since_ns: int | None, until_ns: int | None) -> Iterator[Window]:
         return iter(())
 

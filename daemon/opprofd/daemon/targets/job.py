@@ -33,14 +33,16 @@ class JobWatcher:
         ranks: Collection[int] = (),
         wait_for_python: bool = False,
         command: str = "attach",
+        user: int | None = None,
     ) -> None:
         """Raises the cause if there is nothing to profile. A remedy repeats `command`.
 
-        `read_stacks` sets a target's role hint from its stacks.
+        `read_stacks` sets a target's role hint from its stacks. With `user`, the job is that user's processes.
         """
         self._read_stacks = read_stacks
         self._roots = {root.pid: root for root in map(resolve, pids)}
         self._children = children
+        self._user = user
         self._ranks = frozenset(ranks)
         self._family = Family(self._roots.values())
         self._given: set[Target] = set()
@@ -68,7 +70,7 @@ class JobWatcher:
 
     def identify(self) -> tuple[Basis, str, str]:
         """The job's id, with what that rests on, and its user. A trainer tells, or else another process."""
-        members = self._pythons() or self._family.living
+        members = self._pythons() or self._living()
         member = next((m for m in members if m.target.process.role == ROLE_TRAINER), None)
         if member := member or next(iter(members), None):
             return *job_id(member.target.process, member.environment), member.labels.get("user", "")
@@ -76,7 +78,7 @@ class JobWatcher:
 
     def finished(self) -> bool:
         """Helpers such as a resource tracker may outlive the job, and do not keep it going."""
-        living = [member for member in self._family.living if self._children or self._is_root(member)]
+        living = [member for member in self._living() if self._children or self._is_root(member)]
         if any(self._is_root(member) and member.target.alive() for member in living):
             return False
         return not any(
@@ -87,13 +89,20 @@ class JobWatcher:
             for member in living
         )
 
+    def owners(self) -> set[int]:
+        return {member.target.owner() for member in self._wanted()}
+
+    def _living(self) -> list[Member]:
+        living = self._family.living
+        return living if self._user is None else [m for m in living if m.target.owner() == self._user]
+
     def _is_root(self, member: Member) -> bool:
         return self._roots.get(member.target.pid) is member.target
 
     def _pythons(self) -> list[Member]:
         return [
             member
-            for member in self._family.living
+            for member in self._living()
             if member.runtime is not None and not member.is_ours and (self._children or self._is_root(member))
         ]
 
@@ -112,7 +121,7 @@ class JobWatcher:
     def _nothing_to_profile(self, root: Target, stat: procfs.Stat | None) -> OpprofdError:
         if stat is None or stat.ended:
             return NotFoundError(f"process {root.pid} has ended", LIST_REMEDY)
-        below = [member for member in self._family.living if _descends(member, root)]
+        below = [member for member in self._living() if _descends(member, root)]
         if any(member.is_ours and member.target is root for member in below):
             return NotFoundError(f"process {root.pid} is opprofd itself", LIST_REMEDY)
         subject = f"process {root.pid} ({stat.name}) is not Python"
@@ -140,6 +149,7 @@ class JobWatcher:
             and _rank(member) is None
             and member.parent is not None
             and member.parent.has_framework
+            and self._user in (None, member.parent.target.owner())
             and member.parent.target.role_hint < RoleHint.USES_MODEL
         }
         for parent in parents:

@@ -6,9 +6,14 @@ from typing import NamedTuple
 from opprofd.analysis.classify.rules import RoleHint
 from opprofd.common.errors import NotFoundError
 from opprofd.daemon.linux import procfs
+from opprofd.daemon.linux.owner import NO_OWNER, owner_of
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Process
 
 LIST_REMEDY = "list the candidates with `opprofd ps`"
+
+
+def no_such_process(pid: int) -> NotFoundError:
+    return NotFoundError(f"there is no process {pid}", LIST_REMEDY)
 
 
 class CpuReading(NamedTuple):
@@ -21,7 +26,7 @@ class Target:
         self.pid = pid
         stat = procfs.read_stat(pid)
         if stat is None:
-            raise NotFoundError(f"there is no process {pid}", LIST_REMEDY)
+            raise no_such_process(pid)
         self.start_ticks = stat.start_ticks
         # Replaced whole, never changed in place, as the job's shape becomes clear: other threads read it.
         self.process = Process(
@@ -33,6 +38,7 @@ class Target:
         self.leading_tid = pid
         # All that is left of its last moments once its parent has reaped it.
         self.last_cpu_reading: CpuReading | None = None
+        self._owner = NO_OWNER
 
     def stat(self) -> procfs.Stat | None:
         """None once the PID is free, or another's."""
@@ -42,6 +48,13 @@ class Target:
     def alive(self) -> bool:
         stat = self.stat()
         return stat is not None and not stat.ended
+
+    def owner(self) -> int:
+        """Whose it is now, or was when it was last seen."""
+        owner = owner_of(self.pid)
+        if owner not in (None, self._owner) and self.stat() is not None:
+            self._owner = owner
+        return self._owner
 
     def status(self) -> procfs.Status:
         status = procfs.read_status(self.pid)

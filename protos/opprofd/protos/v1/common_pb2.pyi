@@ -201,6 +201,7 @@ class Process(google.protobuf.message.Message):
     PYTHON_VERSION_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
+    OWNER_UID_FIELD_NUMBER: builtins.int
     pid: builtins.int
     """As the daemon sees it. With start_ticks it names one process for good."""
     start_ticks: builtins.int
@@ -216,6 +217,10 @@ class Process(google.protobuf.message.Message):
     """torch, paddle, jax, numpy, or empty."""
     framework_version: builtins.str
     python_version: builtins.str
+    owner_uid: builtins.int
+    """Only in a window: the user who may read it besides the operators, or 2^32 - 1 if none may.
+    Release a14cc4c leaves it out.
+    """
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Where known: user, slurm_job, container, pod."""
@@ -240,11 +245,14 @@ class Process(google.protobuf.message.Message):
         python_version: builtins.str = ...,
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         job: global___JobId | None = ...,
+        owner_uid: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_local_rank", b"_local_rank", "_rank", b"_rank", "_world_size", b"_world_size", "job", b"job", "local_rank", b"local_rank", "rank", b"rank", "world_size", b"world_size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_local_rank", b"_local_rank", "_rank", b"_rank", "_world_size", b"_world_size", "framework", b"framework", "framework_version", b"framework_version", "job", b"job", "labels", b"labels", "local_rank", b"local_rank", "name", b"name", "parent_pid", b"parent_pid", "pid", b"pid", "python_version", b"python_version", "rank", b"rank", "role", b"role", "start_ticks", b"start_ticks", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_local_rank", b"_local_rank", "_owner_uid", b"_owner_uid", "_rank", b"_rank", "_world_size", b"_world_size", "job", b"job", "local_rank", b"local_rank", "owner_uid", b"owner_uid", "rank", b"rank", "world_size", b"world_size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_local_rank", b"_local_rank", "_owner_uid", b"_owner_uid", "_rank", b"_rank", "_world_size", b"_world_size", "framework", b"framework", "framework_version", b"framework_version", "job", b"job", "labels", b"labels", "local_rank", b"local_rank", "name", b"name", "owner_uid", b"owner_uid", "parent_pid", b"parent_pid", "pid", b"pid", "python_version", b"python_version", "rank", b"rank", "role", b"role", "start_ticks", b"start_ticks", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_local_rank", b"_local_rank"]) -> typing.Literal["local_rank"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_owner_uid", b"_owner_uid"]) -> typing.Literal["owner_uid"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
     @typing.overload

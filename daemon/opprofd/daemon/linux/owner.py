@@ -1,0 +1,24 @@
+"""Whose a process is, for the daemon's users."""
+
+import os
+
+from opprofd.daemon.linux import procfs
+
+NO_OWNER = 2**32 - 1
+"""(uid_t) -1, which no user has."""
+
+
+def owner_of(pid: int) -> int | None:
+    """The user whose rights it has, and no more. None if it has ended, or is ending.
+
+    The kernel gives root the /proc files of a process that is not dumpable: one that is setuid or setgid,
+    has file capabilities, or has changed user and still holds the old one's memory.
+    """
+    try:
+        file_owner = os.stat(procfs.path(pid, "status")).st_uid
+    except OSError:
+        return None
+    status = procfs.read_status(pid)
+    if not status.words("VmSize"):  # root also gets the files of a process that has given up its memory
+        return None
+    return file_owner if set(status.numbers("Uid")[:3]) == {file_owner} else NO_OWNER
