@@ -20,7 +20,7 @@ def zones(start_unix_ms: float, end_unix_ms: float) -> list[Zone]:
     for day in range(start, end, _DAY):
         seconds, before = range(day, min(day + _DAY, end) + 1), _zone_at(day)
         if _zone_at(seconds[-1]) != before:
-            change = seconds[bisect_left(seconds, True, key=lambda second: _zone_at(second) != before)]  # noqa: B023
+            change = seconds[bisect_left(seconds, True, key=lambda second: _zone_at(second) != before)]
             found.append(Zone(change * 1000, *_zone_at(change)))
     return found
 
