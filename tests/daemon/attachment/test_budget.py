@@ -34,7 +34,7 @@ def test_the_total_fits_and_workers_yield_first(full_costs, cores):
 def test_a_cheap_job_keeps_its_rates_and_a_costly_one_gets_them_back_when_it_ends():
     budget = Budget()
     converge(budget, [(True, 0.03), (False, 0.02)])
-    assert (budget.rate(True), budget.rate(False)) == (Rate(), Rate())
+    assert (budget.rate(True), budget.rate(False)) == LEVELS[0]
     budget.spent("crowd", 0.9, 2, is_trainer=True, rate=Rate())
     assert budget.rate(True).plan.python_hz < 10
     budget.forget("crowd")
@@ -50,16 +50,16 @@ def expecting(trainers, workers):
 
 def test_a_usual_job_starts_at_the_full_pace():
     budget = expecting(trainers=1, workers=8)
-    assert (budget.rate(True), budget.rate(False)) == (Rate(), Rate())
+    assert (budget.rate(True), budget.rate(False)) == LEVELS[0]
 
 
 def test_a_crowd_starts_slowly_and_speeds_up_if_it_proves_cheap():
     budget = expecting(trainers=8, workers=32)
-    assert budget.rate(False).scale <= 0.6 and budget.rate(True) == Rate()
+    assert budget.rate(False).scale < LEVELS[0].workers.scale and budget.rate(True) == Rate()
     for name in range(40):
         rate = budget.rate(name < 8)
         budget.spent(name, 0.005 * rate.scale, 120, is_trainer=name < 8, rate=rate)
-    assert (budget.rate(True), budget.rate(False)) == (Rate(), Rate())
+    assert (budget.rate(True), budget.rate(False)) == LEVELS[0]
 
 
 @pytest.mark.parametrize(("cores", "earliest_s", "latest_s"), [(0.13, 30, 60), (0.3, 6, 14), (1, 2, 4)])

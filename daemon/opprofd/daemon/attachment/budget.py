@@ -13,14 +13,14 @@ _ONE_TRAINER_CORES = 0.10
 _EXTRA_TRAINER_CORES = 0.04
 _MOST_CORES = 0.35
 # Until a process is measured. Dozens that all began at the default rates would starve the job.
-_TYPICAL_TRAINER_CORES, _TYPICAL_WORKER_CORES = 0.02, 0.008
+_TYPICAL_TRAINER_CORES, _TYPICAL_WORKER_CORES = 0.02, 0.012
 # Costs fade over this time. A job's imports, with their deep stacks and new symbols, are costly but soon over.
 _AVERAGED_S = 30
 
 
 class Rate(NamedTuple):
     scale: float = 1
-    """Of the default rates."""
+    """Of a trainer's default rates."""
     window_s: int = 2
     """The least that one window lasts. Each window costs a start of py-spy."""
     starts_late: bool = False
@@ -37,10 +37,12 @@ class Level(NamedTuple):
     workers: Rate
 
 
+# Workers are alike and their samples are read together, so each needs fewer.
+_USUAL_FOR_WORKERS = Rate(0.5)
 _LEAST_FOR_WORKERS = Rate(1 / 15, 30, starts_late=True)
 # A few fixed steps, so that the rate does not flutter and the report can name it.
 LEVELS = [
-    *(Level(Rate(), workers) for workers in (Rate(), Rate(0.6, 8), Rate(0.4, 12), Rate(0.2, 20))),
+    *(Level(Rate(), workers) for workers in (_USUAL_FOR_WORKERS, Rate(0.4, 8), Rate(0.3, 12), Rate(0.2, 20))),
     *(Level(Rate(scale), _LEAST_FOR_WORKERS) for scale in (1, 0.8, 0.6, 0.4, 0.2, 2 / 15, 1 / 15)),
 ]
 
@@ -50,7 +52,7 @@ class _Consumer:
     is_trainer: bool
     adjustable: bool
     cores: float
-    """A moving average, at the default rates."""
+    """A moving average, at a scale of 1."""
 
     def cores_at(self, level: Level) -> float:
         rate = level.trainers if self.is_trainer else level.workers

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from opprofd.analysis.window import Draft
 from opprofd.common.errors import OpprofdError
 from opprofd.common.units import SECOND
-from opprofd.daemon.attachment.budget import Budget, Rate
+from opprofd.daemon.attachment.budget import LEVELS, Budget, Rate
 from opprofd.daemon.attachment.schedule import INTERVAL_NS
 from opprofd.daemon.sources.base import Plan, Source, now_ns
 from opprofd.daemon.sources.guarded import Guarded
@@ -111,7 +111,7 @@ class Recorder:
         for source in self._sources:
             source.collect(draft, self._plan if go_on else None)
         self._report_cost(window, used)
-        if used.scale < 1:
+        if used not in LEVELS[0]:
             _note_lower_rates(window, used.plan, self.is_trainer)
 
     def _report_cost(self, window: Window, used: Rate) -> None:

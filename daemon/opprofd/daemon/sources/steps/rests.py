@@ -15,8 +15,9 @@ from opprofd.daemon.sources.steps.watcher import Watcher
 from opprofd.daemon.targets.target import Target
 
 ALLOWED_SHARE = 0.005
-# How far the loss may run ahead of that: if the passes can then stand in, and if the steps then go uncounted.
-_SMALL_DEBT_NS, _LARGEST_DEBT_NS = 100 * MS, 1500 * MS
+# How far the loss may run ahead of that share: of the thread's running time, if the passes can then stand in,
+# and of the wall time, if the steps then go uncounted.
+_CLEAR_EXCESS_NS, _LARGEST_DEBT_NS = 30 * MS, 1500 * MS
 # The steps that must have had equal passes, at each of those.
 _MANY_STEPS, _FEW_STEPS = 20, 3
 _REVIEW_NS = 200 * MS
@@ -40,7 +41,7 @@ class Rests:
         self._watcher = watcher
         self._rows = rows
         self._loss = CopyingLoss(target.pid)
-        self._debt_ns = 0.0
+        self._debt_ns = self._excess_ns = 0.0
         self._reviewed_ns = time.monotonic_ns()
         self._minute = 0
         self._engine: int | None = None
@@ -70,8 +71,9 @@ class Rests:
         now_ns, before_ns = time.monotonic_ns(), self._reviewed_ns
         if now_ns - before_ns >= _REVIEW_NS:
             self._reviewed_ns = now_ns
-            repaid_ns = ALLOWED_SHARE * (now_ns - before_ns)
-            self._debt_ns = max(0, self._debt_ns + self._loss.take_ns(self._watcher.memory) - repaid_ns)
+            lost_ns, cpu_ns = self._loss.take(self._watcher.memory)
+            self._debt_ns = max(0, self._debt_ns + lost_ns - ALLOWED_SHARE * (now_ns - before_ns))
+            self._excess_ns = max(0, self._excess_ns + lost_ns - ALLOWED_SHARE * cpu_ns)
             if self.is_resting:
                 self._end_rest_if_due(before_ns, now_ns)
             else:
@@ -88,16 +90,16 @@ class Rests:
             self._has_sought_engine = self._engine is not None  # the framework may come with the next loop
         if self._watcher.is_searching or (self._passes and self._passes.ended and not self._passes.hot):
             self._drop_passes()
-        elif self._passes is None and self._debt_ns:
+        elif self._passes is None and (self._excess_ns or self._debt_ns):
             self._watch_passes()
         is_urgent = self._debt_ns >= _LARGEST_DEBT_NS
-        if self._debt_ns >= _SMALL_DEBT_NS and self._passes is not None:
+        if (is_urgent or self._excess_ns >= _CLEAR_EXCESS_NS) and self._passes is not None:
             self._watcher.catch_up(last=False)
             self._passes.poll()
             self._stand_in = take_over(self._rows, self._passes, _FEW_STEPS if is_urgent else _MANY_STEPS)
         if self._stand_in or is_urgent:
             self._watcher.disarm()
-            self.is_resting = True
+            self.is_resting, self._excess_ns, self._minute = True, 0, _minute()
 
     def _end_rest_if_due(self, before_ns: int, now_ns: int) -> None:
         if self._stand_in and self._passes and self._passes.ended:  # we were late, or the loop has sped up

@@ -12,6 +12,7 @@ import time
 from collections.abc import Collection
 from contextlib import closing, suppress
 from functools import cache
+from typing import NamedTuple
 
 from opprofd.common.units import MS
 from opprofd.daemon.linux import procfs
@@ -48,6 +49,12 @@ def _clearing_ns() -> int:
     return min(times)
 
 
+class Loss(NamedTuple):
+    lost_ns: float
+    cpu_ns: int
+    """The time that the threads ran, the loss included."""
+
+
 class _Thread:
     def __init__(self, pid: int, tid: int) -> None:
         self._pid, self._tid = pid, tid
@@ -55,7 +62,7 @@ class _Thread:
         self.samples = timer(tid, _SAMPLE_NS)
         self.samples.grant(self.samples.capacity)
 
-    def lost_ns(self, memory: ProcessMemory) -> float:
+    def loss(self, memory: ProcessMemory) -> Loss:
         """Since the last call."""
         places = [address for address, _ in self.samples.take()]
         self.samples.grant(self.samples.capacity - self.samples.unread)
@@ -63,7 +70,8 @@ class _Thread:
         before, self._kernel = self._kernel, self._read_kernel()
         system_ns, most_bytes = (max(0, now - then) for now, then in zip(self._kernel, before, strict=True))
         # Few may sample the kernel. A page fault takes twice as long, and most other work there no longer.
-        return copying * _SAMPLE_NS + min(system_ns / 2, most_bytes * lost_ns_per_byte())
+        lost_ns = copying * _SAMPLE_NS + min(system_ns / 2, most_bytes * lost_ns_per_byte())
+        return Loss(lost_ns, len(places) * _SAMPLE_NS + system_ns)
 
     def _read_kernel(self) -> tuple[int, int]:
         """The thread's time in the kernel, and the most bytes that the kernel can have cleared or copied for it."""
@@ -78,13 +86,13 @@ class CopyingLoss:
         self._pid = pid
         self._threads: dict[int, _Thread] = {}
 
-    def take_ns(self, memory: ProcessMemory) -> float:
+    def take(self, memory: ProcessMemory) -> Loss:
         """An estimate, for the time since the last call."""
-        lost_ns = 0.0
+        losses = []
         for thread in self._threads.values():
             with suppress(OSError):  # it has ended
-                lost_ns += thread.lost_ns(memory)
-        return lost_ns
+                losses.append(thread.loss(memory))
+        return Loss(sum(each.lost_ns for each in losses), sum(each.cpu_ns for each in losses))
 
     def follow(self, watched_tids: Collection[int]) -> None:
         for tid in self._threads.keys() - watched_tids:
