@@ -51,6 +51,18 @@ class Client(BaseClient):
         """This node's part of each job that it profiles or remembers."""
         return list(self._call(self._stub.ListJobs, service_pb2.ListJobsRequest(job=job)).jobs)
 
+    def digests(self, job: str = "", timeout_s: float = CALL_TIMEOUT_S) -> service_pb2.GetDigestsResponse:
+        """A few figures of each trainer being profiled."""
+        return self._call(self._stub.GetDigests, service_pb2.GetDigestsRequest(job=job), timeout_s)
+
+    def recent_windows(
+        self, attachment_id: str, pids: Iterable[int], timeout_s: float = CALL_TIMEOUT_S
+    ) -> Iterator[Window]:
+        """About the last minute of these trainers and their workers."""
+        request = service_pb2.GetRecentWindowsRequest(attachment_id=attachment_id, pids=pids)
+        for response in self._responses(self._stub.GetRecentWindows, request, timeout_s):
+            yield from response.windows
+
     def stream(
         self, attachment_id: str = "", parts: Sequence[Part.ValueType] = (), since_unix_ns: int | None = None
     ) -> Iterator[StreamWindowsResponse]:

@@ -1,7 +1,7 @@
 """Asking every finding, and keeping the causes rather than their symptoms."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from opprofd.analysis.breakdown.limit import job_limit
@@ -74,9 +74,12 @@ _ALWAYS: tuple[Finder, ...] = (
 )
 
 
-def diagnose(windows: Sequence[Window]) -> Verdict:
-    """`windows` are of any processes and hosts, in the order in which they ended."""
-    job = JobStats(windows)
+def diagnose(windows: Sequence[Window], unread_ranks: Collection[int] = ()) -> Verdict:
+    """`windows` are of any processes and hosts, in the order in which they ended.
+
+    Where they are of a few ranks that speak for one job, `unread_ranks` are the others that are observed.
+    """
+    job = JobStats(windows, unread_ranks)
     verdict = _verdict_on(job)
     if limit := job_limit([one.limit for one in job.trainers], verdict):
         verdict.limit.by, verdict.limit.share = limit.by, limit.share

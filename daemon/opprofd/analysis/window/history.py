@@ -58,6 +58,10 @@ class History:
         """The last few windows of each process, in the order in which they ended."""
         return _in_order(data for levels in self._levels.values() for data in levels[0][-count:])
 
+    def stored(self) -> dict[ProcessKey, list[bytes]]:
+        """Each process's windows, serialized, oldest first."""
+        return {key: [data for level in own[::-1] for data in level] for key, own in self._levels.items()}
+
     def windows(self) -> list[Window]:
         """In the order in which they ended."""
         return _in_order(data for levels in self._levels.values() for level in levels for data in level)

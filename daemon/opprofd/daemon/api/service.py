@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from opprofd.analysis.window import end_unix_ns, present
-from opprofd.analysis.window.jobs import JobFilter
+from opprofd.analysis.window.jobs import JobFilter, JobKey
 from opprofd.analysis.window.parts import Parts
 from opprofd.analysis.window.sequences import SeenWindows
 from opprofd.common.errors import NotFoundError, UsageError
@@ -66,6 +66,31 @@ class Service(ProfilerServiceServicer):
         running = self._node.described(CALLER.get())
         jobs = await asyncio.to_thread(self._node.jobs.listed, running, request.job)
         return service_pb2.ListJobsResponse(jobs=jobs)
+
+    async def GetDigests(
+        self, request: service_pb2.GetDigestsRequest, context: Any
+    ) -> service_pb2.GetDigestsResponse:
+        response = service_pb2.GetDigestsResponse(host=self._node.host)
+        caller = CALLER.get()
+        for entry in self._node.entries_of(caller):
+            attachment = entry.attachment.describe()
+            if not request.job or JobKey.of(attachment.job).is_named(request.job):
+                digest = await asyncio.to_thread(entry.digests.digest, attachment, now_ns())
+                if self._node.shows(caller, attachment.id):  # it may have taken in another user's process
+                    response.digests.append(digest)
+        response.unix_ns = now_ns()
+        return response
+
+    async def GetRecentWindows(
+        self, request: service_pb2.GetRecentWindowsRequest, context: Any
+    ) -> AsyncIterator[service_pb2.GetRecentWindowsResponse]:
+        _compress_if_remote(context)
+        caller = CALLER.get()
+        for entry in self._node.entries_of(caller):
+            if entry.attachment.spec.id == request.attachment_id:
+                processes = entry.digests.windows(set(request.pids))
+                while (windows := await asyncio.to_thread(next, processes, None)) is not None:
+                    yield service_pb2.GetRecentWindowsResponse(windows=visible_windows(windows, caller))
 
     async def StreamWindows(
         self, request: service_pb2.StreamWindowsRequest, context: Any

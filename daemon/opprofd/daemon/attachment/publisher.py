@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from opprofd.analysis.findings import diagnose
 from opprofd.analysis.findings.evidence.progress.stalls import steps_ended
 from opprofd.analysis.window.history import History
+from opprofd.daemon.attachment.digests import Digests, Stored
 from opprofd.daemon.attachment.triggers import Triggers
 from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_HUNG, Verdict
@@ -34,6 +35,8 @@ class Publisher:
             *sinks,
         ]
         self._history = History(recent=48, per_level=8, ended_workers=32, ended_trainers=32)
+        self._history_lock = threading.Lock()
+        self.digests = Digests(self._snapshot)
         self._verdict = Verdict()
         self._judged_s = self._gap_s = 0.0
         self._began_s = time.monotonic()
@@ -60,9 +63,14 @@ class Publisher:
                 log.exception("publishing an interval of attachment %s failed", message.attachment_id)
         self._places.release()
 
+    def _snapshot(self) -> tuple[Stored, Verdict]:
+        with self._history_lock:
+            return self._history.stored(), self._verdict
+
     def _judge(self, message: StreamWindowsResponse) -> None:
-        for window in message.windows:
-            self._history.add(window)
+        with self._history_lock:
+            for window in message.windows:
+                self._history.add(window)
         is_stepping = self._verdict.outcome != OUTCOME_HUNG and any(map(steps_ended, message.windows))
         longest_s = _LONGEST_VERDICT_GAP_S if is_stepping else _LONGEST_STALLED_GAP_S
         if time.monotonic() >= self._judged_s + min(self._gap_s, longest_s):

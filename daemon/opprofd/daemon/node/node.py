@@ -15,6 +15,7 @@ from opprofd.daemon.access.caller import AccessRole, Caller, operator
 from opprofd.daemon.access.policy import ANYONE, Policy
 from opprofd.daemon.attachment.attachment import Attachment, NodeServices
 from opprofd.daemon.attachment.budget import Budget
+from opprofd.daemon.attachment.digests import Digests
 from opprofd.daemon.attachment.publisher import Publisher, Sink
 from opprofd.daemon.attachment.triggers import Triggers
 from opprofd.daemon.inspection.dump import dump_processes
@@ -45,6 +46,7 @@ class NodeEntry:
     roots: list[Target]
     who: str
     owners: Policy
+    digests: Digests
     ended: threading.Event = field(default_factory=threading.Event)
 
 
@@ -126,8 +128,8 @@ class Node:
                 start_unix_ns=resumed.start_unix_ns if resumed else now_ns(),
             )
             roots = [Target(pid) for pid in request.pids]
-            attachment = self._assemble(spec, watcher, owners)
-            self._entries[spec.id] = NodeEntry(attachment, request, roots, who, owners)
+            attachment, digests = self._assemble(spec, watcher, owners)
+            self._entries[spec.id] = NodeEntry(attachment, request, roots, who, owners, digests)
         self.audit.record(
             "resume" if resumed else "attach",
             who,
@@ -215,7 +217,9 @@ class Node:
                 f"the daemon has {len(self._entries)} attachments", "detach one, or raise --max-attachments"
             )
 
-    def _assemble(self, spec: service_pb2.Attachment, watcher: JobWatcher, owners: Policy) -> Attachment:
+    def _assemble(
+        self, spec: service_pb2.Attachment, watcher: JobWatcher, owners: Policy
+    ) -> tuple[Attachment, Digests]:
         def covers(target: Target) -> bool:
             return self.policy.covers(target.pid) and owners.covers(target.pid)
 
@@ -235,7 +239,7 @@ class Node:
         sources = JobSources(spec.settings, self.storage.add_events)
         services = NodeServices(self.budget, covers, self._admit, publisher.publish, owners.user)
         attachment = Attachment(spec, watcher, sources, services)
-        return attachment
+        return attachment, publisher.digests
 
     def _admit(self, target: Target) -> bool:
         profiled = {

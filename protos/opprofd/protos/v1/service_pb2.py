@@ -13,63 +13,72 @@ _sym_db = _symbol_database.Default()
 
 
 from opprofd.protos.v1 import common_pb2 as opprofd_dot_protos_dot_v1_dot_common__pb2
+from opprofd.protos.v1 import digest_pb2 as opprofd_dot_protos_dot_v1_dot_digest__pb2
 from opprofd.protos.v1 import inspect_pb2 as opprofd_dot_protos_dot_v1_dot_inspect__pb2
 from opprofd.protos.v1 import tracing_pb2 as opprofd_dot_protos_dot_v1_dot_tracing__pb2
 from opprofd.protos.v1 import verdict_pb2 as opprofd_dot_protos_dot_v1_dot_verdict__pb2
 from opprofd.protos.v1 import window_pb2 as opprofd_dot_protos_dot_v1_dot_window__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fopprofd/protos/v1/service.proto\x12\x11opprofd.protos.v1\x1a\x1eopprofd/protos/v1/common.proto\x1a\x1fopprofd/protos/v1/inspect.proto\x1a\x1fopprofd/protos/v1/tracing.proto\x1a\x1fopprofd/protos/v1/verdict.proto\x1a\x1eopprofd/protos/v1/window.proto\"\x80\x03\n\x08Settings\x12\x18\n\x0b\x64uration_ns\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x14\n\x07rate_hz\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x15\n\x08\x65very_ns\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x13\n\x06\x66or_ns\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x13\n\x0bno_children\x18\x05 \x01(\x08\x12\r\n\x05ranks\x18\x06 \x03(\x05\x12\x13\n\x0bnever_pause\x18\x07 \x01(\x08\x12/\n\x05trace\x18\x08 \x01(\x0b\x32 .opprofd.protos.v1.TraceSettings\x12\x14\n\x07on_slow\x18\t \x01(\x01H\x04\x88\x01\x01\x12\x17\n\non_hang_ns\x18\n \x01(\x03H\x05\x88\x01\x01\x12\x14\n\x0c\x66orce_ptrace\x18\x0b \x01(\x08\x12\x11\n\x04step\x18\x0c \x01(\tH\x06\x88\x01\x01\x42\x0e\n\x0c_duration_nsB\n\n\x08_rate_hzB\x0b\n\t_every_nsB\t\n\x07_for_nsB\n\n\x08_on_slowB\r\n\x0b_on_hang_nsB\x07\n\x05_step\"\xd0\x01\n\nAttachment\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04pids\x18\x03 \x03(\x05\x12-\n\x08settings\x18\x04 \x01(\x0b\x32\x1b.opprofd.protos.v1.Settings\x12\x15\n\rstart_unix_ns\x18\x05 \x01(\x03\x12-\n\tprocesses\x18\x06 \x03(\x0b\x32\x1a.opprofd.protos.v1.Process\x12%\n\x03job\x18\x07 \x01(\x0b\x32\x18.opprofd.protos.v1.JobId\"\xc5\x02\n\x03Job\x12%\n\x03job\x18\x01 \x01(\x0b\x32\x18.opprofd.protos.v1.JobId\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x16\n\x0e\x61ttachment_ids\x18\x04 \x03(\t\x12\x1e\n\x16running_attachment_ids\x18\x05 \x03(\t\x12\r\n\x05ranks\x18\x06 \x03(\x05\x12\x17\n\nworld_size\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\rstart_unix_ns\x18\x08 \x01(\x03\x12\x13\n\x0b\x65nd_unix_ns\x18\t \x01(\x03\x12\x14\n\x07step_ms\x18\n \x01(\x01H\x01\x88\x01\x01\x12\x11\n\tstep_unit\x18\x0b \x01(\t\x12+\n\x07verdict\x18\x0c \x01(\x0b\x32\x1a.opprofd.protos.v1.VerdictB\r\n\x0b_world_sizeB\n\n\x08_step_ms\"\x7f\n\rAttachRequest\x12\x0c\n\x04pids\x18\x01 \x03(\x05\x12-\n\x08settings\x18\x02 \x01(\x0b\x32\x1b.opprofd.protos.v1.Settings\x12\x17\n\x0fwait_for_python\x18\x03 \x01(\x08\x12\x18\n\x10needs_subscriber\x18\x04 \x01(\x08\"C\n\x0e\x41ttachResponse\x12\x31\n\nattachment\x18\x01 \x01(\x0b\x32\x1d.opprofd.protos.v1.Attachment\"4\n\rDetachRequest\x12\x16\n\x0e\x61ttachment_ids\x18\x01 \x03(\t\x12\x0b\n\x03\x61ll\x18\x02 \x01(\x08\"(\n\x0e\x44\x65tachResponse\x12\x16\n\x0e\x61ttachment_ids\x18\x01 \x03(\t\"\x18\n\x16ListAttachmentsRequest\"M\n\x17ListAttachmentsResponse\x12\x32\n\x0b\x61ttachments\x18\x01 \x03(\x0b\x32\x1d.opprofd.protos.v1.Attachment\"\x1e\n\x0fListJobsRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"8\n\x10ListJobsResponse\x12$\n\x04jobs\x18\x01 \x03(\x0b\x32\x16.opprofd.protos.v1.Job\"\x90\x01\n\x14StreamWindowsRequest\x12\x15\n\rattachment_id\x18\x01 \x01(\t\x12&\n\x05parts\x18\x02 \x03(\x0e\x32\x17.opprofd.protos.v1.Part\x12\x1a\n\rsince_unix_ns\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0b\n\x03job\x18\x04 \x01(\tB\x10\n\x0e_since_unix_ns\"\xdb\x01\n\x15StreamWindowsResponse\x12\x15\n\rattachment_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x13\n\x0b\x65nd_unix_ns\x18\x03 \x01(\x03\x12*\n\x07windows\x18\x04 \x03(\x0b\x32\x19.opprofd.protos.v1.Window\x12\x17\n\x0f\x64ropped_windows\x18\x05 \x01(\x03\x12\x12\n\nend_reason\x18\x06 \x01(\t\x12+\n\x07verdict\x18\x07 \x01(\x0b\x32\x1a.opprofd.protos.v1.Verdict\"\xae\x01\n\x11GetHistoryRequest\x12\x15\n\rattachment_id\x18\x01 \x01(\t\x12\x1a\n\rsince_unix_ns\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x1a\n\runtil_unix_ns\x18\x03 \x01(\x03H\x01\x88\x01\x01\x12&\n\x05parts\x18\x04 \x03(\x0e\x32\x17.opprofd.protos.v1.PartB\x10\n\x0e_since_unix_nsB\x10\n\x0e_until_unix_ns\"@\n\x12GetHistoryResponse\x12*\n\x07windows\x18\x01 \x03(\x0b\x32\x19.opprofd.protos.v1.Window\"&\n\x10GetEventsRequest\x12\x12\n\ncapture_id\x18\x01 \x01(\t\"!\n\x11GetEventsResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"l\n\x0cTraceRequest\x12\x16\n\x0e\x61ttachment_ids\x18\x01 \x03(\t\x12\x12\n\x05steps\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x17\n\nat_unix_ns\x18\x03 \x01(\x03H\x01\x88\x01\x01\x42\x08\n\x06_stepsB\r\n\x0b_at_unix_ns\"\'\n\rTraceResponse\x12\x16\n\x0e\x61ttachment_ids\x18\x01 \x03(\t\"\x10\n\x0eGetInfoRequest\"V\n\x0fGetInfoResponse\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0f\n\x07unix_ns\x18\x03 \x01(\x03\x12\x13\n\x0b\x61llow_trace\x18\x04 \x01(\x08*\xa5\x01\n\x04Part\x12\x14\n\x10PART_UNSPECIFIED\x10\x00\x12\x0f\n\x0bPART_STACKS\x10\x01\x12\x0f\n\x0bPART_PHASES\x10\x02\x12\x12\n\x0ePART_OPERATORS\x10\x03\x12\r\n\tPART_HOST\x10\x04\x12\r\n\tPART_GPUS\x10\x05\x12\x0f\n\x0bPART_TRACED\x10\x06\x12\x0e\n\nPART_STEPS\x10\x07\x12\x12\n\x0ePART_BREAKDOWN\x10\x08\x32\xa2\x08\n\x0fProfilerService\x12M\n\x06\x41ttach\x12 .opprofd.protos.v1.AttachRequest\x1a!.opprofd.protos.v1.AttachResponse\x12M\n\x06\x44\x65tach\x12 .opprofd.protos.v1.DetachRequest\x1a!.opprofd.protos.v1.DetachResponse\x12h\n\x0fListAttachments\x12).opprofd.protos.v1.ListAttachmentsRequest\x1a*.opprofd.protos.v1.ListAttachmentsResponse\x12S\n\x08ListJobs\x12\".opprofd.protos.v1.ListJobsRequest\x1a#.opprofd.protos.v1.ListJobsResponse\x12\x64\n\rStreamWindows\x12\'.opprofd.protos.v1.StreamWindowsRequest\x1a(.opprofd.protos.v1.StreamWindowsResponse0\x01\x12[\n\nGetHistory\x12$.opprofd.protos.v1.GetHistoryRequest\x1a%.opprofd.protos.v1.GetHistoryResponse0\x01\x12X\n\tGetEvents\x12#.opprofd.protos.v1.GetEventsRequest\x1a$.opprofd.protos.v1.GetEventsResponse0\x01\x12J\n\x05Trace\x12\x1f.opprofd.protos.v1.TraceRequest\x1a .opprofd.protos.v1.TraceResponse\x12\x62\n\rListProcesses\x12\'.opprofd.protos.v1.ListProcessesRequest\x1a(.opprofd.protos.v1.ListProcessesResponse\x12J\n\x05\x43heck\x12\x1f.opprofd.protos.v1.CheckRequest\x1a .opprofd.protos.v1.CheckResponse\x12G\n\x04\x44ump\x12\x1e.opprofd.protos.v1.DumpRequest\x1a\x1f.opprofd.protos.v1.DumpResponse\x12P\n\x07GetInfo\x12!.opprofd.protos.v1.GetInfoRequest\x1a\".opprofd.protos.v1.GetInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fopprofd/protos/v1/service.proto\x12\x11opprofd.protos.v1\x1a\x1eopprofd/protos/v1/common.proto\x1a\x1eopprofd/protos/v1/digest.proto\x1a\x1fopprofd/protos/v1/inspect.proto\x1a\x1fopprofd/protos/v1/tracing.proto\x1a\x1fopprofd/protos/v1/verdict.proto\x1a\x1eopprofd/protos/v1/window.proto\"\x80\x03\n\x08Settings\x12\x18\n\x0b\x64uration_ns\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x14\n\x07rate_hz\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x15\n\x08\x65very_ns\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x13\n\x06\x66or_ns\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x13\n\x0bno_children\x18\x05 \x01(\x08\x12\r\n\x05ranks\x18\x06 \x03(\x05\x12\x13\n\x0bnever_pause\x18\x07 \x01(\x08\x12/\n\x05trace\x18\x08 \x01(\x0b\x32 .opprofd.protos.v1.TraceSettings\x12\x14\n\x07on_slow\x18\t \x01(\x01H\x04\x88\x01\x01\x12\x17\n\non_hang_ns\x18\n \x01(\x03H\x05\x88\x01\x01\x12\x14\n\x0c\x66orce_ptrace\x18\x0b \x01(\x08\x12\x11\n\x04step\x18\x0c \x01(\tH\x06\x88\x01\x01\x42\x0e\n\x0c_duration_nsB\n\n\x08_rate_hzB\x0b\n\t_every_nsB\t\n\x07_for_nsB\n\n\x08_on_slowB\r\n\x0b_on_hang_nsB\x07\n\x05_step\"\xd0\x01\n\nAttachment\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04pids\x18\x03 \x03(\x05\x12-\n\x08settings\x18\x04 \x01(\x0b\x32\x1b.opprofd.protos.v1.Settings\x12\x15\n\rstart_unix_ns\x18\x05 \x01(\x03\x12-\n\tprocesses\x18\x06 \x03(\x0b\x32\x1a.opprofd.protos.v1.Process\x12%\n\x03job\x18\x07 \x01(\x0b\x32\x18.opprofd.protos.v1.JobId\"\xc5\x02\n\x03Job\x12%\n\x03job\x18\x01 \x01(\x0b\x32\x18.opprofd.protos.v1.JobId\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x16\n\x0e\x61ttachment_ids\x18\x04 \x03(\t\x12\x1e\n\x16running_attachment_ids\x18\x05 \x03(\t\x12\r\n\x05ranks\x18\x06 \x03(\x05\x12\x17\n\nworld_size\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\rstart_unix_ns\x18\x08 \x01(\x03\x12\x13\n\x0b\x65nd_unix_ns\x18\t \x01(\x03\x12\x14\n\x07step_ms\x18\n \x01(\x01H\x01\x88\x01\x01\x12\x11\n\tstep_unit\x18\x0b \x01(\t\x12+\n\x07verdict\x18\x0c \x01(\x0b\x32\x1a.opprofd.protos.v1.VerdictB\r\n\x0b_world_sizeB\n\n\x08_step_ms\"\x7f\n\rAttachRequest\x12\x0c\n\x04pids\x18\x01 \x03(\x05\x12-\n\x08settings\x18\x02 \x01(\x0b\x32\x1b.opprofd.protos.v1.Settings\x12\x17\n\x0fwait_for_python\x18\x03 \x01(\x08\x12\x18\n\x10needs_subscriber\x18\x04 \x01(\x08\"C\n\x0e\x41ttachResponse\x12\x31\n\nattachment\x18\x01 \x01(\x0b\x32\x1d.opprofd.protos.v1.Attachment\"4\n\rDetachRequest\x12\x16\n\x0e\x61ttachment_ids\x18\x01 \x03(\t\x12\x0b\n\x03\x61ll\x18\x02 \x01(\x08\"(\n\x0e\x44\x65tachResponse\x12\x16\n\x0e\x61ttachment_ids\x18\x01 \x03(\t\"\x18\n\x16ListAttachmentsRequest\"M\n\x17ListAttachmentsResponse\x12\x32\n\x0b\x61ttachments\x18\x01 \x03(\x0b\x32\x1d.opprofd.protos.v1.Attachment\"\x1e\n\x0fListJobsRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"8\n\x10ListJobsResponse\x12$\n\x04jobs\x18\x01 \x03(\x0b\x32\x16.opprofd.protos.v1.Job\" \n\x11GetDigestsRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"_\n\x12GetDigestsResponse\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0f\n\x07unix_ns\x18\x02 \x01(\x03\x12*\n\x07\x64igests\x18\x03 \x03(\x0b\x32\x19.opprofd.protos.v1.Digest\">\n\x17GetRecentWindowsRequest\x12\x15\n\rattachment_id\x18\x01 \x01(\t\x12\x0c\n\x04pids\x18\x02 \x03(\x05\"F\n\x18GetRecentWindowsResponse\x12*\n\x07windows\x18\x01 \x03(\x0b\x32\x19.opprofd.protos.v1.Window\"\x90\x01\n\x14StreamWindowsRequest\x12\x15\n\rattachment_id\x18\x01 \x01(\t\x12&\n\x05parts\x18\x02 \x03(\x0e\x32\x17.opprofd.protos.v1.Part\x12\x1a\n\rsince_unix_ns\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0b\n\x03job\x18\x04 \x01(\tB\x10\n\x0e_since_unix_ns\"\xdb\x01\n\x15StreamWindowsResponse\x12\x15\n\rattachment_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x13\n\x0b\x65nd_unix_ns\x18\x03 \x01(\x03\x12*\n\x07windows\x18\x04 \x03(\x0b\x32\x19.opprofd.protos.v1.Window\x12\x17\n\x0f\x64ropped_windows\x18\x05 \x01(\x03\x12\x12\n\nend_reason\x18\x06 \x01(\t\x12+\n\x07verdict\x18\x07 \x01(\x0b\x32\x1a.opprofd.protos.v1.Verdict\"\xae\x01\n\x11GetHistoryRequest\x12\x15\n\rattachment_id\x18\x01 \x01(\t\x12\x1a\n\rsince_unix_ns\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x1a\n\runtil_unix_ns\x18\x03 \x01(\x03H\x01\x88\x01\x01\x12&\n\x05parts\x18\x04 \x03(\x0e\x32\x17.opprofd.protos.v1.PartB\x10\n\x0e_since_unix_nsB\x10\n\x0e_until_unix_ns\"@\n\x12GetHistoryResponse\x12*\n\x07windows\x18\x01 \x03(\x0b\x32\x19.opprofd.protos.v1.Window\"&\n\x10GetEventsRequest\x12\x12\n\ncapture_id\x18\x01 \x01(\t\"!\n\x11GetEventsResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"l\n\x0cTraceRequest\x12\x16\n\x0e\x61ttachment_ids\x18\x01 \x03(\t\x12\x12\n\x05steps\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x17\n\nat_unix_ns\x18\x03 \x01(\x03H\x01\x88\x01\x01\x42\x08\n\x06_stepsB\r\n\x0b_at_unix_ns\"\'\n\rTraceResponse\x12\x16\n\x0e\x61ttachment_ids\x18\x01 \x03(\t\"\x10\n\x0eGetInfoRequest\"V\n\x0fGetInfoResponse\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0f\n\x07unix_ns\x18\x03 \x01(\x03\x12\x13\n\x0b\x61llow_trace\x18\x04 \x01(\x08*\xa5\x01\n\x04Part\x12\x14\n\x10PART_UNSPECIFIED\x10\x00\x12\x0f\n\x0bPART_STACKS\x10\x01\x12\x0f\n\x0bPART_PHASES\x10\x02\x12\x12\n\x0ePART_OPERATORS\x10\x03\x12\r\n\tPART_HOST\x10\x04\x12\r\n\tPART_GPUS\x10\x05\x12\x0f\n\x0bPART_TRACED\x10\x06\x12\x0e\n\nPART_STEPS\x10\x07\x12\x12\n\x0ePART_BREAKDOWN\x10\x08\x32\xec\t\n\x0fProfilerService\x12M\n\x06\x41ttach\x12 .opprofd.protos.v1.AttachRequest\x1a!.opprofd.protos.v1.AttachResponse\x12M\n\x06\x44\x65tach\x12 .opprofd.protos.v1.DetachRequest\x1a!.opprofd.protos.v1.DetachResponse\x12h\n\x0fListAttachments\x12).opprofd.protos.v1.ListAttachmentsRequest\x1a*.opprofd.protos.v1.ListAttachmentsResponse\x12S\n\x08ListJobs\x12\".opprofd.protos.v1.ListJobsRequest\x1a#.opprofd.protos.v1.ListJobsResponse\x12Y\n\nGetDigests\x12$.opprofd.protos.v1.GetDigestsRequest\x1a%.opprofd.protos.v1.GetDigestsResponse\x12m\n\x10GetRecentWindows\x12*.opprofd.protos.v1.GetRecentWindowsRequest\x1a+.opprofd.protos.v1.GetRecentWindowsResponse0\x01\x12\x64\n\rStreamWindows\x12\'.opprofd.protos.v1.StreamWindowsRequest\x1a(.opprofd.protos.v1.StreamWindowsResponse0\x01\x12[\n\nGetHistory\x12$.opprofd.protos.v1.GetHistoryRequest\x1a%.opprofd.protos.v1.GetHistoryResponse0\x01\x12X\n\tGetEvents\x12#.opprofd.protos.v1.GetEventsRequest\x1a$.opprofd.protos.v1.GetEventsResponse0\x01\x12J\n\x05Trace\x12\x1f.opprofd.protos.v1.TraceRequest\x1a .opprofd.protos.v1.TraceResponse\x12\x62\n\rListProcesses\x12\'.opprofd.protos.v1.ListProcessesRequest\x1a(.opprofd.protos.v1.ListProcessesResponse\x12J\n\x05\x43heck\x12\x1f.opprofd.protos.v1.CheckRequest\x1a .opprofd.protos.v1.CheckResponse\x12G\n\x04\x44ump\x12\x1e.opprofd.protos.v1.DumpRequest\x1a\x1f.opprofd.protos.v1.DumpResponse\x12P\n\x07GetInfo\x12!.opprofd.protos.v1.GetInfoRequest\x1a\".opprofd.protos.v1.GetInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'opprofd.protos.v1.service_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_PART']._serialized_start=2577
-  _globals['_PART']._serialized_end=2742
-  _globals['_SETTINGS']._serialized_start=218
-  _globals['_SETTINGS']._serialized_end=602
-  _globals['_ATTACHMENT']._serialized_start=605
-  _globals['_ATTACHMENT']._serialized_end=813
-  _globals['_JOB']._serialized_start=816
-  _globals['_JOB']._serialized_end=1141
-  _globals['_ATTACHREQUEST']._serialized_start=1143
-  _globals['_ATTACHREQUEST']._serialized_end=1270
-  _globals['_ATTACHRESPONSE']._serialized_start=1272
-  _globals['_ATTACHRESPONSE']._serialized_end=1339
-  _globals['_DETACHREQUEST']._serialized_start=1341
-  _globals['_DETACHREQUEST']._serialized_end=1393
-  _globals['_DETACHRESPONSE']._serialized_start=1395
-  _globals['_DETACHRESPONSE']._serialized_end=1435
-  _globals['_LISTATTACHMENTSREQUEST']._serialized_start=1437
-  _globals['_LISTATTACHMENTSREQUEST']._serialized_end=1461
-  _globals['_LISTATTACHMENTSRESPONSE']._serialized_start=1463
-  _globals['_LISTATTACHMENTSRESPONSE']._serialized_end=1540
-  _globals['_LISTJOBSREQUEST']._serialized_start=1542
-  _globals['_LISTJOBSREQUEST']._serialized_end=1572
-  _globals['_LISTJOBSRESPONSE']._serialized_start=1574
-  _globals['_LISTJOBSRESPONSE']._serialized_end=1630
-  _globals['_STREAMWINDOWSREQUEST']._serialized_start=1633
-  _globals['_STREAMWINDOWSREQUEST']._serialized_end=1777
-  _globals['_STREAMWINDOWSRESPONSE']._serialized_start=1780
-  _globals['_STREAMWINDOWSRESPONSE']._serialized_end=1999
-  _globals['_GETHISTORYREQUEST']._serialized_start=2002
-  _globals['_GETHISTORYREQUEST']._serialized_end=2176
-  _globals['_GETHISTORYRESPONSE']._serialized_start=2178
-  _globals['_GETHISTORYRESPONSE']._serialized_end=2242
-  _globals['_GETEVENTSREQUEST']._serialized_start=2244
-  _globals['_GETEVENTSREQUEST']._serialized_end=2282
-  _globals['_GETEVENTSRESPONSE']._serialized_start=2284
-  _globals['_GETEVENTSRESPONSE']._serialized_end=2317
-  _globals['_TRACEREQUEST']._serialized_start=2319
-  _globals['_TRACEREQUEST']._serialized_end=2427
-  _globals['_TRACERESPONSE']._serialized_start=2429
-  _globals['_TRACERESPONSE']._serialized_end=2468
-  _globals['_GETINFOREQUEST']._serialized_start=2470
-  _globals['_GETINFOREQUEST']._serialized_end=2486
-  _globals['_GETINFORESPONSE']._serialized_start=2488
-  _globals['_GETINFORESPONSE']._serialized_end=2574
-  _globals['_PROFILERSERVICE']._serialized_start=2745
-  _globals['_PROFILERSERVICE']._serialized_end=3803
+  _globals['_PART']._serialized_start=2876
+  _globals['_PART']._serialized_end=3041
+  _globals['_SETTINGS']._serialized_start=250
+  _globals['_SETTINGS']._serialized_end=634
+  _globals['_ATTACHMENT']._serialized_start=637
+  _globals['_ATTACHMENT']._serialized_end=845
+  _globals['_JOB']._serialized_start=848
+  _globals['_JOB']._serialized_end=1173
+  _globals['_ATTACHREQUEST']._serialized_start=1175
+  _globals['_ATTACHREQUEST']._serialized_end=1302
+  _globals['_ATTACHRESPONSE']._serialized_start=1304
+  _globals['_ATTACHRESPONSE']._serialized_end=1371
+  _globals['_DETACHREQUEST']._serialized_start=1373
+  _globals['_DETACHREQUEST']._serialized_end=1425
+  _globals['_DETACHRESPONSE']._serialized_start=1427
+  _globals['_DETACHRESPONSE']._serialized_end=1467
+  _globals['_LISTATTACHMENTSREQUEST']._serialized_start=1469
+  _globals['_LISTATTACHMENTSREQUEST']._serialized_end=1493
+  _globals['_LISTATTACHMENTSRESPONSE']._serialized_start=1495
+  _globals['_LISTATTACHMENTSRESPONSE']._serialized_end=1572
+  _globals['_LISTJOBSREQUEST']._serialized_start=1574
+  _globals['_LISTJOBSREQUEST']._serialized_end=1604
+  _globals['_LISTJOBSRESPONSE']._serialized_start=1606
+  _globals['_LISTJOBSRESPONSE']._serialized_end=1662
+  _globals['_GETDIGESTSREQUEST']._serialized_start=1664
+  _globals['_GETDIGESTSREQUEST']._serialized_end=1696
+  _globals['_GETDIGESTSRESPONSE']._serialized_start=1698
+  _globals['_GETDIGESTSRESPONSE']._serialized_end=1793
+  _globals['_GETRECENTWINDOWSREQUEST']._serialized_start=1795
+  _globals['_GETRECENTWINDOWSREQUEST']._serialized_end=1857
+  _globals['_GETRECENTWINDOWSRESPONSE']._serialized_start=1859
+  _globals['_GETRECENTWINDOWSRESPONSE']._serialized_end=1929
+  _globals['_STREAMWINDOWSREQUEST']._serialized_start=1932
+  _globals['_STREAMWINDOWSREQUEST']._serialized_end=2076
+  _globals['_STREAMWINDOWSRESPONSE']._serialized_start=2079
+  _globals['_STREAMWINDOWSRESPONSE']._serialized_end=2298
+  _globals['_GETHISTORYREQUEST']._serialized_start=2301
+  _globals['_GETHISTORYREQUEST']._serialized_end=2475
+  _globals['_GETHISTORYRESPONSE']._serialized_start=2477
+  _globals['_GETHISTORYRESPONSE']._serialized_end=2541
+  _globals['_GETEVENTSREQUEST']._serialized_start=2543
+  _globals['_GETEVENTSREQUEST']._serialized_end=2581
+  _globals['_GETEVENTSRESPONSE']._serialized_start=2583
+  _globals['_GETEVENTSRESPONSE']._serialized_end=2616
+  _globals['_TRACEREQUEST']._serialized_start=2618
+  _globals['_TRACEREQUEST']._serialized_end=2726
+  _globals['_TRACERESPONSE']._serialized_start=2728
+  _globals['_TRACERESPONSE']._serialized_end=2767
+  _globals['_GETINFOREQUEST']._serialized_start=2769
+  _globals['_GETINFOREQUEST']._serialized_end=2785
+  _globals['_GETINFORESPONSE']._serialized_start=2787
+  _globals['_GETINFORESPONSE']._serialized_end=2873
+  _globals['_PROFILERSERVICE']._serialized_start=3044
+  _globals['_PROFILERSERVICE']._serialized_end=4304
 # @@protoc_insertion_point(module_scope)

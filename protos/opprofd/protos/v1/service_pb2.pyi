@@ -10,6 +10,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import opprofd.protos.v1.common_pb2
+import opprofd.protos.v1.digest_pb2
 import opprofd.protos.v1.tracing_pb2
 import opprofd.protos.v1.verdict_pb2
 import opprofd.protos.v1.window_pb2
@@ -377,6 +378,83 @@ class ListJobsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["jobs", b"jobs"]) -> None: ...
 
 global___ListJobsResponse = ListJobsResponse
+
+@typing.final
+class GetDigestsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    """As for ListJobs."""
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+
+global___GetDigestsRequest = GetDigestsRequest
+
+@typing.final
+class GetDigestsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: builtins.int
+    UNIX_NS_FIELD_NUMBER: builtins.int
+    DIGESTS_FIELD_NUMBER: builtins.int
+    host: builtins.str
+    unix_ns: builtins.int
+    """The daemon's clock."""
+    @property
+    def digests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[opprofd.protos.v1.digest_pb2.Digest]: ...
+    def __init__(
+        self,
+        *,
+        host: builtins.str = ...,
+        unix_ns: builtins.int = ...,
+        digests: collections.abc.Iterable[opprofd.protos.v1.digest_pb2.Digest] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digests", b"digests", "host", b"host", "unix_ns", b"unix_ns"]) -> None: ...
+
+global___GetDigestsResponse = GetDigestsResponse
+
+@typing.final
+class GetRecentWindowsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ATTACHMENT_ID_FIELD_NUMBER: builtins.int
+    PIDS_FIELD_NUMBER: builtins.int
+    attachment_id: builtins.str
+    """One that has ended has none."""
+    @property
+    def pids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        attachment_id: builtins.str = ...,
+        pids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attachment_id", b"attachment_id", "pids", b"pids"]) -> None: ...
+
+global___GetRecentWindowsRequest = GetRecentWindowsRequest
+
+@typing.final
+class GetRecentWindowsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WINDOWS_FIELD_NUMBER: builtins.int
+    @property
+    def windows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[opprofd.protos.v1.window_pb2.Window]:
+        """Of one process, oldest first."""
+
+    def __init__(
+        self,
+        *,
+        windows: collections.abc.Iterable[opprofd.protos.v1.window_pb2.Window] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["windows", b"windows"]) -> None: ...
+
+global___GetRecentWindowsResponse = GetRecentWindowsResponse
 
 @typing.final
 class StreamWindowsRequest(google.protobuf.message.Message):

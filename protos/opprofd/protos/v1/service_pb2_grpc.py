@@ -37,6 +37,16 @@ class ProfilerServiceStub(object):
                 request_serializer=opprofd_dot_protos_dot_v1_dot_service__pb2.ListJobsRequest.SerializeToString,
                 response_deserializer=opprofd_dot_protos_dot_v1_dot_service__pb2.ListJobsResponse.FromString,
                 )
+        self.GetDigests = channel.unary_unary(
+                '/opprofd.protos.v1.ProfilerService/GetDigests',
+                request_serializer=opprofd_dot_protos_dot_v1_dot_service__pb2.GetDigestsRequest.SerializeToString,
+                response_deserializer=opprofd_dot_protos_dot_v1_dot_service__pb2.GetDigestsResponse.FromString,
+                )
+        self.GetRecentWindows = channel.unary_stream(
+                '/opprofd.protos.v1.ProfilerService/GetRecentWindows',
+                request_serializer=opprofd_dot_protos_dot_v1_dot_service__pb2.GetRecentWindowsRequest.SerializeToString,
+                response_deserializer=opprofd_dot_protos_dot_v1_dot_service__pb2.GetRecentWindowsResponse.FromString,
+                )
         self.StreamWindows = channel.unary_stream(
                 '/opprofd.protos.v1.ProfilerService/StreamWindows',
                 request_serializer=opprofd_dot_protos_dot_v1_dot_service__pb2.StreamWindowsRequest.SerializeToString,
@@ -107,6 +117,20 @@ class ProfilerServiceServicer(object):
 
     def ListJobs(self, request, context):
         """This node's part of each job that it profiles or has in its history.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetDigests(self, request, context):
+        """A few figures of each trainer being profiled, towards its job's verdict across nodes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetRecentWindows(self, request, context):
+        """The windows of the last minute of some trainers and their workers, and of a stall that lasts longer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -190,6 +214,16 @@ def add_ProfilerServiceServicer_to_server(servicer, server):
                     servicer.ListJobs,
                     request_deserializer=opprofd_dot_protos_dot_v1_dot_service__pb2.ListJobsRequest.FromString,
                     response_serializer=opprofd_dot_protos_dot_v1_dot_service__pb2.ListJobsResponse.SerializeToString,
+            ),
+            'GetDigests': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetDigests,
+                    request_deserializer=opprofd_dot_protos_dot_v1_dot_service__pb2.GetDigestsRequest.FromString,
+                    response_serializer=opprofd_dot_protos_dot_v1_dot_service__pb2.GetDigestsResponse.SerializeToString,
+            ),
+            'GetRecentWindows': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetRecentWindows,
+                    request_deserializer=opprofd_dot_protos_dot_v1_dot_service__pb2.GetRecentWindowsRequest.FromString,
+                    response_serializer=opprofd_dot_protos_dot_v1_dot_service__pb2.GetRecentWindowsResponse.SerializeToString,
             ),
             'StreamWindows': grpc.unary_stream_rpc_method_handler(
                     servicer.StreamWindows,
@@ -308,6 +342,40 @@ class ProfilerService(object):
         return grpc.experimental.unary_unary(request, target, '/opprofd.protos.v1.ProfilerService/ListJobs',
             opprofd_dot_protos_dot_v1_dot_service__pb2.ListJobsRequest.SerializeToString,
             opprofd_dot_protos_dot_v1_dot_service__pb2.ListJobsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetDigests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/opprofd.protos.v1.ProfilerService/GetDigests',
+            opprofd_dot_protos_dot_v1_dot_service__pb2.GetDigestsRequest.SerializeToString,
+            opprofd_dot_protos_dot_v1_dot_service__pb2.GetDigestsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetRecentWindows(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/opprofd.protos.v1.ProfilerService/GetRecentWindows',
+            opprofd_dot_protos_dot_v1_dot_service__pb2.GetRecentWindowsRequest.SerializeToString,
+            opprofd_dot_protos_dot_v1_dot_service__pb2.GetRecentWindowsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

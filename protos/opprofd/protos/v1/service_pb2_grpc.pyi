@@ -48,6 +48,18 @@ class ProfilerServiceStub:
     ]
     """This node's part of each job that it profiles or has in its history."""
 
+    GetDigests: grpc.UnaryUnaryMultiCallable[
+        opprofd.protos.v1.service_pb2.GetDigestsRequest,
+        opprofd.protos.v1.service_pb2.GetDigestsResponse,
+    ]
+    """A few figures of each trainer being profiled, towards its job's verdict across nodes."""
+
+    GetRecentWindows: grpc.UnaryStreamMultiCallable[
+        opprofd.protos.v1.service_pb2.GetRecentWindowsRequest,
+        opprofd.protos.v1.service_pb2.GetRecentWindowsResponse,
+    ]
+    """The windows of the last minute of some trainers and their workers, and of a stall that lasts longer."""
+
     StreamWindows: grpc.UnaryStreamMultiCallable[
         opprofd.protos.v1.service_pb2.StreamWindowsRequest,
         opprofd.protos.v1.service_pb2.StreamWindowsResponse,
@@ -124,6 +136,18 @@ class ProfilerServiceAsyncStub:
         opprofd.protos.v1.service_pb2.ListJobsResponse,
     ]
     """This node's part of each job that it profiles or has in its history."""
+
+    GetDigests: grpc.aio.UnaryUnaryMultiCallable[
+        opprofd.protos.v1.service_pb2.GetDigestsRequest,
+        opprofd.protos.v1.service_pb2.GetDigestsResponse,
+    ]
+    """A few figures of each trainer being profiled, towards its job's verdict across nodes."""
+
+    GetRecentWindows: grpc.aio.UnaryStreamMultiCallable[
+        opprofd.protos.v1.service_pb2.GetRecentWindowsRequest,
+        opprofd.protos.v1.service_pb2.GetRecentWindowsResponse,
+    ]
+    """The windows of the last minute of some trainers and their workers, and of a stall that lasts longer."""
 
     StreamWindows: grpc.aio.UnaryStreamMultiCallable[
         opprofd.protos.v1.service_pb2.StreamWindowsRequest,
@@ -209,6 +233,22 @@ class ProfilerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[opprofd.protos.v1.service_pb2.ListJobsResponse, collections.abc.Awaitable[opprofd.protos.v1.service_pb2.ListJobsResponse]]:
         """This node's part of each job that it profiles or has in its history."""
+
+    @abc.abstractmethod
+    def GetDigests(
+        self,
+        request: opprofd.protos.v1.service_pb2.GetDigestsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[opprofd.protos.v1.service_pb2.GetDigestsResponse, collections.abc.Awaitable[opprofd.protos.v1.service_pb2.GetDigestsResponse]]:
+        """A few figures of each trainer being profiled, towards its job's verdict across nodes."""
+
+    @abc.abstractmethod
+    def GetRecentWindows(
+        self,
+        request: opprofd.protos.v1.service_pb2.GetRecentWindowsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[opprofd.protos.v1.service_pb2.GetRecentWindowsResponse], collections.abc.AsyncIterator[opprofd.protos.v1.service_pb2.GetRecentWindowsResponse]]:
+        """The windows of the last minute of some trainers and their workers, and of a stall that lasts longer."""
 
     @abc.abstractmethod
     def StreamWindows(

@@ -81,7 +81,7 @@ def among_ranks(
     places = sorted(
         (
             _place(ranks, stalled[ranks[0]], recorded)
-            for ranks in group_by(stalled, lambda one: _key(stalled[one])).values()
+            for ranks in group_by(stalled, lambda one: standing_place(stalled[one])).values()
         ),
         key=lambda place: (not is_stopped(place.stalled), place.waits, len(place.ranks)),
     )
@@ -100,7 +100,7 @@ def among_ranks(
     return account._replace(evidence=[*map(str, recorded[:MOST_LISTED]), *rest, *stacks])
 
 
-def _key(stalled: ProcessStats) -> object:
+def standing_place(stalled: ProcessStats) -> object:
     """From the stacks alone, since a breakdown for each of a thousand ranks takes seconds."""
     window = next((window for window in reversed(stalled.windows) if window.python.stacks), None)
     rows = [row for row in window.python.stacks if row.training] if window else []

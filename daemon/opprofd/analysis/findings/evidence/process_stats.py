@@ -1,7 +1,7 @@
 """What each process of a job did over a time range, as shares, and how the processes belong together."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from itertools import accumulate
 
@@ -39,10 +39,14 @@ class ProcessStats:
         """How many are read of a long range."""
         self.host, self.process, self.rank = windows[-1].host, windows[-1].process, rank_of(windows[-1])
         self.key = process_key(windows[-1])
+        self.unread_ranks: Collection[int] = ()
+        """The ranks of its job that are observed too, but whose windows are not at hand."""
         self._weights = weights
 
     def during(self, windows: Sequence[Window]) -> "ProcessStats":
-        return ProcessStats(windows, self.most_windows)
+        part = ProcessStats(windows, self.most_windows)
+        part.unread_ranks = self.unread_ranks
+        return part
 
     @cached_property
     def duration_ns(self) -> int:
@@ -165,7 +169,7 @@ class ProcessStats:
 
 
 class JobStats:
-    def __init__(self, windows: Sequence[Window]) -> None:
+    def __init__(self, windows: Sequence[Window], unread_ranks: Collection[int] = ()) -> None:
         by_process = group_by((window for window in windows if window.duration_ns > 0), process_key)
         self.processes = [ProcessStats(own, _MOST_EACH) for own in by_process.values()]
         self.trainers = (
@@ -175,6 +179,7 @@ class JobStats:
         )
         for one in self.processes:
             one.most_windows = min(max(_WINDOWS_READ // len(self.trainers), _FEWEST_EACH), _MOST_EACH)
+            one.unread_ranks = unread_ranks
         trainers = set(self.trainers)
         others = (one for one in self.processes if one not in trainers)
         self._children = group_by(others, lambda one: (one.host, one.process.parent_pid))

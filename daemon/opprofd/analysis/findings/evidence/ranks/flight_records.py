@@ -64,7 +64,7 @@ def unfinished_collectives(stalled: Mapping[ProcessStats, ProcessStats]) -> list
         for callers in group_by((row for row in members if row[1].HasField("unfinished")), _call).values():
             group = callers[0][1]
             missing = [one for one, theirs in members if theirs.entered < group.unfinished.number]
-            unknown = max(group.size - len(members), 0)
+            unknown = max(group.size - len(members) - len(members[0][0].unread_ranks), 0)
             found.append(UnfinishedCall(group, [one for one, _ in callers], missing, unknown))
     return sorted(found, key=lambda collective: not collective.missing)
 

@@ -41,7 +41,7 @@ class Lag(NamedTuple):
     sm_loads: tuple[float, ...] = ()
 
 
-class _Loads:
+class Loads:
     """NVML's figures for each rank's own GPU. Ranks often hold a stray context on another's, such as cuda:0."""
 
     def __init__(self, peers: Sequence[ProcessStats]) -> None:
@@ -104,7 +104,7 @@ def _on_hosts(peers: list[ProcessStats]) -> Lag | None:
     share = max(waiting(early) - waiting(late), own(late) - own(early))
     if uses_gpu(late.window):  # a host costs only as much as its GPU then sits out
         never_waits = waits_of(late).weight < thresholds.LOST_TIME * thresholds.STEADY
-        busy = _Loads(peers).busy(late)
+        busy = Loads(peers).busy(late)
         share = min(share, float(never_waits) if busy is None else 1 - busy)
     return Lag(late, early, share, early.ms_a_step(), SeenIn.HOST)
 
@@ -131,7 +131,7 @@ def _on_gpus(peers: list[ProcessStats]) -> Lag | None:
 
 def _by_sm_load(peers: list[ProcessStats]) -> Lag | None:
     """A collective that waits counts as busy, but holds few of a GPU's multiprocessors."""
-    loads = _Loads(peers)
+    loads = Loads(peers)
     peers = [one for one in peers if loads.sm(one) and (loads.busy(one) or 0) >= KEPT_BUSY]
     if len(peers) < 2:
         return None

@@ -44,6 +44,7 @@ def is_bare_wait(row: Slice) -> bool:
 def unobserved(peers: Sequence[ProcessStats]) -> str:
     """The ranks of their job that are not among them, or nothing."""
     size, seen = max(one.process.world_size for one in peers), {one.rank for one in peers}
+    seen.update(peers[0].unread_ranks)
     if None in seen or size <= len(seen):
         return ""
     if size > _MOST_LISTED:
