@@ -27,6 +27,11 @@ def line(*parts: str | tuple[str, str]) -> Text:
     return Text.assemble(*styled, no_wrap=True, overflow="ellipsis")
 
 
+def job_heading(name: str, user: str = "") -> Text:
+    """Stands above all that is said of one job, where there are several."""
+    return line((f" job {name} ", "bold reverse"), f"  of {user}" * bool(user))
+
+
 def wrapped(text: Text) -> Text:
     text.no_wrap, text.overflow = False, "fold"
     return text

@@ -12,6 +12,7 @@ from opprofd.analysis.classify.user_code import IMPORT_MACHINERY, short_path, us
 from opprofd.analysis.loading.times import local_time
 from opprofd.analysis.report.dump import Dump, DumpedProcess, DumpedThread, StackGroup, group_dumps
 from opprofd.analysis.window.wording import counted, runs_of
+from opprofd.cli.views.console import job_heading
 from opprofd.common.text import printable
 from opprofd.protos.v1.inspect_pb2 import JobDump
 
@@ -30,8 +31,11 @@ def print_dump(dump: Dump, console: Console) -> None:
     lines = [
         Text(f"{', '.join(counts)}, {counted(len(dump.groups), 'different stack')}; innermost frame last")
     ]
-    for group in dump.groups:
-        lines += [Text(), _heading(group, len(hosts) > 1), *_frames(group)]
+    several = len({process.job for process in dump.processes}) > 1
+    for job, groups in groupby(dump.groups, lambda group: group.job):
+        lines += [Text(), job_heading(job or "(unnamed)")] * several
+        for group in groups:
+            lines += [Text(), _heading(group, len(hosts) > 1), *_frames(group)]
     unread: dict[tuple[str, str | None], list[DumpedProcess]] = defaultdict(list)
     for process in dump.processes:
         if process.error:

@@ -7,14 +7,14 @@ import msgspec
 
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.report import Report, build_report
-from opprofd.analysis.report.document import iso_time
+from opprofd.analysis.report.document import iso_time, reports_by_job
 from opprofd.analysis.report.dump import group_dumps
 from opprofd.analysis.views import VIEWS, sorted_report, table, view_name
 from opprofd.analysis.views.layout import sort_key, unit_name
 from opprofd.cli.output import print_json
 from opprofd.cli.views.console import make_console
 from opprofd.cli.views.dump import print_hang
-from opprofd.cli.views.summary import print_summary
+from opprofd.cli.views.summary import each_job, print_summary
 from opprofd.cli.views.tables import print_tables
 from opprofd.common.errors import UsageError
 from opprofd.common.text import printable
@@ -73,9 +73,8 @@ def print_views(profile: Profile, options: ReportOptions) -> None:
         if index:
             console.print()
         if view == "overview":
-            print_summary(
-                sorted_report(profile.report, options.sort), console, options.top, unit=options.unit
-            )
+            for report in each_job(profile.reports, console):
+                print_summary(sorted_report(report, options.sort), console, options.top, unit=options.unit)
             if profile.dumps:
                 console.print()
                 _print_hangs(profile, 1)
@@ -84,7 +83,10 @@ def print_views(profile: Profile, options: ReportOptions) -> None:
         elif options.per_thread:
             _print_by_thread(profile, view, options)
         else:  # only the steps need the history, which is most of the work on a long recording
-            _print_view(profile.report if view == "steps" else build_report(profile.totals), view, options)
+            for report in each_job(
+                profile.reports if view == "steps" else reports_by_job(profile.totals), console
+            ):
+                _print_view(report, view, options)
 
 
 def _print_view(report: Report, view: str, options: ReportOptions) -> None:

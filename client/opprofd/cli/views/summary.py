@@ -1,17 +1,30 @@
 """The summary: printed when profiling ends, and by `opprofd report`. `diagnose` prints its upper part."""
 
+from collections.abc import Iterator, Mapping
+
 from rich.console import Console
 
 from opprofd.analysis.report import Report
 from opprofd.analysis.views.catalogue import summary_tables
 from opprofd.analysis.views.code import stack_summary
 from opprofd.analysis.views.layout import Layout
+from opprofd.analysis.window.jobs import JobKey
 from opprofd.cli.views import sections
-from opprofd.cli.views.console import line, print_blocks, wrapped
+from opprofd.cli.views.console import job_heading, line, print_blocks, wrapped
 from opprofd.cli.views.tables import summary_lines
 
 _STACKS = 3
 _WIDEST = 120
+
+
+def each_job(reports: Mapping[JobKey, Report], console: Console) -> Iterator[Report]:
+    """Prints a heading before each, if there are several."""
+    for index, (job, report) in enumerate(reports.items()):
+        if index:
+            console.print()
+        if len(reports) > 1:
+            console.print(job_heading(job.id or "(unnamed)", job.user))
+        yield report
 
 
 def print_summary(

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 from opprofd.analysis.diff.rows import ONE_TIMING_ERROR, SampleTotals, TimedRow
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.report import Report, build_report
+from opprofd.analysis.steps.summary import step_summary
 from opprofd.common.units import SECOND, ms
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.window_pb2 import Window
@@ -44,6 +45,8 @@ class DiffSide:
         self.profile = profile
         self.report = build_report(profile.totals)
         self.trainers = [w for w in profile.totals if w.process.role == ROLE_TRAINER] or profile.totals
+        if len(self.report.jobs) > 1:  # a side may be several runs of one script, and each run is a job
+            self.report.steps = step_summary(self.trainers)
 
     def sampled(
         self, totals_of: Callable[[Sequence[Window], bool], SampleTotals], step: Estimate | None

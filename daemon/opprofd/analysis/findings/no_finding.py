@@ -1,7 +1,7 @@
 """The verdict when nothing was found: all is well, or there was no way to know."""
 
 from opprofd.analysis.breakdown import Slice, activities
-from opprofd.analysis.breakdown.gpu_load import KEPT_BUSY
+from opprofd.analysis.breakdown.gpu_load import KEPT_BUSY, uses_gpu
 from opprofd.analysis.breakdown.limit import GPU
 from opprofd.analysis.breakdown.places import place_of
 from opprofd.analysis.classify import gpu_work
@@ -13,6 +13,7 @@ from opprofd.analysis.findings.evidence.evaluating import evaluation_rows
 from opprofd.analysis.findings.evidence.failed_samples import too_many_failures
 from opprofd.analysis.findings.evidence.model import user_path
 from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats, longest_seen
+from opprofd.analysis.findings.evidence.ranks.waits import in_collectives, unobserved, waits_of
 from opprofd.analysis.findings.wording import who
 from opprofd.common.grouping import sum_by_key
 from opprofd.common.units import SECOND, format_ms, format_share
@@ -50,9 +51,19 @@ def _without_findings(job: JobStats, doubts: list[str]) -> Verdict:
     one = next((one for one in asked if not _doubt(one, job)), None)
     if one is None:
         return cannot_tell(_doubt(asked[0], job))
+    if waits := next(filter(None, (_wait_for_unobserved(each, job) for each in asked)), ""):
+        return cannot_tell(waits)
     summary = largest_parts(one.rows)
     headline = "; ".join(filter(None, (f"no bottleneck found{_how_so(one)}", summary, _unseen(one))))
     return Verdict(outcome=OUTCOME_NO_BOTTLENECK, headline=headline, summary=summary)
+
+
+def _wait_for_unobserved(one: ProcessStats, job: JobStats) -> str:
+    """Whether all is well then depends on what those ranks do. A wait for its own GPU may be just that."""
+    waits = in_collectives(one.rows) if uses_gpu(one.window) else waits_of(one)
+    if waits.weight < thresholds.MOST or not unobserved(job.peers(one)):
+        return ""
+    return f"{who(one)} may be waiting for other ranks for {format_share(waits.share)} of the time{waits.at}"
 
 
 def _longer(one: ProcessStats, job: JobStats) -> str:

@@ -8,6 +8,7 @@ from opprofd.analysis.breakdown.limit import job_limit
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.claims import RowKind, claimed, episode, largest_parts
 from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
+from opprofd.analysis.findings.evidence.ranks.waits import how_many_observed
 from opprofd.analysis.findings.kinds import (
     communication,
     gpu_idle,
@@ -39,7 +40,9 @@ from opprofd.analysis.findings.kinds.waste import (
     upkeep,
 )
 from opprofd.analysis.findings.no_finding import cannot_tell, conclude
+from opprofd.analysis.findings.several_jobs import combined
 from opprofd.analysis.findings.wording import who, who_all
+from opprofd.analysis.window.jobs import UNNAMED, by_job
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_FINDING, OUTCOME_HUNG, Finding, Verdict
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -75,11 +78,15 @@ _ALWAYS: tuple[Finder, ...] = (
 
 
 def diagnose(windows: Sequence[Window], unread_ranks: Collection[int] = ()) -> Verdict:
-    """`windows` are of any processes and hosts, in the order in which they ended.
+    """`windows` are of any processes and hosts, in the order in which they ended. Each job is judged alone.
 
     Where they are of a few ranks that speak for one job, `unread_ranks` are the others that are observed.
     """
-    job = JobStats(windows, unread_ranks)
+    jobs = by_job(windows) or {UNNAMED: []}
+    return combined({key: _diagnose_job(JobStats(own, unread_ranks)) for key, own in jobs.items()})
+
+
+def _diagnose_job(job: JobStats) -> Verdict:
     verdict = _verdict_on(job)
     if limit := job_limit([one.limit for one in job.trainers], verdict):
         verdict.limit.by, verdict.limit.share = limit.by, limit.share
@@ -114,6 +121,8 @@ def _verdict_on(job: JobStats) -> Verdict:
         doubts += filter(None, [episode(_row_kinds(one), one, job)])
         verdict = conclude(job, doubts, findings)
     verdict.summary = verdict.summary or _summary(job, findings)
+    if partly := next(filter(None, map(how_many_observed, job.peer_groups)), ""):
+        verdict.headline += f"; {partly}"
     return verdict
 
 

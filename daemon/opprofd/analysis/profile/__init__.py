@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Protocol
 from opprofd.analysis.findings import diagnose
 from opprofd.analysis.recording.opening import reading
 from opprofd.analysis.report import Report, build_report
+from opprofd.analysis.report.document import reports_by_job
 from opprofd.analysis.window import end_unix_ns, in_end_order
+from opprofd.analysis.window.jobs import JobKey
 from opprofd.analysis.window.merge import merge
 from opprofd.protos.v1.inspect_pb2 import JobDump
 from opprofd.protos.v1.verdict_pb2 import Verdict
@@ -83,6 +85,11 @@ class Profile:
     @cached_property
     def report(self) -> Report:
         return build_report(self.totals, self.history, self.verdict)
+
+    @cached_property
+    def reports(self) -> dict[JobKey, Report]:
+        """One for each job."""
+        return reports_by_job(self.totals, self.history, self.verdict)
 
     @cached_property
     def dumps(self) -> list[JobDump]:

@@ -7,8 +7,9 @@ import msgspec
 from msgspec import Struct
 
 from opprofd.analysis.breakdown import Row, breakdown_of
-from opprofd.analysis.breakdown.limit import Limit, job_limit, limit_of
+from opprofd.analysis.breakdown.limit import Limit, limit_of
 from opprofd.analysis.findings.evidence.recompilations import RecompilationRow, recompilations
+from opprofd.analysis.findings.several_jobs import verdict_of
 from opprofd.analysis.report import traced
 from opprofd.analysis.report.breakdown import BreakdownRow, breakdown_rows, largest
 from opprofd.analysis.report.gpu_breakdown import (
@@ -19,6 +20,7 @@ from opprofd.analysis.report.gpu_breakdown import (
     synchronization_rows,
 )
 from opprofd.analysis.report.gpus import GpuRow, gpu_rows
+from opprofd.analysis.report.jobs import JobRow, job_row, trainers_among
 from opprofd.analysis.report.memory import GpuMemoryRow, KeptRow, gpu_memory_rows, kept_rows
 from opprofd.analysis.report.operators import OperatorRow, operator_rows
 from opprofd.analysis.report.processes import (
@@ -42,12 +44,14 @@ from opprofd.analysis.report.stacks import (
     thread_rows,
 )
 from opprofd.analysis.report.verdict import FindingRow, VerdictLine, finding_rows, verdict_line
-from opprofd.analysis.steps.summary import StepSummary, TimelinePoint, step_summary, timeline
-from opprofd.analysis.window import rank_of, spans_of, union
+from opprofd.analysis.steps.summary import StepSummary, TimelinePoint, timeline
+from opprofd.analysis.window import process_key, rank_of, spans_of, union
+from opprofd.analysis.window.jobs import UNNAMED, JobKey, by_job, job_names
 from opprofd.analysis.window.merge import merge_all
+from opprofd.common.grouping import group_by
 from opprofd.common.units import ms
 from opprofd.protos.v1.agent_pb2 import AgentFigures
-from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER
+from opprofd.protos.v1.common_pb2 import ROLE_WORKER
 from opprofd.protos.v1.native_pb2 import NativeSamples
 from opprofd.protos.v1.verdict_pb2 import Verdict
 from opprofd.protos.v1.window_pb2 import Window
@@ -103,6 +107,8 @@ class Report(Struct):
     kept_tensors: list[KeptRow] = []
     gpu_memory: list[GpuMemoryRow] = []
     recompilations: list[RecompilationRow] = []
+    jobs: list[JobRow] = []
+    """With several, `steps`, `limit` and `timeline` above are unknown, and the verdict is the worst one."""
 
     def top(self, rows: int | None) -> "Report":
         """A copy with only the largest rows of each long table."""
@@ -127,7 +133,8 @@ def build_report(
     Without `stacks`, the tables of stacks and of lines stay empty, which saves much of the work.
     """
     totals = sorted(totals, key=_process_order)
-    trainers = [window for window in totals if window.process.role == ROLE_TRAINER] or totals
+    jobs = by_job(totals)
+    trainers = [window for own in jobs.values() for window in trainers_among(own)]
     job = totals[0] if len(totals) == 1 else merge_all(map(_job_wide_part, totals))
     covered = union(span for window in totals for span in spans_of(window))
     covered_ns = sum(end - start for start, end in covered)
@@ -139,23 +146,28 @@ def build_report(
         (window, breakdown(window) if _has_breakdown(window, trainer_ids) else []) for window in totals
     ]
     verdict = verdict or Verdict()
-    steps = step_summary(trainers)
-    limits = [
-        limit_of(window, [(row, row.share) for row in rows])
+    limits = {
+        process_key(window): limit_of(window, [(row, row.share) for row in rows])
         for window, rows in breakdowns
         if (window.host, window.process.pid) in trainer_ids
-    ]
+    }
+    job_rows = [job_row(key, jobs[key], limits, verdict_of(key, verdict)) for key in sorted(jobs)]
+    only = job_rows[0] if len(job_rows) == 1 else None
+    names = {key: name for key, name in job_names(jobs).items() if key.id}
+    whose = {process_key(window): names.get(key) for key, own in jobs.items() for window in own}
+    judged = [(JobKey.of(own.job), own) for own in verdict.jobs] or [(min(jobs, default=UNNAMED), verdict)]
     return Report(
         schema=SCHEMA,
         start=iso_time(covered[0][0]) if covered else None,
         duration_ms=ms(covered_ns),
         verdict=verdict_line(verdict),
-        findings=finding_rows(verdict),
-        processes=[process_row(window, rows) for window, rows in breakdowns],
+        findings=[row for key, own in judged for row in finding_rows(own, names.get(key))],
+        processes=[process_row(window, rows, whose[process_key(window)]) for window, rows in breakdowns],
         sources=[row for window in totals for row in source_rows(window)],
         cost=cost(totals, covered_ns),
-        steps=steps,
-        limit=job_limit(limits, verdict),
+        jobs=job_rows,
+        steps=only.steps if only else None,
+        limit=only.limit if only else None,
         breakdown=[row for window, rows in breakdowns for row in breakdown_rows(window, rows)],
         gpu_breakdown=[row for window in totals for row in gpu_breakdown_rows(window)],
         synchronizations=synchronization_rows(totals),
@@ -180,8 +192,21 @@ def build_report(
         recompilations=recompilations(job),
         calls=traced.call_rows(job),
         stacks=all_stacks,
-        timeline=timeline(history, covered[0][0], steps) if covered else [],
+        timeline=timeline(history, covered[0][0], only.steps) if covered and only else [],
     )
+
+
+def reports_by_job(
+    totals: Sequence[Window], history: Sequence[Window] = (), verdict: Verdict | None = None
+) -> dict[JobKey, Report]:
+    """What `build_report` would give if each job had been profiled alone. There is always one."""
+    jobs = by_job(totals) or {UNNAMED: []}
+    whose = {process_key(window): key for key, own in jobs.items() for window in own}
+    histories = group_by(history, lambda window: whose.get(process_key(window)))
+    return {
+        key: build_report(jobs[key], histories.get(key, ()), verdict_of(key, verdict or Verdict()))
+        for key in sorted(jobs)
+    }
 
 
 def iso_time(unix_ns: int) -> str:

@@ -38,6 +38,8 @@ class ProcessRow(Struct):
     phases: list[PhaseRow]
     steps: StepSummary | None
     gpu_time: GpuTime | None = None
+    job: str | None = None
+    """As in a finding."""
 
 
 class SourceRow(Struct):
@@ -78,7 +80,7 @@ class Cost(Struct):
     dropped_windows: int = 0
 
 
-def process_row(window: Window, breakdown: Sequence[Row] = ()) -> ProcessRow:
+def process_row(window: Window, breakdown: Sequence[Row] = (), job: str | None = None) -> ProcessRow:
     process, host = window.process, window.host_figures
     has_cpu = host.HasField("user_cpu_ns") and host.observed_ns
     has_rss = mean(host.rss_bytes) is not None
@@ -102,6 +104,7 @@ def process_row(window: Window, breakdown: Sequence[Row] = ()) -> ProcessRow:
         phases=phase_rows(phase_times(window, breakdown)),
         steps=step_summary([window]),
         gpu_time=gpu_time(window),
+        job=job,
     )
 
 

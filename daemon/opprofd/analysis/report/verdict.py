@@ -20,6 +20,8 @@ class FindingRow(Struct):
     advice: str
     step_ms: float | None = None
     """What it costs in each step."""
+    job: str | None = None
+    """Its id, or USER/ID where two jobs of the report share one."""
     since_unix_ms: float | None = None
     until_unix_ms: float | None = None
     """Only for what happened at a certain time: a slowdown, a hang, or running out of memory."""
@@ -43,7 +45,7 @@ def verdict_line(verdict: verdict_pb2.Verdict) -> VerdictLine | None:
     )
 
 
-def finding_rows(verdict: verdict_pb2.Verdict) -> list[FindingRow]:
+def finding_rows(verdict: verdict_pb2.Verdict, job: str | None = None) -> list[FindingRow]:
     return [
         FindingRow(
             kind=finding.kind,
@@ -58,6 +60,7 @@ def finding_rows(verdict: verdict_pb2.Verdict) -> list[FindingRow]:
             step_ms=finding.step_ms if finding.HasField("step_ms") else None,
             since_unix_ms=ms(finding.since_unix_ns) if finding.HasField("since_unix_ns") else None,
             until_unix_ms=ms(finding.until_unix_ns) if finding.HasField("until_unix_ns") else None,
+            job=job,
         )
         for finding in verdict.findings
     ]

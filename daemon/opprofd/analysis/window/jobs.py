@@ -1,11 +1,13 @@
 """Which job a window belongs to."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from opprofd.analysis.window import end_unix_ns
 from opprofd.common.grouping import group_by
 from opprofd.protos.v1.common_pb2 import JobId
+from opprofd.protos.v1.inspect_pb2 import ProcessDump
 from opprofd.protos.v1.window_pb2 import Window
 
 
@@ -26,7 +28,13 @@ UNNAMED = JobKey("", "")
 """Trace files, and whatever release a14cc4c saw outside Slurm. They count as one job."""
 
 
-def job_of(window: Window) -> JobKey:
+def job_names(jobs: Collection[JobKey]) -> dict[JobKey, str]:
+    """The shortest that tell them apart."""
+    uses = Counter(job.id for job in jobs)
+    return {job: f"{job.user}/{job.id}" if uses[job.id] > 1 else job.id or "(unnamed)" for job in jobs}
+
+
+def job_of(window: Window | ProcessDump) -> JobKey:
     process = window.process
     if process.job.id:
         return JobKey.of(process.job)

@@ -3,6 +3,7 @@
 from collections import deque
 
 from opprofd.analysis.window import ProcessKey, process_key
+from opprofd.analysis.window.jobs import JobKey, job_of
 from opprofd.analysis.window.merge import WindowSum
 from opprofd.analysis.window.trim import longest_table, trimmed
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER, Process
@@ -30,13 +31,14 @@ class _BoundedSum:
 
 
 class RunningTotals:
-    """One merged window for each process, and for each host one that holds the workers that ended long ago."""
+    """One merged window for each process, and for each host one that holds a job's workers that ended long ago."""
 
     def __init__(self, most_rows: int = 10_000, ended_workers: int = 256) -> None:
         self._most_rows = most_rows
         self._ended_workers = ended_workers
         self._sums: dict[ProcessKey, _BoundedSum] = {}
         self._ended: deque[ProcessKey] = deque()
+        self._job_numbers: dict[JobKey, int] = {}
 
     def add(self, window: Window) -> None:
         self._sum_of(window).add(window)
@@ -57,7 +59,12 @@ class RunningTotals:
         return self._sums[key]
 
     def _add_to_earlier_workers(self, total: Window) -> None:
-        total.process.CopyFrom(Process(name=EARLIER_WORKERS, role=ROLE_WORKER))
+        job = job_of(total)
+        # In place of a start time, a number for each job keeps their rows apart.
+        number = self._job_numbers.setdefault(job, len(self._job_numbers))
+        total.process.CopyFrom(Process(name=EARLIER_WORKERS, role=ROLE_WORKER, start_ticks=number))
+        if job.id:
+            total.process.job.id, total.process.job.user = job
         python = total.python
         for rows in (
             python.stacks,

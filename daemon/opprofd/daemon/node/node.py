@@ -170,9 +170,13 @@ class Node:
         return [entry.attachment.spec.id for entry in entries]
 
     def dump(self, attachment_ids: Sequence[str] | None, caller: Caller) -> JobDump:
-        entries = self._find(attachment_ids, caller)
-        targets = [target for entry in entries for target in entry.attachment.targets()]
-        return dump_processes(targets, self.host, caller.uid)
+        attachments = [entry.attachment for entry in self._find(attachment_ids, caller)]
+        targets = [(target, attachment.job) for attachment in attachments for target in attachment.targets()]
+        dump = dump_processes([target for target, _ in targets], self.host, caller.uid)
+        jobs = {target.pid: job for target, job in targets}
+        for dumped in dump.processes:
+            dumped.process.job.CopyFrom(jobs[dumped.process.pid])
+        return dump
 
     def stop(self) -> None:
         with self._lock:

@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import opprofd.protos.v1.common_pb2
 import sys
 import typing
 
@@ -51,6 +52,8 @@ class Verdict(google.protobuf.message.Message):
     FINDINGS_FIELD_NUMBER: builtins.int
     LIMIT_FIELD_NUMBER: builtins.int
     SUMMARY_FIELD_NUMBER: builtins.int
+    JOBS_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
     outcome: global___Outcome.ValueType
     headline: builtins.str
     """One line for a person."""
@@ -64,6 +67,16 @@ class Verdict(google.protobuf.message.Message):
     def limit(self) -> global___Limit:
         """Absent where the samples do not tell, and for a job that is hung."""
 
+    @property
+    def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Verdict]:
+        """Where several jobs were in view, that of each, the worst first. The fields above then have the
+        worst outcome and the findings of all.
+        """
+
+    @property
+    def job(self) -> opprofd.protos.v1.common_pb2.JobId:
+        """Set in each of `jobs`."""
+
     def __init__(
         self,
         *,
@@ -72,9 +85,11 @@ class Verdict(google.protobuf.message.Message):
         findings: collections.abc.Iterable[global___Finding] | None = ...,
         limit: global___Limit | None = ...,
         summary: builtins.str = ...,
+        jobs: collections.abc.Iterable[global___Verdict] | None = ...,
+        job: opprofd.protos.v1.common_pb2.JobId | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["limit", b"limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["findings", b"findings", "headline", b"headline", "limit", b"limit", "outcome", b"outcome", "summary", b"summary"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job", "limit", b"limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["findings", b"findings", "headline", b"headline", "job", b"job", "jobs", b"jobs", "limit", b"limit", "outcome", b"outcome", "summary", b"summary"]) -> None: ...
 
 global___Verdict = Verdict
 

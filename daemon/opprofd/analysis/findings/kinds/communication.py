@@ -128,7 +128,7 @@ def _cause(
         )
     if absent := unobserved(peers) or "the other ranks" * (measured < len(peers)):
         unseen = f"This may be a wait for {absent}, so look at all ranks together."
-        return how, f"{unseen} {advice}"
+        return f", perhaps waiting for other ranks{how}", f"{unseen} {advice}"
     return ", on every rank" * (measured > 1) + how, advice
 
 

@@ -53,6 +53,15 @@ def unobserved(peers: Sequence[ProcessStats]) -> str:
     return f"rank{'s' * (len(absent) > 1)} {runs_of(absent)}"
 
 
+def how_many_observed(peers: Sequence[ProcessStats]) -> str:
+    """Nothing if all are."""
+    if not unobserved(peers):
+        return ""
+    size = max(one.process.world_size for one in peers)
+    seen = len({one.rank for one in peers}.union(peers[0].unread_ranks))
+    return f"only {seen:,} of {size:,} ranks {'is' if seen == 1 else 'are'} observed"
+
+
 def waiting(one: ProcessStats) -> float:
     """The share of the host's time in which it may be waiting for other ranks."""
     return waits_of(one).share
