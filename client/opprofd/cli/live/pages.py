@@ -5,6 +5,7 @@ from rich.text import Text
 from opprofd.analysis.report import Report
 from opprofd.analysis.views import code, job, operators
 from opprofd.analysis.views.catalogue import screen_tables
+from opprofd.analysis.views.files import tells_files_apart
 from opprofd.analysis.views.layout import Layout
 from opprofd.cli.views import sections
 from opprofd.cli.views.console import line, wrapped
@@ -38,6 +39,7 @@ wall      the training threads' time, waiting included, by your innermost line
 All figures are since the start."""
 
 
+@tells_files_apart
 def page(report: Report, key: str, width: int, height: int) -> list[Text]:
     """Everything but the footer, in at most `height` lines where it can be done."""
     top: list[Text] = [sections.header(report, width), *sections.short_verdict(report, width), Text()]

@@ -7,6 +7,7 @@ from rich.console import Console
 from opprofd.analysis.report import Report
 from opprofd.analysis.views.catalogue import summary_tables
 from opprofd.analysis.views.code import stack_summary
+from opprofd.analysis.views.files import tells_files_apart
 from opprofd.analysis.views.layout import Layout
 from opprofd.analysis.window.jobs import JobKey
 from opprofd.cli.views import sections
@@ -27,6 +28,7 @@ def each_job(reports: Mapping[JobKey, Report], console: Console) -> Iterator[Rep
         yield report
 
 
+@tells_files_apart
 def print_summary(
     report: Report, console: Console, top: int | None = None, brief: bool = False, unit: str | None = None
 ) -> None:
@@ -50,6 +52,7 @@ def print_summary(
     print_blocks(console, width, blocks)
 
 
+@tells_files_apart
 def print_diagnosis(report: Report, console: Console) -> None:
     width = min(console.width, _WIDEST)
     blocks = [

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from opprofd.analysis.classify.namesakes import files_of, telling_apart
 from opprofd.analysis.diff import gate
 from opprofd.analysis.diff.breakdown import compare_breakdowns, contention_note
 from opprofd.analysis.diff.interval import Ratio
@@ -14,6 +15,7 @@ from opprofd.analysis.diff.tables import by_function, compare_row, compare_table
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.steps.summary import HOW_TO_COUNT
 from opprofd.common.errors import OpprofdError
+from opprofd.common.grouping import group_by
 from opprofd.common.units import SECOND, ms
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_HUNG
 
@@ -21,7 +23,13 @@ __all__ = ["Diff", "compare"]
 
 
 def compare(before: Profile, after: Profile, fail_above: float | None = None) -> Diff:
-    a, b = DiffSide(before), DiffSide(after)
+    # Each node may have its own copy of the code, in a folder that is new in every run.
+    nodes = (own for one in (before, after) for own in group_by(one.totals, lambda w: w.host).values())
+    with telling_apart(*map(files_of, nodes)):
+        return _compare(DiffSide(before), DiffSide(after), fail_above)
+
+
+def _compare(a: DiffSide, b: DiffSide, fail_above: float | None) -> Diff:
     steps = common_steps(a, b)
     ratio = steps.ratio() if steps else None
     step = _step(steps, ratio) if steps else None

@@ -9,7 +9,7 @@ from opprofd.analysis.report import Report
 from opprofd.analysis.report.operators import TracedTime
 from opprofd.analysis.report.traced import CallRow, KernelRow
 from opprofd.analysis.window.stacks import Frame, decode_stacks
-from opprofd.analysis.window.wording import shapes_text
+from opprofd.analysis.window.wording import file_label, shapes_text
 from opprofd.common.units import ms, ratio
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
@@ -27,7 +27,7 @@ class TimedRow(NamedTuple):
 
 
 class SourceLine(NamedTuple):
-    """Without the folder, which differs from one checkout to the next."""
+    """Without folders, which differ from one checkout to the next, but for those that tell namesakes apart."""
 
     function: str
     file: str
@@ -35,7 +35,7 @@ class SourceLine(NamedTuple):
 
     @staticmethod
     def of(frame: Frame) -> "SourceLine":
-        return SourceLine(frame.function, frame.file.rpartition("/")[2], frame.line)
+        return SourceLine(frame.function, file_label(frame.file), frame.line)
 
 
 class SampleTotals(NamedTuple):

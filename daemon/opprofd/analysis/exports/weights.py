@@ -13,6 +13,7 @@ from opprofd.analysis.breakdown.model import rounded
 from opprofd.analysis.breakdown.thread import ThreadEvidence
 from opprofd.analysis.breakdown.wording import activity_text
 from opprofd.analysis.window import rank_of
+from opprofd.analysis.window.names import FullNames
 from opprofd.analysis.window.stacks import Frame, Stack, decode_stacks
 from opprofd.common.errors import OpprofdError
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER
@@ -41,6 +42,11 @@ class Owner(NamedTuple):
     """Empty for traced time, which is not kept by thread."""
     main: bool
     """A trainer's training thread, or anything traced."""
+    role: str = "trainer"
+    rank: int | None = None
+    host: str = ""
+    pid: int | None = None
+    """None for workers, which share an owner."""
 
     @property
     def title(self) -> str:
@@ -51,15 +57,23 @@ Measure = dict[Owner, Counter[Stack]]
 """Nanoseconds, all above zero."""
 
 
-def measures(totals: Sequence[Window]) -> dict[str, Measure]:
-    """Those that have any time, from one merged window for each process. Training threads come first."""
+def measures(totals: Sequence[Window], names: FullNames | None = None) -> dict[str, Measure]:
+    """Those that have any time, from one merged window for each process. Training threads come first.
+
+    `names` are those of the whole run, where the windows are only a part of it.
+    """
+    names = names or FullNames(totals)
     found: dict[str, Measure] = {name: {} for name in TITLES}
     several_hosts = len({window.host for window in totals}) > 1
     for window in sorted(totals, key=lambda w: (w.process.role, w.process.rank, w.host, w.process.pid)):
         process = _process_title(window, several_hosts)
+        is_worker = window.process.role == ROLE_WORKER
+        role = "worker" if is_worker else "trainer" if window.process.role == ROLE_TRAINER else "other"
+        identity = role, rank_of(window), window.host, None if is_worker else window.process.pid
         for name, thread, main, stack, ns in _weighted(window):
             if ns > 0:
-                found[name].setdefault(Owner(process, thread, main), Counter())[stack] += ns
+                owner = Owner(process, thread, main, *identity)
+                found[name].setdefault(owner, Counter())[names.of(stack)] += ns
     return {
         name: dict(sorted(measure.items(), key=lambda item: not item[0].main))
         for name, measure in found.items()

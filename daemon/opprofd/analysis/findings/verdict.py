@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from opprofd.analysis.breakdown.limit import job_limit
+from opprofd.analysis.classify.namesakes import files_of, telling_apart
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.claims import RowKind, claimed, episode, largest_parts
-from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
+from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats, longest_seen
 from opprofd.analysis.findings.evidence.ranks.waits import how_many_observed
 from opprofd.analysis.findings.kinds import (
     communication,
@@ -87,11 +88,19 @@ def diagnose(windows: Sequence[Window], unread_ranks: Collection[int] = ()) -> V
 
 
 def _diagnose_job(job: JobStats) -> Verdict:
-    verdict = _verdict_on(job)
+    with telling_apart(_files(job)):
+        verdict = _verdict_on(job)
     if limit := job_limit([one.limit for one in job.trainers], verdict):
         verdict.limit.by, verdict.limit.share = limit.by, limit.share
         verdict.limit.may_be_communication = limit.may_be_communication
     return verdict
+
+
+def _files(job: JobStats) -> set[str]:
+    """Ranks run the same code, so one of them and its workers speak for the rest."""
+    return files_of(
+        one.window for trainer in job.trainers[:1] for one in (trainer, *longest_seen(job.helpers(trainer)))
+    )
 
 
 def _verdict_on(job: JobStats) -> Verdict:

@@ -10,6 +10,7 @@ import msgspec
 from opprofd.analysis.report import Report
 from opprofd.analysis.views import breakdown, code, job, operators
 from opprofd.analysis.views.fields import in_order
+from opprofd.analysis.views.files import tells_files_apart
 from opprofd.analysis.views.hardware import communication, devices, gpu_work, memory
 from opprofd.analysis.views.layout import Layout, Medium, sort_key, unit_name
 from opprofd.analysis.views.model import Table
@@ -115,18 +116,20 @@ def table(
 ) -> list[Table]:
     """One table or more, the main one first. An empty view is one table without rows, whose note says why."""
     layout = Layout(medium, sort_key(sort), unit_name(unit), top)
-    tables = VIEWS[view_name(view)].tables(report, layout)
+    tables = tells_files_apart(VIEWS[view_name(view)].tables)(report, layout)
     if layout.sort and not layout.has_sorted and tables[0].rows:
         how = "" if report.tracing else " Calls, their times and GPU time come from `--trace`."
         tables[0].note = f"Not sorted by {layout.sort}: this view has no such figures here.{how}"
     return tables
 
 
+@tells_files_apart
 def summary_tables(report: Report, layout: Layout) -> list[Table]:
     tables = (view.summary(report, layout) for view in _summed_up(report) if view.summary)
     return [table for table in tables if table.rows]
 
 
+@tells_files_apart
 def screen_tables(report: Report, height: int) -> list[Table]:
     """The summary's tables in that many lines, their headings and the gaps between them included."""
     weights = {view.summary: view.screen_weight(report) for view in _summed_up(report) if view.summary}
@@ -145,6 +148,7 @@ def screen_tables(report: Report, height: int) -> list[Table]:
     return [build(report, Layout("summary", top=max(dealt[build] - 1, 1))) for build in sizes]
 
 
+@tells_files_apart
 def page_tables(report: Report) -> tuple[dict[str, Table], list[Table]]:
     """The sections by their view's name, and the folded tables."""
     sections, folded = {}, []

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from opprofd.analysis.views.fields import Field, in_order
 from opprofd.analysis.views.model import Column, Table, Value
+from opprofd.analysis.window.stacks import Frame
+from opprofd.analysis.window.wording import file_label
 from opprofd.common.errors import UsageError
 
 PER_MS = {"s": 1e-3, "ms": 1.0, "us": 1e3, "ns": 1e6}
@@ -80,17 +82,22 @@ class Layout:
         if self.medium == "summary" and (rest := rows[len(values) :]):
             values.append((f"({len(rest)} more)", *(self._sum(field, rest) for field in shown[1:])))
         optional = self._optional(shown, fields[:2]) if self.medium == "terminal" else []
-        return Table(title, list(map(self._column, shown)), values, len(rows), note, optional)
+        columns = [self._column(field, cells[field]) for field in shown]
+        return Table(title, columns, values, len(rows), note, optional)
 
     def show_ms(self, ms: float) -> str:
         """A time as a cell would have it."""
         field = Field("", "time", "")
         return self._column(field).format(self._value(field, ms))
 
-    def _column(self, field: Field) -> Column:
+    def _column(self, field: Field, cells: Iterable[Value] = ()) -> Column:
         unit = self.unit if self.unit and field.kind == "time" else ""
         in_cells = self.medium == "summary"
-        return Column(field.name, field.kind, field.group, field.additive, unit, in_cells, field.decimals)
+        files = sorted({cell.file for cell in cells if isinstance(cell, Frame)})
+        labels = tuple((file, label) for file in files if "/" in (label := file_label(file)))
+        return Column(
+            field.name, field.kind, field.group, field.additive, unit, in_cells, field.decimals, labels
+        )
 
     def _value(self, field: Field, value: Any) -> Any:
         return value * PER_MS[self.unit or "ms"] if field.kind == "time" and value is not None else value

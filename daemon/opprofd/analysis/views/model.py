@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from opprofd.analysis.window.stacks import Frame
-from opprofd.analysis.window.wording import file_and_line, place
+from opprofd.analysis.window.wording import file_and_line, labelling_files, place
 from opprofd.common.units import format_bytes, format_ms, format_share
 
 ColumnKind = Literal["text", "frame", "line", "stack", "id", "count", "number", "time", "share", "bytes"]
@@ -26,6 +26,8 @@ class Column(Struct, frozen=True):
     unit_in_cells: bool = False
     decimals: int | None = None
     """Of numbers that should line up."""
+    file_labels: tuple[tuple[str, str], ...] = ()
+    """Each of its frames' files that has a namesake, and how it is written."""
 
     @property
     def is_text(self) -> bool:
@@ -48,7 +50,8 @@ class Column(Struct, frozen=True):
         if value is None:
             return "-"
         if isinstance(value, Frame):
-            return file_and_line(value) if self.kind == "line" else place(value)
+            with labelling_files(dict(self.file_labels)):
+                return file_and_line(value) if self.kind == "line" else place(value)
         if isinstance(value, tuple):
             return " > ".join(value)
         if isinstance(value, str) or self.kind == "id":

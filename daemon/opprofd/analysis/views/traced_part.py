@@ -6,7 +6,7 @@ from opprofd.analysis.classify.user_code import user_frames
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.breakdown import BreakdownRow
 from opprofd.analysis.window.stacks import Frame
-from opprofd.analysis.window.wording import file_and_line
+from opprofd.analysis.window.wording import file_and_line, file_label
 from opprofd.common.grouping import sum_by_key
 from opprofd.common.units import ratio
 
@@ -40,7 +40,7 @@ def missed_by_tracing(report: Report) -> tuple[float, str] | None:
 
     def branch(own: tuple[Frame, ...]) -> str | None:
         outermost = next((frame for frame in own if _function(frame) not in functions), None)
-        return f"{outermost.function} ({outermost.file.rpartition('/')[2]})" if outermost else None
+        return f"{outermost.function} ({file_label(outermost.file)})" if outermost else None
 
     branches = {branch(own) for own, _ in stacks if own and own[-1] in unseen} - {None}
     missed = sum_by_key(

@@ -1,7 +1,9 @@
 """Counts, frames and shapes, as a person would write them."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import msgspec
@@ -10,6 +12,7 @@ from opprofd.analysis.window import union
 from opprofd.analysis.window.stacks import Frame
 
 _compact_json = json.JSONEncoder(separators=(",", ":")).encode
+_file_labels: ContextVar[Mapping[str, str]] = ContextVar("file_labels")
 
 
 def counted(count: int, noun: str) -> str:
@@ -22,8 +25,22 @@ def runs_of(numbers: Iterable[int]) -> str:
     return ",".join(str(first) if end == first + 1 else f"{first}-{end - 1}" for first, end in runs)
 
 
+@contextmanager
+def labelling_files(labels: Mapping[str, str]) -> Iterator[None]:
+    """Inside it, these paths are written with these labels, and any other by its name alone."""
+    token = _file_labels.set(labels)
+    try:
+        yield
+    finally:
+        _file_labels.reset(token)
+
+
+def file_label(file: str) -> str:
+    return _file_labels.get({}).get(file) or file.rpartition("/")[2]
+
+
 def file_and_line(frame: Frame) -> str:
-    return f"{frame.file.rpartition('/')[2]}:{frame.line}"
+    return f"{file_label(frame.file)}:{frame.line}"
 
 
 def place(frame: Frame) -> str:

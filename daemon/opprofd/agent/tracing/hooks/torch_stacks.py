@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from threading import get_ident
+from types import CodeType
 from typing import Any, Callable, Tuple
 
 from .patches import Patches
@@ -12,6 +13,11 @@ MOST_FRAMES = 256
 
 Frame = Tuple[str, str, int]
 """A function, its file and a line."""
+
+
+def function_name(code: CodeType) -> str:
+    """As samples have it: with its class, from Python 3.11."""
+    return getattr(code, "co_qualname", code.co_name)
 
 
 def without_compiler(call: Callable[..., Any], *args: Any) -> Any:

@@ -20,6 +20,7 @@ from ..frameworks.profiler import Profiler, Watcher
 from ..hooks.guard import guarded
 from ..hooks.identity import ById, remember
 from ..hooks.patches import WRAPPER_FILE
+from ..hooks.torch_stacks import function_name
 from . import resizes
 from .layers import LayerNames
 from .trace_function import ON_CALL, ON_LINE, ON_RETURN, WHAT_MASK, trace_function
@@ -238,7 +239,7 @@ class LineLog:
         self.interrupt(JOB_ENDED)
 
     def _place(self, code: CodeType, layer: str = "") -> int:
-        key = code.co_name, code.co_filename, code.co_firstlineno, layer
+        key = function_name(code), code.co_filename, code.co_firstlineno, layer
         return FIRST_PLACE - self.places.setdefault(key, len(self.places))
 
     def _measure_cost(self) -> None:

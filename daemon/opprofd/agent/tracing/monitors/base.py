@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 from ..hooks.guard import guarded
 from ..hooks.patches import Patches
-from ..hooks.torch_stacks import MOST_FRAMES, Frame
+from ..hooks.torch_stacks import MOST_FRAMES, Frame, function_name
 from ..window import Emit, failure
 
 
@@ -50,4 +50,6 @@ def current_stack() -> tuple[Frame, ...]:
 def stack_of(innermost: FrameType) -> tuple[Frame, ...]:
     """Outermost first."""
     frames = itertools.islice(traceback.walk_stack(innermost), MOST_FRAMES)
-    return tuple((frame.f_code.co_name, frame.f_code.co_filename, line or 0) for frame, line in frames)[::-1]
+    return tuple(
+        (function_name(frame.f_code), frame.f_code.co_filename, line or 0) for frame, line in frames
+    )[::-1]

@@ -9,6 +9,7 @@ from opprofd.analysis.views.job import EXPOSED, IDENTITY, phase_share
 from opprofd.analysis.views.layout import Layout
 from opprofd.analysis.views.model import Table
 from opprofd.common.grouping import sum_by_key
+from opprofd.common.units import ratio
 
 _TRANSFER = (
     Field("size", "bytes", "size_bytes"),
@@ -32,13 +33,18 @@ def summary(report: Report, layout: Layout) -> Table:
     return layout.table("Collectives", rows, (NAME._replace(name="collective"), CALLS, *_TRANSFER))
 
 
+def _hidden_share(row: ProcessRow) -> float | None:
+    return ratio(row.gpu_time.overlap_ms, row.gpu_time.communication_ms) if row.gpu_time else None
+
+
 def _on_gpus(report: Report, layout: Layout) -> Table:
     fields = (
         *IDENTITY,
         Field("compute", "time", "gpu_time.compute_ms"),
         Field("hidden", "time", "gpu_time.overlap_ms"),
         Field("exposed", "time", "gpu_time.exposed_communication_ms"),
-        EXPOSED._replace(name="exposed share"),
+        Field("hidden of communication", "share", _hidden_share),
+        EXPOSED._replace(name="exposed of all GPU time"),
     )
     ranks = [row for row in report.processes if row.gpu_time and row.gpu_time.communication_ms]
     note = (

@@ -39,16 +39,32 @@ def kernels(report: Report, layout: Layout) -> list[Table]:
 
 
 def _gpu_time(report: Report, layout: Layout) -> Table:
-    parts = "busy", "idle", "compute", "communication", "overlap"
-    time = report.gpu_time
-    whole_ms = time.busy_ms + time.idle_ms if time else 0
+    """A file keeps the names `overlap` and `share`, which programs read."""
+    time, is_file = report.gpu_time, layout.medium == "file"
+    if time is None:
+        return layout.table("GPU time, traced", (), ())
+    whole = {"busy": time.busy_ms, "idle": time.idle_ms, "compute": time.compute_ms}
+    whole["communication"] = time.communication_ms
+    parts = {"overlap" if is_file else "hidden communication": time.overlap_ms}
+    if not is_file:
+        parts["exposed communication"] = time.exposed_communication_ms
+    times = whole | (parts if time.communication_ms or is_file else {})
+
+    def of_communication(name: str) -> float | None:
+        return parts[name] / time.communication_ms if name in parts and time.communication_ms else None
+
     fields = (
-        Field("GPU was", "text", lambda part: part),
-        Field("time", "time", lambda part: getattr(time, f"{part}_ms")),
-        Field("share", "share", lambda part: ratio(getattr(time, f"{part}_ms"), whole_ms)),
+        Field("GPU was", "text", lambda name: name),
+        Field("time", "time", times.get),
+        Field(
+            "share" if is_file else "of all GPU time",
+            "share",
+            lambda name: ratio(times[name], time.busy_ms + time.idle_ms),
+        ),
+        Field("of communication", "share", of_communication),
     )
-    note = "Summed over devices. Overlap is communication that ran during compute."
-    return layout.table("GPU time, traced", parts if time else (), fields, note)
+    note = "Summed over devices." + " Hidden communication ran during compute." * bool(time.communication_ms)
+    return layout.table("GPU time, traced", list(times), fields, note)
 
 
 def _warnings(row: Any) -> str | None:
