@@ -42,7 +42,7 @@ const shareBar = (share, text) =>
     el("span", {}, text));
 
 // Sentences of ours quote commands in backticks.
-const withCode = (text) => text.split("`").map((part, i) => (i % 2 ? el("code", {}, part) : part));
+const withCode = (text) => text.split("`").map((part, i) => (i % 2 ? el("code", {}, part) : isolated(part)));
 
 const tooltip = {
   node: el("div", { id: "tooltip", role: "tooltip", hidden: "" }),

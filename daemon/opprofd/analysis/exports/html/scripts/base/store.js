@@ -16,6 +16,8 @@ const CHOICES = {
   fold: [null, (value) => typeof value === "boolean"],
   zoom: [[], isStrings],
   search: ["", isString],
+  line: [null, (value) => Array.isArray(value) && isString(value[0]) && Number.isInteger(value[1])],
+  mergeLines: [null, (value) => typeof value === "boolean"],
 };
 
 const sameValue = (one, other) => JSON.stringify(one) === JSON.stringify(other);
