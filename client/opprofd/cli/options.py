@@ -1,18 +1,14 @@
 """Flags that several commands share."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NewType
 
-from opprofd.cli.output import warn
 from opprofd.common.endpoints import DEFAULT_PORT
 from opprofd.common.errors import UsageError
 from opprofd.common.flags import Option
-from opprofd.common.settings import parse_ranks
 
 if TYPE_CHECKING:
-    from opprofd.analysis.profile import Profile
     from opprofd.client import Client, Credentials, Fleet
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout; all else goes to stderr.")]
@@ -34,12 +30,10 @@ Since = Annotated[
     str | None,
     Option(
         metavar="TIME",
-        help="Read files from a clock time (03:10), 10m after their start, or -10m from their end.",
+        help="Read from a clock time (03:10), from 10m after the start, or from -10m before the end.",
     ),
 ]
-Until = Annotated[
-    str | None, Option(metavar="TIME", help="Read files up to this time, written as for --since.")
-]
+Until = Annotated[str | None, Option(metavar="TIME", help="Read up to this time, written as for --since.")]
 Unit = Annotated[str | None, Option(metavar="ms", help="The unit of times in tables: s, ms, us or ns.")]
 Output = Annotated[
     Path | None, Option("--output", "-o", metavar="FILE", help="Save the recording in this file.")
@@ -127,13 +121,3 @@ class Reporting:
     force: Force = False
     json: Json = False
     top: Top = None
-
-
-def load_files(files: Sequence[str] | None, since: Since, until: Until, rank: Ranks) -> "Profile":
-    """Tells the user what the files lack."""
-    from opprofd.analysis.loading import load
-
-    profile = load(files or [], since, until, parse_ranks(rank) if rank is not None else ())
-    for text in profile.notes:
-        warn(text)
-    return profile

@@ -7,6 +7,7 @@ from opprofd.client.blocking import Client
 from opprofd.client.channel import Credentials
 from opprofd.client.collector import Collector
 from opprofd.client.fleet import Fleet
+from opprofd.client.history import read_history
 from opprofd.common.errors import OpprofdError
 from opprofd.common.settings import make_settings
 
@@ -21,4 +22,5 @@ __all__ = [
     "Report",
     "make_settings",
     "profile",
+    "read_history",
 ]

@@ -75,13 +75,28 @@ class Client(BaseClient):
         return self._responses(self._stub.StreamWindows, request)
 
     def history(
-        self, attachment_id: str = "", since_unix_ns: int | None = None, until_unix_ns: int | None = None
+        self,
+        attachment_id: str = "",
+        since_unix_ns: int | None = None,
+        until_unix_ns: int | None = None,
+        *,
+        attachment_ids: Sequence[str] = (),
+        only_traced: bool = False,
     ) -> Iterator[Window]:
+        """A daemon of release a14cc4c ignores the last two arguments."""
         request = service_pb2.GetHistoryRequest(
-            attachment_id=attachment_id, since_unix_ns=since_unix_ns, until_unix_ns=until_unix_ns
+            attachment_id=attachment_id,
+            since_unix_ns=since_unix_ns,
+            until_unix_ns=until_unix_ns,
+            attachment_ids=attachment_ids,
+            only_traced=only_traced,
         )
         for response in self._responses(self._stub.GetHistory, request):
             yield from response.windows
+
+    def excerpt(self, request: service_pb2.GetExcerptRequest) -> Iterator[service_pb2.GetExcerptResponse]:
+        """What `read_history` makes a report of."""
+        return self._responses(self._stub.GetExcerpt, request)
 
     def events(self, capture_id: str) -> bytes:
         """A traced window's raw events, for `EventList.decode`."""

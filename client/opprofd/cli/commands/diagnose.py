@@ -3,7 +3,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
-from opprofd.cli.options import Connection, Ranks, Reporting, SettingFlags, Since, Until, load_files
+from opprofd.cli.loading import load_files
+from opprofd.cli.options import Connection, Ranks, Reporting, SettingFlags, Since, Until
 from opprofd.cli.output import note, print_json
 from opprofd.common.errors import UsageError
 from opprofd.common.flags import Argument, Option

@@ -1,7 +1,8 @@
 from pathlib import Path
 from typing import Annotated
 
-from opprofd.cli.options import Force, Ranks, Since, Top, Unit, Until, load_files
+from opprofd.cli.loading import load_profile
+from opprofd.cli.options import Connection, Force, JobName, Ranks, Since, Top, Unit, Until
 from opprofd.common.flags import Argument, Option
 
 
@@ -9,6 +10,7 @@ def export(
     output: Annotated[
         Path, Option("--output", "-o", metavar="OUT", help="The file to write, or - for stdout.")
     ],
+    connection: Connection,
     files: Annotated[
         list[str] | None,
         Argument(
@@ -22,7 +24,7 @@ def export(
         Option(
             "--format",
             metavar="FORMAT",
-            help="html, chrome, pprof, speedscope, folded, csv or kvp. Default: from the suffix of OUT.",
+            help="html, chrome, pprof, speedscope, folded, csv, kvp or recording. Default: from the suffix of OUT.",
         ),
     ] = None,
     weight: Annotated[
@@ -42,12 +44,16 @@ def export(
     sort: Annotated[str | None, Option(metavar="KEY", help="For csv: a sort key of `report`.")] = None,
     unit: Unit = None,
     top: Top = None,
+    job: JobName = None,
     since: Since = None,
     until: Until = None,
     rank: Ranks = None,
     force: Force = False,
 ) -> None:
-    """Write an HTML report, a timeline, a flame graph or a table."""
+    """Write an HTML report, a timeline, a flame graph, a table or a recording.
+
+    It reads files, or with --address or --job the daemons' history.
+    """
     from opprofd.analysis.exports import Export
     from opprofd.cli.output import note
     from opprofd.common.errors import UsageError
@@ -69,7 +75,7 @@ def export(
     ]
     if output.exists() and any(path.exists() and path.samefile(output) for path in inputs):
         raise UsageError(f"{output} is one of the files to export", "give the export another name")
-    profile = load_files(files, since, until, rank or None)
+    profile = load_profile(files, connection, job, since, until, rank or None)
     request.write(profile)
     where = "stdout" if str(output) == "-" else output
     note("; ".join([f"wrote {where} ({request.format}) from {profile.name}", *request.notes]))

@@ -1,6 +1,7 @@
 from typing import Annotated
 
 from opprofd.cli import options
+from opprofd.cli.loading import load_profile
 from opprofd.common.flags import Argument, Option
 
 _VIEWS = (
@@ -14,6 +15,7 @@ _SORT_KEYS = (
 
 
 def report(
+    connection: options.Connection,
     files: Annotated[
         list[str] | None,
         Argument(
@@ -24,6 +26,7 @@ def report(
     sort: Annotated[str | None, Option(metavar="KEY", help=_SORT_KEYS)] = None,
     top: options.Top = None,
     unit: options.Unit = None,
+    job: options.JobName = None,
     since: options.Since = None,
     until: options.Until = None,
     rank: options.Ranks = None,
@@ -33,12 +36,12 @@ def report(
     ] = False,
     json: options.Json = False,
 ) -> None:
-    """Show tables from recordings or trace files."""
+    """Show tables from recordings or trace files, or with --address or --job from the daemons' history."""
     from opprofd.cli.output import warn
     from opprofd.cli.views.report import ReportOptions, print_document, print_views
 
     request = ReportOptions(view or [], sort, unit, top, per_thread)
-    profile = options.load_files(files, since, until, rank)
-    if not files:
+    profile = load_profile(files, connection, job, since, until, rank)
+    if not files and not profile.nodes:
         warn(f"reading {profile.name}")
     (print_document if json else print_views)(profile, request)

@@ -6,6 +6,7 @@ import os
 import secrets
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -16,7 +17,7 @@ _GZIP_LEVEL = 5
 
 
 def check_destination(path: Path, overwrite: bool) -> None:
-    if _is_stream(path):
+    if is_stream(path):
         return
     if path.is_dir():
         raise UsageError(f"{path} is a folder", "give the export a file name")
@@ -27,7 +28,9 @@ def check_destination(path: Path, overwrite: bool) -> None:
 
 
 @contextlib.contextmanager
-def open_destination(path: Path, overwrite: bool, compress: bool) -> Iterator[BinaryIO]:
+def open_destination(
+    path: Path, overwrite: bool, compress: bool, is_private: bool = False
+) -> Iterator[BinaryIO]:
     check_destination(path, overwrite)
     try:
         with contextlib.ExitStack() as stack:
@@ -36,7 +39,7 @@ def open_destination(path: Path, overwrite: bool, compress: bool) -> Iterator[Bi
                 stack.callback(file.flush)
             else:
                 file = stack.enter_context(
-                    path.open("wb") if _is_stream(path) else _whole_file(path, overwrite)
+                    path.open("wb") if is_stream(path) else _whole_file(path, overwrite, is_private)
                 )
             if compress:
                 file = cast(
@@ -50,16 +53,16 @@ def open_destination(path: Path, overwrite: bool, compress: bool) -> Iterator[Bi
         raise OpprofdError(f"cannot write {path}: {error.strerror or error}", remedy) from None
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     return path == STDOUT or path.is_fifo() or path.is_char_device()
 
 
 @contextlib.contextmanager
-def _whole_file(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
+def _whole_file(path: Path, overwrite: bool, is_private: bool) -> Iterator[BinaryIO]:
     final = Path(os.path.realpath(path))
     draft = final.with_name(f".opprofd-{secrets.token_hex(6)}")
     try:
-        with draft.open("xb") as file:
+        with open(draft, "xb", opener=partial(os.open, mode=0o600 if is_private else 0o666)) as file:
             with contextlib.suppress(FileNotFoundError):  # a private file stays private
                 os.chmod(draft, final.stat().st_mode & 0o777)
             yield file

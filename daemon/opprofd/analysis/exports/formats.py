@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from opprofd.analysis.exports import weights
-from opprofd.analysis.exports.destination import check_destination, open_destination
+from opprofd.analysis.exports.destination import check_destination, is_stream, open_destination
 from opprofd.common.errors import OpprofdError, UsageError
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Export:
 
     def write(self, profile: "Profile") -> None:
         compress = self.format == "pprof" or self.path.suffix.lower() == ".gz"
-        with open_destination(self.path, self.overwrite, compress) as file:
+        with open_destination(self.path, self.overwrite, compress, FORMATS[self.format].is_private) as file:
             FORMATS[self.format].write(self, profile, file)
 
     def _check_view(self) -> None:
@@ -112,6 +112,12 @@ def _html(request: Export, profile: "Profile", file: BinaryIO) -> None:
     write_html(profile, request.weight, file)
 
 
+def _recording(request: Export, profile: "Profile", file: BinaryIO) -> None:
+    from opprofd.analysis.exports.recording import write_recording
+
+    write_recording(profile, file, None if is_stream(request.path) else request.path.parent)
+
+
 def _rows(request: Export, profile: "Profile", file: BinaryIO) -> None:
     if request.view is None or request.view == _LAUNCHES:
         from opprofd.analysis.exports.launches import write_launches
@@ -130,6 +136,7 @@ class Format(NamedTuple):
     write: Callable[[Export, "Profile", BinaryIO], None]
     suffixes: tuple[str, ...]
     options: tuple[str, ...] = ()
+    is_private: bool = False
 
 
 FORMATS = {
@@ -140,6 +147,7 @@ FORMATS = {
     "folded": Format(_folded, (".folded", ".collapsed"), ("weight",)),
     "csv": Format(_rows, (".csv",), ("view", "columns", "sort", "unit", "top")),
     "kvp": Format(_rows, (".kvp",), ("view", "columns")),
+    "recording": Format(_recording, (".opprof",), is_private=True),
 }
 """The first whose suffix matches is taken."""
 

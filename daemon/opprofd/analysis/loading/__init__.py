@@ -6,16 +6,18 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from opprofd.analysis.loading.times import Span, local_time, parse_time
+from opprofd.analysis.loading.checks import check_found, the_job
+from opprofd.analysis.loading.times import time_range
 from opprofd.analysis.profile import InMemory, Profile, ProfilePart
 from opprofd.analysis.recording import Recording, latest
+from opprofd.analysis.recording.attachments import attachments_in
 from opprofd.analysis.recording.excerpt import Excerpt, Seen
 from opprofd.analysis.recording.opening import is_sqlite
-from opprofd.analysis.recording.reader import EARLIEST, LATEST
+from opprofd.analysis.recording.reader import StreamKey
 from opprofd.analysis.recording.schema import SUFFIX
 from opprofd.analysis.recording.writer import describe_loss
-from opprofd.common.errors import NotFoundError, OpprofdError, UsageError
-from opprofd.common.units import MS, format_ms
+from opprofd.analysis.steps.attachment_summary import by_key, joined
+from opprofd.common.errors import NotFoundError, OpprofdError
 
 if TYPE_CHECKING:
     from opprofd.analysis.profile.trace_file import TraceFile
@@ -34,10 +36,11 @@ def load(
     since: str | int | None = None,
     until: str | int | None = None,
     ranks: Collection[int] = (),
+    job: str | None = None,
 ) -> Profile:
     """A file may be `label=path` or a folder; with none, the latest recording is read.
 
-    The times are as --since and --until take them, or Unix nanoseconds.
+    The times are as --since and --until take them, or Unix nanoseconds. With a `job`, offsets count from its ends.
     """
     inputs = _inputs(files)
     name = ", ".join(str(path) for _, path in inputs) if len(inputs) <= 3 else f"{len(inputs)} files"
@@ -45,8 +48,19 @@ def load(
     spans = [span for _, file in opened if (span := file.span())]
     if not spans:
         raise OpprofdError(f"{name} holds no windows", "if it is still being written, try again in a moment")
+    chosen: set[tuple[str, str]] | None = None
+    if job is not None:
+        recordings = [file for _, file in opened if isinstance(file, Recording)]
+        jobs = by_key(joined(one for file in recordings for one in attachments_in(file)))
+        attachments = jobs[key := the_job(job, jobs, name)]
+        chosen = {(one.host, one.attachment_ids[0]) for one in attachments}
+        spans = [(one.start_unix_ns, one.end_unix_ns) for one in attachments]
+        name = f"job {key.id} in {name}"
     span = min(start for start, _ in spans), max(end for _, end in spans)
-    start, end = _time_range(since, until, span)
+    start, end = time_range(since, until, span)
+
+    def is_wanted(stream: StreamKey) -> bool:
+        return chosen is None or (stream.host, stream.attachment_id) in chosen
 
     parts: list[tuple[str, ProfilePart]] = []
     notes, known_ranks = [], set()
@@ -54,39 +68,19 @@ def load(
     owners: dict[object, object] = {}
     for label, file in opened:
         if isinstance(file, Recording):
-            excerpt = Excerpt(file, start, end, ranks, seen.setdefault(label, {}))
+            excerpt = Excerpt(file, start, end, ranks, seen.setdefault(label, {}), is_wanted)
             known_ranks |= excerpt.ranks
             parts += [(label, excerpt)] if excerpt else []
             if lost := file.counters():
                 notes.append(f"{file.path} has a gap, as it could not be written: {describe_loss(lost)}")
-            continue
-        known_ranks |= {file.rank} if file.rank is not None else set()
-        if (not ranks or file.rank in ranks) and (capture := file.capture(start, end, label, owners)):
-            parts.append((label, InMemory([capture[0]], [capture])))
-
-    missing = sorted(set(ranks) - known_ranks)
-    if not parts and (start, end) != (EARLIEST, LATEST) and not (missing and known_ranks):
-        covers = f"{local_time(span[0])} to {local_time(span[1])} ({format_ms((span[1] - span[0]) / MS)})"
-        raise NotFoundError(f"nothing in {name} falls in that time range", f"it runs from {covers}")
-    if missing:
-        present = f"it has rank {_listed(known_ranks)}" if known_ranks else "its processes have no ranks"
-        if not parts:
-            raise NotFoundError(f"{name} has no rank {_listed(missing)}", present)
-        notes.append(f"{name} has no rank {_listed(missing)}; {present}")
-    return Profile(parts, name, notes)
-
-
-def _listed(ranks: Collection[int]) -> str:
-    ordered = sorted(ranks)
-    return ", ".join(map(str, ordered)) if len(ordered) <= 8 else f"{ordered[0]} to {ordered[-1]}"
-
-
-def _time_range(since: str | int | None, until: str | int | None, span: Span) -> Span:
-    start = parse_time(since, "--since", span) if isinstance(since, str) else since
-    end = parse_time(until, "--until", span, start) if isinstance(until, str) else until
-    if start is not None and end is not None and start >= end:
-        raise UsageError("the time range ends before it starts", "--since must be earlier than --until")
-    return EARLIEST if start is None else start, LATEST if end is None else end
+        elif job is not None:
+            notes.append("trace files do not say whose job they are, so --job leaves them out")
+        else:
+            known_ranks |= {file.rank} if file.rank is not None else set()
+            if (not ranks or file.rank in ranks) and (capture := file.capture(start, end, label, owners)):
+                parts.append((label, InMemory([capture[0]], [capture])))
+    notes += check_found(name, bool(parts), (start, end), span, ranks, known_ranks)
+    return Profile(parts, name, list(dict.fromkeys(notes)))
 
 
 def _inputs(files: Sequence[str | Path]) -> list[_Input]:

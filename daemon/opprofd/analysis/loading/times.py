@@ -4,12 +4,14 @@ import re
 from datetime import datetime, time, timedelta, timezone
 from time import tzname
 
+from opprofd.analysis.recording.reader import EARLIEST, LATEST
 from opprofd.common.errors import UsageError
 from opprofd.common.units import SECOND, parse_duration
 
 Span = tuple[int, int]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+_DAY_NS = 86_400 * SECOND
 _FORMS = "give an offset from the start (10m) or the end (-10m), or a time (03:10, 2026-03-01T03:10:00Z)"
 _CLOCK = re.compile(
     r"(?:(?P<date>\d{4}-\d\d-\d\d)[T ]?)?"
@@ -19,20 +21,39 @@ _CLOCK = re.compile(
 )
 
 
+def time_range(since: str | int | None, until: str | int | None, span: Span, last_day: bool = False) -> Span:
+    """With `last_day`, a time of day falls on the last day of `span` that has it, and not on the first."""
+    first_ns = span[1] - _DAY_NS if last_day else None
+    start = parse_time(since, "--since", span, first_ns) if isinstance(since, str) else since
+    after_ns = first_ns if start is None else start
+    end = parse_time(until, "--until", span, after_ns) if isinstance(until, str) else until
+    if start is not None and end is not None and start >= end:
+        raise UsageError("the time range ends before it starts", "--since must be earlier than --until")
+    return EARLIEST if start is None else start, LATEST if end is None else end
+
+
+def is_offset(moment: str | int | None) -> bool:
+    return isinstance(moment, str) and not _as_clock(moment.strip())
+
+
 def parse_time(text: str, flag: str, span: Span, after_unix_ns: int | None = None) -> int:
     """Unix nanoseconds. `span` is that of the files; a time of day falls on the first day that fits it."""
     spelled = text.strip()
-    # Findings write local times with the zone's name.
-    local = next((spelled.removesuffix(name) for name in tzname if spelled.endswith(f" {name}")), spelled)
-    clock = _CLOCK.fullmatch(local)
     try:
-        if clock and (clock["date"] or clock["hour"]):
+        if clock := _as_clock(spelled):
             return _clock_time(clock, span, after_unix_ns)
         is_zero = re.fullmatch(r"[+-]?0+(\.0*)?\s*([mun]?s|m|h|d)?", spelled)
         offset_ns = 0 if is_zero else parse_duration(re.sub(r"^[+-]", "", spelled), flag)
     except (UsageError, ValueError, OverflowError, OSError):
         raise UsageError(f"{flag}: {text!r} is not a time", _FORMS) from None
     return span[1] - offset_ns if spelled.startswith("-") else span[0] + offset_ns
+
+
+def _as_clock(spelled: str) -> re.Match[str] | None:
+    # Findings write local times with the zone's name.
+    local = next((spelled.removesuffix(name) for name in tzname if spelled.endswith(f" {name}")), spelled)
+    clock = _CLOCK.fullmatch(local)
+    return clock if clock and (clock["date"] or clock["hour"]) else None
 
 
 def _clock_time(clock: re.Match[str], span: Span, after_unix_ns: int | None) -> int:

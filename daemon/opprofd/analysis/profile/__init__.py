@@ -1,4 +1,4 @@
-"""Recordings and trace files, loaded: what `report`, `export`, `diff` and `diagnose` read."""
+"""Recordings, trace files or the daemons' history, loaded: what `report`, `export`, `diff` and `diagnose` read."""
 
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +10,7 @@ from opprofd.analysis.findings import diagnose
 from opprofd.analysis.recording.opening import reading
 from opprofd.analysis.report import Report, build_report
 from opprofd.analysis.report.document import reports_by_job
+from opprofd.analysis.report.processes import NodeRow
 from opprofd.analysis.window import end_unix_ns, in_end_order
 from opprofd.analysis.window.jobs import JobKey
 from opprofd.analysis.window.merge import merge
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class ProfilePart(Protocol):
-    """What one file gives."""
+    """What one file or one daemon gives."""
 
     def totals(self) -> Iterable[Window]: ...
     def history(self) -> Iterable[Window]: ...
@@ -59,13 +60,19 @@ class Profile:
     """
 
     def __init__(
-        self, parts: Sequence[tuple[str, ProfilePart]], name: str = "the profile", notes: Sequence[str] = ()
+        self,
+        parts: Sequence[tuple[str, ProfilePart]],
+        name: str = "the profile",
+        notes: Sequence[str] = (),
+        nodes: Sequence[NodeRow] = (),
     ) -> None:
         self._parts = parts
         self.name = name
         """The files, for a title or a message."""
         self.notes = list(notes)
         """What the user should know about the files, such as a gap from a full disk."""
+        self.nodes = list(nodes)
+        """The daemons that were asked, if it was read through them."""
 
     @cached_property
     def totals(self) -> list[Window]:
@@ -84,12 +91,17 @@ class Profile:
 
     @cached_property
     def report(self) -> Report:
-        return build_report(self.totals, self.history, self.verdict)
+        report = build_report(self.totals, self.history, self.verdict)
+        report.nodes = self.nodes
+        return report
 
     @cached_property
     def reports(self) -> dict[JobKey, Report]:
         """One for each job."""
-        return reports_by_job(self.totals, self.history, self.verdict)
+        reports = reports_by_job(self.totals, self.history, self.verdict)
+        for report in reports.values():
+            report.nodes = self.nodes
+        return reports
 
     @cached_property
     def dumps(self) -> list[JobDump]:

@@ -3,77 +3,84 @@
 from array import array
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Literal
 
 from opprofd.analysis.recording.opening import reading
 from opprofd.analysis.recording.reader import EARLIEST, LATEST, Recording, StreamKey
-from opprofd.analysis.recording.schema import Block
+from opprofd.analysis.recording.schema import FAN_OUT, Block
 from opprofd.analysis.recording.selection import Run, consecutive_runs, fewest_blocks, history_blocks, refine
 from opprofd.analysis.window import end_unix_ns, rank_of
-from opprofd.analysis.window.history import ENDED_WORKERS
-from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
+from opprofd.analysis.window.history import ENDED_WORKERS, PER_LEVEL, RECENT
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Process
 from opprofd.protos.v1.inspect_pb2 import JobDump
 from opprofd.protos.v1.window_pb2 import Window
 
 if TYPE_CHECKING:
     from opprofd.analysis.traces import EventList
 
-_COARSE_LEVEL = 3
-"""A history with blocks this large, which take 17 minutes, is too coarse to say when something happened."""
+_COARSE_WINDOWS = RECENT + FAN_OUT * (PER_LEVEL + FAN_OUT * (PER_LEVEL + FAN_OUT))
+"""From here on a history has blocks of 512 windows, which are too coarse to say when something happened."""
 _DUMPS = 16
+_FEW_WINDOWS = 1000
+"""So many are quickly added one by one."""
 
 Seen = dict[StreamKey, list["array[int]"]]
-"""The sequence numbers that the files before this one supplied."""
+"""The sequence numbers that each file supplies. The excerpts of one set of files share it."""
 
 
 class Excerpt:
     """Fixed when it is made, so that all its methods agree while the file grows."""
 
     def __init__(
-        self, recording: Recording, since_unix_ns: int, until_unix_ns: int, ranks: Collection[int], seen: Seen
+        self,
+        recording: Recording,
+        since_unix_ns: int,
+        until_unix_ns: int,
+        ranks: Collection[int],
+        seen: Seen,
+        is_wanted: Callable[[StreamKey], bool] = lambda _: True,
     ) -> None:
         self.recording = recording
         self._range = since_unix_ns, until_unix_ns
-        self._runs = self._unseen_runs(seen)
+        self._keys = {stream: key for stream, key in recording.streams().items() if is_wanted(key)}
+        self._seen = seen
+        self._runs = self._unseen_runs() if self._keys else {}
         self._newest = {
             stream: _identity(recording.peek(Block(stream, 0, runs[-1][1] - 1)))
             for stream, runs in self._runs.items()
         }
-        self.ranks = {rank for window in self._newest.values() if (rank := rank_of(window)) is not None}
-        """Those that the time range holds, whether or not they were asked for."""
         if ranks:
             self._runs = {s: runs for s, runs in self._runs.items() if rank_of(self._newest[s]) in ranks}
 
-    def __bool__(self) -> bool:
-        return bool(self._runs)
+    def __len__(self) -> int:
+        """Of its streams."""
+        return len(self._runs)
+
+    def keep_only(self, is_shown: Callable[[Process], bool]) -> None:
+        """Forgets the other processes, each judged as it last was."""
+        self._newest = {stream: last for stream, last in self._newest.items() if is_shown(last.process)}
+        self._runs = {stream: runs for stream, runs in self._runs.items() if stream in self._newest}
+
+    @property
+    def ranks(self) -> set[int]:
+        """Those that the time range holds, whether or not they were asked for."""
+        return {rank for window in self._newest.values() if (rank := rank_of(window)) is not None}
 
     def totals(self) -> Iterator[Window]:
-        for stream, runs in self._runs.items():
-            blocks = history_blocks(stream, runs)
-            # Adding single windows in turn gives the live summary's gauges to the last bit.
-            yield self.recording.total(fewest_blocks(stream, runs) if blocks[0].level else blocks)
+        return map(self._total, self._runs)
 
     def history(self) -> Iterator[Window]:
-        """Roll-ups leave out saved stacks, so those are put back."""
-        dumped = self._marked("dumps")[-_DUMPS:]
-        forgotten = self._forgotten_workers()
-        for stream, runs in self._runs.items():
-            if stream in forgotten:
-                continue
-            blocks = history_blocks(stream, runs)
-            is_coarse = self._range != (EARLIEST, LATEST) or max(b.level for b in blocks) >= _COARSE_LEVEL
-            if is_coarse and self._newest[stream].process.role == ROLE_TRAINER:
-                blocks = refine(blocks, self.recording.peek)
-            for block in blocks:
-                window = self.recording.window(block)
-                for single in dumped if block.level else ():
-                    if single.stream == stream and 0 <= single.position - block.position < block.size:
-                        window.dump_series.extend(self.recording.window(single).dump_series)
-                yield window
+        return chain.from_iterable(map(self._history, self._runs))
+
+    def by_stream(self) -> Iterator[tuple[Window, Iterator[Window]]]:
+        """Each one's total and history."""
+        return ((self._total(stream), self._history(stream)) for stream in self._runs)
 
     def dumps(self) -> Iterator[JobDump]:
-        for block in self._marked("dumps")[-_DUMPS:]:
+        for block in self._dumped:
             yield from self.recording.window(block).dump_series
 
     def windows(self) -> Iterator[Window]:
@@ -81,27 +88,53 @@ class Excerpt:
             if self._holds(entry.block):
                 yield self.recording.window(entry.block)
 
+    def traced_windows(self) -> Iterator[Window]:
+        return map(self.recording.window, self._marked("captures"))
+
     def captures(self) -> Iterator[tuple[Window, "EventList"]]:
         """Those whose events were stored."""
         from opprofd.analysis.traces import EventList  # which needs numpy
 
-        for block in self._marked("captures"):
-            window = self.recording.window(block)
+        for window in self.traced_windows():
             for capture in window.traced.capture_series:
                 if (data := self.recording.events(capture.id)) is not None:
                     with reading(self.recording.path):
                         events = EventList.decode(data)
                     yield window, events
 
-    def _unseen_runs(self, seen: Seen) -> dict[int, list[Run]]:
+    def _total(self, stream: int) -> Window:
+        runs = self._runs[stream]
+        blocks = history_blocks(stream, runs)
+        # Adding single windows in turn gives the live summary's gauges to the last bit.
+        in_turn = not blocks[0].level and len(blocks) * len(self) <= _FEW_WINDOWS
+        return self.recording.total(blocks if in_turn else fewest_blocks(stream, runs))
+
+    def _history(self, stream: int) -> Iterator[Window]:
+        """As coarse as if the stream lay in one file. Roll-ups leave out saved stacks, so those are put back."""
+        if stream in self._forgotten_workers:
+            return
+        newest, sequences = self._newest[stream], set().union(*self._seen[self._keys[stream]])
+        blocks = history_blocks(stream, self._runs[stream], sum(one > newest.sequence for one in sequences))
+        is_coarse = self._range != (EARLIEST, LATEST) or len(sequences) >= _COARSE_WINDOWS
+        if is_coarse and newest.process.role == ROLE_TRAINER:
+            blocks = refine(blocks, self.recording.peek, len(sequences))
+        for block in blocks:
+            window = self.recording.window(block)
+            for single in self._dumped if block.level else ():
+                if single.stream == stream and 0 <= single.position - block.position < block.size:
+                    window.dump_series.extend(self.recording.window(single).dump_series)
+            yield window
+
+    def _unseen_runs(self) -> dict[int, list[Run]]:
         positions: dict[int, array[int]] = defaultdict(lambda: array("q"))
         sequences: dict[int, array[int]] = defaultdict(lambda: array("q"))
         for _, stream, position, sequence in self.recording.entries(*self._range):
-            positions[stream].append(position)
-            sequences[stream].append(sequence)
+            if stream in self._keys:
+                positions[stream].append(position)
+                sequences[stream].append(sequence)
         runs = {}
-        for stream, key in self.recording.streams().items():
-            earlier = seen.setdefault(key, [])
+        for stream, key in self._keys.items():
+            earlier = self._seen.setdefault(key, [])
             taken = set().union(*earlier)
             earlier.append(sequences[stream])
             pairs = zip(positions[stream], sequences[stream], strict=True)
@@ -118,6 +151,11 @@ class Excerpt:
         held = filter(self._holds, self.recording.marked(column))
         return sorted(held, key=lambda block: end_unix_ns(self.recording.peek(block)))
 
+    @cached_property
+    def _dumped(self) -> list[Block]:
+        return self._marked("dumps")[-_DUMPS:]
+
+    @cached_property
     def _forgotten_workers(self) -> set[int]:
         ended = [
             (end_unix_ns(window), stream)
@@ -128,4 +166,6 @@ class Excerpt:
 
 
 def _identity(window: Window) -> Window:
-    return Window(process=window.process, last=window.last, start_unix_ns=end_unix_ns(window))
+    return Window(
+        process=window.process, sequence=window.sequence, last=window.last, start_unix_ns=end_unix_ns(window)
+    )

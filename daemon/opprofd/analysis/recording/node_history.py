@@ -5,18 +5,21 @@ import heapq
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 
 from opprofd.analysis.recording import files
+from opprofd.analysis.recording.attachments import attachments_in
+from opprofd.analysis.recording.excerpt import Excerpt, Seen
 from opprofd.analysis.recording.reader import EARLIEST, LATEST, Recording, StreamKey
 from opprofd.analysis.recording.schema import LOST_CAPTURES, LOST_WINDOWS, SUFFIX
 from opprofd.analysis.recording.writer import RecordingWriter
 from opprofd.common.errors import OpprofdError
 from opprofd.common.units import SECOND
 from opprofd.protos.v1.common_pb2 import Process
+from opprofd.protos.v1.service_pb2 import Job
 from opprofd.protos.v1.window_pb2 import Window
 
 _SEGMENTS = 8
@@ -36,6 +39,8 @@ class NodeHistory:
         self._max_age_ns = max_age_ns
         self._clock = clock
         self._lock = threading.Lock()
+        self._listing = threading.Lock()
+        self._listed: dict[Path, list[Job]] = {}
         self._writer: RecordingWriter | None = None
         self._began_ns = 0
         self._next_sweep_ns = 0
@@ -50,10 +55,11 @@ class NodeHistory:
     def lost_windows(self) -> int:
         return self._lost[LOST_WINDOWS]
 
-    def add(self, windows: Iterable[Window]) -> None:
+    def add(self, windows: Iterable[Window], attachment: Job | None = None) -> None:
+        """`attachment` is what `attachments` is to say of the one that the windows belong to."""
         batch = list(windows)
-        if batch:
-            self._write(lambda writer: writer.add(batch), LOST_WINDOWS, len(batch))
+        if batch or attachment:
+            self._write(lambda writer: writer.add(batch, attachment), LOST_WINDOWS, len(batch))
 
     def add_events(self, capture_id: str, data: bytes) -> None:
         self._write(lambda writer: writer.add_events(capture_id, data), LOST_CAPTURES, 1)
@@ -85,21 +91,61 @@ class NodeHistory:
                         return window.process
         return None
 
+    def attachments(self) -> list[Job]:
+        """A `Job` for each attachment in each file that has some of it, oldest first. A finished file is read once."""
+        with self._listing:
+            with self._lock:
+                paths, current = self._segments(), self._writer and self._writer.path.name
+            found = {path: self._listed.get(path) or _attachments_in(path) for path in paths}
+            self._listed = {path: jobs for path, jobs in found.items() if path.name != current}
+        oldest_ns = self._clock() - self._max_age_ns
+        return [
+            _since(job, oldest_ns) for jobs in found.values() for job in jobs if job.end_unix_ns > oldest_ns
+        ]
+
     def windows(
-        self, attachment_id: str | None, since_unix_ns: int | None = None, until_unix_ns: int | None = None
+        self,
+        attachment_id: str | Collection[str] | None,
+        since_unix_ns: int | None = None,
+        until_unix_ns: int | None = None,
     ) -> Iterator[Window]:
         """Those with since < end <= until, by their end. No id means all, and no `until` or 0 means now."""
         since = max(since_unix_ns or EARLIEST, self._clock() - self._max_age_ns)
+        is_wanted = _chooser(attachment_id)
         with contextlib.ExitStack() as cleanup:
             segments = [cleanup.enter_context(contextlib.closing(found)) for found in self._recordings()]
-            found = [
-                _matching(segment, attachment_id, since, until_unix_ns or LATEST) for segment in segments
-            ]
+            found = [_matching(segment, is_wanted, since, until_unix_ns or LATEST) for segment in segments]
             previous = None
             for identity, window in heapq.merge(*found, key=lambda pair: pair[0]):
                 if identity != previous:
                     yield window
                 previous = identity
+
+    @contextlib.contextmanager
+    def excerpts(
+        self,
+        attachment_ids: Collection[str] | None,
+        since_unix_ns: int | None = None,
+        until_unix_ns: int | None = None,
+        ranks: Collection[int] = (),
+    ) -> Iterator[tuple[list[Excerpt], int]]:
+        """The same windows as an excerpt of each file, oldest first, and how many files cannot be read."""
+        oldest_ns, is_wanted = self._clock() - self._max_age_ns, _chooser(attachment_ids)
+        seen: Seen = {}
+        excerpts, damaged = [], 0
+        with contextlib.ExitStack() as cleanup:
+            for path in self._segments():
+                try:
+                    recording = cleanup.enter_context(contextlib.closing(Recording(path)))
+                    since = since_unix_ns or EARLIEST
+                    if next(recording.entries(since, oldest_ns), None):
+                        since = oldest_ns
+                    excerpts.append(
+                        Excerpt(recording, since, until_unix_ns or LATEST, ranks, seen, is_wanted)
+                    )
+                except (OpprofdError, OSError):
+                    damaged += path.exists()
+            yield excerpts, damaged
 
     def _recordings(self, newest_first: bool = False) -> Iterator[Recording]:
         for path in sorted(self._segments(), reverse=newest_first):
@@ -175,8 +221,29 @@ class NodeHistory:
                 self._older_bytes += size
 
 
+def _attachments_in(path: Path) -> list[Job]:
+    try:
+        with contextlib.closing(Recording(path)) as recording:
+            return attachments_in(recording)
+    except (OpprofdError, OSError):  # deleted meanwhile, or damaged: the others are still good
+        return []
+
+
+def _since(job: Job, oldest_ns: int) -> Job:
+    job.start_unix_ns = max(job.start_unix_ns, oldest_ns)
+    return job
+
+
+def _chooser(attachment_ids: str | Collection[str] | None) -> Callable[[StreamKey], bool]:
+    """None and the empty string choose all, and an empty collection none."""
+    if attachment_ids in (None, ""):
+        return lambda _: True
+    chosen = {attachment_ids} if isinstance(attachment_ids, str) else set(attachment_ids or ())
+    return lambda key: key.attachment_id in chosen
+
+
 def _matching(
-    recording: Recording, attachment_id: str | None, since: int, until: int
+    recording: Recording, is_wanted: Callable[[StreamKey], bool], since: int, until: int
 ) -> Iterator[tuple[tuple[int, StreamKey, int], Window]]:
     streams: dict[int, StreamKey] = {}
     with contextlib.suppress(OpprofdError):  # what precedes the damage is still worth having
@@ -186,5 +253,5 @@ def _matching(
                 streams = recording.streams()
             known = [(streams[e.stream], e.sequence, e.block) for e in entries if e.stream in streams]
             for key, sequence, block in sorted(known):
-                if not attachment_id or key.attachment_id == attachment_id:
+                if is_wanted(key):
                     yield (end, key, sequence), recording.window(block)

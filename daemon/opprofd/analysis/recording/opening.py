@@ -107,6 +107,14 @@ def _connect(
     return database
 
 
+def has_table(database: sqlite3.Connection, table: str) -> bool:
+    """For a table that earlier releases did not write."""
+    if not database.execute("SELECT 1 FROM sqlite_master WHERE name = ? COLLATE NOCASE", (table,)).fetchone():
+        return False
+    _check_table(database, table)
+    return True
+
+
 def _check_table(database: sqlite3.Connection, table: str) -> None:
     """A view, a virtual table or a computed column in a table's place could run for ever."""
     found = database.execute(

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from opprofd.analysis.recording import blocks
-from opprofd.analysis.recording.opening import open_read_only, reading
-from opprofd.analysis.recording.schema import EVENTS_TOO_LARGE, MAX_EVENTS_BYTES, Block
+from opprofd.analysis.recording.opening import has_table, open_read_only, reading
+from opprofd.analysis.recording.schema import EVENTS_TOO_LARGE, MAX_EVENTS_BYTES, MAX_WINDOW_BYTES, Block
 from opprofd.analysis.recording.stack_store import StackReader
 from opprofd.analysis.recording.validation import check_numbers, check_stack_indices
 from opprofd.common.errors import LimitError
 from opprofd.common.units import SECOND
+from opprofd.protos.v1.service_pb2 import Job
 from opprofd.protos.v1.window_pb2 import Window
 
 EARLIEST = -(2**63)
@@ -91,6 +92,22 @@ class Recording:
 
     def counters(self) -> Counter[str]:
         return Counter(dict(self._rows((str, int), "SELECT name, value FROM counters")))
+
+    def last_block(self, stream: int) -> Block:
+        [(position,)] = self._rows((int,), "SELECT max(position) FROM windows WHERE stream = ?", stream)
+        return Block(stream, 0, position)
+
+    def listed_attachments(self) -> list[Job]:
+        """What a daemon noted of each attachment as it wrote this file."""
+        with reading(self.path):
+            if not has_table(self._database, "attachments"):
+                return []
+            query = f"SELECT start_unix_ns, substr(job, 1, {MAX_WINDOW_BYTES}) FROM attachments"
+            jobs = []
+            for start_unix_ns, data in self._rows((int, bytes), query):
+                jobs.append(Job.FromString(data))
+                jobs[-1].start_unix_ns = start_unix_ns
+            return jobs
 
     def window(self, block: Block) -> Window:
         with reading(self.path):

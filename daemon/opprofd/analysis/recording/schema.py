@@ -1,7 +1,8 @@
 """The tables of a recording, and its limits.
 
-Rows are only ever added, so a reader needs no lock that would hold the writer up. Tables, columns and
-proto fields may be added under the same VERSION; it rises only when older readers would misread a file.
+Windows and all that they refer to are only ever added, so a reader needs no lock that would hold the writer up.
+Tables, columns and proto fields may be added under the same VERSION; it rises only when older readers would
+misread a file.
 """
 
 from typing import NamedTuple
@@ -25,6 +26,7 @@ MAX_EVENTS_BYTES = 512 * 2**20
 EVENTS_TOO_LARGE = f"a traced window is over the limit of {MAX_EVENTS_BYTES >> 20} MiB", "trace fewer steps"
 
 TABLES = ("strings", "frames", "stacks", "streams", "windows", "rollups", "events", "counters")
+"""Those that every release has written."""
 
 CREATE = f"""
 PRAGMA page_size = {PAGE_BYTES};
@@ -51,6 +53,8 @@ CREATE TABLE rollups (
     stacks BLOB NOT NULL, data BLOB NOT NULL, UNIQUE (stream, level, position));
 CREATE TABLE events (capture_id TEXT NOT NULL UNIQUE, data BLOB NOT NULL);
 CREATE TABLE counters (name TEXT NOT NULL UNIQUE, value INTEGER NOT NULL);
+CREATE TABLE attachments (
+    host TEXT NOT NULL, id TEXT NOT NULL, start_unix_ns INTEGER NOT NULL, job BLOB NOT NULL, UNIQUE (host, id));
 """
 
 LOST_WINDOWS = "lost_windows"

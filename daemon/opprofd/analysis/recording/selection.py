@@ -33,10 +33,10 @@ def fewest_blocks(stream: int, runs: list[Run]) -> list[Block]:
     return list(_cover(stream, runs, lambda block: True))
 
 
-def history_blocks(stream: int, runs: list[Run]) -> list[Block]:
-    """What `History` holds after the last of `runs`: recent windows whole, older ones ever more merged."""
-    merged_below = [runs[-1][1]]
-    count = (runs[-1][1] - RECENT) // FAN_OUT
+def history_blocks(stream: int, runs: list[Run], later: int = 0) -> list[Block]:
+    """What `History` holds of `runs`, `later` windows after them: recent ones whole, older ones ever more merged."""
+    merged_below = [runs[-1][1] + later]
+    count = (merged_below[0] - RECENT) // FAN_OUT
     while count > 0:
         merged_below.append(count * FAN_OUT ** len(merged_below))
         count = (count - PER_LEVEL) // FAN_OUT
@@ -65,9 +65,12 @@ class _Behaviour(NamedTuple):
     shares: dict[str, float]
 
 
-def refine(blocks: list[Block], peek: Callable[[Block], Window]) -> list[Block]:
-    """Gives one stream's history more detail, over the same windows: evenly, and where its behaviour changed."""
-    largest = max(sum(block.size for block in blocks) // _EVEN_BLOCKS, 1) * FAN_OUT // 2
+def refine(blocks: list[Block], peek: Callable[[Block], Window], whole: int) -> list[Block]:
+    """Gives one stream's history more detail, over the same windows: evenly, and where its behaviour changed.
+
+    `whole` counts its windows, with those in other files.
+    """
+    largest = max(whole // _EVEN_BLOCKS, 1) * FAN_OUT // 2
     while too_large := {block for block in blocks if block.size > largest}:
         blocks = _split(blocks, too_large)
     behaviour = cache(lambda block: _behaviour(peek(block)))

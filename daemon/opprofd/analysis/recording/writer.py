@@ -15,6 +15,7 @@ from opprofd.analysis.recording.schema import FAN_OUT, LOST_CAPTURES, LOST_WINDO
 from opprofd.analysis.recording.stack_store import StackWriter, row_id
 from opprofd.analysis.window import end_unix_ns
 from opprofd.common.errors import LimitError, OpprofdError
+from opprofd.protos.v1.service_pb2 import Job
 from opprofd.protos.v1.window_pb2 import Window
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -70,10 +71,11 @@ class RecordingWriter:
         """Why the latest write failed, if it did."""
         return self._failure if self._failing else None
 
-    def add(self, windows: Iterable[Window]) -> None:
+    def add(self, windows: Iterable[Window], attachment: Job | None = None) -> None:
+        """`attachment` tells of the one that the windows belong to, and replaces what was noted of it before."""
         batch = list(windows)
-        if batch:
-            self._write(lambda file: file.add_windows(batch), LOST_WINDOWS, len(batch))
+        if batch or attachment:
+            self._write(lambda file: file.add_windows(batch, attachment), LOST_WINDOWS, len(batch))
 
     def add_events(self, capture_id: str, data: bytes) -> None:
         self._write(lambda file: file.add_events(capture_id, data), LOST_CAPTURES, 1)
@@ -103,7 +105,7 @@ class RecordingWriter:
                 self._open().commit(change, self.lost)
                 self._failing = False
             except _FAILURES as error:
-                self.lost[counter] += count
+                self.lost += Counter({counter: count})
                 self._fail(error)
 
     def _open(self) -> "_File":
@@ -183,9 +185,22 @@ class _File:
             raise LimitError(*schema.EVENTS_TOO_LARGE)
         self._database.execute("INSERT OR IGNORE INTO events VALUES (?, ?)", (capture_id, data))
 
-    def add_windows(self, windows: list[Window]) -> None:
+    def add_windows(self, windows: list[Window], attachment: Job | None) -> None:
         for window in windows:
             self._add_window(window)
+        if attachment:
+            # It starts where this file's windows of it do, so that its span shrinks as older files are deleted.
+            start_unix_ns = min((w.start_unix_ns for w in windows), default=attachment.end_unix_ns)
+            self._database.execute(
+                "INSERT INTO attachments VALUES (?, ?, ?, ?) ON CONFLICT (host, id) DO UPDATE"
+                " SET job = excluded.job, start_unix_ns = min(start_unix_ns, excluded.start_unix_ns)",
+                (
+                    attachment.host,
+                    attachment.attachment_ids[0],
+                    start_unix_ns,
+                    attachment.SerializeToString(),
+                ),
+            )
 
     def _add_window(self, window: Window) -> None:
         execute = self._database.execute

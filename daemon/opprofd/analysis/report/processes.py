@@ -57,7 +57,7 @@ class SourceRow(Struct):
 
 
 class NodeRow(Struct):
-    """A daemon that `top` follows."""
+    """A daemon that was followed, or asked for its history."""
 
     address: str
     host: str | None

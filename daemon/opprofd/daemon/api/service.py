@@ -1,23 +1,22 @@
 """The RPCs. Whatever blocks is handed to a thread, and each answers only with what `CALLER` may see."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from functools import partial
 from importlib.metadata import version
-from itertools import groupby
 from typing import Any
 
 import grpc
 
 from opprofd.analysis.window import end_unix_ns, present
 from opprofd.analysis.window.jobs import JobFilter, JobKey
-from opprofd.analysis.window.parts import Parts
 from opprofd.analysis.window.sequences import SeenWindows
 from opprofd.common.errors import NotFoundError, UsageError
 from opprofd.daemon.access.caller import Caller
 from opprofd.daemon.access.policy import processes_of
 from opprofd.daemon.access.windows import visible_interval, visible_windows
-from opprofd.daemon.api.derived import prepare_parts, with_parts
+from opprofd.daemon.api.derived import with_parts
+from opprofd.daemon.api.history import StoredHistory, in_threads
 from opprofd.daemon.api.hub import Hub
 from opprofd.daemon.api.interceptor import CALLER
 from opprofd.daemon.inspection.candidates import list_candidates
@@ -30,7 +29,6 @@ from opprofd.daemon.targets.job import JobWatcher
 from opprofd.protos.v1 import inspect_pb2, service_pb2
 from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
 from opprofd.protos.v1.service_pb2_grpc import ProfilerServiceServicer
-from opprofd.protos.v1.window_pb2 import Window
 
 _PIECE_BYTES = 2**20
 
@@ -39,6 +37,7 @@ class Service(ProfilerServiceServicer):
     def __init__(self, node: Node, hub: Hub) -> None:
         self._node = node
         self._hub = hub
+        self._history = StoredHistory(node.storage)
         self._version = ""
 
     async def Attach(self, request: service_pb2.AttachRequest, context: Any) -> service_pb2.AttachResponse:
@@ -63,8 +62,10 @@ class Service(ProfilerServiceServicer):
     async def ListJobs(
         self, request: service_pb2.ListJobsRequest, context: Any
     ) -> service_pb2.ListJobsResponse:
-        running = self._node.described(CALLER.get())
-        jobs = await asyncio.to_thread(self._node.jobs.listed, running, request.job)
+        caller = CALLER.get()
+        jobs = await asyncio.to_thread(
+            self._node.jobs.listed, self._node.described(caller), request.job, caller
+        )
         return service_pb2.ListJobsResponse(jobs=jobs)
 
     async def GetDigests(
@@ -113,7 +114,10 @@ class Service(ProfilerServiceServicer):
         ) as subscription:
             await context.send_initial_metadata(())
             if since_ns is not None:
-                async for windows in self._stored(attachment_id, since_ns, None, parts):
+                earlier = service_pb2.GetHistoryRequest(
+                    attachment_id=attachment_id, since_unix_ns=since_ns, parts=request.parts
+                )
+                async for windows in in_threads(self._history.intervals(earlier, caller)):
                     latest = windows[-1]
                     if not of_job.admits(latest.attachment_id, windows):
                         continue
@@ -139,9 +143,15 @@ class Service(ProfilerServiceServicer):
         self, request: service_pb2.GetHistoryRequest, context: Any
     ) -> AsyncIterator[service_pb2.GetHistoryResponse]:
         _compress_if_remote(context)
-        period = present(request, "since_unix_ns"), present(request, "until_unix_ns")
-        async for windows in self._stored(request.attachment_id, *period, frozenset(request.parts)):
+        async for windows in in_threads(self._history.intervals(request, CALLER.get())):
             yield service_pb2.GetHistoryResponse(windows=windows)
+
+    async def GetExcerpt(
+        self, request: service_pb2.GetExcerptRequest, context: Any
+    ) -> AsyncIterator[service_pb2.GetExcerptResponse]:
+        _compress_if_remote(context)
+        async for message in in_threads(self._history.excerpt(request, CALLER.get())):
+            yield message
 
     async def GetEvents(
         self, request: service_pb2.GetEventsRequest, context: Any
@@ -217,23 +227,6 @@ class Service(ProfilerServiceServicer):
         )
         targets = [target for target in job.poll() if policy.covers(target.pid)]
         return dump_processes(targets, self._node.host, caller.uid)
-
-    async def _stored(
-        self, attachment_id: str, since_ns: int | None, until_ns: int | None, parts: Parts
-    ) -> AsyncIterator[list[Window]]:
-        stored = self._node.storage.windows(attachment_id, since_ns, until_ns)
-        batches = _intervals(visible_windows(stored, CALLER.get()), parts)
-        while windows := await asyncio.to_thread(next, batches, None):
-            yield windows
-
-
-def _intervals(windows: Iterator[Window], parts: Parts) -> Iterator[list[Window]]:
-    """Runs of windows that belong to one interval of one attachment."""
-    for _, run in groupby(windows, lambda window: (window.attachment_id, window.sequence)):
-        batch = list(run)
-        for window in batch:
-            prepare_parts(window, parts)
-        yield batch
 
 
 def _compress_if_remote(context: Any) -> None:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from opprofd.analysis.findings import diagnose
 from opprofd.analysis.findings.evidence.progress.stalls import steps_ended
+from opprofd.analysis.window import JOB_ENDED
 from opprofd.analysis.window.history import History
 from opprofd.daemon.attachment.digests import Digests, Stored
 from opprofd.daemon.attachment.triggers import Triggers
@@ -73,7 +74,10 @@ class Publisher:
                 self._history.add(window)
         is_stepping = self._verdict.outcome != OUTCOME_HUNG and any(map(steps_ended, message.windows))
         longest_s = _LONGEST_VERDICT_GAP_S if is_stepping else _LONGEST_STALLED_GAP_S
-        if time.monotonic() >= self._judged_s + min(self._gap_s, longest_s):
+        # The last verdict is remembered, and may tell how the job died.
+        if message.end_reason == JOB_ENDED or time.monotonic() >= self._judged_s + min(
+            self._gap_s, longest_s
+        ):
             began_s = time.thread_time()
             self._verdict = diagnose(self._history.windows())
             self._judged_s, cost_s = time.monotonic(), time.thread_time() - began_s

@@ -1,70 +1,94 @@
-"""This node's part of each job, for ListJobs."""
+"""This node's part of each job that it profiles or has in its history, for ListJobs."""
 
-import threading
-from collections import deque
+from collections.abc import Callable, Sequence
 
-from opprofd.analysis.steps.summary import step_summary
-from opprofd.analysis.window import ProcessKey, process_key
-from opprofd.analysis.window.jobs import JobKey
-from opprofd.analysis.window.merge import merge
-from opprofd.common.grouping import group_by
-from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, JobId
+from opprofd.analysis.steps.attachment_summary import AttachmentSummary, by_key, joined
+from opprofd.analysis.window import present
+from opprofd.daemon.access.caller import Caller
+from opprofd.protos.v1 import verdict_pb2
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Process
 from opprofd.protos.v1.service_pb2 import Attachment, Job, StreamWindowsResponse
-from opprofd.protos.v1.verdict_pb2 import Verdict
-from opprofd.protos.v1.window_pb2 import Window
 
-_RECENT_WINDOWS = 4
-
-
-class _Latest:
-    """What an attachment has published of late."""
-
-    def __init__(self) -> None:
-        self.verdict = Verdict()
-        self.end_unix_ns = 0
-        self.windows: dict[ProcessKey, deque[Window]] = {}
+_LEAST_TELLING_FIRST = (
+    verdict_pb2.OUTCOME_CANNOT_TELL,
+    verdict_pb2.OUTCOME_NO_BOTTLENECK,
+    verdict_pb2.OUTCOME_FINDING,
+    verdict_pb2.OUTCOME_HUNG,
+)
 
 
 class Jobs:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._latest: dict[str, _Latest] = {}
+    """Any thread may list them. Each attachment's intervals come from one thread."""
 
-    def observe(self, message: StreamWindowsResponse) -> None:
-        with self._lock:
-            latest = self._latest.setdefault(message.attachment_id, _Latest())
-            latest.verdict, latest.end_unix_ns = message.verdict, message.end_unix_ns
-            for window in message.windows:
-                if window.last:
-                    latest.windows.pop(process_key(window), None)
-                elif window.process.role == ROLE_TRAINER:
-                    latest.windows.setdefault(process_key(window), deque(maxlen=_RECENT_WINDOWS)).append(
-                        window
-                    )
-            if message.end_reason:
-                del self._latest[message.attachment_id]
+    def __init__(self, host: str, remembered: Callable[[], list[Job]]) -> None:
+        self._host = host
+        self._remembered = remembered
+        self._summaries: dict[str, AttachmentSummary] = {}
+        self._latest: dict[str, Job] = {}
 
-    def listed(self, running: list[Attachment], name: str) -> list[Job]:
-        groups = group_by(running, lambda attachment: JobKey.of(attachment.job))
-        with self._lock:
-            return [self._job(key, group) for key, group in groups.items() if not name or key.is_named(name)]
+    def observe(self, message: StreamWindowsResponse) -> Job | None:
+        """Returns what the history is to remember of the attachment, once it has had a window."""
+        name = message.attachment_id
+        if message.windows:
+            self._summaries.setdefault(name, AttachmentSummary(self._host, name)).add(message.windows)
+        if name not in self._summaries:
+            return None
+        job = self._summaries[name].job()
+        job.verdict.CopyFrom(message.verdict)
+        self._latest[name] = job
+        if message.end_reason:
+            del self._summaries[name], self._latest[name]
+        return job
 
-    def _job(self, key: JobKey, attachments: list[Attachment]) -> Job:
-        ids = [attachment.id for attachment in attachments]
-        latest = [self._latest[name] for name in ids if name in self._latest]
-        trainers = [p for attachment in attachments for p in attachment.processes if p.role == ROLE_TRAINER]
-        steps = step_summary(merge(w for part in latest for recent in part.windows.values() for w in recent))
-        return Job(
-            job=JobId(id=key.id, user=key.user),
-            host=attachments[0].host,
-            name=trainers[0].name if trainers else "",
-            attachment_ids=ids,
-            running_attachment_ids=ids,
-            ranks=sorted({process.rank for process in trainers if process.HasField("rank")}),
-            world_size=max((process.world_size for process in trainers), default=0) or None,
-            start_unix_ns=min(attachment.start_unix_ns for attachment in attachments),
-            end_unix_ns=max((part.end_unix_ns for part in latest), default=0),
-            step_ms=steps.mean_ms if steps else None,
-            step_unit=steps.unit if steps else "",
-            verdict=max((part.verdict for part in latest), key=lambda v: v.outcome, default=None),
-        )
+    def _attachments(self, running: Sequence[Attachment], caller: Caller) -> list[Job]:
+        """A `Job` for each attachment, running or remembered."""
+        summaries = joined([*self._remembered(), *self._latest.copy().values()])
+        known = {one.attachment_ids[0]: one for one in summaries if caller.sees_recorded(_owner(one))}
+        for attachment in running:
+            job = known.setdefault(
+                attachment.id, Job(attachment_ids=[attachment.id], start_unix_ns=attachment.start_unix_ns)
+            )
+            job.host = attachment.host
+            job.job.CopyFrom(attachment.job)
+            job.running_attachment_ids.append(attachment.id)
+            if trainers := [process for process in attachment.processes if process.role == ROLE_TRAINER]:
+                job.name = trainers[0].name
+                job.ranks[:] = sorted({process.rank for process in trainers if process.HasField("rank")})
+                if world_size := max(process.world_size for process in trainers):
+                    job.world_size = world_size
+        return list(known.values())
+
+    def listed(self, running: Sequence[Attachment], name: str, caller: Caller) -> list[Job]:
+        """`running` are those attachments that the caller may see."""
+        groups = by_key(self._attachments(running, caller))
+        return [_job(parts) for key, parts in groups.items() if not name or key.is_named(name)]
+
+
+def _owner(summary: Job) -> Process:
+    return Process(owner_uid=present(summary, "owner_uid"), labels={"user": summary.job.user})
+
+
+def _job(attachments: list[Job]) -> Job:
+    """Its state is that of its last attachments, not of an earlier step or of a run before it was requeued."""
+    last = max(attachments, key=lambda one: one.end_unix_ns)
+    running = [one for one in attachments if one.running_attachment_ids]
+    current = running or [one for one in attachments if one.end_unix_ns >= last.start_unix_ns]
+    stepping = [one for one in current if one.HasField("step_ms")] or (
+        [] if running else [one for one in attachments if one.HasField("step_ms")][-1:]
+    )
+    slowest = max(stepping, key=lambda one: one.step_ms, default=None)
+    verdicts = [one.verdict for one in current if one.verdict.outcome in _LEAST_TELLING_FIRST]
+    return Job(
+        job=last.job,
+        host=last.host,
+        name=max(current, key=lambda one: (bool(one.ranks), one.HasField("step_ms"))).name,
+        attachment_ids=[one.attachment_ids[0] for one in attachments],
+        running_attachment_ids=[one.attachment_ids[0] for one in running],
+        ranks=sorted({rank for one in running or attachments for rank in one.ranks}),
+        world_size=max(one.world_size for one in running or attachments) or None,
+        start_unix_ns=min(one.start_unix_ns for one in attachments),
+        end_unix_ns=last.end_unix_ns,
+        step_ms=slowest.step_ms if slowest else None,
+        step_unit=slowest.step_unit if slowest else "",
+        verdict=max(verdicts, key=lambda one: _LEAST_TELLING_FIRST.index(one.outcome), default=None),
+    )

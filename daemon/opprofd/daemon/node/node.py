@@ -59,7 +59,7 @@ class Node:
         self.budget = budget
         self.storage = storage
         self.audit = audit
-        self.jobs = Jobs()
+        self.jobs = Jobs(host, storage.attachments)
         self.sinks: list[Sink] = []
         """Each gets every interval, after it has been stored."""
         self.on_change: Callable[[], None] = lambda: None
@@ -237,9 +237,7 @@ class Node:
             return dump_processes(attachment.targets(), self.host, owner)
 
         triggers = Triggers(spec.settings, trace_on_slow if self.policy.allow_trace else None, dump_on_hang)
-        publisher = Publisher(
-            triggers, [self._store, self.jobs.observe, self._retire, *self.sinks, self._confirm_end]
-        )
+        publisher = Publisher(triggers, [self._store, self._retire, *self.sinks, self._confirm_end])
         sources = JobSources(spec.settings, self.storage.add_events)
         services = NodeServices(self.budget, covers, self._admit, publisher.publish, owners.user)
         attachment = Attachment(spec, watcher, sources, services)
@@ -253,7 +251,7 @@ class Node:
         return is_free and len(profiled) < self.policy.max_processes
 
     def _store(self, message: service_pb2.StreamWindowsResponse) -> None:
-        self.storage.add(list(message.windows))
+        self.storage.add(list(message.windows), self.jobs.observe(message))
 
     def _retire(self, message: service_pb2.StreamWindowsResponse) -> None:
         """Before subscribers hear of the end, so that they can attach again at once."""

@@ -2,8 +2,14 @@
 
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
+from opprofd.protos.v1.service_pb2 import Job
 from opprofd.protos.v1.window_pb2 import Window
+
+if TYPE_CHECKING:  # a private daemon does not load it
+    from opprofd.analysis.recording.excerpt import Excerpt
 
 _HELD_EVENT_BYTES = 64 * 2**20
 
@@ -18,8 +24,11 @@ class LatestEvents:
         self._lock = threading.Lock()
         self._events: dict[str, bytes] = {}
 
-    def add(self, windows: Iterable[Window]) -> None:
+    def add(self, windows: Iterable[Window], attachment: Job | None = None) -> None:
         """Windows are not kept."""
+
+    def attachments(self) -> list[Job]:
+        return []
 
     def sweep(self) -> None:
         """Nothing here expires."""
@@ -37,8 +46,11 @@ class LatestEvents:
     def process_of_capture(self, capture_id: str) -> None:
         """Only a window would tell."""
 
-    def windows(self, attachment_id: str, since_ns: int | None, until_ns: int | None) -> Iterator[Window]:
+    def windows(self, *_: object) -> Iterator[Window]:
         return iter(())
+
+    def excerpts(self, *_: object) -> "AbstractContextManager[tuple[list[Excerpt], int]]":
+        return nullcontext(([], 0))
 
     def close(self) -> None:
         self._events.clear()

@@ -191,6 +191,7 @@ class Job(google.protobuf.message.Message):
     STEP_MS_FIELD_NUMBER: builtins.int
     STEP_UNIT_FIELD_NUMBER: builtins.int
     VERDICT_FIELD_NUMBER: builtins.int
+    OWNER_UID_FIELD_NUMBER: builtins.int
     host: builtins.str
     name: builtins.str
     """The script or module of its trainers."""
@@ -201,6 +202,8 @@ class Job(google.protobuf.message.Message):
     step_ms: builtins.float
     """Of its latest counted steps."""
     step_unit: builtins.str
+    owner_uid: builtins.int
+    """Only in a daemon's history: as in Process."""
     @property
     def job(self) -> opprofd.protos.v1.common_pb2.JobId: ...
     @property
@@ -230,9 +233,12 @@ class Job(google.protobuf.message.Message):
         step_ms: builtins.float | None = ...,
         step_unit: builtins.str = ...,
         verdict: opprofd.protos.v1.verdict_pb2.Verdict | None = ...,
+        owner_uid: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_step_ms", b"_step_ms", "_world_size", b"_world_size", "job", b"job", "step_ms", b"step_ms", "verdict", b"verdict", "world_size", b"world_size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_step_ms", b"_step_ms", "_world_size", b"_world_size", "attachment_ids", b"attachment_ids", "end_unix_ns", b"end_unix_ns", "host", b"host", "job", b"job", "name", b"name", "ranks", b"ranks", "running_attachment_ids", b"running_attachment_ids", "start_unix_ns", b"start_unix_ns", "step_ms", b"step_ms", "step_unit", b"step_unit", "verdict", b"verdict", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_owner_uid", b"_owner_uid", "_step_ms", b"_step_ms", "_world_size", b"_world_size", "job", b"job", "owner_uid", b"owner_uid", "step_ms", b"step_ms", "verdict", b"verdict", "world_size", b"world_size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_owner_uid", b"_owner_uid", "_step_ms", b"_step_ms", "_world_size", b"_world_size", "attachment_ids", b"attachment_ids", "end_unix_ns", b"end_unix_ns", "host", b"host", "job", b"job", "name", b"name", "owner_uid", b"owner_uid", "ranks", b"ranks", "running_attachment_ids", b"running_attachment_ids", "start_unix_ns", b"start_unix_ns", "step_ms", b"step_ms", "step_unit", b"step_unit", "verdict", b"verdict", "world_size", b"world_size"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_owner_uid", b"_owner_uid"]) -> typing.Literal["owner_uid"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_step_ms", b"_step_ms"]) -> typing.Literal["step_ms"] | None: ...
     @typing.overload
@@ -538,13 +544,21 @@ class GetHistoryRequest(google.protobuf.message.Message):
     SINCE_UNIX_NS_FIELD_NUMBER: builtins.int
     UNTIL_UNIX_NS_FIELD_NUMBER: builtins.int
     PARTS_FIELD_NUMBER: builtins.int
+    ATTACHMENT_IDS_FIELD_NUMBER: builtins.int
+    ONLY_TRACED_FIELD_NUMBER: builtins.int
     attachment_id: builtins.str
     """Empty: all."""
     since_unix_ns: builtins.int
     """Windows that ended after since_unix_ns, and at until_unix_ns or before."""
     until_unix_ns: builtins.int
+    only_traced: builtins.bool
+    """Only the windows that delivered a traced window."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___Part.ValueType]: ...
+    @property
+    def attachment_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """More attachments, beside attachment_id. Release a14cc4c ignores this field and the next."""
+
     def __init__(
         self,
         *,
@@ -552,9 +566,11 @@ class GetHistoryRequest(google.protobuf.message.Message):
         since_unix_ns: builtins.int | None = ...,
         until_unix_ns: builtins.int | None = ...,
         parts: collections.abc.Iterable[global___Part.ValueType] | None = ...,
+        attachment_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        only_traced: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_since_unix_ns", b"_since_unix_ns", "_until_unix_ns", b"_until_unix_ns", "since_unix_ns", b"since_unix_ns", "until_unix_ns", b"until_unix_ns"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_since_unix_ns", b"_since_unix_ns", "_until_unix_ns", b"_until_unix_ns", "attachment_id", b"attachment_id", "parts", b"parts", "since_unix_ns", b"since_unix_ns", "until_unix_ns", b"until_unix_ns"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_since_unix_ns", b"_since_unix_ns", "_until_unix_ns", b"_until_unix_ns", "attachment_id", b"attachment_id", "attachment_ids", b"attachment_ids", "only_traced", b"only_traced", "parts", b"parts", "since_unix_ns", b"since_unix_ns", "until_unix_ns", b"until_unix_ns"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_since_unix_ns", b"_since_unix_ns"]) -> typing.Literal["since_unix_ns"] | None: ...
     @typing.overload
@@ -577,6 +593,84 @@ class GetHistoryResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["windows", b"windows"]) -> None: ...
 
 global___GetHistoryResponse = GetHistoryResponse
+
+@typing.final
+class GetExcerptRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ATTACHMENT_IDS_FIELD_NUMBER: builtins.int
+    SINCE_UNIX_NS_FIELD_NUMBER: builtins.int
+    UNTIL_UNIX_NS_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    since_unix_ns: builtins.int
+    """As in GetHistoryRequest."""
+    until_unix_ns: builtins.int
+    @property
+    def attachment_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Empty: all."""
+
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Empty: all."""
+
+    def __init__(
+        self,
+        *,
+        attachment_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        since_unix_ns: builtins.int | None = ...,
+        until_unix_ns: builtins.int | None = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_since_unix_ns", b"_since_unix_ns", "_until_unix_ns", b"_until_unix_ns", "since_unix_ns", b"since_unix_ns", "until_unix_ns", b"until_unix_ns"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_since_unix_ns", b"_since_unix_ns", "_until_unix_ns", b"_until_unix_ns", "attachment_ids", b"attachment_ids", "ranks", b"ranks", "since_unix_ns", b"since_unix_ns", "until_unix_ns", b"until_unix_ns"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_since_unix_ns", b"_since_unix_ns"]) -> typing.Literal["since_unix_ns"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_until_unix_ns", b"_until_unix_ns"]) -> typing.Literal["until_unix_ns"] | None: ...
+
+global___GetExcerptRequest = GetExcerptRequest
+
+@typing.final
+class GetExcerptResponse(google.protobuf.message.Message):
+    """The excerpt is all of these messages together."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOTALS_FIELD_NUMBER: builtins.int
+    HISTORY_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
+    progress: builtins.float
+    """The share of the excerpt that has been sent, from 0 to 1."""
+    @property
+    def totals(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[opprofd.protos.v1.window_pb2.Window]:
+        """Merged windows. One process may have several, which add up."""
+
+    @property
+    def history(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[opprofd.protos.v1.window_pb2.Window]:
+        """The same time again, in order for each process: recent windows whole, and older ones ever more merged."""
+
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The ranks that the time range holds, whether or not they were asked for."""
+
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What the history lacks, for a person."""
+
+    def __init__(
+        self,
+        *,
+        totals: collections.abc.Iterable[opprofd.protos.v1.window_pb2.Window] | None = ...,
+        history: collections.abc.Iterable[opprofd.protos.v1.window_pb2.Window] | None = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
+        progress: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["history", b"history", "notes", b"notes", "progress", b"progress", "ranks", b"ranks", "totals", b"totals"]) -> None: ...
+
+global___GetExcerptResponse = GetExcerptResponse
 
 @typing.final
 class GetEventsRequest(google.protobuf.message.Message):

@@ -57,6 +57,11 @@ class ProfilerServiceStub(object):
                 request_serializer=opprofd_dot_protos_dot_v1_dot_service__pb2.GetHistoryRequest.SerializeToString,
                 response_deserializer=opprofd_dot_protos_dot_v1_dot_service__pb2.GetHistoryResponse.FromString,
                 )
+        self.GetExcerpt = channel.unary_stream(
+                '/opprofd.protos.v1.ProfilerService/GetExcerpt',
+                request_serializer=opprofd_dot_protos_dot_v1_dot_service__pb2.GetExcerptRequest.SerializeToString,
+                response_deserializer=opprofd_dot_protos_dot_v1_dot_service__pb2.GetExcerptResponse.FromString,
+                )
         self.GetEvents = channel.unary_stream(
                 '/opprofd.protos.v1.ProfilerService/GetEvents',
                 request_serializer=opprofd_dot_protos_dot_v1_dot_service__pb2.GetEventsRequest.SerializeToString,
@@ -150,6 +155,13 @@ class ProfilerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetExcerpt(self, request, context):
+        """What a report reads of a time range: each process's total, and its windows with the older ones merged.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetEvents(self, request, context):
         """The raw events of a traced window, in pieces.
         """
@@ -234,6 +246,11 @@ def add_ProfilerServiceServicer_to_server(servicer, server):
                     servicer.GetHistory,
                     request_deserializer=opprofd_dot_protos_dot_v1_dot_service__pb2.GetHistoryRequest.FromString,
                     response_serializer=opprofd_dot_protos_dot_v1_dot_service__pb2.GetHistoryResponse.SerializeToString,
+            ),
+            'GetExcerpt': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetExcerpt,
+                    request_deserializer=opprofd_dot_protos_dot_v1_dot_service__pb2.GetExcerptRequest.FromString,
+                    response_serializer=opprofd_dot_protos_dot_v1_dot_service__pb2.GetExcerptResponse.SerializeToString,
             ),
             'GetEvents': grpc.unary_stream_rpc_method_handler(
                     servicer.GetEvents,
@@ -410,6 +427,23 @@ class ProfilerService(object):
         return grpc.experimental.unary_stream(request, target, '/opprofd.protos.v1.ProfilerService/GetHistory',
             opprofd_dot_protos_dot_v1_dot_service__pb2.GetHistoryRequest.SerializeToString,
             opprofd_dot_protos_dot_v1_dot_service__pb2.GetHistoryResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetExcerpt(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/opprofd.protos.v1.ProfilerService/GetExcerpt',
+            opprofd_dot_protos_dot_v1_dot_service__pb2.GetExcerptRequest.SerializeToString,
+            opprofd_dot_protos_dot_v1_dot_service__pb2.GetExcerptResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -72,6 +72,12 @@ class ProfilerServiceStub:
     ]
     """Stored windows of a time range, oldest first."""
 
+    GetExcerpt: grpc.UnaryStreamMultiCallable[
+        opprofd.protos.v1.service_pb2.GetExcerptRequest,
+        opprofd.protos.v1.service_pb2.GetExcerptResponse,
+    ]
+    """What a report reads of a time range: each process's total, and its windows with the older ones merged."""
+
     GetEvents: grpc.UnaryStreamMultiCallable[
         opprofd.protos.v1.service_pb2.GetEventsRequest,
         opprofd.protos.v1.service_pb2.GetEventsResponse,
@@ -160,6 +166,12 @@ class ProfilerServiceAsyncStub:
         opprofd.protos.v1.service_pb2.GetHistoryResponse,
     ]
     """Stored windows of a time range, oldest first."""
+
+    GetExcerpt: grpc.aio.UnaryStreamMultiCallable[
+        opprofd.protos.v1.service_pb2.GetExcerptRequest,
+        opprofd.protos.v1.service_pb2.GetExcerptResponse,
+    ]
+    """What a report reads of a time range: each process's total, and its windows with the older ones merged."""
 
     GetEvents: grpc.aio.UnaryStreamMultiCallable[
         opprofd.protos.v1.service_pb2.GetEventsRequest,
@@ -265,6 +277,14 @@ class ProfilerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[opprofd.protos.v1.service_pb2.GetHistoryResponse], collections.abc.AsyncIterator[opprofd.protos.v1.service_pb2.GetHistoryResponse]]:
         """Stored windows of a time range, oldest first."""
+
+    @abc.abstractmethod
+    def GetExcerpt(
+        self,
+        request: opprofd.protos.v1.service_pb2.GetExcerptRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[opprofd.protos.v1.service_pb2.GetExcerptResponse], collections.abc.AsyncIterator[opprofd.protos.v1.service_pb2.GetExcerptResponse]]:
+        """What a report reads of a time range: each process's total, and its windows with the older ones merged."""
 
     @abc.abstractmethod
     def GetEvents(
