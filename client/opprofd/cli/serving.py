@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from opprofd.common.endpoints import MAKE_CREDENTIALS, parse_endpoint, read_server_tokens
+from opprofd.common.endpoints import parse_endpoint
 from opprofd.common.errors import UsageError
 from opprofd.common.flags import Option
+from opprofd.common.tokens import MAKE_CREDENTIALS, read_server_tokens
 
 if TYPE_CHECKING:
     import ssl

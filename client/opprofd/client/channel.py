@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from opprofd.client.private_daemon import PrivateDaemon
-from opprofd.common.endpoints import Endpoint, parse_endpoint, read_tokens
+from opprofd.common.endpoints import Endpoint, parse_endpoint
 from opprofd.common.errors import (
     REMEDY_KEY,
     STATUS_NAMES,
@@ -21,6 +21,7 @@ from opprofd.common.errors import (
     UsageError,
 )
 from opprofd.common.text import read_text
+from opprofd.common.tokens import read_tokens
 from opprofd.protos.v1.service_pb2_grpc import ProfilerServiceStub
 
 CALL_TIMEOUT_S = 60
@@ -136,7 +137,10 @@ def _translate(error: Any, address: str) -> OpprofdError:
 def _why_unreachable(address: str, details: str) -> tuple[str, str]:
     """The cause and the remedy."""
     if "permission denied" in details:
-        return f"you may not open {address}", "only the daemon's own user and root can"
+        return (
+            f"you may not open {address}",
+            "only the daemon's own user and root can; use its --user-socket, if it has one",
+        )
     if re.search("peer name|hostname verification", details):
         cause = f"the certificate of {address} was made for another name"
         return cause, "use a name that is in it, or make a new one with `opprofd credentials DIR --host NAME`"

@@ -1,23 +1,15 @@
-"""Addresses and token files, which the daemon and its clients must read alike."""
+"""Addresses, which the daemon and its clients must read alike."""
 
 import ipaddress
 import os
 import re
-import stat
-from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
 from opprofd.common.errors import UsageError
-from opprofd.common.text import read_text
 
 DEFAULT_PORT = 7878
-CONTROL_UNIT = "opprofd-control"
-"""A client certificate with this organizational unit has the control role; any other may only read."""
 
-MAKE_CREDENTIALS = "`opprofd credentials DIR` makes tokens and certificates"
-
-_SHORTEST_TOKEN = 16
 _MAX_SOCKET_PATH = 107
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]*))(?::(?P<port>\d{1,5}))?")
 
@@ -66,28 +58,3 @@ def parse_endpoint(text: str, default_port: int = DEFAULT_PORT) -> Endpoint:
     raise UsageError(
         f"{text!r} is not an address", f"write unix:PATH or HOST:PORT, such as node1:{DEFAULT_PORT}"
     )
-
-
-def read_tokens(path: Path) -> list[str]:
-    """One token to a line. A daemon accepts all of them, so that one can be replaced; a client sends the first."""
-    lines = (line.strip() for line in read_text(path, "the token file").splitlines())
-    tokens = [line for line in lines if line and not line.startswith("#")]
-    if not tokens or not all(re.fullmatch(r"[!-~]{1,1024}", token) for token in tokens):
-        raise UsageError(
-            f"{path} does not hold tokens",
-            "put one on each line, without spaces; `opprofd credentials DIR` makes some",
-        )
-    return tokens
-
-
-def read_server_tokens(path: Path) -> list[str]:
-    """Tokens that are fit to let callers in."""
-    tokens = read_tokens(path)
-    if min(map(len, tokens)) < _SHORTEST_TOKEN:
-        raise UsageError(
-            f"a token in {path} is short enough to guess",
-            f"use {_SHORTEST_TOKEN} characters or more; {MAKE_CREDENTIALS}",
-        )
-    if path.stat().st_mode & stat.S_IWOTH:
-        raise UsageError(f"anyone can change {path}", f"chmod 600 {path}")
-    return tokens

@@ -15,6 +15,10 @@ class ServeOptions:
             metavar="ADDR", help="unix:PATH or HOST:PORT; repeatable. Default: a socket in the state folder."
         ),
     ] = None
+    user_socket: Annotated[
+        str | None,
+        Option(metavar="PATH", help="A socket on which every local user may profile their own jobs."),
+    ] = None
     state_dir: Annotated[
         Path | None, Option(metavar="DIR", help="For history, the audit log and the attachments to resume.")
     ] = None

@@ -1,11 +1,11 @@
 """Who is calling, and what of the node they may see."""
 
 import enum
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from opprofd.common.errors import DeniedError, NotFoundError
-from opprofd.daemon.linux import procfs
-from opprofd.daemon.linux.owner import owner_of
+from opprofd.daemon.linux.owner import owner_of, real_user
 from opprofd.daemon.targets.labels import user_name
 from opprofd.daemon.targets.target import no_such_process
 from opprofd.protos.v1.common_pb2 import Process
@@ -45,7 +45,7 @@ class Caller(NamedTuple):
         """Another user's process gets the very answer that a free PID gets."""
         if self.sees_running(pid):
             return
-        if procfs.read_status(pid).numbers("Uid")[:1] != [self.uid]:
+        if real_user(pid) != self.uid:
             raise no_such_process(pid)
         if owner_of(pid) is None:
             raise NotFoundError(f"process {pid} has ended", no_such_process(pid).remedy)
@@ -53,6 +53,10 @@ class Caller(NamedTuple):
             f"process {pid} is setuid, or is marked as not dumpable",
             "ask the daemon's operator to profile it",
         )
+
+
+CALLER: ContextVar[Caller] = ContextVar("caller")
+"""Of the RPC that is being served."""
 
 
 def operator(name: str) -> Caller:

@@ -1,19 +1,19 @@
 """The boundary that every RPC crosses: credentials are checked going in, and errors become statuses coming out."""
 
+import asyncio
 import contextlib
-import contextvars
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 import grpc
 
 from opprofd.common.errors import REMEDY_KEY, STATUS_NAMES, DeniedError, OpprofdError, UnauthenticatedError
 from opprofd.daemon.access.audit import Audit
-from opprofd.daemon.access.auth import Authenticator
-from opprofd.daemon.access.caller import AccessRole, Caller
-
-CALLER: contextvars.ContextVar[Caller] = contextvars.ContextVar("caller")
+from opprofd.daemon.access.auth import Proof
+from opprofd.daemon.access.caller import CALLER, AccessRole, Caller
+from opprofd.daemon.access.security import Security
+from opprofd.daemon.access.shares import UserCalls
 
 # Any method that is not listed needs the control role, so a new one starts out closed.
 _READ_METHODS = {
@@ -49,10 +49,91 @@ _USER_METHODS = {
 _READ_SERVICES = ("/grpc.health.", "/grpc.reflection.")
 
 
-class AccessInterceptor(grpc.aio.ServerInterceptor):
-    def __init__(self, authenticator: Authenticator, audit: Audit) -> None:
-        self._authenticator = authenticator
+class Gate:
+    """Lets calls in, for all of the daemon's gRPC servers."""
+
+    def __init__(self, security: Security, audit: Audit, max_subscribers: int) -> None:
+        self._security = security
         self._audit = audit
+        self._user_calls = UserCalls(max_subscribers)
+        self._streams: dict[asyncio.Task[Any], tuple[Proof, Caller]] = {}
+
+    def end_revoked_streams(self) -> None:
+        """Those whose credentials are gone, or no longer give the same rights."""
+        for task, (proof, caller) in list(self._streams.items()):
+            with contextlib.suppress(UnauthenticatedError):
+                now = self._security.authenticator.identify(proof)
+                if (now.role, now.uid) == (caller.role, caller.uid):
+                    continue
+            del self._streams[task]
+            task.cancel()
+
+    @contextlib.asynccontextmanager
+    async def admit(
+        self, method: str, context: Any, local_uid: int | None, is_stream: bool
+    ) -> AsyncIterator[None]:
+        name, is_standard = method.rpartition("/")[2], method.startswith(_READ_SERVICES)
+        who = peer = context.peer() if local_uid is None else "the users' socket"
+        try:
+            proof = _proof(context, local_uid)
+            caller = self._security.authenticator.identify(proof)
+            who = f"{caller.name} at {peer}"
+            only_reads = is_standard or name in _READ_METHODS
+            caller.require(AccessRole.READ if only_reads else AccessRole.CONTROL)
+            with contextlib.ExitStack() as held:
+                if caller.uid is not None:
+                    if not (is_standard or name in _USER_METHODS):
+                        raise DeniedError(
+                            f"only the daemon's operator may call {name}",
+                            "use a token that is bound to no user",
+                        )
+                    held.enter_context(self._user_calls.place(caller.uid, name == "StreamWindows"))
+                    if not only_reads:
+                        await self._user_calls.pace(caller.uid)
+                if is_stream:
+                    held.enter_context(self._until_revoked(proof, caller))
+                CALLER.set(caller._replace(name=who))
+                yield
+        except OpprofdError as error:
+            if isinstance(error, DeniedError | UnauthenticatedError):
+                self._audit.refused(who, name, error.cause)
+            status = next(STATUS_NAMES[kind] for kind in type(error).__mro__ if kind in STATUS_NAMES)
+            remedy = ((REMEDY_KEY, error.remedy.encode(errors="backslashreplace")),)
+            await context.abort(
+                grpc.StatusCode[status], error.cause.encode(errors="backslashreplace").decode(), remedy
+            )
+
+    @contextlib.contextmanager
+    def _until_revoked(self, proof: Proof, caller: Caller) -> Iterator[None]:
+        task = asyncio.current_task()
+        assert task is not None
+        self._streams[task] = proof, caller
+        try:
+            yield
+        except asyncio.CancelledError:
+            if task in self._streams:  # the client has left
+                raise
+            raise UnauthenticatedError(
+                "the daemon's operator has withdrawn or changed these credentials", "ask them for new ones"
+            ) from None
+        finally:
+            self._streams.pop(task, None)
+
+
+def _proof(context: Any, local_uid: int | None) -> Proof:
+    authorization = next(
+        (value for key, value in context.invocation_metadata() if key == "authorization"), None
+    )
+    tls = context.auth_context()
+    pem = b"".join([*tls.get("x509_pem_cert", ()), *tls.get("x509_pem_cert_chain", ())])
+    return Proof(authorization, pem, local_uid is None and context.peer().startswith("unix:"), local_uid)
+
+
+class AccessInterceptor(grpc.aio.ServerInterceptor):
+    def __init__(self, gate: Gate, local_uid: int | None = None) -> None:
+        """`local_uid` is for the server behind the users' socket, all of whose callers are that user."""
+        self._gate = gate
+        self._local_uid = local_uid
 
     async def intercept_service(
         self,
@@ -68,11 +149,11 @@ class AccessInterceptor(grpc.aio.ServerInterceptor):
         behaviour = getattr(handler, kind)
 
         async def guarded(request: Any, context: Any) -> Any:
-            async with self._checked(details.method, context):
+            async with self._gate.admit(details.method, context, self._local_uid, is_stream=False):
                 return await behaviour(request, context)
 
         async def guarded_stream(request: Any, context: Any) -> None:
-            async with self._checked(details.method, context):
+            async with self._gate.admit(details.method, context, self._local_uid, is_stream=True):
                 if not inspect.isasyncgenfunction(behaviour):
                     return await behaviour(request, context)  # type: ignore[no-any-return]
                 async with contextlib.aclosing(behaviour(request, context)) as responses:
@@ -83,36 +164,3 @@ class AccessInterceptor(grpc.aio.ServerInterceptor):
                             return
 
         return handler._replace(**{kind: guarded_stream if handler.response_streaming else guarded})
-
-    @contextlib.asynccontextmanager
-    async def _checked(self, method: str, context: Any) -> AsyncIterator[None]:
-        name, peer = method.rpartition("/")[2], context.peer()
-        who = peer
-        try:
-            authorization = next(
-                (value for key, value in context.invocation_metadata() if key == "authorization"), None
-            )
-            certificate = next(iter(context.auth_context().get("x509_pem_cert", ())), None)
-            caller = self._authenticator.identify(
-                authorization, certificate, on_unix_socket=peer.startswith("unix:")
-            )
-            who = f"{caller.name} at {peer}"
-            caller.require(
-                AccessRole.READ
-                if name in _READ_METHODS or method.startswith(_READ_SERVICES)
-                else AccessRole.CONTROL
-            )
-            if caller.uid is not None and not (name in _USER_METHODS or method.startswith(_READ_SERVICES)):
-                raise DeniedError(
-                    f"only the daemon's operator may call {name}", "use a token that is bound to no user"
-                )
-            CALLER.set(caller._replace(name=who))
-            yield
-        except OpprofdError as error:
-            if isinstance(error, DeniedError | UnauthenticatedError):
-                self._audit.refused(who, name, error.cause)
-            status = next(STATUS_NAMES[kind] for kind in type(error).__mro__ if kind in STATUS_NAMES)
-            remedy = ((REMEDY_KEY, error.remedy.encode(errors="backslashreplace")),)
-            await context.abort(
-                grpc.StatusCode[status], error.cause.encode(errors="backslashreplace").decode(), remedy
-            )

@@ -8,21 +8,24 @@ import resource
 import signal
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import grpc
 
-from opprofd.common.endpoints import Endpoint
+from opprofd.common.endpoints import Endpoint, parse_endpoint
 from opprofd.common.errors import OpprofdError, UsageError
 from opprofd.common.units import parse_duration, parse_share, parse_size
 from opprofd.daemon.access.audit import Audit
 from opprofd.daemon.access.policy import Policy, cgroup_path, user_id
+from opprofd.daemon.access.security import Security
+from opprofd.daemon.access.shares import ThreadsByUser
 from opprofd.daemon.api.hub import Hub
-from opprofd.daemon.api.interceptor import AccessInterceptor
-from opprofd.daemon.api.listeners import Security, checked_endpoints, listen, load_security
+from opprofd.daemon.api.interceptor import AccessInterceptor, Gate
+from opprofd.daemon.api.listeners import checked_endpoints, listen
 from opprofd.daemon.api.service import Service
 from opprofd.daemon.api.standard_services import add_standard_services
+from opprofd.daemon.api.user_socket import UserSocket
 from opprofd.daemon.attachment.budget import Budget
 from opprofd.daemon.linux.libc import use_one_arena
 from opprofd.daemon.node.housekeeping import Housekeeping
@@ -32,6 +35,8 @@ from opprofd.daemon.node.state import SavedAttachments, claim_state_dir
 from opprofd.daemon.node.storage import LatestEvents
 from opprofd.daemon.options import ServeOptions
 from opprofd.protos.v1 import service_pb2, service_pb2_grpc
+
+log = logging.getLogger(__name__)
 
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["ProfilerService"]
 _DRAIN_S = 3
@@ -63,35 +68,47 @@ def run_server(options: ServeOptions) -> None:
 
 async def _serve(options: ServeOptions) -> None:
     loop = asyncio.get_running_loop()
-    loop.set_default_executor(ThreadPoolExecutor(32, "rpc"))
-    stop = asyncio.Event()
+    loop.set_default_executor(ThreadsByUser())
+    stop, hangup = asyncio.Event(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
     if options.private:
         _stop_when_stdin_closes(loop, stop)
+    else:
+        loop.add_signal_handler(signal.SIGHUP, hangup.set)
 
-    security = load_security(options)
+    security = Security(options)
     endpoints = checked_endpoints(options.listen or [], security)
+    for_users = _user_endpoint(options, endpoints)
     policy = _policy(options)
     rules = load_rules(options.rules, policy) if options.rules else []
     state_dir = None if options.private else claim_state_dir(options.state_dir, options.listen or [])
     node, hub = _node(options, policy, state_dir), Hub(options.max_subscribers)
+    node.has_users = lambda: security.has_users
+    watcher = RuleWatcher(rules, node)
     if options.metrics:
         from opprofd.daemon.api.metrics.endpoint import serve_metrics
 
         print(f"metrics on {serve_metrics(options.metrics, options.metrics_open, security, node, hub)}")
     node.sinks.append(lambda message: loop.call_soon_threadsafe(hub.publish, message))
 
-    server = await _grpc_server(node, hub, security, options.private, stop)
+    gate = Gate(security, node.audit, options.max_subscribers)
+    server_for = partial(_grpc_server, Service(node, hub), gate, options.private, stop)
+    server, user_socket = server_for(None), None
     if state_dir is not None and not endpoints:
         endpoints = checked_endpoints([f"unix:{state_dir}/socket"], security)
     bound = [listen(server, endpoint, security) for endpoint in endpoints]
     if state_dir is not None:
         await asyncio.to_thread(SavedAttachments(state_dir, node).resume)
     await server.start()
+    if for_users and state_dir is not None:
+        user_socket = UserSocket(state_dir, server_for)
+        await user_socket.listen(for_users)
+        bound.append(for_users)
     tasks = [asyncio.create_task(Housekeeping(node, hub.is_followed).run())]
-    if rules:
-        tasks.append(asyncio.create_task(RuleWatcher(rules, node).run()))
+    tasks.append(asyncio.create_task(_reload_at_each(hangup, options, node, security, watcher, gate)))
+    if options.rules:
+        tasks.append(asyncio.create_task(watcher.run()))
     print("\n".join(f"listening on {endpoint}" for endpoint in bound), flush=True)
 
     await stop.wait()
@@ -100,8 +117,49 @@ async def _serve(options: ServeOptions) -> None:
     await asyncio.to_thread(node.stop)
     hub.close()
     await server.stop(0 if options.private else _DRAIN_S)
+    if user_socket is not None:
+        await user_socket.stop(_DRAIN_S)
     node.storage.close()
     _remove_sockets(bound, with_folder=options.private)
+
+
+async def _reload_at_each(
+    hangup: asyncio.Event,
+    options: ServeOptions,
+    node: Node,
+    security: Security,
+    watcher: RuleWatcher,
+    gate: Gate,
+) -> None:
+    def reload() -> None:
+        """Whatever can fail comes before whatever changes anything."""
+        rules = load_rules(options.rules, node.policy) if options.rules else []
+        security.reload()
+        watcher.replace(rules)
+
+    while await hangup.wait():
+        hangup.clear()
+        try:
+            await asyncio.to_thread(reload)
+        except Exception as error:  # whatever it is, the next SIGHUP must be heard
+            security.reload_failed = True
+            log.error("nothing was reloaded, and the earlier files stay in force: %s", error)
+        else:
+            security.reload_failed = False
+            gate.end_revoked_streams()
+            log.info("reloaded the tokens, certificates and rules")
+        node.audit.record("reload", "SIGHUP", failed=security.reload_failed)
+
+
+def _user_endpoint(options: ServeOptions, others: list[Endpoint]) -> Endpoint | None:
+    if options.user_socket is None:
+        return None
+    endpoint = parse_endpoint("unix:" + options.user_socket.removeprefix("unix:"))
+    if endpoint in others:
+        raise UsageError(
+            f"--listen and --user-socket both name {endpoint.path}", "give each a path of its own"
+        )
+    return endpoint
 
 
 def _stop_when_stdin_closes(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
@@ -137,8 +195,8 @@ def _node(options: ServeOptions, policy: Policy, state_dir: Path | None) -> Node
     return Node(host, policy, budget, NodeHistory(state_dir, *limits), Audit(state_dir))
 
 
-async def _grpc_server(
-    node: Node, hub: Hub, security: Security, private: bool, stop: asyncio.Event
+def _grpc_server(
+    service: Service, gate: Gate, private: bool, stop: asyncio.Event, local_uid: int | None
 ) -> grpc.aio.Server:
     # Pings free the place of a subscriber that has vanished; a private daemon's client may be suspended for hours.
     pings = [
@@ -147,9 +205,9 @@ async def _grpc_server(
         ("grpc.http2.ping_timeout_ms", _NEVER_MS if private else _PING_TIMEOUT_MS),  # unset, a minute wins
     ]
     server = grpc.aio.server(
-        interceptors=[AccessInterceptor(security.authenticator, node.audit)], options=_SERVER_OPTIONS + pings
+        interceptors=[AccessInterceptor(gate, local_uid)], options=_SERVER_OPTIONS + pings
     )
-    service_pb2_grpc.add_ProfilerServiceServicer_to_server(Service(node, hub), server)
+    service_pb2_grpc.add_ProfilerServiceServicer_to_server(service, server)
     add_standard_services(server, _SERVICE, stop)
     return server
 

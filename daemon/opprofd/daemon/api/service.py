@@ -12,13 +12,12 @@ from opprofd.analysis.window import end_unix_ns, present
 from opprofd.analysis.window.jobs import JobFilter, JobKey
 from opprofd.analysis.window.sequences import SeenWindows
 from opprofd.common.errors import NotFoundError, UsageError
-from opprofd.daemon.access.caller import Caller
+from opprofd.daemon.access.caller import CALLER, Caller
 from opprofd.daemon.access.policy import processes_of
 from opprofd.daemon.access.windows import visible_interval, visible_windows
 from opprofd.daemon.api.derived import with_parts
 from opprofd.daemon.api.history import StoredHistory, in_threads
 from opprofd.daemon.api.hub import Hub
-from opprofd.daemon.api.interceptor import CALLER
 from opprofd.daemon.inspection.candidates import list_candidates
 from opprofd.daemon.inspection.checks import run_checks
 from opprofd.daemon.inspection.dump import dump_processes

@@ -8,6 +8,11 @@ NO_OWNER = 2**32 - 1
 """(uid_t) -1, which no user has."""
 
 
+def real_user(pid: int) -> int | None:
+    """Who started it, also if it is setuid."""
+    return next(iter(procfs.read_status(pid).numbers("Uid")), None)
+
+
 def owner_of(pid: int) -> int | None:
     """The user whose rights it has, and no more. None if it has ended, or is ending.
 

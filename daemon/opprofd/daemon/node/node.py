@@ -7,19 +7,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from opprofd.common.errors import LimitError, NotFoundError, OpprofdError, UnreachableError, UsageError
+from opprofd.analysis.window.wording import counted
+from opprofd.common.errors import (
+    DeniedError,
+    LimitError,
+    NotFoundError,
+    OpprofdError,
+    UnreachableError,
+    UsageError,
+)
 from opprofd.common.settings import check_settings, check_trace_steps
 from opprofd.common.units import MS
 from opprofd.daemon.access.audit import Audit
 from opprofd.daemon.access.caller import AccessRole, Caller, operator
 from opprofd.daemon.access.policy import ANYONE, Policy
+from opprofd.daemon.access.shares import MAX_USER_RATE_HZ, share_of
 from opprofd.daemon.attachment.attachment import Attachment, NodeServices
 from opprofd.daemon.attachment.budget import Budget
 from opprofd.daemon.attachment.digests import Digests
 from opprofd.daemon.attachment.publisher import Publisher, Sink
 from opprofd.daemon.attachment.triggers import Triggers
 from opprofd.daemon.inspection.dump import dump_processes
-from opprofd.daemon.linux.owner import NO_OWNER
+from opprofd.daemon.linux.owner import NO_OWNER, real_user
 from opprofd.daemon.node.jobs import Jobs
 from opprofd.daemon.node.storage import LatestEvents
 from opprofd.daemon.sources.base import now_ns
@@ -47,6 +56,8 @@ class NodeEntry:
     who: str
     owners: Policy
     digests: Digests
+    uid: int | None
+    """The real user of its first process, against whose share it counts."""
     ended: threading.Event = field(default_factory=threading.Event)
 
 
@@ -63,6 +74,8 @@ class Node:
         self.sinks: list[Sink] = []
         """Each gets every interval, after it has been stored."""
         self.on_change: Callable[[], None] = lambda: None
+        self.has_users: Callable[[], bool] = lambda: False
+        """Whether there are users for whom the rules must leave room."""
         self.stopping = False
         self._lock = threading.Lock()
         self._entries: dict[str, NodeEntry] = {}
@@ -104,10 +117,15 @@ class Node:
         who: str,
         owners: Policy = ANYONE,
         resumed: service_pb2.Attachment | None = None,
+        by_rule: bool = False,
     ) -> service_pb2.Attachment:
         """`owners` confines the job's descendants too. `resumed` is what it was before the daemon restarted."""
         with self._lock:
             self._check(request, Caller(AccessRole.CONTROL, who, owners.user))
+            uid = real_user(request.pids[0])
+            is_rationed = owners.user is not None or (by_rule and self.has_users())
+            if is_rationed:
+                self._check_share(uid)
             settings = service_pb2.Settings()
             settings.CopyFrom(request.settings)
             if settings.HasField("on_slow") and not settings.HasField("trace") and self.policy.allow_trace:
@@ -128,13 +146,13 @@ class Node:
                 start_unix_ns=resumed.start_unix_ns if resumed else now_ns(),
             )
             roots = [Target(pid) for pid in request.pids]
-            attachment, digests = self._assemble(spec, watcher, owners)
-            self._entries[spec.id] = NodeEntry(attachment, request, roots, who, owners, digests)
+            attachment, digests = self._assemble(spec, watcher, owners, uid if is_rationed else None)
+            self._entries[spec.id] = NodeEntry(attachment, request, roots, who, owners, digests, uid)
         self.audit.record(
             "resume" if resumed else "attach",
             who,
             attachment=spec.id,
-            pids=list(spec.pids),
+            pids=list(dict.fromkeys(spec.pids)),
             trace=settings.HasField("trace"),
         )
         self.on_change()
@@ -198,6 +216,10 @@ class Node:
         if request.settings.HasField("trace"):
             self.policy.require_tracing()
         check_settings(request.settings)
+        if caller.uid is not None and request.settings.rate_hz > MAX_USER_RATE_HZ:
+            raise DeniedError(
+                f"a user may ask this daemon for at most {MAX_USER_RATE_HZ} samples a second", "lower --rate"
+            )
         if self.stopping:
             raise UnreachableError(DAEMON_STOPPING, "try again once it has restarted")
         if not request.pids or min(request.pids) <= 0:
@@ -221,9 +243,25 @@ class Node:
                 f"the daemon has {len(self._entries)} attachments", "detach one, or raise --max-attachments"
             )
 
+    def _check_share(self, uid: int | None) -> None:
+        most = share_of(self.policy.max_attachments)
+        if sum(entry.uid == uid for entry in self.entries()) >= most:
+            raise LimitError(
+                f"one user's share of this daemon is {counted(most, 'attachment')}, and it is used up",
+                "detach one, or have --max-attachments raised",
+            )
+
     def _assemble(
-        self, spec: service_pb2.Attachment, watcher: JobWatcher, owners: Policy
+        self, spec: service_pb2.Attachment, watcher: JobWatcher, owners: Policy, rationed_uid: int | None
     ) -> tuple[Attachment, Digests]:
+        def admit(target: Target) -> bool:
+            held = sum(
+                len(entry.attachment.targets()) for entry in self.entries() if entry.uid == rationed_uid
+            )
+            return (rationed_uid is None or held < share_of(self.policy.max_processes)) and self._admit(
+                target
+            )
+
         def covers(target: Target) -> bool:
             return self.policy.covers(target.pid) and owners.covers(target.pid)
 
@@ -239,7 +277,7 @@ class Node:
         triggers = Triggers(spec.settings, trace_on_slow if self.policy.allow_trace else None, dump_on_hang)
         publisher = Publisher(triggers, [self._store, self._retire, *self.sinks, self._confirm_end])
         sources = JobSources(spec.settings, self.storage.add_events)
-        services = NodeServices(self.budget, covers, self._admit, publisher.publish, owners.user)
+        services = NodeServices(self.budget, covers, admit, publisher.publish, owners.user)
         attachment = Attachment(spec, watcher, sources, services)
         return attachment, publisher.digests
 

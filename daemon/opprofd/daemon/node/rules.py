@@ -131,6 +131,10 @@ class RuleWatcher:
         self._handled: set[tuple[int, int]] = set()
         self._waiting: set[tuple[int, int]] = set()
 
+    def replace(self, rules: list[AttachRule]) -> None:
+        """What the old ones attached goes on."""
+        self._rules = rules
+
     async def run(self) -> None:
         while True:
             try:
@@ -169,7 +173,7 @@ class RuleWatcher:
             rule, job = matched[pids[0]], {keys[pid] for pid in pids}
             try:
                 request = AttachRequest(pids=pids, settings=rule.settings)
-                self._node.attach(request, f"rule {rule.name}", rule.owners)
+                self._node.attach(request, f"rule {rule.name}", rule.owners, by_rule=True)
             except OpprofdError as error:
                 if not job <= waited:
                     log.warning("rule %s could not attach to %s: %s", rule.name, pids, error)
@@ -194,9 +198,13 @@ class RuleWatcher:
 
 
 def _job_of(candidate: Candidate) -> Hashable:
-    """The same for the ranks that one launcher started with one script."""
+    """The same for the ranks that one launcher started with one script, for one user."""
     process = candidate.process
-    return (process.parent_pid, process.name) if process.HasField("rank") else process.pid
+    return (
+        (process.parent_pid, process.name, process.labels.get("user"))
+        if process.HasField("rank")
+        else process.pid
+    )
 
 
 def _ancestors(pid: int) -> Iterator[int]:

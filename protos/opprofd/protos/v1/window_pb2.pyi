@@ -463,7 +463,9 @@ class Blocker(google.protobuf.message.Message):
     """The CPU time that its living descendants have had, if it waits for a child or a pipe."""
     @property
     def holders(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[opprofd.protos.v1.common_pb2.Process]:
-        """The processes of its family that have the file or the pipe's other end open, with the kernel's names for them."""
+        """The processes of its family that have the file or the pipe's other end open, with the kernel's names for them.
+        That of another user is an empty message.
+        """
 
     @property
     def child(self) -> opprofd.protos.v1.common_pb2.Process:

@@ -7,8 +7,10 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from opprofd.common.endpoints import Endpoint, parse_endpoint
 from opprofd.common.errors import UnauthenticatedError, UsageError
 from opprofd.common.http_server import METRICS_TYPE, HttpServer, Request, Response
+from opprofd.daemon.access.auth import Proof
+from opprofd.daemon.access.caller import operator
+from opprofd.daemon.access.security import Security
 from opprofd.daemon.api.hub import Hub
-from opprofd.daemon.api.listeners import Security
 from opprofd.daemon.api.metrics.exporter import Exporter
 from opprofd.daemon.node.node import Node
 
@@ -36,14 +38,14 @@ def serve_metrics(address: str, open_to_all: bool, security: Security, node: Nod
     ProcessCollector(registry=registry)
 
     def respond(request: Request) -> Response:
+        proof = Proof(request.headers.get("Authorization"), request.certificate_pem)
         try:
-            if not open_to_all:
-                security.authenticator.identify(
-                    request.headers.get("Authorization"), request.certificate_pem, on_unix_socket=False
-                )
+            caller = operator("anyone") if open_to_all else security.authenticator.identify(proof)
         except UnauthenticatedError:
             text = b"send the daemon's token\n"
             return Response(HTTPStatus.UNAUTHORIZED, text, headers={"WWW-Authenticate": "Bearer"})
+        if caller.uid is not None:
+            return Response(HTTPStatus.FORBIDDEN, b"these metrics are for the daemon's operator\n")
         if request.path != "/metrics":
             return Response(HTTPStatus.NOT_FOUND, b"the metrics are at /metrics\n")
         return Response(HTTPStatus.OK, generate_latest(registry), METRICS_TYPE)

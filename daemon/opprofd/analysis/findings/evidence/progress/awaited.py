@@ -209,7 +209,10 @@ def _on_descriptor(one: ProcessStats, kind: str, blocker: Blocker, at: str) -> t
 
 
 def _named(processes: Iterable[Process]) -> str:
-    return " or ".join(f"process {each.pid} ({each.name})" for each in list(processes)[:2])
+    names = (
+        f"process {each.pid} ({each.name})" if each.pid else "another user's process" for each in processes
+    )
+    return " or ".join(list(dict.fromkeys(names))[:2])
 
 
 def _own_threads(one: ProcessStats, *, stuck: bool = False) -> dict[str, Rows]:

@@ -11,6 +11,7 @@ import psutil
 from opprofd.common.text import storable
 from opprofd.common.units import SECOND
 from opprofd.daemon.linux import procfs
+from opprofd.daemon.linux.owner import owner_of, real_user
 from opprofd.daemon.sources.python.waits.descriptors import Descriptors
 from opprofd.protos.v1.common_pb2 import Process
 from opprofd.protos.v1.window_pb2 import Blocker
@@ -55,6 +56,7 @@ class BlockerFinder:
         if now_ns >= max(self._examine_ns, self._rested_ns):
             began_ns = time.thread_time_ns()
             children = _descendants(self._pid) if kind in _ON_OTHERS else []
+            children = [child for child in children if _may_know(self._pid, child)]
             self.blocker = _blocker_of(self._pid, kind, call, polled, children)
             self._children = children if kind in ("child", "pipe") else []
             self._examine_ns = now_ns + _EXAMINE_AGAIN_NS
@@ -110,7 +112,8 @@ def _on_descriptor(pid: int, descriptor: int, action: str) -> Blocker:
         mode = {"read": stat.S_IWUSR, "write": stat.S_IRUSR}.get(action, stat.S_IRWXU)
         holders = (other for other in _family(pid) if _holds(other, link, mode))
         others = (other for other in holders if other != pid or kind == "pipe")
-        blocker.holders.extend(map(_named, islice(others, _MOST_HOLDERS)))
+        held_by = islice(others, _MOST_HOLDERS)
+        blocker.holders.extend(_named(other) if _may_know(pid, other) else Process() for other in held_by)
     return blocker
 
 
@@ -168,6 +171,12 @@ def _holds(pid: int, link: str, mode: int) -> bool:
             except OSError:
                 return False
     return False
+
+
+def _may_know(pid: int, other: int) -> bool:
+    """The job's user reads its windows, and must learn nothing there of other users' processes."""
+    user = real_user(pid)
+    return user == 0 or (user == real_user(other) and owner_of(other) in (owner_of(pid), None))
 
 
 def _named(pid: int) -> Process:

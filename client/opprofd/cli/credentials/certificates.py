@@ -1,23 +1,24 @@
 """A small certificate authority, for a first try. Its key is never written, so nothing more can be signed."""
 
 import ipaddress
-import os
 import secrets
+from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime, timedelta, timezone
-from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from opprofd.common.endpoints import CONTROL_UNIT
 from opprofd.common.errors import UsageError
+from opprofd.common.tokens import CONTROL_UNIT, MAX_CERTIFICATE_BYTES, USER_UNIT
 
 _VALID = timedelta(days=365)
 _CLOCK_SLACK = timedelta(days=1)
 _PEM = serialization.Encoding.PEM
+_FOR_CLIENT = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
+_MOST_NAME_BYTES = MAX_CERTIFICATE_BYTES - 1024  # the rest of the certificate takes about half of that
 
 
 class _Authority:
@@ -80,21 +81,43 @@ def _host_name(host: str) -> x509.GeneralName:
         return x509.DNSName(host)
 
 
-def write_credentials(folder: Path, hosts: Sequence[str]) -> None:
+def shared_names(hosts: Sequence[str]) -> list[str]:
+    """The hosts, or where one handshake could not carry them all, their domains as wildcards."""
+    domains = Counter(map(_wildcard, hosts))
+    folded = [_wildcard(host) if domains[_wildcard(host)] > 1 else host for host in hosts]
+    for names in (list(dict.fromkeys(hosts)), list(dict.fromkeys(folded))):
+        size = len(_alternative_names(names).public_bytes())
+        if size <= _MOST_NAME_BYTES:
+            return names
+    raise UsageError(
+        f"the hosts' names take {size:,} bytes, and a TLS handshake has room for {_MOST_NAME_BYTES:,}",
+        "use shorter names or IP addresses, or make one folder for each part of the cluster",
+    )
+
+
+def _wildcard(host: str) -> str:
+    """TLS clients take one only for a single label, and only above a domain of two labels or more."""
+    domain = host.partition(".")[2]
+    return f"*.{domain}" if "." in domain and isinstance(_host_name(host), x509.DNSName) else host
+
+
+def _alternative_names(names: Sequence[str]) -> x509.SubjectAlternativeName:
+    return x509.SubjectAlternativeName(map(_host_name, names))
+
+
+def cluster_certificates(names: Sequence[str]) -> dict[str, bytes]:
+    """By file name: an authority, the daemons' certificate, and one for each role."""
     authority = _Authority()
-    names = x509.SubjectAlternativeName([_host_name(host) for host in dict.fromkeys(hosts)])
     for_server = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
-    for_client = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
-    files = {
+    return {
         "ca.crt": authority.pem,
-        **authority.issue("server", _name("opprofd daemon"), for_server, names),
-        **authority.issue("control", _name("control", CONTROL_UNIT), for_client),
-        **authority.issue("read", _name("read"), for_client),
-        **{f"{role}.token": f"{secrets.token_hex(32)}\n".encode() for role in ("control", "read")},
+        **authority.issue("server", _name("opprofd daemon"), for_server, _alternative_names(names)),
+        **authority.issue("control", _name("control", CONTROL_UNIT), _FOR_CLIENT),
+        **authority.issue("read", _name("read"), _FOR_CLIENT),
     }
-    if taken := [name for name in files if os.path.lexists(folder / name)]:
-        raise UsageError(f"{folder / taken[0]} already exists", "name a new folder, so that no key is lost")
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    for name, data in files.items():
-        with open(os.open(folder / name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600), "wb") as file:
-            file.write(data)
+
+
+def user_certificate(user: str) -> tuple[bytes, dict[str, bytes]]:
+    """An authority that vouches for this user alone, so that removing it revokes them, and their files."""
+    authority = _Authority()
+    return authority.pem, authority.issue(user, _name(user, USER_UNIT + user), _FOR_CLIENT)

@@ -1,0 +1,1 @@
+"""What `opprofd credentials` makes."""
