@@ -20,6 +20,7 @@ from opprofd.analysis.report import Report
 from opprofd.analysis.report.dump import Dump
 from opprofd.analysis.views.catalogue import VIEWS
 from opprofd.cli.app import build_app
+from opprofd.cli.job_metrics.series import HELP as JOB_HELP
 from opprofd.common.settings import SETTINGS
 from opprofd.common.units import SECOND
 from opprofd.daemon.api.interceptor import _READ_METHODS
@@ -123,8 +124,8 @@ def formats():
     return table(("`--format`", "suffixes", "flags"), rows)
 
 
-def metrics():
-    return table(("metric", "meaning"), [(code(f"opprofd_{name}"), text) for name, text in HELP.items()])
+def metrics(meanings=HELP):
+    return table(("metric", "meaning"), [(code(f"opprofd_{name}"), text) for name, text in meanings.items()])
 
 
 def rpcs():
@@ -146,6 +147,7 @@ BLOCKS = {
     "views": views,
     "formats": formats,
     "metrics": metrics,
+    "job_metrics": lambda: metrics(JOB_HELP),
     "rpcs": rpcs,
 }
 

@@ -1,16 +1,26 @@
 from typing import Annotated
 
 from opprofd.cli.options import Connection, Duration, Jsonl, Reporting
+from opprofd.cli.serving import Serving
+from opprofd.common.errors import UsageError
 from opprofd.common.flags import Option
 
 
 def top(
     connection: Connection,
     reporting: Reporting,
+    serving: Serving,
     duration: Duration = None,
     jsonl: Jsonl = False,
     tables_only: Annotated[
         bool, Option("--tables-only", help="Fetch only operators, phases and steps: for hundreds of ranks.")
+    ] = False,
+    metrics: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Show nothing, and serve each job's verdict to Prometheus there."),
+    ] = None,
+    metrics_open: Annotated[
+        bool, Option("--metrics-open", help="Serve --metrics to anyone, without a token or TLS.")
     ] = False,
 ) -> None:
     """Watch what one or many daemons are profiling, as one job."""
@@ -20,6 +30,13 @@ def top(
     from opprofd.cli.live.session import Interruptions, Session
 
     request = read_flags({"duration": duration}, reporting)
+    if metrics is not None:
+        from opprofd.cli.job_metrics.serve import serve_job_metrics
+
+        if reporting != Reporting() or jsonl or tables_only:
+            raise UsageError("--metrics shows and records nothing", "run another `top` for that")
+        duration_ns = request.settings.duration_ns
+        return serve_job_metrics(connection, None, metrics, metrics_open, serving, duration_ns)
     with Interruptions().from_signals() as interruptions, connection.fleet() as fleet:
         fleet.require_one_node()
         display = open_display(json=reporting.json, jsonl=jsonl, gather=True, top=reporting.top)

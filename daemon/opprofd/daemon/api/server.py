@@ -89,7 +89,8 @@ async def _serve(options: ServeOptions) -> None:
     if options.metrics:
         from opprofd.daemon.api.metrics.endpoint import serve_metrics
 
-        print(f"metrics on {serve_metrics(options.metrics, options.metrics_open, security, node, hub)}")
+        metrics = serve_metrics(options.metrics, options.metrics_open, security, node, hub, watcher)
+        print(f"metrics on {metrics}")
     node.sinks.append(lambda message: loop.call_soon_threadsafe(hub.publish, message))
 
     gate = Gate(security, node.audit, options.max_subscribers)

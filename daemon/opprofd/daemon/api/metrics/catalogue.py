@@ -44,4 +44,8 @@ HELP = {
     "metrics_dropped_windows_total": "Windows left out of these metrics because of the bound on series.",
     "history_lost_windows_total": "Windows that could not be written to the history.",
     "history_healthy": "0 while windows cannot be written to the history.",
+    "rule_matches": "The living processes that a rule matches.",
+    "rule_can_match": "0 if a rule can never match on this node, with the cause in the label `reason`.",
+    "certificate_expiry_timestamp_seconds": "When the `certificate`, which is `server` or `client_ca`, ends.",
+    "reload_healthy": "0 if the latest SIGHUP found a bad file, so that older settings are still in force.",
 }

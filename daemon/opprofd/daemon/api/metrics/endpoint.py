@@ -1,5 +1,6 @@
 """The HTTP server for /metrics, behind the same credentials and TLS as gRPC."""
 
+from functools import partial
 from http import HTTPStatus
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -12,10 +13,14 @@ from opprofd.daemon.access.caller import operator
 from opprofd.daemon.access.security import Security
 from opprofd.daemon.api.hub import Hub
 from opprofd.daemon.api.metrics.exporter import Exporter
+from opprofd.daemon.api.metrics.own import own_samples
 from opprofd.daemon.node.node import Node
+from opprofd.daemon.node.rules import RuleWatcher
 
 
-def serve_metrics(address: str, open_to_all: bool, security: Security, node: Node, hub: Hub) -> Endpoint:
+def serve_metrics(
+    address: str, open_to_all: bool, security: Security, node: Node, hub: Hub, rules: RuleWatcher
+) -> Endpoint:
     """Returns the endpoint with its real port."""
     endpoint = parse_endpoint(address)
     if endpoint.is_unix:
@@ -23,19 +28,7 @@ def serve_metrics(address: str, open_to_all: bool, security: Security, node: Nod
     if not open_to_all:
         security.require_safe(endpoint, "--metrics", ", or --metrics-open to accept that")
 
-    def own_figures() -> dict[str, float]:
-        return {
-            "attachments": len(node.entries()),
-            "subscribers": hub.subscribers,
-            "cpu_budget_ratio": node.budget.cores,
-            "stream_dropped_windows_total": hub.dropped_windows,
-            "history_lost_windows_total": node.storage.lost_windows,
-            "history_healthy": node.storage.problem is None,
-        }
-
-    exporter, registry = Exporter(node.host, own_figures), CollectorRegistry()
-    registry.register(exporter)
-    ProcessCollector(registry=registry)
+    exporter = Exporter(node.host, partial(own_samples, security, node, hub, rules))
 
     def respond(request: Request) -> Response:
         proof = Proof(request.headers.get("Authorization"), request.certificate_pem)
@@ -44,10 +37,13 @@ def serve_metrics(address: str, open_to_all: bool, security: Security, node: Nod
         except UnauthenticatedError:
             text = b"send the daemon's token\n"
             return Response(HTTPStatus.UNAUTHORIZED, text, headers={"WWW-Authenticate": "Bearer"})
-        if caller.uid is not None:
-            return Response(HTTPStatus.FORBIDDEN, b"these metrics are for the daemon's operator\n")
         if request.path != "/metrics":
             return Response(HTTPStatus.NOT_FOUND, b"the metrics are at /metrics\n")
+        may_see = None if caller.uid is None else partial(node.shows, caller)
+        registry = CollectorRegistry()
+        registry.register(exporter.visible_to(may_see))
+        if may_see is None:
+            ProcessCollector(registry=registry)
         return Response(HTTPStatus.OK, generate_latest(registry), METRICS_TYPE)
 
     server = HttpServer(endpoint, "--metrics", respond, lambda: None if open_to_all else security.http_tls)

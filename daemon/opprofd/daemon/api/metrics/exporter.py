@@ -1,83 +1,119 @@
-"""Keeps series for as long as their job lives, and hands them to the Prometheus client library."""
+"""Keeps series for as long as their job lives, and those of a GPU's fault for a while longer."""
 
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
-from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
+from opprofd.common.metrics import Labels, MetricSample, SampleCollector, labels_of
+from opprofd.common.units import SECOND
 from opprofd.daemon.api.metrics.catalogue import HELP
-from opprofd.daemon.api.metrics.series import Labels, MetricSample, SeriesGroup, group_labels, verdict_samples
+from opprofd.daemon.api.metrics.series import SeriesGroup, group_labels, verdict_samples
+from opprofd.protos.v1.common_pb2 import JobId
 from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
 from opprofd.protos.v1.window_pb2 import Window
 
 MAX_GROUPS = 128
+FAULTS_KEPT_NS = 300 * SECOND
 
 
 @dataclass
-class _Job:
+class _Attachment:
+    job: JobId = field(default_factory=JobId)
     groups: dict[Labels, SeriesGroup] = field(default_factory=dict)
     group_of_pid: dict[int, Labels] = field(default_factory=dict)
     verdict: list[MetricSample] = field(default_factory=list)
 
-    def leave(self, pid: int) -> None:
-        labels = self.group_of_pid.pop(pid, None)
-        if labels is not None:
-            self.groups[labels].forget(pid)
-            if "pid" in dict(labels):
-                del self.groups[labels]
+    def labelled(self, labels: Labels) -> Labels:
+        """The job is added last, so that no counter starts anew when an attachment learns which it is."""
+        return labels + labels_of(training_job=self.job.id)
 
 
-class Exporter(Collector):
-    def __init__(self, host: str, own_figures: Callable[[], dict[str, float]]) -> None:
-        self._host = host
-        self._own_figures = own_figures
+class _Faults(NamedTuple):
+    """Those of a trainer that has ended, perhaps of them, before any scrape."""
+
+    until_ns: int
+    attachment_id: str
+    labels: Labels
+    group: SeriesGroup
+
+
+class Exporter:
+    def __init__(
+        self,
+        host: str,
+        own_samples: Callable[[], Iterable[MetricSample]],
+        clock_ns: Callable[[], int] = time.monotonic_ns,
+    ) -> None:
+        self._host = labels_of(host=host)
+        self._own_samples = own_samples
+        self._clock_ns = clock_ns
         self._lock = threading.Lock()
-        self._jobs: dict[str, _Job] = {}
+        self._attachments: dict[str, _Attachment] = {}
+        self._faults: deque[_Faults] = deque(maxlen=MAX_GROUPS)
         self._dropped_windows = 0
 
     def observe(self, message: StreamWindowsResponse) -> None:
         with self._lock:
-            if message.end_reason:
-                self._jobs.pop(message.attachment_id, None)
-                return
-            job = self._jobs.setdefault(message.attachment_id, _Job())
-            job.verdict = list(verdict_samples(message.verdict))
+            attachment = self._attachments.setdefault(message.attachment_id, _Attachment())
+            attachment.verdict = list(verdict_samples(message.verdict))
             for window in message.windows:
-                self._add(job, window)
+                self._add(attachment, window)
+            if message.end_reason:
+                for pid in list(attachment.group_of_pid):
+                    self._leave(attachment, message.attachment_id, pid)
+                del self._attachments[message.attachment_id]
 
-    def collect(self) -> Iterable[Metric]:
-        metrics: dict[str, Metric] = {}
-        with self._lock:
-            samples = list(self._samples())
-        for name, labels, value in samples:
-            if name not in metrics:
-                kind = "counter" if name.endswith("_total") else "gauge"
-                metrics[name] = Metric(f"opprofd_{name.removesuffix('_total')}", HELP[name], kind)
-            metrics[name].add_sample(f"opprofd_{name}", dict(labels), float(value))
-        return metrics.values()
+    def visible_to(self, may_see: Callable[[str], bool] | None) -> Collector:
+        """None sees all. A user sees the attachments whose ids pass, and none of the node's own figures."""
+        return SampleCollector(HELP, partial(self._snapshot, may_see))
 
-    def _add(self, job: _Job, window: Window) -> None:
+    def _add(self, attachment: _Attachment, window: Window) -> None:
         pid, labels = window.process.pid, group_labels(window)
-        if job.group_of_pid.get(pid) != labels:  # its role has become clear
-            job.leave(pid)
-        if labels not in job.groups:
-            if sum(len(other.groups) for other in self._jobs.values()) >= MAX_GROUPS:
+        attachment.job.CopyFrom(window.process.job)
+        if attachment.group_of_pid.get(pid) != labels:  # its role has become clear
+            self._leave(attachment, window.attachment_id, pid)
+        if labels not in attachment.groups:
+            if sum(len(other.groups) for other in self._attachments.values()) >= MAX_GROUPS:
                 self._dropped_windows += 1
                 return
-            job.groups[labels] = SeriesGroup()
-        job.group_of_pid[pid] = labels
-        job.groups[labels].add(window)
+            attachment.groups[labels] = SeriesGroup()
+        attachment.group_of_pid[pid] = labels
+        attachment.groups[labels].add(window)
         if window.last:
-            job.leave(pid)
+            self._leave(attachment, window.attachment_id, pid)
 
-    def _samples(self) -> Iterator[MetricSample]:
-        host = (("host", self._host),)
-        own = {**self._own_figures(), "metrics_dropped_windows_total": self._dropped_windows}
-        yield from (MetricSample(name, host, value) for name, value in own.items())
-        for attachment_id, job in self._jobs.items():
-            shared = (*host, ("attachment", attachment_id))
-            yield from (sample._replace(labels=shared + sample.labels) for sample in job.verdict)
-            for labels, group in job.groups.items():
-                yield from (sample._replace(labels=labels + sample.labels) for sample in group.samples())
+    def _leave(self, attachment: _Attachment, attachment_id: str, pid: int) -> None:
+        if (labels := attachment.group_of_pid.pop(pid, None)) is None:
+            return
+        if "pid" not in dict(labels):
+            attachment.groups[labels].forget(pid)
+        elif (group := attachment.groups.pop(labels)).faulty_gpus:
+            until_ns = self._clock_ns() + FAULTS_KEPT_NS
+            self._faults.append(_Faults(until_ns, attachment_id, attachment.labelled(labels), group))
+
+    def _snapshot(self, may_see: Callable[[str], bool] | None) -> Iterable[MetricSample]:
+        with self._lock:
+            # A trainer that is profiled again takes the place of what was kept of it.
+            return {sample[:2]: sample for sample in self._samples(may_see)}.values()
+
+    def _samples(self, may_see: Callable[[str], bool] | None) -> Iterator[MetricSample]:
+        sees_all = may_see is None
+        if sees_all:
+            dropped = MetricSample("metrics_dropped_windows_total", (), self._dropped_windows)
+            yield from (sample.within(self._host) for sample in (*self._own_samples(), dropped))
+        for until_ns, attachment_id, labels, group in self._faults:
+            if self._clock_ns() < until_ns and (may_see is None or may_see(attachment_id)):
+                yield from (sample.within(labels) for sample in group.faults(sees_all))
+        for attachment_id, attachment in self._attachments.items():
+            if may_see is None or may_see(attachment_id):
+                shared = self._host + labels_of(attachment=attachment_id, user=attachment.job.user)
+                yield from (sample.within(attachment.labelled(shared)) for sample in attachment.verdict)
+                for labels, group in attachment.groups.items():
+                    whole = attachment.labelled(labels)
+                    yield from (sample.within(whole) for sample in group.samples(sees_all))

@@ -2,51 +2,49 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from opprofd.analysis.classify.xids import PROGRAM_XIDS
 from opprofd.analysis.steps.counts import CurrentCounter, StepCount, StepCounter
-from opprofd.analysis.window import mean, role_name
+from opprofd.analysis.window import mean, present, role_name
+from opprofd.common.metrics import (
+    MAX_LABEL_CHARS,
+    OUTCOMES,
+    Labels,
+    MetricSample,
+    labels_of,
+    largest_of_each_kind,
+)
 from opprofd.common.units import SECOND
 from opprofd.daemon.api.metrics.top_names import TopNames
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.gpu_pb2 import Gpu
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OFF
-from opprofd.protos.v1.verdict_pb2 import Outcome, Verdict
+from opprofd.protos.v1.verdict_pb2 import Verdict
 from opprofd.protos.v1.window_pb2 import Window
 
-Labels = tuple[tuple[str, str], ...]
-
-_MAX_LABEL_CHARS = 200
 _MAX_GPUS = 16
-
-
-class MetricSample(NamedTuple):
-    name: str
-    labels: Labels
-    value: float
+_FAULT_METRICS = ("gpu_xid_errors_total", "gpu_faults_total", "gpu_lost")
 
 
 def _short(value: str) -> str:
-    return value[:_MAX_LABEL_CHARS]
-
-
-def _labels(**labels: str) -> Labels:
-    return tuple((name, _short(value)) for name, value in labels.items() if value)
+    return value[:MAX_LABEL_CHARS]
 
 
 def group_labels(window: Window) -> Labels:
     """A trainer has series of its own. Workers come and go, so all those of one rank share theirs."""
     process = window.process
     is_trainer = process.role == ROLE_TRAINER
-    return _labels(
+    return labels_of(
         host=window.host,
         attachment=window.attachment_id,
         role=role_name(process.role),
         rank=str(process.rank) if process.HasField("rank") else "",
         pid=str(process.pid) * is_trainer,
         script=process.name * is_trainer,
-        **{name: process.labels.get(name, "") for name in ("user", "slurm_job", "container", "pod")},
+        **{
+            name: process.labels.get(name, "")
+            for name in ("user", "slurm_job", "container", "pod", "namespace")
+        },
     )
 
 
@@ -61,6 +59,8 @@ class SeriesGroup:
         self._steps = CurrentCounter()
         self._step_labels: Labels = ()
         self._step_counter: StepCounter | None = None
+        self._own_gpus: set[str] = set()
+        self.faulty_gpus: set[str] = set()
 
     def add(self, window: Window) -> None:
         self._count_operators(window)
@@ -73,7 +73,18 @@ class SeriesGroup:
     def forget(self, pid: int) -> None:
         self._gauges.pop(pid, None)
 
-    def samples(self) -> Iterator[MetricSample]:
+    def samples(self, all_gpus: bool) -> Iterator[MetricSample]:
+        """A trainer that is on no GPU has the figures of all, which may be those of other jobs."""
+        for sample in self._samples():
+            if all_gpus or (gpu := dict(sample.labels).get("gpu")) is None or gpu in self._own_gpus:
+                yield sample
+
+    def faults(self, all_gpus: bool) -> Iterator[MetricSample]:
+        for sample in self.samples(all_gpus):
+            if sample.name in _FAULT_METRICS and dict(sample.labels).get("gpu") in self.faulty_gpus:
+                yield sample
+
+    def _samples(self) -> Iterator[MetricSample]:
         for (name, labels), value in self._counters.items():
             names = self._traced if name.startswith("traced") else self._sampled
             if not labels or labels[0][0] != "operator" or names.shows(labels[0][1]):
@@ -87,7 +98,7 @@ class SeriesGroup:
         yield from (MetricSample(name, labels, value) for (name, labels), value in gauges.items())
 
     def _count(self, name: str, amount: float, **labels: str) -> None:
-        self._counters[name, _labels(**labels)] += max(amount, 0)
+        self._counters[name, labels_of(**labels)] += max(amount, 0)
 
     def _count_operators(self, window: Window) -> None:
         sampled, traced = window.native.operators, window.traced.operators
@@ -116,12 +127,16 @@ class SeriesGroup:
             self._count("job_throttled_seconds_total", window.host_figures.throttled_ns / SECOND)
         for gpu in window.gpus[:_MAX_GPUS]:
             self._count("gpu_xid_errors_total", sum(error.count for error in gpu.xid_errors), **_device(gpu))
-            faults = (error.count for error in gpu.xid_errors if error.xid not in PROGRAM_XIDS)
-            self._count("gpu_faults_total", sum(faults), **_device(gpu))
+            faults = sum(error.count for error in gpu.xid_errors if error.xid not in PROGRAM_XIDS)
+            self._count("gpu_faults_total", faults, **_device(gpu))
+            if faults or gpu.lost:
+                self.faulty_gpus.add(gpu.uuid)
+            if gpu.used_by_process:
+                self._own_gpus.add(gpu.uuid)
 
     def _count_steps(self, count: StepCount, window: Window) -> None:
         """A new unit replaces the old one's series, so that no query adds the two."""
-        labels = _labels(method=count.counter.method, unit=count.counter.unit)
+        labels = labels_of(method=count.counter.method, unit=count.counter.unit)
         steps, total_ns = count.steps, count.durations.total_ns
         if labels == self._step_labels and count.counter != self._step_counter:
             # A watchpoint's first count reaches back over steps that the agent has given already.
@@ -162,9 +177,11 @@ def _gauges(window: Window) -> Iterator[MetricSample]:
     if window.host_figures.rss_bytes.weight_ns:
         yield MetricSample("job_resident_memory_bytes", (), window.host_figures.rss_bytes.last)
     for status in window.sources:
-        yield MetricSample("source_up", _labels(source=status.name), status.state != SOURCE_STATE_OFF)
+        yield MetricSample("source_up", labels_of(source=status.name), status.state != SOURCE_STATE_OFF)
     for gpu in window.gpus[:_MAX_GPUS] if window.process.role == ROLE_TRAINER else ():
-        yield MetricSample("gpu_lost", _labels(**_device(gpu)), gpu.lost)
+        # In the window in which it is lost, a device has a row from before and one from after.
+        is_lost = any(row.lost for row in window.gpus if row.uuid == gpu.uuid)
+        yield MetricSample("gpu_lost", labels_of(**_device(gpu)), is_lost)
         for name, gauge, scale in (
             ("gpu_utilization_ratio", gpu.utilization, 1),
             ("gpu_memory_used_bytes", gpu.memory_used_bytes, 1),
@@ -174,21 +191,19 @@ def _gauges(window: Window) -> Iterator[MetricSample]:
             ("gpu_sm_clock_hertz", gpu.sm_clock_mhz, 1e6),
         ):
             if (value := mean(gauge)) is not None:
-                yield MetricSample(name, _labels(**_device(gpu)), value * scale)
+                yield MetricSample(name, labels_of(**_device(gpu)), value * scale)
         for reason in gpu.throttling:
             if (value := mean(reason.value)) is not None:
-                yield MetricSample("gpu_throttled_ratio", _labels(**_device(gpu), reason=reason.name), value)
+                yield MetricSample(
+                    "gpu_throttled_ratio", labels_of(**_device(gpu), reason=reason.name), value
+                )
 
 
 def verdict_samples(verdict: Verdict) -> Iterator[MetricSample]:
-    for name, outcome in Outcome.items():
-        if outcome and verdict.outcome:
-            yield MetricSample(
-                "verdict", _labels(outcome=name.removeprefix("OUTCOME_").lower()), outcome == verdict.outcome
-            )
-    largest_of_each_kind = {finding.kind: finding for finding in reversed(verdict.findings)}
-    for kind, finding in largest_of_each_kind.items():
-        labels = _labels(kind=kind, rank=str(finding.rank) if finding.HasField("rank") else "")
+    for outcome, name in OUTCOMES.items() if verdict.outcome else ():
+        yield MetricSample("verdict", labels_of(outcome=name), outcome == verdict.outcome)
+    for finding in largest_of_each_kind(verdict):
+        labels = labels_of(kind=finding.kind, rank=present(finding, "rank"))
         yield MetricSample("finding", labels, 1)
         if finding.HasField("share"):
             yield MetricSample("finding_share_ratio", labels, finding.share)

@@ -1,0 +1,1 @@
+"""`top --metrics`: each job's verdict across its nodes, for Prometheus."""
