@@ -1,5 +1,6 @@
 """Files of one name in different folders, such as data/utils.py and model/utils.py."""
 
+import os
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
 
@@ -17,24 +18,30 @@ def files_of(windows: Iterable[Window]) -> set[str]:
 def telling_apart(*groups: Collection[str]) -> AbstractContextManager[None]:
     """Inside it, a file is written with as many folders as tell it from the others of its group.
 
-    It has as many in every group, so that two checkouts agree. A library gives way to the user's own file.
+    A group may be another checkout of the same code, in which fewer files happened to be sampled.
     """
-    parts: dict[tuple[str, bool], int] = {}
+    labels: dict[str, str] = {}
+    alone = []
     for group in groups:
-        for name, files in group_by(group, lambda file: _end(file, 1)).items():
-            if len(files) > 1:
-                for own, rivals in (True, list(filter(is_user_file, files))), (False, files):
-                    parts[name, own] = max(parts.get((name, own), 1), _parts_needed(rivals))
-    counts = {file: parts.get((_end(file, 1), is_user_file(file)), 1) for group in groups for file in group}
-    return labelling_files({file: _end(file, count) for file, count in counts.items() if count > 1})
+        for files in group_by(group, lambda file: _end(file, 1)).values():
+            own = list(filter(is_user_file, files))
+            labels |= _labels(files) | _labels(own)  # a library gives way to the user's own file
+            alone += own if len(own) == 1 else []
+    known = group_by(filter(is_user_file, labels), lambda file: _end(file, 1))
+    for file in alone:
+        fitting = (labels[other] for other in known[_end(file, 1)] if file.endswith(f"/{labels[other]}"))
+        labels[file] = max(fitting, key=len, default=labels[file])
+    return labelling_files(labels)
 
 
 def _end(file: str, parts: int) -> str:
     return "/".join(file.rsplit("/", parts)[-parts:])
 
 
-def _parts_needed(files: list[str]) -> int:
+def _labels(files: list[str]) -> dict[str, str]:
+    """Never with the folders that all have in common, which differ from one checkout to the next."""
+    common = os.path.commonprefix(files).rfind("/") + 1
     parts = 1
-    while len({_end(file, parts) for file in files}) < len(files):
+    while len({_end(file[common:], parts) for file in files}) < len(files):
         parts += 1
-    return parts
+    return {file: _end(file[common:], parts) for file in files}

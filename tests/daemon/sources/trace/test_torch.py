@@ -2,12 +2,14 @@
 
 import collections
 import json
+import sys
 from pathlib import Path
 
 import pytest
 
 from opprofd.analysis.report import build_report
 from opprofd.analysis.traces import Kind
+from opprofd.analysis.window.stacks import decode_stacks
 from opprofd.common.units import MS, SECOND
 from opprofd.daemon.sources.base import now_ns
 from tests.support.needs import need_module
@@ -54,6 +56,8 @@ def test_a_window_equals_the_frameworks_own_and_changes_nothing(start_job):
         ("Net.hidden (Linear)", line_of(SCRIPT, "self.hidden(batch)")),
         ("Net.head (Linear)", line_of(SCRIPT, "self.head(mixed")),
     }
+    names = {frame.function for stack in decode_stacks(window.stack_table) for frame in stack}
+    assert ("Net.forward" if sys.version_info >= (3, 11) else "forward") in names  # as samples name it
     assert {call.phase for call, _, _ in calls_of(window, "aten::addcdiv_")} == {"optimizer"}
     assert [row.cpu.count for row in traced.ranges if "quoted" in row.name] == [4]
     assert (

@@ -1,6 +1,6 @@
 // Short names for GPU kernels. Those of C++ run to a thousand letters, and differ anywhere.
 
-const KERNELS = { whole: 64, head: 36, longestWord: 40 };
+const KERNELS = { whole: 72, head: 44, longestWord: 40 };
 const TELLS_THE_WORK = /Functor|Ops\b|Impl\b|_kernel_(?!impl_nocast|traits)|_cuda\b/;
 
 // Without a demangler, the names and the numbers in it are what can be read.

@@ -31,7 +31,7 @@ function shortenedName(full, short = cutTo(full, NAMES.longestText)) {
 const pathEnd = (path, parts) => path.split("/").slice(-parts).join("/");
 let fileLabels = new Map();
 
-// As classify/namesakes.py: files of one name get as many folders as tell them apart, and a library gives way.
+// Files of one name get as many folders as tell them apart, and a library gives way.
 function knowFiles(files) {
   fileLabels = new Map();
   for (const namesakes of Map.groupBy(files, ([path]) => pathEnd(path, 1)).values()) {
