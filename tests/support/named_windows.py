@@ -6,9 +6,9 @@ from opprofd.common.units import MS
 from tests.support.export_profiles import add_call
 from tests.support.stepping_windows import stepping, worker
 
-MAIN = Frame("<module>", "/w/augment/train.py", 9)
-AUGMENT = Frame("augment", "/w/augment/train.py", 4)
-NET = Frame("Net.forward", "/w/augment/train.py", 22)
+MAIN = Frame("<module>", "/w/augment/fit.py", 9)
+AUGMENT = Frame("augment", "/w/augment/fit.py", 4)
+NET = Frame("Net.forward", "/w/augment/fit.py", 22)
 DATA_UTILS = Frame("helper", "/w/augment/data/utils.py", 7)
 MODEL_UTILS = Frame("helper", "/w/augment/model/utils.py", 7)
 LONG = Frame("Model." + "a_very_long_name_" * 20 + "ends_here", "/w/augment/long.py", 123)

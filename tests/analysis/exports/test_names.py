@@ -57,7 +57,7 @@ def test_a_method_never_takes_the_name_of_another_class():
 def test_files_of_one_name_are_told_apart_in_tables():
     (breakdown, _) = table(profile_of(confusing_windows()).report, "breakdown", medium="terminal")
     cells = {cell for row in texts(breakdown) for cell in row}
-    assert {"data/utils.py:7", "model/utils.py:7", "train.py:22"} <= cells
+    assert {"data/utils.py:7", "model/utils.py:7", "fit.py:22"} <= cells
 
 
 def test_a_finding_says_which_of_two_files_it_means():

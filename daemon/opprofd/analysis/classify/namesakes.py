@@ -40,7 +40,7 @@ def _end(file: str, parts: int) -> str:
 
 def _labels(files: list[str]) -> dict[str, str]:
     """Never with the folders that all have in common, which differ from one checkout to the next."""
-    common = os.path.commonprefix(files).rfind("/") + 1
+    common = os.path.commonprefix(files).rfind("/") + 1  # noqa: RUF071 (some paths are relative)
     parts = 1
     while len({_end(file[common:], parts) for file in files}) < len(files):
         parts += 1
