@@ -168,6 +168,7 @@ class Service(ProfilerServiceServicer):
         ids = await asyncio.to_thread(
             self._node.trace, request.attachment_ids or None, CALLER.get(), steps, at_ns
         )
+        await asyncio.to_thread(self._node.confirm_trace, ids)
         return service_pb2.TraceResponse(attachment_ids=ids)
 
     async def ListProcesses(self, request: Any, context: Any) -> inspect_pb2.ListProcessesResponse:

@@ -8,6 +8,7 @@ from concurrent import futures
 from dataclasses import dataclass
 
 from opprofd.analysis.window import JOB_ENDED
+from opprofd.common.errors import OpprofdError
 from opprofd.common.units import MS, SECOND
 from opprofd.daemon.attachment.budget import Budget
 from opprofd.daemon.attachment.recorder import Recorder
@@ -15,6 +16,7 @@ from opprofd.daemon.attachment.schedule import Interval, next_interval
 from opprofd.daemon.linux.owner import NO_OWNER
 from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.job_sources import JobSources
+from opprofd.daemon.sources.trace.inject.connecting import foresee_failure
 from opprofd.daemon.targets.exits import ExitWatch
 from opprofd.daemon.targets.job import JobWatcher
 from opprofd.daemon.targets.job_id import Basis
@@ -62,6 +64,8 @@ class Attachment:
         self._cuts: list[tuple[Recorder, futures.Future[Window]]] = []
         self._exits = ExitWatch()
         self._trace_requests: queue.SimpleQueue[tuple[int | None, int | None]] = queue.SimpleQueue()
+        self._traces_taken = threading.Event()
+        """Set once the tracer has its sources and a request."""
         self._sequence = 0
         self._sampling = False
         self._end_reason = ""
@@ -87,6 +91,16 @@ class Attachment:
 
     def request_trace(self, steps: int | None = None, at_unix_ns: int | None = None) -> None:
         self._trace_requests.put((steps, at_unix_ns))
+
+    def trace_failures(self, deadline_ns: int) -> list[OpprofdError]:
+        """Why a requested trace will miss some trainers. It waits for their agents to be loaded."""
+        while not (self._traces_taken.is_set() or self._end_reason) and now_ns() < deadline_ns:
+            self._traces_taken.wait(_TICK_NS / SECOND)
+        if self._sampling and (tracer := self._sources.tracer):
+            return tracer.await_agents(max(0, deadline_ns - now_ns()) / SECOND)
+        # In a pause nothing is loaded, but most refusals can be foreseen.
+        trainers = [recorder.target for recorder in list(self._recorders.values()) if recorder.is_trainer]
+        return [error for target in trainers if (error := foresee_failure(target))]
 
     def targets(self) -> list[Target]:
         return list(self._recorders)
@@ -200,6 +214,7 @@ class Attachment:
                 for target, recorder in self._recorders.items():
                     recorder.add(tracer.source(target))
             tracer.request(*self._trace_requests.get())
+            self._traces_taken.set()
         if not self._recorders and self._watcher.finished():
             self.stop(JOB_ENDED)
 

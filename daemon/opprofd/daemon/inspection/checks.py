@@ -12,6 +12,7 @@ from opprofd.daemon.sources.python.snapshot import take_snapshot
 from opprofd.daemon.sources.trace import inject
 from opprofd.daemon.targets import permissions
 from opprofd.daemon.targets.job import JobWatcher
+from opprofd.daemon.targets.permissions import Capability
 from opprofd.daemon.targets.target import LIST_REMEDY, Target
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.inspect_pb2 import CheckItem
@@ -82,7 +83,15 @@ def _check_access(targets: list[Target]) -> SourceHealth:
 def _check_host_access() -> SourceHealth:
     ours, yama = permissions.own_credentials(), permissions.yama_scope()
     if ours.may_trace_any and yama < permissions.YAMA_NOBODY:
-        return ok("opprofd may read every user's jobs")
+        if ours.has(Capability.DAC_OVERRIDE):
+            return ok("opprofd may read every user's jobs")
+        lost = (
+            "trace them" if ours.may_read_any_file else "read their ranks and private files, nor trace them"
+        )
+        return degraded(
+            f"opprofd may sample other users' jobs, but not {lost}",
+            permissions.grant(Capability.DAC_OVERRIDE),
+        )
     if not yama:
         whose = "root's own jobs only, as it lacks CAP_SYS_PTRACE" if os.geteuid() == 0 else "your own jobs"
         return ok(f"opprofd may read {whose}")

@@ -37,6 +37,7 @@ from opprofd.daemon.sources.python.snapshot import take_snapshot
 from opprofd.daemon.targets.job import JobWatcher
 from opprofd.daemon.targets.target import LIST_REMEDY, Target
 from opprofd.protos.v1 import service_pb2
+from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.inspect_pb2 import JobDump
 
 if TYPE_CHECKING:  # a private daemon does not load it
@@ -45,6 +46,7 @@ if TYPE_CHECKING:  # a private daemon does not load it
 DETACHED = "detached"
 DAEMON_STOPPING = "the daemon is stopping"
 _DETACH_TIMEOUT_S = 55
+_LOADING_TIMEOUT_NS = 30_000 * MS
 _REMEMBERED_OWNERS = 4096
 
 
@@ -187,6 +189,18 @@ class Node:
             entry.attachment.request_trace(steps, at_unix_ns)
         return [entry.attachment.spec.id for entry in entries]
 
+    def confirm_trace(self, attachment_ids: Sequence[str]) -> None:
+        """Waits for the agents that `trace` needs, and raises why one cannot be loaded."""
+        deadline_ns = now_ns() + _LOADING_TIMEOUT_NS
+        attachments = [e.attachment for e in self.entries() if e.attachment.spec.id in attachment_ids]
+        if failures := [error for each in attachments for error in each.trace_failures(deadline_ns)]:
+            first, trainers = failures[0], sum(map(_count_trainers, attachments))
+            if trainers <= 1:
+                raise type(first)(first.cause, first.remedy)
+            raise type(first)(
+                f"{len(failures)} of {trainers} trainers are not traced: {first.cause}", first.remedy
+            )
+
     def dump(self, attachment_ids: Sequence[str] | None, caller: Caller) -> JobDump:
         attachments = [entry.attachment for entry in self._find(attachment_ids, caller)]
         targets = [(target, attachment.job) for attachment in attachments for target in attachment.targets()]
@@ -305,3 +319,7 @@ class Node:
             self.audit.record("end", "daemon", attachment=message.attachment_id, reason=message.end_reason)
             self._ending.pop(message.attachment_id).ended.set()
             self.on_change()
+
+
+def _count_trainers(attachment: Attachment) -> int:
+    return sum(target.process.role == ROLE_TRAINER for target in attachment.targets())

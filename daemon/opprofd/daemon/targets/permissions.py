@@ -1,5 +1,6 @@
 """Whether we may read a process's memory, and if not, the one rule that forbids it."""
 
+import enum
 import os
 import shlex
 import sys
@@ -10,10 +11,18 @@ from opprofd.common.errors import DeniedError
 from opprofd.daemon.linux import procfs
 from opprofd.daemon.targets.labels import user_name
 
-_CAP_SYS_PTRACE = 1 << 19
 YAMA_ADMIN_ONLY = 2
 YAMA_NOBODY = 3
 _PARANOIA_THAT_FORBIDS_PERF = 3
+
+
+class Capability(enum.IntEnum):
+    CHOWN = 0
+    DAC_OVERRIDE = 1
+    DAC_READ_SEARCH = 2
+    SYS_PTRACE = 19
+    SYS_ADMIN = 21
+    PERFMON = 38
 
 
 class ProcessCredentials(NamedTuple):
@@ -23,7 +32,14 @@ class ProcessCredentials(NamedTuple):
 
     @property
     def may_trace_any(self) -> bool:
-        return bool(self.capabilities & _CAP_SYS_PTRACE)
+        return self.has(Capability.SYS_PTRACE)
+
+    @property
+    def may_read_any_file(self) -> bool:
+        return self.has(Capability.DAC_OVERRIDE) or self.has(Capability.DAC_READ_SEARCH)
+
+    def has(self, capability: Capability) -> bool:
+        return bool(self.capabilities >> capability & 1)
 
 
 def read_credentials(pid: procfs.Pid, capability_set: str = "CapPrm") -> ProcessCredentials:
@@ -63,13 +79,23 @@ def may_use_perf(pid: int) -> bool:
     return paranoia is not None and paranoia < _PARANOIA_THAT_FORBIDS_PERF and bool(procfs.executable(pid))
 
 
+def grant(capability: Capability) -> str:
+    """The remedy for lacking it."""
+    return (
+        f"give opprofd CAP_{capability.name}: `--cap-add {capability.name}` for Docker, "
+        "securityContext.capabilities.add for Kubernetes, CapabilityBoundingSet for systemd"
+    )
+
+
 def denial(pid: int, command: str = "attach") -> DeniedError:
     """Why reading `pid` was refused. The remedy repeats `command`."""
     try:
-        dumpable = os.stat(procfs.path(pid, "status")).st_uid == os.geteuid()
+        owns_its_files = os.stat(procfs.path(pid, "status")).st_uid == os.geteuid()
     except OSError:
-        dumpable = True
-    return explain_denial(pid, own_credentials(), read_credentials(pid), yama_scope(), dumpable, command)
+        owns_its_files = True
+    return explain_denial(
+        pid, own_credentials(), read_credentials(pid), yama_scope(), owns_its_files, command
+    )
 
 
 def explain_denial(
@@ -77,7 +103,7 @@ def explain_denial(
     ours: ProcessCredentials,
     theirs: ProcessCredentials,
     yama: int,
-    dumpable: bool,
+    owns_its_files: bool,
     command: str,
 ) -> DeniedError:
     """Follows the kernel's __ptrace_may_access, but begins with the rules that sudo would not get round."""
@@ -87,6 +113,11 @@ def explain_denial(
             f"this host lets nobody read process {pid} (kernel.yama.ptrace_scope is 3)",
             "lower kernel.yama.ptrace_scope in /etc/sysctl.d and reboot",
         )
+    if ours.may_trace_any and not ours.has(Capability.DAC_OVERRIDE) and not owns_its_files:
+        return DeniedError(
+            f"opprofd lacks CAP_DAC_OVERRIDE, without which it cannot open /proc/{pid}/mem",
+            grant(Capability.DAC_OVERRIDE),
+        )
     if ours.may_trace_any:
         return DeniedError(
             f"a security module or a user namespace keeps opprofd from reading process {pid}",
@@ -95,7 +126,7 @@ def explain_denial(
     if ours.uids == {0}:
         return DeniedError(
             f"opprofd is root but lacks CAP_SYS_PTRACE, which reading process {pid} needs",
-            "start the container with `--cap-add SYS_PTRACE` (Kubernetes: securityContext.capabilities.add)",
+            grant(Capability.SYS_PTRACE),
         )
     if others := theirs.uids - ours.uids:
         return DeniedError(f"process {pid} belongs to another user, {user_name(min(others))}", sudo)
@@ -103,7 +134,7 @@ def explain_denial(
         return DeniedError(f"process {pid} runs under another group", sudo)
     if theirs.capabilities & ~ours.capabilities:
         return DeniedError(f"process {pid} holds capabilities that opprofd lacks", sudo)
-    if not dumpable:
+    if not owns_its_files:
         return DeniedError(f"process {pid} is marked as not dumpable, so only root may read it", sudo)
     if yama >= YAMA_ADMIN_ONLY:
         return DeniedError(

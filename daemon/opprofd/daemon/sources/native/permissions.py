@@ -15,7 +15,7 @@ from opprofd.daemon.sources.native.perf.event import (
     may_sample_kernel,
 )
 from opprofd.daemon.sources.native.ptrace.helper import is_helper
-from opprofd.daemon.targets.permissions import yama_scope
+from opprofd.daemon.targets.permissions import Capability, ProcessCredentials, own_credentials, yama_scope
 from opprofd.daemon.targets.target import Target
 
 _STRICTEST_USABLE_PARANOIA = 2
@@ -61,15 +61,24 @@ def unreadable_process() -> SourceHealth:
 def perf_refusal(error: Exception) -> SourceHealth:
     if not isinstance(error, OSError):
         return degraded("there is no lockable memory left for perf", "raise `ulimit -l`")
-    paranoia = procfs.kernel_setting("perf_event_paranoid") or 0
-    if error.errno == errno.EACCES and paranoia > _STRICTEST_USABLE_PARANOIA:
+    if isinstance(error, PermissionError):
+        paranoia = procfs.kernel_setting("perf_event_paranoid") or 0
+        return explain_perf_denial(error.errno, paranoia, own_credentials())
+    return degraded(f"perf is not available ({error.strerror})")
+
+
+def explain_perf_denial(code: int | None, paranoia: int, ours: ProcessCredentials) -> SourceHealth:
+    """Only Debian's and Ubuntu's kernels know a level above 2, and their test is for CAP_SYS_ADMIN alone."""
+    is_admin = ours.has(Capability.SYS_ADMIN)
+    if code == errno.EACCES and paranoia > _STRICTEST_USABLE_PARANOIA and not is_admin:
+        other_way = "give opprofd CAP_SYS_ADMIN" if ours.uids == {0} else "run opprofd as root"
         return degraded(
             f"kernel.perf_event_paranoid is {paranoia}",
-            f"set it to {_STRICTEST_USABLE_PARANOIA}, or give opprofd CAP_PERFMON",
+            f"set it to {_STRICTEST_USABLE_PARANOIA}, or {other_way}",
         )
-    if isinstance(error, PermissionError):
-        return degraded("perf is not permitted", "allow perf_event_open; in a container, add CAP_PERFMON")
-    return degraded(f"perf is not available ({error.strerror})")
+    if is_admin or ours.has(Capability.PERFMON):
+        return degraded("perf is not permitted", "allow perf_event_open in the seccomp or SELinux profile")
+    return degraded("perf is not permitted", "allow perf_event_open; in a container, add CAP_PERFMON")
 
 
 def ptrace_refusal(pid: int) -> SourceHealth:
@@ -80,6 +89,8 @@ def ptrace_refusal(pid: int) -> SourceHealth:
             f"kernel.yama.ptrace_scope is {scope}, which forbids ptrace",
             "run opprofd as root, or start the job with `opprofd run -- COMMAND`",
         )
+    if own_credentials().may_trace_any:
+        return degraded("ptrace is not permitted", "allow it in the seccomp, AppArmor or SELinux profile")
     return degraded(
         "ptrace is not permitted", "give opprofd CAP_SYS_PTRACE, and allow the ptrace system call"
     )

@@ -74,6 +74,15 @@ class TraceSource(Source):
         return self.running and self._connection is not None and self._connection.loading
 
     @property
+    def undecided(self) -> bool:
+        """Whether it is still to be seen if the agent can be loaded."""
+        return self._is_trainer and not self.closed and (self._connection is None or self._connection.loading)
+
+    @property
+    def failure(self) -> OpprofdError | None:
+        return None if self.closed or self._connection is None else self._connection.failure
+
+    @property
     def ready(self) -> bool:
         return self.running and self._watching and self._is_trainer and not self._health.gave_up
 

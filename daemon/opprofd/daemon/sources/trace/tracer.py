@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from opprofd.common.errors import OpprofdError
 from opprofd.common.units import MS, SECOND
 from opprofd.daemon.sources.base import Source, now_ns
 from opprofd.daemon.sources.trace import messages
@@ -62,6 +63,12 @@ class JobTracer:
         with self._changed:
             self._requests = [*self._requests[1 - _MOST_REQUESTS :], (steps, at_unix_ns or 0)]
             self._changed.notify_all()
+
+    def await_agents(self, timeout_s: float) -> list[OpprofdError]:
+        """Gives the cause for each trainer that is left without an agent."""
+        with self._changed:
+            self._changed.wait_for(lambda: not any(source.undecided for source in self._sources), timeout_s)
+            return [source.failure for source in self._sources if source.failure is not None]
 
     def close(self) -> None:
         with self._changed:

@@ -18,6 +18,7 @@ from opprofd.daemon.sources.trace.inject.bootstrap import bootstrap_text
 from opprofd.daemon.sources.trace.inject.injector import Refusal
 from opprofd.daemon.sources.trace.inject.injector.interpreter import InterpreterImage
 from opprofd.daemon.sources.trace.inject.injector.memory import TraceeMemory
+from opprofd.daemon.targets.permissions import Capability, own_credentials
 from opprofd.daemon.targets.target import Target
 
 _FOR_FILES = 3  # after the real, effective and saved ids
@@ -78,6 +79,9 @@ def find_mailbox(memory: TraceeMemory, interpreter: InterpreterImage) -> Mailbox
 
 
 def has_script_folder(target: Target) -> bool:
+    is_ours = target.status().numbers("Uid")[_FOR_FILES] == os.geteuid()
+    if not (is_ours or own_credentials().has(Capability.CHOWN)):
+        return False  # the script could not be handed to the job's user
     return any(os.access(".", os.W_OK, dir_fd=folder) for _, folder in _safe_folders(target))
 
 

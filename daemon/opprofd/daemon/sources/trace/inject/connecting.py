@@ -67,6 +67,14 @@ def check(target: Target | None) -> SourceHealth:
     return ok("the self-test of loading by ptrace passed")
 
 
+def foresee_failure(target: Target) -> OpprofdError | None:
+    try:
+        check(target)
+    except OpprofdError as error:
+        return error
+    return None
+
+
 def _describe(target: Target) -> str:
     if find_agent(target):
         return "the agent is already in the job, so --trace would load nothing"

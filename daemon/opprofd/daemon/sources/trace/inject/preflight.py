@@ -34,7 +34,7 @@ def choose_method(target: Target, remote_exec: bool = True) -> LoadMethod:
     status = target.status()
     if status.state == "T":
         raise Refusal("it is stopped", "continue it first")
-    with TraceeMemory(target.pid) as memory:
+    with TraceeMemory(target.pid, writable=True) as memory:  # as loading opens it, which takes more rights
         mappings = read_mappings(target.pid)
         interpreter = find_interpreter(target.pid, memory, mappings)
         if remote_exec and find_mailbox(memory, interpreter) and has_script_folder(target):
