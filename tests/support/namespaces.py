@@ -23,6 +23,7 @@ class Host:
 
     def __init__(self, name):
         need_root()
+        self.name = name
         spaces = ["--pid", "--net", "--mount", "--uts"]
         need_tool("ip")
         self._process = subprocess.Popen(
@@ -56,3 +57,15 @@ class Host:
 
     def __exit__(self, *_):
         self.close()
+
+
+def link(first, second, folder):
+    """Lets two hosts reach each other by name, and nothing else."""
+    names = folder / "hosts"
+    names.write_text(f"127.0.0.1 localhost\n10.77.7.1 {first.name}\n10.77.7.2 {second.name}\n")
+    ends = f"cable netns {first.init_pid} type veth peer name cable netns {second.init_pid}"
+    subprocess.run(["ip", "link", "add", "name", *ends.split()], check=True)
+    for number, host in enumerate((first, second), 1):
+        host.run("ip", "address", "add", f"10.77.7.{number}/24", "dev", "cable")
+        host.run("ip", "link", "set", "cable", "up")
+        host.run("mount", "--bind", names, "/etc/hosts")

@@ -1,5 +1,6 @@
-"""A real Slurm of one node, in PID, network, mount and host-name namespaces of its own."""
+"""A real Slurm, each of whose nodes has PID, network, mount and host-name namespaces of its own."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -7,21 +8,22 @@ import tempfile
 from pathlib import Path
 
 from tests.support.jobs import PATIENCE_S, wait_until
-from tests.support.namespaces import Host
+from tests.support.namespaces import Host, link
 from tests.support.needs import need_tool
 
 NODE = "localhost"
+_MUNGE = {"socket": "socket", "key-file": "key", "pid-file": "pid", "seed-file": "seed", "log-file": "log"}
 _CONFIG = """
 ClusterName=test
-SlurmctldHost={node}(127.0.0.1)
+SlurmctldHost={nodes[0]}
 SlurmUser=root
 AuthInfo=socket={folder}/munge.socket
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 SlurmctldLogFile={folder}/slurmctld.log
-SlurmdLogFile={folder}/slurmd.log
+SlurmdLogFile={folder}/slurmd-%n.log
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
@@ -29,48 +31,46 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 SlurmdParameters=config_overrides
 ReturnToService=2
-NodeName={node} NodeAddr=127.0.0.1 CPUs=8
-PartitionName=all Nodes={node} Default=YES State=UP
+NodeName={names} CPUs=8
+PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
 
 class Slurm:
-    """Use it in a `with`. A command behind `launcher` is on the node, and sees only the node's processes."""
+    """Use it in a `with`. A command behind `launcher` is on a node, and sees only that node's processes."""
+
+    def __init__(self, nodes=(NODE,)):
+        """One node or two. `launcher` is the first one's."""
+        self._nodes = nodes
 
     def __enter__(self):
         daemons = [need_tool(name) for name in ("munged", "slurmctld", "slurmd")]
-        self._folder = tempfile.TemporaryDirectory(prefix="opprofd-slurm-")
-        self.folder = folder = Path(self._folder.name)
-        folder.chmod(0o755)
-        (folder / "slurm.conf").write_text(_CONFIG.format(node=NODE, folder=folder))
-        (folder / "munge.key").touch(0o600)
-        (folder / "munge.key").write_bytes(os.urandom(128))
-        self.host = Host(NODE)
-        try:
+        with contextlib.ExitStack() as stack:
+            self.folder = folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opprofd-")))
+            folder.chmod(0o755)
+            config = _CONFIG.format(nodes=self._nodes, names=",".join(self._nodes), folder=folder)
+            (folder / "slurm.conf").write_text(config)
+            (folder / "munge.key").touch(0o600)
+            (folder / "munge.key").write_bytes(os.urandom(128))
+            self.hosts = [stack.enter_context(Host(name)) for name in self._nodes]
+            if len(self.hosts) > 1:
+                link(*self.hosts, folder)
             self._start(*daemons)
-        except BaseException:
-            self.__exit__()
-            raise
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_):
-        self.host.close()
-        self._folder.cleanup()
+        self._stack.close()
 
     def _start(self, munged, slurmctld, slurmd):
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-        self.launcher = [*self.host.launcher, "env", f"SLURM_CONF={self.folder}/slurm.conf", f"PATH={path}"]
-        files = {
-            "socket": "socket",
-            "key-file": "key",
-            "pid-file": "pid",
-            "seed-file": "seed",
-            "log-file": "log",
-        }
-        self.run(munged, "--force", *(f"--{flag}={self.folder}/munge.{end}" for flag, end in files.items()))
+        environment = ["env", f"SLURM_CONF={self.folder}/slurm.conf", f"PATH={path}"]
+        self.launcher = [*self.hosts[0].launcher, *environment]
+        self.run(munged, "--force", *(f"--{flag}={self.folder}/munge.{end}" for flag, end in _MUNGE.items()))
         self.run(slurmctld)
-        self.run(slurmd, "-N", NODE)
-        wait_until(lambda: self.run("sinfo", "-h", "-o", "%T") == "idle", "Slurm's node")
+        for host in self.hosts:
+            host.run(*environment, slurmd, "-N", host.name)
+        wait_until(lambda: self.run("sinfo", "-h", "-o", "%T") == "idle", "Slurm's nodes")
 
     def run(self, *command):
         result = subprocess.run(

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from opprofd.common.units import SECOND
-from opprofd.daemon.linux.cgroup import cpu_cgroup_folders
+from opprofd.daemon.linux.cgroup import cpu_folders
 from opprofd.daemon.sources.host import ENDED_THREADS, HostSource
 from tests.support.jobs import wait_until
 from tests.support.needs import need_root
@@ -65,7 +65,7 @@ def test_a_reaped_process_keeps_its_cpu_time_up_to_its_last_reading(start_job):
 @pytest.mark.privileged
 def test_a_real_quota_and_its_throttling(start_job):
     need_root()
-    folders = cpu_cgroup_folders(*(Path("/proc/self", name).read_text() for name in ("cgroup", "mountinfo")))
+    folders = cpu_folders(Path("/proc/self/cgroup").read_text())
     if not folders or not os.access(folders[0], os.W_OK):
         pytest.skip("needs a writable cpu cgroup")
     job = start_job(CASES, "plain")

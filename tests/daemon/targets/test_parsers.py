@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 
 import pytest
 from hypothesis import given
@@ -9,12 +10,14 @@ from hypothesis import strategies as st
 
 from opprofd.analysis.window.stacks import Frame
 from opprofd.common.errors import OpprofdError
-from opprofd.daemon.linux.cgroup import cpu_cgroup_folders, read_cpu_limit
+from opprofd.daemon.linux.cgroup import cgroup_folders, parse_mounts, read_cpu_limit
 from opprofd.daemon.linux.procfs import parse_stat
 from opprofd.daemon.sources.python.formats import ThreadKey, parse_dump, parse_record
 from opprofd.daemon.targets.command_line import Program, parse_command
-from opprofd.daemon.targets.labels import Ranks, labels_from, ranks_from
+from opprofd.daemon.targets.labels import Ranks, ranks_from
 from opprofd.daemon.targets.permissions import ProcessCredentials, explain_denial
+from opprofd.daemon.targets.schedulers.kubernetes import pod_labels
+from opprofd.daemon.targets.schedulers.slurm import job_of
 
 FRAMES = [
     {"name": "thread (7): a): b", "file": ""},
@@ -94,26 +97,22 @@ def test_the_nearest_launcher_gives_the_rank():
 )
 def test_any_environment_and_cgroup_give_values_that_fit(environment, cgroups):
     assert all(number is None or 0 <= number < 2**31 for number in ranks_from(environment))
-    assert all(value.isascii() for value in labels_from(cgroups, environment).values())
-
-
-def test_labels_from_cgroups():
-    uid = "0a1b2c3d_0000_1111_2222_333344445555"
-    pod = f"0::/kubepods.slice/kubepods-pod{uid}.slice/cri-containerd-{'ab' * 32}.scope\n"
-    assert labels_from(pod, {"HOSTNAME": "train-0"}) == {"container": "ab" * 6, "pod": "train-0"}
-    assert labels_from(pod, {})["pod"] == uid.replace("_", "-")
-    assert labels_from("0::/slurmstepd.scope/job_42/step_0", {"SLURM_JOB_ID": "1"}) == {"slurm_job": "42"}
+    labels = [*pod_labels(cgroups, environment).values(), job_of(os.getpid(), cgroups, environment) or ""]
+    assert all(value.isascii() for value in labels)
 
 
 def test_cgroup_folders_of_both_versions():
-    assert cpu_cgroup_folders("3:cpu,cpuacct:/docker/a/b\n0::/x", MOUNTS) == ["/cg/cpu/b", "/cg/cpu"]
-    assert cpu_cgroup_folders("0::/x", MOUNTS) == ["/cg/unified/x", "/cg/unified"]
-    assert cpu_cgroup_folders("0::/../x", MOUNTS) == []
+    def folders(controllers, path):
+        return cgroup_folders(path, [mount for mount in parse_mounts(MOUNTS) if mount.holds(controllers)])
+
+    assert folders("cpu,cpuacct", "/docker/a/b") == ["/cg/cpu/b", "/cg/cpu"]
+    assert folders("", "/x") == ["/cg/unified/x", "/cg/unified"]
+    assert folders("", "/../x") == []
 
 
-@given(damaged("3:cpu:/docker/a/b\n0::/x"), damaged(MOUNTS))
-def test_damaged_cgroup_lists_lead_nowhere_else(cgroups, mounts):
-    folders = cpu_cgroup_folders(cgroups.decode(errors="replace"), mounts.decode(errors="replace"))
+@given(damaged("/docker/a/b"), damaged(MOUNTS))
+def test_damaged_cgroup_lists_lead_nowhere_else(path, mounts):
+    folders = cgroup_folders(path.decode(errors="replace"), [*parse_mounts(mounts.decode(errors="replace"))])
     assert not any("/../" in folder for folder in folders)
 
 

@@ -4,7 +4,7 @@ import pwd
 from dataclasses import dataclass
 
 from opprofd.common.errors import DeniedError, UsageError
-from opprofd.daemon.linux import procfs
+from opprofd.daemon.linux.cgroup import read_cgroups
 from opprofd.daemon.linux.owner import owner_of
 from opprofd.daemon.targets.permissions import read_credentials
 
@@ -21,7 +21,8 @@ def user_id(user: str) -> int:
 def cgroup_path(path: str) -> str:
     if not path.startswith("/"):
         raise UsageError(
-            f"the cgroup {path!r} does not begin with /", "give a path as /proc/PID/cgroup shows it"
+            f"the cgroup {path!r} does not begin with /",
+            "give a path as /proc/PID/cgroup shows it on the host",
         )
     return path.rstrip("/")
 
@@ -34,7 +35,7 @@ def belongs_to(pid: int, uids: frozenset[int]) -> bool:
 
 def is_in_cgroup(pid: int, cgroups: tuple[str, ...]) -> bool:
     """In one of them or below it."""
-    paths = [line.split(":", 2)[-1] + "/" for line in procfs.cgroups(pid).split("\n") if line]
+    paths = [line.split(":", 2)[-1] + "/" for line in read_cgroups(pid).split("\n") if line]
     return any(path.startswith(cgroup + "/") for path in paths for cgroup in cgroups)
 
 

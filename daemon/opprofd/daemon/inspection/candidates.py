@@ -10,7 +10,6 @@ from opprofd.daemon.linux import procfs
 from opprofd.daemon.sources.nvml import gpu_processes
 from opprofd.daemon.targets import permissions
 from opprofd.daemon.targets.family import Family
-from opprofd.daemon.targets.labels import read_labels
 from opprofd.daemon.targets.member import Member
 from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.common_pb2 import ROLE_OTHER
@@ -40,7 +39,7 @@ def _candidate(member: Member, gpu_uuids: list[str]) -> Candidate:
     if member.runtime is None:
         candidate.process.role = ROLE_OTHER
         candidate.process.name = storable(member.command.name)
-        candidate.process.labels.update(read_labels(pid, {}))
+        candidate.process.labels.update(member.labels)
         candidate.reason = "it is not Python"
     elif permissions.may_read_memory(pid):
         candidate.attachable = True

@@ -21,6 +21,8 @@ from opprofd.daemon.inspection.candidates import list_candidates
 from opprofd.daemon.linux import procfs
 from opprofd.daemon.node.node import Node
 from opprofd.daemon.sources.nvml import require_gpu_processes
+from opprofd.daemon.targets.labels import LABELS
+from opprofd.protos.v1.common_pb2 import Process
 from opprofd.protos.v1.inspect_pb2 import Candidate
 from opprofd.protos.v1.service_pb2 import AttachRequest, Settings
 
@@ -40,6 +42,7 @@ class _RuleSpec(msgspec.Struct, forbid_unknown_fields=True):
     user: str | int | None = None
     cgroup: str | None = None
     gpu: bool = False
+    labels: dict[str, str] = {}
     settings: dict[str, Any] = {}
 
 
@@ -54,9 +57,13 @@ class AttachRule:
     owners: Policy
     """Whose processes it is for."""
     gpu: bool
+    labels: dict[str, str]
     settings: Settings
 
-    def matches(self, pid: int, uses_gpu: bool) -> bool:
+    def matches(self, process: Process, uses_gpu: bool) -> bool:
+        if any(process.labels.get(name) != value for name, value in self.labels.items()):
+            return False
+        pid = process.pid
         if (self.gpu and not uses_gpu) or not self.owners.covers(pid):
             return False
         command_line = " ".join(procfs.command_line(pid)).rstrip()[:_COMMAND_CHARS] if self.command else ""
@@ -102,8 +109,10 @@ def _named_rule(spec: _RuleSpec, place: str, policy: Policy) -> AttachRule:
 def _rule(spec: _RuleSpec, settings: Settings, policy: Policy) -> AttachRule:
     uids = frozenset() if spec.user is None else frozenset([user_id(str(spec.user))])
     cgroups = () if spec.cgroup is None else (cgroup_path(spec.cgroup),)
-    if not (spec.command or uids or cgroups or spec.gpu):
-        raise UsageError("it would match every process", "give command, user, cgroup or gpu")
+    if not (spec.command or uids or cgroups or spec.gpu or spec.labels):
+        raise UsageError("it would match every process", "give command, user, cgroup, gpu or labels")
+    if unknown := sorted(spec.labels.keys() - LABELS):
+        raise UsageError(f"there is no label {unknown[0]!r}", f"choose among {', '.join(LABELS)}")
     if settings.HasField("trace") or settings.HasField("on_slow"):
         if not (uids or any(cgroups)):
             raise UsageError(
@@ -117,7 +126,7 @@ def _rule(spec: _RuleSpec, settings: Settings, policy: Policy) -> AttachRule:
         raise UsageError(
             f"its command is not a regular expression: {error}", "escape special characters"
         ) from None
-    return AttachRule(spec.name, command, Policy(uids=uids, cgroups=cgroups), spec.gpu, settings)
+    return AttachRule(spec.name, command, Policy(uids=uids, cgroups=cgroups), spec.gpu, spec.labels, settings)
 
 
 class RuleWatcher:
@@ -154,7 +163,7 @@ class RuleWatcher:
         on_gpu = {_job_of(candidate) for candidate in candidates.values() if candidate.gpu_uuids}
         rules = self._rules
         matches = {
-            pid: [rule for rule in rules if rule.matches(pid, _job_of(candidate) in on_gpu)]
+            pid: [rule for rule in rules if rule.matches(candidate.process, _job_of(candidate) in on_gpu)]
             for pid, candidate in candidates.items()
             if self._node.policy.covers(pid)
         }

@@ -3,13 +3,12 @@
 import contextlib
 import os
 import time
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from opprofd.analysis.window import OTHER, Draft, add_reading
 from opprofd.common.text import storable
 from opprofd.daemon.linux import procfs
-from opprofd.daemon.linux.cgroup import CpuLimit, cpu_cgroup_folders, read_cpu_limit
+from opprofd.daemon.linux.cgroup import CpuLimit, cpu_limit
 from opprofd.daemon.linux.threads import ThreadClocks, ThreadTimes
 from opprofd.daemon.sources.base import (
     Plan,
@@ -75,7 +74,7 @@ class HostSource(Source):
         pid = self._target.pid
         cpu_ns, io = procfs.process_cpu_ns(pid), procfs.ask(pid, lambda process: process.io_counters())
         rss_bytes = procfs.ask(pid, lambda process: process.memory_info().rss)
-        limit = read_cpu_limit(_cgroup_folders(procfs.cgroups(pid)))
+        limit = cpu_limit(pid)
         stat = self._target.stat()  # last, as it proves that the PID was still this process's
         if stat is None:
             return None
@@ -161,14 +160,9 @@ def check(target: Target | None) -> SourceHealth:
         figures.append("I/O")
     if any(times.run_queue_ns is not None for times in ThreadClocks(pid).totals.values()):
         figures.append("run-queue time")
-    if cores := read_cpu_limit(_cgroup_folders(procfs.cgroups(pid))).cores:
+    if cores := cpu_limit(pid).cores:
         figures.append(f"throttling by the cgroup's quota of {cores:g} cores")
     return ok(", ".join(figures))
-
-
-@lru_cache(maxsize=256)
-def _cgroup_folders(cgroups: str) -> list[str]:
-    return cpu_cgroup_folders(cgroups, procfs.read_text(procfs.path("self", "mountinfo")))
 
 
 def _write_counters(figures: HostFigures, before: _Reading, now: _Reading) -> None:

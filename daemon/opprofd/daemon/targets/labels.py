@@ -7,7 +7,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from opprofd.daemon.linux import procfs
+from opprofd.daemon.linux.cgroup import read_cgroups
 from opprofd.daemon.targets import job_id
+from opprofd.daemon.targets.schedulers import kubernetes, slurm
 
 # The launcher nearest to the process comes first: under `srun torchrun` both have set their variables.
 _RANK_VARIABLES = (
@@ -19,12 +21,14 @@ _RANK_VARIABLES = (
     ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS"),
 )
 _NODE_VARIABLES = ("NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
-_KEPT = {name for names in _RANK_VARIABLES for name in names} | {*_NODE_VARIABLES, "SLURM_JOB_ID", "HOSTNAME"}
+_KEPT = {name for names in _RANK_VARIABLES for name in names} | {
+    *_NODE_VARIABLES,
+    *slurm.VARIABLES,
+    "HOSTNAME",
+}
 _CONTAINER = re.compile(r"[/-]([0-9a-f]{64})(?:\.scope|/|$)", re.MULTILINE)
-_POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
-_SLURM_JOB = re.compile(r"slurm.*/job_(\d+)")
-_POD_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 _SHORT_ID_CHARS = 12
+LABELS = ("user", "slurm_job", "container", "pod", "namespace", "owner")
 
 
 class Ranks(NamedTuple):
@@ -55,26 +59,16 @@ def ranks_from(environment: Mapping[str, str]) -> Ranks:
     return Ranks(node_rank=node_rank)
 
 
-def read_labels(pid: int, environment: Mapping[str, str]) -> dict[str, str]:
-    labels = labels_from(procfs.cgroups(pid), environment)
-    if uids := procfs.read_status(pid).numbers("Uid"):
-        labels["user"] = user_name(uids[0])
-    return labels
-
-
-def labels_from(cgroups: str, environment: Mapping[str, str]) -> dict[str, str]:
-    """The cgroup is believed before the environment, which the job can choose."""
-    labels = {}
-    if slurm := _SLURM_JOB.search(cgroups):
-        labels["slurm_job"] = slurm[1]
-    elif re.fullmatch(r"[0-9]{1,20}", environment.get("SLURM_JOB_ID", "")):
-        labels["slurm_job"] = environment["SLURM_JOB_ID"]
+def read_labels(pid: int, environment: Mapping[str, str]) -> dict[str, str | None]:
+    """The node is believed before the environment, which the job can choose. None is a value still to come."""
+    cgroups = read_cgroups(pid)
+    labels = kubernetes.pod_labels(cgroups, environment)
+    labels["slurm_job"] = slurm.job_of(pid, cgroups, environment)
     if containers := _CONTAINER.findall(cgroups):
         labels["container"] = containers[-1][:_SHORT_ID_CHARS]
-    if pod := _POD_UID.search(cgroups):
-        name = environment.get("HOSTNAME", "")  # Kubernetes names a pod's host after the pod
-        labels["pod"] = name if _POD_NAME.fullmatch(name) else pod[1].replace("_", "-")
-    return labels
+    if uids := procfs.read_status(pid).numbers("Uid"):
+        labels["user"] = user_name(uids[0])
+    return {name: value for name, value in labels.items() if value != ""}
 
 
 @lru_cache(maxsize=1024)

@@ -16,6 +16,7 @@ _EXEC_GRACE_NS = 20 * MS
 _READS_PER_AGE = 8
 _LONGEST_GAP_NS = 2 * SECOND
 _LONGEST_DETAILS_GAP_NS = 30 * SECOND
+_ANSWER_NS = 300 * MS
 _DATA_WORKER_NAME = "pt_data_worker"
 _COLLECTIVE_THREADS = ("pt_gloo", "gloo_tcp", "pt_nccl", "NCCL")
 _MOST_THREADS_NAMED = 256
@@ -37,6 +38,7 @@ class Member:
         self.ended = False
         self._program: tuple[str, Command] | None = None
         self._role_hint = RoleHint.UNKNOWN
+        self._awaits_labels = False
         self._next_read_ns = 0
         self._next_details_ns = 0
 
@@ -63,7 +65,8 @@ class Member:
         return self._facts() != before
 
     def _facts(self) -> object:
-        return (self.ended, self.command, self.runtime, self.ranks, self.in_process_group, self._role_hint)
+        role_facts = (self.command, self.runtime, self.ranks, self.in_process_group, self._role_hint)
+        return (self.ended, self.labels, role_facts)
 
     def _read(self, stat: procfs.Stat, now_ns: int) -> None:
         pid = self.target.pid
@@ -72,6 +75,8 @@ class Member:
         program = (procfs.executable(pid), parse_command(procfs.command_line(pid), stat.name))
         if program != self._program:
             self._begin_program(program, stat.forked)
+        elif self._awaits_labels:
+            self._read_labels()
         if stat.name == _DATA_WORKER_NAME:
             self.target.role_hint = RoleHint.LOADS_DATA
         self._role_hint = self.target.role_hint
@@ -91,7 +96,14 @@ class Member:
         self._next_details_ns = 0
         self.environment = environment = read_environment(self.target.pid)
         self.ranks = ranks_from(environment)
-        self.labels = read_labels(self.target.pid, environment)
+        self._read_labels()
+        if self._awaits_labels:  # the answer should be there for the first window
+            self._next_read_ns = min(self._next_read_ns, time.monotonic_ns() + _ANSWER_NS)
+
+    def _read_labels(self) -> None:
+        labels = read_labels(self.target.pid, self.environment)
+        self.labels = {name: value for name, value in labels.items() if value is not None}
+        self._awaits_labels = len(self.labels) < len(labels)
 
     def _read_details(self) -> None:
         """The costlier facts, each read only until it is known."""

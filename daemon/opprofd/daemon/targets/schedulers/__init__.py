@@ -1,0 +1,1 @@
+"""What Slurm and Kubernetes call the job to which a process belongs."""
