@@ -15,7 +15,7 @@ from opprofd.common.text import printable
 # In the order of --help. Each is a function of that name in a module of that name.
 _COMMANDS = (
     *("attach", "diagnose", "run", "demo", "ps", "check", "dump"),
-    *("report", "export", "diff", "top", "trace", "detach", "credentials"),
+    *("report", "export", "diff", "jobs", "top", "trace", "detach", "credentials"),
 )
 
 # What other profilers call these.

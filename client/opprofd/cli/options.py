@@ -107,6 +107,8 @@ class Connection:
         from opprofd.client import Fleet
         from opprofd.client.slurm import slurm_addresses
 
+        if job is not None and not job.strip():  # most likely a shell variable that was not set
+            raise UsageError("--job is empty", "give an id from `opprofd jobs`")
         addresses, credentials = self.addresses(), self.credentials()
         if not addresses and job is not None:
             addresses = slurm_addresses(job, self.port)

@@ -40,6 +40,7 @@ def print_outcomes(outcomes: Mapping[str, list[str] | OpprofdError], verb: str, 
         raise next(iter(failed.values()))
     for address, error in failed.items():
         note(f"{address}: {error}")
-    raise OpprofdError(
-        f"{len(failed)} of {len(outcomes)} daemons failed", "see above; the others did as asked"
-    )
+    if not done:
+        raise OpprofdError(f"all {len(failed)} daemons failed", "see above")
+    others = "the others did" if len(done) > 1 else "the other did"
+    raise OpprofdError(f"{len(failed)} of {len(outcomes)} daemons failed", f"see above; {others} as asked")

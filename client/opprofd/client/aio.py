@@ -1,14 +1,16 @@
 """The asyncio client of one daemon. Its methods mean what the blocking client's do."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import grpc
 
 from opprofd.client.channel import CALL_TIMEOUT_S, BaseClient, translated_errors
+from opprofd.client.jobs import JobEnd, running_job, stream_request
 from opprofd.protos.v1 import inspect_pb2, service_pb2
-from opprofd.protos.v1.service_pb2 import Attachment, Part, Settings, StreamWindowsResponse
+from opprofd.protos.v1.service_pb2 import Attachment, Job, Part, Settings, StreamWindowsResponse
 from opprofd.protos.v1.window_pb2 import Window
 
 _Response = TypeVar("_Response")
@@ -35,8 +37,8 @@ class AsyncClient(BaseClient):
         )
         return (await self._call(self._stub.Attach, request)).attachment
 
-    async def detach(self, *attachment_ids: str) -> list[str]:
-        request = service_pb2.DetachRequest(attachment_ids=attachment_ids)
+    async def detach(self, *attachment_ids: str, job: str | None = None) -> list[str]:
+        request = service_pb2.DetachRequest(attachment_ids=await self._ids(attachment_ids, job))
         return list((await self._call(self._stub.Detach, request)).attachment_ids)
 
     async def detach_all(self) -> list[str]:
@@ -46,9 +48,18 @@ class AsyncClient(BaseClient):
         request = service_pb2.ListAttachmentsRequest()
         return list((await self._call(self._stub.ListAttachments, request)).attachments)
 
+    async def jobs(self, job: str = "") -> list[Job]:
+        return list((await self._call(self._stub.ListJobs, service_pb2.ListJobsRequest(job=job))).jobs)
+
     def stream(
-        self, attachment_id: str = "", parts: Sequence[Part.ValueType] = (), since_unix_ns: int | None = None
+        self,
+        attachment_id: str = "",
+        parts: Sequence[Part.ValueType] = (),
+        since_unix_ns: int | None = None,
+        job: str | None = None,
     ) -> AsyncIterator[StreamWindowsResponse]:
+        if job is not None:
+            return self._job_stream(job, attachment_id, parts, since_unix_ns)
         if attachment_id and since_unix_ns is None:
             since_unix_ns = 0
         request = service_pb2.StreamWindowsRequest(
@@ -72,9 +83,14 @@ class AsyncClient(BaseClient):
         return b"".join([piece.data async for piece in pieces])
 
     async def trace(
-        self, *attachment_ids: str, steps: int | None = None, at_unix_ns: int | None = None
+        self,
+        *attachment_ids: str,
+        steps: int | None = None,
+        at_unix_ns: int | None = None,
+        job: str | None = None,
     ) -> list[str]:
-        request = service_pb2.TraceRequest(attachment_ids=attachment_ids, steps=steps, at_unix_ns=at_unix_ns)
+        ids = await self._ids(attachment_ids, job)
+        request = service_pb2.TraceRequest(attachment_ids=ids, steps=steps, at_unix_ns=at_unix_ns)
         return list((await self._call(self._stub.Trace, request)).attachment_ids)
 
     async def processes(self) -> inspect_pb2.ListProcessesResponse:
@@ -83,8 +99,11 @@ class AsyncClient(BaseClient):
     async def check(self, pid: int | None = None) -> inspect_pb2.CheckResponse:
         return await self._call(self._stub.Check, inspect_pb2.CheckRequest(pid=pid))
 
-    async def dump(self, pid: int | None = None, no_children: bool = False) -> inspect_pb2.JobDump:
-        request = inspect_pb2.DumpRequest(pid=pid, no_children=no_children)
+    async def dump(
+        self, pid: int | None = None, no_children: bool = False, job: str | None = None
+    ) -> inspect_pb2.JobDump:
+        ids = await self._ids((), job, pid)
+        request = inspect_pb2.DumpRequest(pid=pid, no_children=no_children, attachment_ids=ids)
         return (await self._call(self._stub.Dump, request)).dump
 
     async def info(self) -> service_pb2.GetInfoResponse:
@@ -103,6 +122,23 @@ class AsyncClient(BaseClient):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    async def _ids(self, given: Sequence[str], job: str | None, pid: int | None = None) -> Sequence[str]:
+        return (
+            given if job is None else running_job(await self.jobs(), job, given or pid).running_attachment_ids
+        )
+
+    async def _job_stream(
+        self, name: str, attachment_id: str, parts: Sequence[Part.ValueType], since_unix_ns: int | None
+    ) -> AsyncIterator[StreamWindowsResponse]:
+        job = running_job(await self.jobs(), name, attachment_id)
+        request, end = stream_request(job, parts, since_unix_ns), JobEnd(job)
+        async with contextlib.aclosing(self._responses(self._stub.StreamWindows, request)) as messages:
+            async for message in messages:
+                yield message
+                end.note(message)
+                if end.has_come:
+                    return
+
     async def _start(self, method: Any, request: Any, timeout_s: float | None) -> Any:
         if self.daemon:
             await asyncio.to_thread(self.daemon.wait_until_ready)
@@ -115,7 +151,7 @@ class AsyncClient(BaseClient):
 
     async def _responses(
         self, method: Any, request: Any, timeout_s: float | None = None
-    ) -> AsyncIterator[Any]:
+    ) -> AsyncGenerator[Any, None]:
         call = await self._start(method, request, timeout_s)
         try:
             with translated_errors(self.address):

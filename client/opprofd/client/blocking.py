@@ -1,11 +1,13 @@
 """The blocking client of one daemon."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import grpc
 
 from opprofd.client.channel import CALL_TIMEOUT_S, BaseClient, translated_errors
+from opprofd.client.jobs import JobEnd, running_job, stream_request
 from opprofd.protos.v1 import inspect_pb2, service_pb2
 from opprofd.protos.v1.service_pb2 import Attachment, Job, Part, Settings, StreamWindowsResponse
 from opprofd.protos.v1.window_pb2 import Window
@@ -37,8 +39,8 @@ class Client(BaseClient):
         )
         return self._call(self._stub.Attach, request).attachment
 
-    def detach(self, *attachment_ids: str) -> list[str]:
-        request = service_pb2.DetachRequest(attachment_ids=attachment_ids)
+    def detach(self, *attachment_ids: str, job: str | None = None) -> list[str]:
+        request = service_pb2.DetachRequest(attachment_ids=self._ids(attachment_ids, job))
         return list(self._call(self._stub.Detach, request).attachment_ids)
 
     def detach_all(self) -> list[str]:
@@ -64,14 +66,27 @@ class Client(BaseClient):
             yield from response.windows
 
     def stream(
-        self, attachment_id: str = "", parts: Sequence[Part.ValueType] = (), since_unix_ns: int | None = None
+        self,
+        attachment_id: str = "",
+        parts: Sequence[Part.ValueType] = (),
+        since_unix_ns: int | None = None,
+        job: str | None = None,
     ) -> Iterator[StreamWindowsResponse]:
-        """A message for each interval: of one attachment from its start to its end, or of all from now on."""
+        """A message for each interval: of one attachment from its start to its end, or of all from now on.
+
+        That of a `job` goes from now to the job's end.
+        """
+        if job is not None:
+            return self._job_stream(job, attachment_id, parts, since_unix_ns)
         if attachment_id and since_unix_ns is None:
             since_unix_ns = 0
         request = service_pb2.StreamWindowsRequest(
             attachment_id=attachment_id, parts=parts, since_unix_ns=since_unix_ns
         )
+        return self.subscribe(request)
+
+    def subscribe(self, request: service_pb2.StreamWindowsRequest) -> Iterator[StreamWindowsResponse]:
+        """The stream as the daemon gives it. Release a14cc4c ignores the request's `job`."""
         return self._responses(self._stub.StreamWindows, request)
 
     def history(
@@ -106,10 +121,15 @@ class Client(BaseClient):
         )
 
     def trace(
-        self, *attachment_ids: str, steps: int | None = None, at_unix_ns: int | None = None
+        self,
+        *attachment_ids: str,
+        steps: int | None = None,
+        at_unix_ns: int | None = None,
+        job: str | None = None,
     ) -> list[str]:
         """Asks for one traced window, of every attachment unless some are named."""
-        request = service_pb2.TraceRequest(attachment_ids=attachment_ids, steps=steps, at_unix_ns=at_unix_ns)
+        ids = self._ids(attachment_ids, job)
+        request = service_pb2.TraceRequest(attachment_ids=ids, steps=steps, at_unix_ns=at_unix_ns)
         return list(self._call(self._stub.Trace, request).attachment_ids)
 
     def processes(self) -> inspect_pb2.ListProcessesResponse:
@@ -118,9 +138,17 @@ class Client(BaseClient):
     def check(self, pid: int | None = None) -> inspect_pb2.CheckResponse:
         return self._call(self._stub.Check, inspect_pb2.CheckRequest(pid=pid))
 
-    def dump(self, pid: int | None = None, no_children: bool = False) -> inspect_pb2.JobDump:
-        """Every thread's stack now: of one job, or of all that the daemon profiles."""
-        return self._call(self._stub.Dump, inspect_pb2.DumpRequest(pid=pid, no_children=no_children)).dump
+    def dump(
+        self,
+        pid: int | None = None,
+        no_children: bool = False,
+        job: str | None = None,
+        attachment_ids: Sequence[str] = (),
+    ) -> inspect_pb2.JobDump:
+        """Every thread's stack now: of a process with its descendants, of a job, or of all that is profiled."""
+        ids = self._ids(attachment_ids, job, pid)
+        request = inspect_pb2.DumpRequest(pid=pid, no_children=no_children, attachment_ids=ids)
+        return self._call(self._stub.Dump, request).dump
 
     def info(self, timeout_s: float = CALL_TIMEOUT_S) -> service_pb2.GetInfoResponse:
         return self._call(self._stub.GetInfo, service_pb2.GetInfoRequest(), timeout_s)
@@ -138,6 +166,21 @@ class Client(BaseClient):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _ids(self, given: Sequence[str], job: str | None, pid: int | None = None) -> Sequence[str]:
+        return given if job is None else running_job(self.jobs(), job, given or pid).running_attachment_ids
+
+    def _job_stream(
+        self, name: str, attachment_id: str, parts: Sequence[Part.ValueType], since_unix_ns: int | None
+    ) -> Iterator[StreamWindowsResponse]:
+        job = running_job(self.jobs(), name, attachment_id)
+        request, end = stream_request(job, parts, since_unix_ns), JobEnd(job)
+        with contextlib.closing(self._responses(self._stub.StreamWindows, request)) as messages:
+            for message in messages:
+                yield message
+                end.note(message)
+                if end.has_come:
+                    return
+
     def _call(
         self, method: Callable[..., _Response], request: Any, timeout_s: float | None = CALL_TIMEOUT_S
     ) -> _Response:
@@ -148,7 +191,7 @@ class Client(BaseClient):
 
     def _responses(
         self, method: Callable[..., Iterator[_Response]], request: Any, timeout_s: float | None = None
-    ) -> Iterator[_Response]:
+    ) -> Generator[_Response, None, None]:
         call: Any = self._call(method, request, timeout_s)
         try:
             with translated_errors(self.address):

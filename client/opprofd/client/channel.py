@@ -34,11 +34,11 @@ CHANNEL_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 3000),
     ("grpc.use_local_subchannel_pool", 1),
 ]
-# Pings notice a cut link, which TCP alone would not on a stream that only receives.
+# A proxy with gRPC's default policy hangs up on a client that pings more often than every five minutes.
+# The timeout is also TCP_USER_TIMEOUT: the kernel of a busy host acknowledges a call at once, and a cut link never.
 TCP_OPTIONS = [
-    ("grpc.keepalive_time_ms", 3000),
-    ("grpc.keepalive_timeout_ms", 5000),
-    ("grpc.http2.ping_timeout_ms", 5000),
+    ("grpc.keepalive_time_ms", 330_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
@@ -89,23 +89,28 @@ class BaseClient:
     _api: Any
     """grpc or grpc.aio."""
 
-    def __init__(self, address: str | None = None, credentials: Credentials | None = None) -> None:
+    def __init__(
+        self, address: str | None = None, credentials: Credentials | None = None, server_name: str = ""
+    ) -> None:
+        """`server_name` is the one in the daemon's certificate, where the address is only one of that name's."""
         self.daemon = PrivateDaemon() if address is None else None
         endpoint = parse_endpoint(self.daemon.address if self.daemon else address or "")
         self.address = str(endpoint)
         credentials = credentials or Credentials()
         self._metadata = credentials.metadata()
-        self._channel = _open_channel(self._api, endpoint, credentials)
+        self._channel = _open_channel(self._api, endpoint, credentials, server_name)
         self._stub = ProfilerServiceStub(self._channel)
         self._closed = False
 
 
-def _open_channel(api: Any, endpoint: Endpoint, credentials: Credentials) -> Any:
+def _open_channel(api: Any, endpoint: Endpoint, credentials: Credentials, server_name: str) -> Any:
     """Beyond this machine it is always TLS, so a token never travels in the clear."""
     if endpoint.is_unix:
         return api.insecure_channel(endpoint.grpc_target, CHANNEL_OPTIONS)
-    options = CHANNEL_OPTIONS + TCP_OPTIONS
-    if endpoint.is_loopback and not (credentials.ca or credentials.certificate):
+    options: list[tuple[str, int | str]] = [*CHANNEL_OPTIONS, *TCP_OPTIONS]
+    if server_name:
+        options += [("grpc.ssl_target_name_override", server_name), ("grpc.default_authority", server_name)]
+    elif endpoint.is_loopback and not (credentials.ca or credentials.certificate):
         return api.insecure_channel(endpoint.grpc_target, options)
     tls = grpc.ssl_channel_credentials(credentials.ca, credentials.key, credentials.certificate)
     return api.secure_channel(endpoint.grpc_target, tls, options)

@@ -1,13 +1,15 @@
 """Each node's part of a job put together, and finding the job that a name means."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from opprofd.analysis.window.jobs import JobKey
+from opprofd.analysis.window import DAEMON_STOPPING
+from opprofd.analysis.window.jobs import JobKey, job_names
+from opprofd.analysis.window.wording import counted
 from opprofd.common.errors import NotFoundError, OpprofdError, UsageError
-from opprofd.protos.v1.service_pb2 import Job
+from opprofd.protos.v1.service_pb2 import Job, Part, StreamWindowsRequest, StreamWindowsResponse
 
 _MOST_NAMED = 12
 
@@ -32,9 +34,13 @@ class FleetJob:
         return f"{self.user}/{self.id}"
 
     @property
+    def running_attachment_ids(self) -> list[str]:
+        return [name for part in self.parts.values() for name in part.running_attachment_ids]
+
+    @property
     def running(self) -> bool:
         """Whether it is being profiled on any node."""
-        return any(part.running_attachment_ids for part in self.parts.values())
+        return bool(self.running_attachment_ids)
 
     @property
     def name(self) -> str:
@@ -96,31 +102,73 @@ class JobList:
 
     def one(self, name: str, running: bool = False) -> FleetJob:
         """The job with this id, USER/ID or Kubernetes name. With `running`, one that has ended will not do."""
-        named = [job for job in self.jobs if job.key.is_named(name)]
-        named = [job for job in named if name in (job.id, job.full_name)] or named
-        if not named:
-            raise self._unknown(name)
-        if running and not (named := [job for job in named if job.running]):
+        jobs = {job.key: job for job in self.jobs}
+        named = _called(jobs, name)
+        if running and named and not (named := [key for key in named if jobs[key].running]):
             raise NotFoundError(
                 f"job {name} is no longer being profiled{self._but_for_failed()}",
                 f"`opprofd report --job {name}` reads its history from the same daemons",
             )
-        if len(named) > 1:
-            raise UsageError(
-                f"{len(named)} jobs are called {name}",
-                f"give one of {_some([job.full_name for job in named])}",
-            )
-        return named[0]
-
-    def _unknown(self, name: str) -> OpprofdError:
-        ids = list(dict.fromkeys(job.id for job in self.jobs))
-        remedy = f"their jobs are {_some(ids)}" if ids else "they profile no job, and remember none"
-        return NotFoundError(f"the daemons know no job {name!r}{self._but_for_failed()}", remedy)
+        return jobs[choose_job(named or jobs, name, self._but_for_failed())]
 
     def _but_for_failed(self) -> str:
         for address, error in self.failed.items():
-            return f", but {len(self.failed)} did not tell (such as {address}: {error.cause})"
+            return f", but {counted(len(self.failed), 'daemon')} could not tell ({address}: {error.cause})"
         return ""
+
+
+class JobEnd:
+    """Tells from a job's stream when its last attachment has ended. Without a job, that is never."""
+
+    def __init__(self, job: FleetJob | None) -> None:
+        self._running = set(job.running_attachment_ids) if job else None
+
+    @property
+    def has_come(self) -> bool:
+        return self._running == set()
+
+    def note(self, message: StreamWindowsResponse) -> None:
+        if self._running is None:
+            return
+        if message.end_reason not in ("", DAEMON_STOPPING):
+            self._running.discard(message.attachment_id)
+        elif message.HasField("verdict"):  # a stored interval has none, and its attachment may be long over
+            self._running.add(message.attachment_id)
+
+
+def stream_request(
+    job: FleetJob, parts: Sequence[Part.ValueType], since_unix_ns: int | None
+) -> StreamWindowsRequest:
+    """For one daemon. By default it starts where the listing ended, so that the job's end cannot be missed."""
+    if since_unix_ns is None:
+        since_unix_ns = job.end_unix_ns or job.start_unix_ns
+    return StreamWindowsRequest(job=job.full_name, parts=parts, since_unix_ns=since_unix_ns)
+
+
+def choose_job(jobs: Collection[JobKey], name: str, doubt: str = "") -> JobKey:
+    named = _called(jobs, name)
+    if not named:
+        ids = list(dict.fromkeys(job.id for job in jobs))
+        raise NotFoundError(
+            f"there is no job {name!r}{doubt}",
+            f"the jobs are {_some(ids)}" if ids else "no job has been seen",
+        )
+    if len(named) > 1:
+        choices = _some(list(job_names(named).values()))
+        raise UsageError(f"{len(named)} jobs are called {name}", f"give one of {choices}")
+    return named[0]
+
+
+def _called(jobs: Collection[JobKey], name: str) -> list[JobKey]:
+    named = [job for job in jobs if job.is_named(name)]
+    return [job for job in named if name in (job.id, f"{job.user}/{job.id}")] or named
+
+
+def running_job(parts: Sequence[Job], name: str, also_named: object = None) -> FleetJob:
+    """Among those of one daemon."""
+    if also_named:
+        raise UsageError("a job was named along with attachments or a process", "give only one of them")
+    return merge_jobs({"": parts}).one(name, running=True)
 
 
 def merge_jobs(answers: Mapping[str, Sequence[Job] | OpprofdError]) -> JobList:

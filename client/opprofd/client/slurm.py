@@ -11,8 +11,8 @@ from opprofd.common.errors import NotFoundError, UsageError
 
 _TIMEOUT_S = 30
 _NAME_THEM = "name its daemons with --address or --hosts-file"
-# Also a task of an array, and a component of a heterogeneous job.
-_JOB_ID = re.compile(r"(?:[^/]*/)?(\d+(?:[_+]\d+)?)", re.ASCII)
+# Also a task of an array. A component of a heterogeneous job stands for all of that job.
+_JOB_ID = re.compile(r"(?:[^/]*/)?(\d+(?:_\d+)?)(?:\+\d+)?", re.ASCII)
 # The controller forgets a job some minutes after its end. Only the accounting knows it then.
 _QUESTIONS = (
     ("squeue", "--noheader", "--states=all", "--format=%N"),

@@ -18,6 +18,7 @@ def dump(
     no_children: Annotated[
         bool, Option("--no-children", help="Leave out the process's descendants.")
     ] = False,
+    job: options.JobName = None,
     json: options.Json = False,
 ) -> None:
     """Show every thread's stack now, for the whole job. Identical stacks are grouped."""
@@ -27,18 +28,20 @@ def dump(
     from opprofd.cli.views.dump import print_dump
     from opprofd.common.errors import NotFoundError, OpprofdError, UsageError
 
+    if pid is not None and job is not None:
+        raise UsageError("give either a PID or --job", "--job takes the job's processes on all of its nodes")
     if pid is not None:
         with connection.client() as client:
             document = group_dumps([client.dump(pid, no_children)])
-    elif connection.addresses():
-        with connection.fleet() as fleet:
-            answers = fleet.dump()
+    elif job is not None or connection.addresses():
+        with connection.fleet(job) as fleet:
+            answers = fleet.dump(job)
         document = group_dumps(
             [answer for answer in answers.values() if not isinstance(answer, OpprofdError)],
             {address: answer for address, answer in answers.items() if isinstance(answer, OpprofdError)},
         )
     else:
-        raise UsageError("no job was named", "give a PID from `opprofd ps`, or a daemon's --address")
+        raise UsageError("no job was named", "give a PID from `opprofd ps`, a daemon's --address, or --job")
     if not document.groups:
         for node in document.failed_nodes:
             raise OpprofdError(node.error, node.remedy or "")

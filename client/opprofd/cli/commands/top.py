@@ -1,6 +1,6 @@
 from typing import Annotated
 
-from opprofd.cli.options import Connection, Duration, Jsonl, Reporting
+from opprofd.cli.options import Connection, Duration, JobName, Jsonl, Reporting
 from opprofd.cli.serving import Serving
 from opprofd.common.errors import UsageError
 from opprofd.common.flags import Option
@@ -10,6 +10,7 @@ def top(
     connection: Connection,
     reporting: Reporting,
     serving: Serving,
+    job: JobName = None,
     duration: Duration = None,
     jsonl: Jsonl = False,
     tables_only: Annotated[
@@ -23,7 +24,7 @@ def top(
         bool, Option("--metrics-open", help="Serve --metrics to anyone, without a token or TLS.")
     ] = False,
 ) -> None:
-    """Watch what one or many daemons are profiling, as one job."""
+    """Watch what one or many daemons are profiling. With --job, it ends when that job does."""
     from opprofd.analysis.window.parts import TABLES_ONLY
     from opprofd.cli.live.displays import open_display
     from opprofd.cli.live.profiling import read_flags
@@ -36,10 +37,13 @@ def top(
         if reporting != Reporting() or jsonl or tables_only:
             raise UsageError("--metrics shows and records nothing", "run another `top` for that")
         duration_ns = request.settings.duration_ns
-        return serve_job_metrics(connection, None, metrics, metrics_open, serving, duration_ns)
-    with Interruptions().from_signals() as interruptions, connection.fleet() as fleet:
+        return serve_job_metrics(connection, job, metrics, metrics_open, serving, duration_ns)
+    with Interruptions().from_signals() as interruptions, connection.fleet(job) as fleet:
         fleet.require_one_node()
+        chosen = None if job is None else fleet.job(job, running=True)
         display = open_display(json=reporting.json, jsonl=jsonl, gather=True, top=reporting.top)
         with Session(fleet, interruptions, request) as session, display as shown:
-            session.follow_all(shown, TABLES_ONLY if tables_only else ())
+            session.follow_all(shown, TABLES_ONLY if tables_only else (), chosen)
         session.conclude(jsonl)
+    if session.error:
+        raise session.error

@@ -1,12 +1,13 @@
 from typing import Annotated
 
-from opprofd.cli.options import Connection, Json
+from opprofd.cli.options import Connection, JobName, Json
 from opprofd.common.errors import NotFoundError
 from opprofd.common.flags import Option
 
 
 def trace(
     connection: Connection,
+    job: JobName = None,
     steps: Annotated[
         int | None, Option("--trace-steps", metavar="N", help="Steps in the traced window.")
     ] = None,
@@ -20,8 +21,8 @@ def trace(
     from opprofd.common.settings import check_trace_steps
 
     check_trace_steps(steps)
-    with connection.fleet() as fleet:
-        if not print_outcomes(fleet.trace(steps), "tracing", json):
+    with connection.fleet(job) as fleet:
+        if not print_outcomes(fleet.trace(steps, job), "tracing", json):
             raise NotFoundError(
                 "no job is being profiled", "first use `opprofd attach PID --background --address ADDR`"
             )

@@ -5,11 +5,14 @@ import select
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from opprofd.analysis.report import Report, build_report
 from opprofd.analysis.report.document import iso_time
 from opprofd.analysis.window import spans_of, union
+from opprofd.analysis.window.jobs import JobKey, by_job
 from opprofd.analysis.window.merge import merge
+from opprofd.cli.live.state import LiveState
 from opprofd.cli.output import print_json, warn
 from opprofd.common.units import MS
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
@@ -27,6 +30,9 @@ _MakeReport = Callable[[bool], Report]
 
 class Display:
     """Shows nothing but warnings."""
+
+    def begin(self, state: LiveState) -> None:
+        self._state = state
 
     def add(self, message: StreamWindowsResponse) -> None:
         pass
@@ -78,17 +84,26 @@ class _Plain(_Throttled):
 
     def __init__(self) -> None:
         from opprofd.cli.views.console import make_console
-        from opprofd.cli.views.summary import print_summary
 
         super().__init__()
-        self._console, self._print = make_console(), print_summary
+        self._console = make_console()
 
     def refresh(self, report: _MakeReport, changed: bool) -> bool:
         return not _reader_has_gone() and super().refresh(report, changed)
 
     def _draw(self, report: Report) -> bool:
+        from opprofd.cli.views.jobs import job_list
+        from opprofd.cli.views.sections import down_nodes, header
+        from opprofd.cli.views.summary import print_summary
+
+        if len(jobs := self._state.jobs()) > 1:
+            width = self._console.width
+            listed = job_list(report, jobs, 2 * len(jobs), with_keys=False)
+            for text in header(report, width), *down_nodes(report), *listed:
+                self._console.print(text)
+        elif report.processes:
+            print_summary(report, self._console, top=5, brief=True)
         if report.processes:
-            self._print(report, self._console, top=5, brief=True)
             self._console.print()
         return bool(report.processes)
 
@@ -102,6 +117,7 @@ class _Live(_Throttled):
         self.screen = LiveScreen(make_console(stderr=on_stderr))
         self.warnings: list[str] = []
         self._draws = 0
+        self._job: JobKey | None = None
         self._found: dict[str, set[str]] = {}
 
     def add(self, message: StreamWindowsResponse) -> None:
@@ -122,13 +138,15 @@ class _Live(_Throttled):
 
     def refresh(self, report: _MakeReport, changed: bool) -> bool:
         goes_on = self.screen.poll()
-        if self.screen.needs_stacks and not self.needs_stacks:
+        if (self.screen.needs_stacks and not self.needs_stacks) or self.screen.job != self._job:
             changed, self._due_s = True, 0
-        self.needs_stacks = self.screen.needs_stacks
+        self.needs_stacks, self._job = self.screen.needs_stacks, self.screen.job
+        if self._job is not None:
+            report = partial(self._state.report, job=self._job)
         return goes_on and super().refresh(report, changed or not self._draws)
 
     def _draw(self, report: Report) -> bool:
-        self.screen.show(report, "".join(self.warnings[-1:]))
+        self.screen.show(report, "".join(self.warnings[-1:]), self._state.jobs())
         self._draws += 1
         return self._draws > 4  # the first screens come as fast as the data
 
@@ -139,6 +157,7 @@ class _JsonLines(Display):
     def __init__(self, gather: bool, top: int | None) -> None:
         self._gather_s = _JSONL_GATHER_S if gather else 0
         self._top = top
+        self._state = LiveState()
         self._messages: list[StreamWindowsResponse] = []
         self._due_s = 0.0
 
@@ -158,10 +177,11 @@ class _JsonLines(Display):
         messages, self._messages = self._messages, []
         windows: list[Window] = [window for message in messages for window in message.windows]
         if any(window.duration_ns for window in windows):
-            verdict = max(
-                (message.verdict for message in messages), key=lambda verdict: len(verdict.findings)
-            )
-            report = build_report(merge(windows), windows, verdict)
+            totals = merge(windows)
+            report = build_report(totals, windows, self._state.verdict(by_job(totals)))
+            report.nodes = self._state.collector.nodes
+            if sum(self._state.jobs().values()) > 1:  # or they would be now one job's and now another's
+                report.steps, report.limit, report.timeline = None, None, []
             report.cost.dropped_windows = sum(message.dropped_windows for message in messages)
             print_json(_as_one_interval(report, windows).top(self._top))
 

@@ -1,5 +1,7 @@
 """The live screen's pages, cut to the terminal's size."""
 
+from collections.abc import Mapping
+
 from rich.text import Text
 
 from opprofd.analysis.report import Report
@@ -7,11 +9,15 @@ from opprofd.analysis.views import code, job, operators
 from opprofd.analysis.views.catalogue import screen_tables
 from opprofd.analysis.views.files import tells_files_apart
 from opprofd.analysis.views.layout import Layout
+from opprofd.analysis.window.jobs import JobKey
 from opprofd.cli.views import sections
 from opprofd.cli.views.console import line, wrapped
+from opprofd.cli.views.jobs import job_list
 from opprofd.cli.views.tables import summary_lines
 
-_KEYS = "q quit  o operators  l lines  s stacks  r ranks  f findings  ? help"
+KEYS = "q quit  o operators  l lines  s stacks  r ranks  f findings  ? help"
+KEYS_OF_ONE_JOB = "q quit  j next job  0 all  o operators  l lines  s stacks  r ranks  f findings"
+KEYS_OF_JOBS = "q quit  1-9 open that job  j next job  ? help"
 _TABLE_PAGES = {
     "o": operators.summary,
     "l": code.line_summary,
@@ -23,6 +29,7 @@ STACK_PAGES = ("l", "s")
 _HELP = """\
 KEYS   o operators   l lines   s stacks   r ranks and workers   f findings
        The same key again, or Esc, comes back. q or Ctrl-C quits, not the job.
+       Of several jobs, 1-9 opens one, j the next, and 0 their list.
 
 ms/step   the training thread's wall time in one step; the rows add up to it
 ~line     shared out among the lines that the samples could have come from
@@ -61,7 +68,12 @@ def page(report: Report, key: str, width: int, height: int) -> list[Text]:
     return lines
 
 
-def footer(report: Report, warning: str, height: int) -> list[Text]:
+def jobs_page(report: Report, jobs: Mapping[JobKey, bool], width: int, height: int) -> list[Text]:
+    top = [sections.header(report, width), *sections.down_nodes(report), Text()]
+    return top + job_list(report, jobs, height - len(top))
+
+
+def footer(report: Report, warning: str, height: int, keys: str) -> list[Text]:
     notes = [line((warning, "bold red"))] * bool(warning)
     notes += sections.source_notes(report, with_remedies=False)[: max(height // 12, 1)]
-    return [*notes, line((_KEYS, "dim"))]
+    return [*notes, line((keys, "dim"))]

@@ -12,7 +12,10 @@ from rich.segment import Segment
 from rich.text import Text
 
 from opprofd.analysis.report import Report
-from opprofd.cli.live.pages import PAGE_KEYS, STACK_PAGES, footer, page
+from opprofd.analysis.window.jobs import JobKey
+from opprofd.cli.live import pages
+from opprofd.cli.views.console import job_heading
+from opprofd.cli.views.jobs import NUMBER_KEYS
 
 _Line = list[Segment]
 
@@ -21,6 +24,9 @@ class LiveScreen:
     def __init__(self, console: Console) -> None:
         self._console = console
         self._page = ""
+        self.job: JobKey | None = None
+        """The one that the user has opened, of several."""
+        self._jobs: dict[JobKey, bool] = {}
         self._report: Report | None = None
         self._warning = ""
         self._size = console.size
@@ -41,10 +47,13 @@ class LiveScreen:
 
     @property
     def needs_stacks(self) -> bool:
-        return self._page in STACK_PAGES
+        return self._page in pages.STACK_PAGES
 
-    def show(self, report: Report, warning: str) -> None:
-        self._report, self._warning = report, warning
+    def show(self, report: Report, warning: str, jobs: dict[JobKey, bool]) -> None:
+        """`report` is of `job`, if one is open. `jobs` says of each whether it is running."""
+        self._report, self._warning, self._jobs = report, warning, jobs
+        if self.job is not None and self.job not in jobs:  # it has learned its true id
+            self.job = self._report = None
         self._draw()
 
     def poll(self) -> bool:
@@ -59,12 +68,38 @@ class LiveScreen:
             with contextlib.suppress(OSError):  # it has hung up
                 keys = os.read(0, 64).decode(errors="ignore")
         for key in keys if not keys.startswith("\x1b[") else "":
-            self._page = key if key in PAGE_KEYS and key != self._page else ""
+            self._press(key)
         if keys:
             self._drawn = []
         if keys or self._console.size != self._size:
             self._draw()
         return "q" not in keys
+
+    def _press(self, key: str) -> None:
+        jobs: list[JobKey | None] = [None, *self._jobs] if len(self._jobs) > 1 else [None]
+        job = self.job
+        if key == "j":
+            job = jobs[(jobs.index(job) + 1) % len(jobs)] if job in jobs else None
+        elif key in f"0{NUMBER_KEYS}":
+            job = jobs[int(key)] if int(key) < len(jobs) else job
+        elif key == "\x1b" and not self._page:
+            job = None
+        else:
+            self._page = key if key in pages.PAGE_KEYS and key != self._page else ""
+            if job is None and self._page not in ("", "?"):  # no table adds up different jobs
+                job = jobs[len(jobs) > 1]
+        if job != self.job:
+            self.job, self._report = job, None
+            self._page = "" if job is None else self._page
+
+    def _body(self, report: Report, width: int, height: int) -> list[Text]:
+        if job := self.job:
+            heading = job_heading(job.id or "(unnamed)", job.user)
+            heading.append("" if self._jobs.get(job) else "  ended", "dim")
+            return [heading, *pages.page(report, self._page, width, height - 1)]
+        if len(self._jobs) > 1 and self._page != "?":
+            return pages.jobs_page(report, self._jobs, width, height)
+        return pages.page(report, self._page, width, height)
 
     def _draw(self) -> None:
         if (size := self._console.size) != self._size:
@@ -73,9 +108,12 @@ class LiveScreen:
             return
         width, height = size
         earlier, self._rendered = self._rendered, {}
-        bottom = self._render(footer(self._report, self._warning, height), earlier)
+        keys = (
+            pages.KEYS_OF_ONE_JOB if self.job else pages.KEYS_OF_JOBS if len(self._jobs) > 1 else pages.KEYS
+        )
+        bottom = self._render(pages.footer(self._report, self._warning, height, keys), earlier)
         room = max(height - len(bottom), 1)
-        top = self._render(page(self._report, self._page, width, room - 1), earlier)[:room]
+        top = self._render(self._body(self._report, width, room - 1), earlier)[:room]
         lines = [*top, *[[Segment(" " * width)]] * (room - len(top)), *bottom][:height]
         # All are written, since a job that shares the terminal may have written over some.
         if lines != self._drawn:

@@ -4,32 +4,31 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from opprofd.analysis.findings import diagnose
 from opprofd.analysis.recording import RecordingWriter, default_path, tidy_recordings
-from opprofd.analysis.report import Report, build_report
-from opprofd.analysis.report.processes import NodeRow
+from opprofd.analysis.report import Report
+from opprofd.analysis.window import rank_of
+from opprofd.analysis.window.jobs import JobKey
 from opprofd.cli.live.displays import Display
-from opprofd.cli.live.recent_breakdowns import RecentBreakdowns
+from opprofd.cli.live.state import LiveState
 from opprofd.cli.options import Reporting
 from opprofd.cli.output import note, print_json, warn
-from opprofd.client import Collector, Fleet
+from opprofd.client import Fleet
 from opprofd.client.fleet import Update
+from opprofd.client.jobs import FleetJob, JobEnd
 from opprofd.common.errors import OpprofdError, UnreachableError
 from opprofd.common.units import SECOND
-from opprofd.protos.v1.service_pb2 import Part, Settings
+from opprofd.protos.v1.service_pb2 import Part, Settings, StreamWindowsResponse
 from opprofd.protos.v1.traced_pb2 import Capture
-from opprofd.protos.v1.verdict_pb2 import Verdict
 from opprofd.protos.v1.window_pb2 import Window
 
 if TYPE_CHECKING:
     from opprofd.cli.config.handlers import WindowFiles
 
 _POLL_S = 0.2
-_LIVE_WINDOWS = 2000
 
 
 @dataclass(frozen=True)
@@ -69,8 +68,11 @@ class Session:
     ) -> None:
         self.error: OpprofdError | None = None
         """Set if the daemon failed midway, and to be raised after the summary."""
-        self._collector = Collector()
-        self._breakdowns = RecentBreakdowns()
+        self._state = LiveState()
+        self._collector = self._state.collector
+        self._ranks = frozenset[int]()
+        self._job_end = JobEnd(None)
+        self._has_heard = False
         self._end_reason = ""
         self._fleet = fleet
         self._interruptions = interruptions
@@ -78,15 +80,13 @@ class Session:
         self._duration_s = request.settings.duration_ns / SECOND or float("inf")
         self._recording = _open_recording(request.reporting, default_name)
         self._display = Display()
-        self._verdicts: dict[tuple[str, str], Verdict] = {}
         self._disk_failure: str | None = None
-        self._nodes: list[NodeRow] = []
         self._nodes_due_s = 0.0
         self._down: set[str] = set()
 
     def follow_attachment(self, attachment_id: str, display: Display, joined: bool) -> None:
         """Until it ends; one that was only `joined` is left running."""
-        self._display = display
+        self._show_on(display)
         node, detaching = self._fleet.nodes[0], False
         give_up_s = time.monotonic() + self._duration_s
         self._fleet.follow(attachment_id, from_start=not joined)
@@ -100,22 +100,33 @@ class Session:
                     return
             if joined:
                 # However short the duration, there must be a window to show.
-                if self._interruptions.count or (self._verdicts and time.monotonic() > give_up_s):
+                if self._interruptions.count or (self._has_heard and time.monotonic() > give_up_s):
                     break
             elif self._interruptions.count and not detaching:
                 detaching = True
                 threading.Thread(target=self._detach, args=(attachment_id,), daemon=True).start()
 
-    def follow_all(self, display: Display, parts: Sequence[Part.ValueType]) -> None:
-        self._display = display
+    def follow_all(
+        self,
+        display: Display,
+        parts: Sequence[Part.ValueType] = (),
+        job: FleetJob | None = None,
+        recent_ns: int = 0,
+        ranks: Collection[int] = (),
+    ) -> None:
+        """Every attachment, or those of one job until its end. They are left running."""
+        self._show_on(display)
+        self._job_end, self._ranks = JobEnd(job), frozenset(ranks)
         deadline_s = time.monotonic() + self._duration_s
-        self._fleet.follow(parts=parts)
-        while not self._interruptions.count and time.monotonic() < deadline_s:
-            self._step(nodes_changed=self._notice_nodes())
+        self._fleet.follow(parts=parts, job=job, recent_ns=recent_ns)
+        while not (self._interruptions.count or self._job_end.has_come) and time.monotonic() < deadline_s:
+            if not self._step(nodes_changed=self._notice_nodes()) and self._fleet.refusal():
+                break
         # However short the duration, a node is down only once its first call has failed.
         while not self._interruptions.count and not all(node.up or node.error for node in self._fleet.nodes):
             time.sleep(_POLL_S / 10)
-        self._nodes = [node.row() for node in self._fleet.nodes]
+        self._collector.nodes = [node.row() for node in self._fleet.nodes]
+        self.error = self._fleet.refusal()
 
     def __enter__(self) -> "Session":
         return self
@@ -125,20 +136,23 @@ class Session:
             self._recording.close()
 
     def report(self) -> Report:
-        report = self._collector.report()
-        report.nodes = self._nodes
-        return report
+        return self._collector.report()
+
+    def reports(self) -> dict[JobKey, Report]:
+        return self._collector.reports()
 
     def conclude(self, jsonl: bool = False) -> None:
         """Prints the summary of all that was seen, and says where it was saved."""
-        report, reporting = self.report(), self._reporting
+        reporting = self._reporting
         if reporting.json:
-            print_json(report.top(reporting.top))
+            print_json(self.report().top(reporting.top))
         else:
             from opprofd.cli.views.console import make_console
-            from opprofd.cli.views.summary import print_summary
+            from opprofd.cli.views.summary import each_job, print_summary
 
-            print_summary(report, make_console(stderr=jsonl), reporting.top)
+            console = make_console(stderr=jsonl)
+            for report in each_job(self.reports(), console):
+                print_summary(report, console, reporting.top)
         self.note_recording()
 
     def note_recording(self) -> None:
@@ -148,20 +162,27 @@ class Session:
             if self._recording.path.exists():
                 note(f"saved {self._recording.path}")
 
+    def _show_on(self, display: Display) -> None:
+        self._display = display
+        display.begin(self._state)
+
     def _step(self, nodes_changed: bool = False) -> bool:
         """True if a message came."""
         update = self._fleet.next_update(_POLL_S)
         if update:
             self._take(update)
-        if not self._display.refresh(self._live_report, bool(update) or nodes_changed):
+        if not self._display.refresh(self._state.report, bool(update) or nodes_changed):
             self._interruptions.add()
         return bool(update)
 
     def _take(self, update: Update) -> None:
         node, message = update
-        self._collector.add(message)
-        self._verdicts[node.client.address, message.attachment_id] = message.verdict
-        self._end_reason = message.end_reason
+        self._job_end.note(message)
+        if self._ranks:
+            kept = [window for window in message.windows if rank_of(window) in self._ranks]
+            message = StreamWindowsResponse(attachment_id=message.attachment_id, windows=kept)
+        self._state.add(message, node.client.address, node.host)
+        self._end_reason, self._has_heard = message.end_reason, True
         if self._recording or self._on_trace_ready:
             for window in message.windows:
                 for capture in window.traced.capture_series:
@@ -183,28 +204,12 @@ class Session:
         except (OpprofdError, OSError) as error:
             self._display.warn(f"the raw events of a traced window were not saved: {error}")
 
-    def _live_report(self, stacks: bool) -> Report:
-        totals, several = self._collector.totals.windows(), len(self._verdicts) > 1
-        recent = self._collector.history.latest(
-            max(_LIVE_WINDOWS // (len(totals) or 1), 8) if several else 12
-        )
-        # One attachment's verdict is the daemon's; only a client can judge several together.
-        verdict = diagnose(recent) if several else next(iter(self._verdicts.values()), None)
-        # Under tracing, the stacks tell how much of the loop was traced.
-        stacks = stacks or any(window.traced.calls for window in totals)
-        self._breakdowns.keep_only(totals)
-        report = build_report(totals, recent, verdict, stacks=stacks, breakdown=self._breakdowns.of)
-        report.cost.dropped_windows, report.nodes = self._collector.dropped_windows, self._nodes
-        return report
-
     def _notice_nodes(self) -> bool:
         if time.monotonic() < self._nodes_due_s:
             return False
         self._nodes_due_s = time.monotonic() + _POLL_S
-        earlier, self._nodes = (
-            self._nodes,
-            [node.row() for node in self._fleet.nodes if node.up or node.error],
-        )
+        earlier = self._collector.nodes
+        self._collector.nodes = [node.row() for node in self._fleet.nodes if node.up or node.error]
         for node in self._fleet.nodes:
             address, error = node.client.address, node.error
             if error and address not in self._down:
@@ -213,7 +218,7 @@ class Session:
             elif node.up and address in self._down:
                 self._down.remove(address)
                 self._display.announce(f"{address} is back")
-        return self._nodes != earlier
+        return self._collector.nodes != earlier
 
     def _detach(self, attachment_id: str) -> None:
         # It has ended, or the stream will tell what is wrong.

@@ -13,7 +13,7 @@ from opprofd.analysis.views.layout import Layout
 from opprofd.cli.views.console import hanging, line, wrapped
 from opprofd.common.text import printable
 
-_VERDICT_LOOKS = {
+VERDICT_LOOKS = {
     "no_bottleneck": ("OK", "bold green"),
     "finding": ("SLOW", "bold yellow"),
     "hung": ("HUNG", "bold red"),
@@ -51,15 +51,20 @@ def header(report: Report, width: int) -> Text:
     return left + "  " + right
 
 
-def verdict(report: Report) -> list[Text]:
+def down_nodes(report: Report) -> list[Text]:
     down = [
         line(("DOWN", "bold red"), f"  {node.address}: {node.error}") for node in report.nodes if not node.up
     ]
     if len(down) > 3:
         down[2:] = [line(("DOWN", "bold red"), f"  and {len(down) - 2} more nodes")]
+    return down
+
+
+def verdict(report: Report) -> list[Text]:
+    down = down_nodes(report)
     if report.verdict is None:
         return down
-    return [line(_VERDICT_LOOKS[report.verdict.outcome], "  ", report.verdict.headline), *down]
+    return [line(VERDICT_LOOKS[report.verdict.outcome], "  ", report.verdict.headline), *down]
 
 
 def short_verdict(report: Report, width: int) -> list[Text]:
@@ -67,7 +72,7 @@ def short_verdict(report: Report, width: int) -> list[Text]:
     lines = verdict(report)
     if report.verdict is None or lines[0].cell_len <= width:
         return lines
-    label = _VERDICT_LOOKS[report.verdict.outcome]
+    label = VERDICT_LOOKS[report.verdict.outcome]
     margin = len(label[0]) + 2
     rows = textwrap.wrap(printable(report.verdict.headline), max(width - margin, 20), break_on_hyphens=False)
     return [line(label, "  ", *rows[:1]), line(" " * margin, " ".join(rows[1:])), *lines[1:]]

@@ -28,7 +28,8 @@ def has_seen_enough(windows: Sequence[Window], watched_ns: int) -> bool:
         if not (kind := _plain_fault(verdict)) or steps < 2 * FEWEST_STEPS or awaits_trace:
             return False
         # One that has only just passed its threshold may be gone again in the last window.
-        earlier = [window for window in windows if window.sequence < windows[-1].sequence]
+        latest = {window.attachment_id: window.sequence for window in windows}
+        earlier = [window for window in windows if window.sequence < latest[window.attachment_id]]
         return _plain_fault(diagnose(earlier)) == kind
     if verdict.outcome == OUTCOME_HUNG or is_unreadable(one):
         return True

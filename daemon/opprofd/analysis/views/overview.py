@@ -34,6 +34,8 @@ def facts(report: Report, detailed: bool = False) -> list[str]:
     if not (trainers := main_processes(report)):
         return []
     first, hosts = trainers[0], {process.host for process in report.processes}
+    if len(report.jobs) > 1:
+        return [f"{counted(len(report.jobs), 'job')} on {counted(len(hosts), 'node')}"]
     workers = sum(process.role == "worker" for process in report.processes)
     sizes = (("node", len(hosts), 1), ("rank", len(trainers), 1), ("worker", workers, 0))
     size = ", ".join(counted(count, noun) for noun, count, usual in sizes if count > usual)

@@ -1,5 +1,6 @@
 """Which job a window belongs to."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from opprofd.common.grouping import group_by
 from opprofd.protos.v1.common_pb2 import JobId
 from opprofd.protos.v1.inspect_pb2 import ProcessDump
 from opprofd.protos.v1.window_pb2 import Window
+
+_SLURM_ID = re.compile(r"(\d+)(?:\+\d+)?", re.ASCII)
 
 
 class JobKey(NamedTuple):
@@ -20,7 +23,14 @@ class JobKey(NamedTuple):
         return cls(job.id, job.user)
 
     def is_named(self, name: str) -> bool:
-        """By its id, by USER/ID, or on Kubernetes by its name without the namespace."""
+        """By its id, by USER/ID, or on Kubernetes by its name without the namespace.
+
+        Slurm's 4711 also names the tasks of that array, and 4711+1 the heterogeneous job 4711.
+        """
+        if slurm := _SLURM_ID.fullmatch(name):
+            name = slurm[1]
+            if self.id.startswith(f"{name}_"):
+                return True
         return name in (self.id, f"{self.user}/{self.id}", self.id.rpartition("/")[2])
 
 

@@ -1,6 +1,7 @@
 """The RPCs. Whatever blocks is handed to a thread, and each answers only with what `CALLER` may see."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncIterator
 from functools import partial
 from importlib.metadata import version
@@ -38,6 +39,7 @@ class Service(ProfilerServiceServicer):
         self._hub = hub
         self._history = StoredHistory(node.storage)
         self._version = ""
+        self._instance = secrets.token_hex(8)
 
     async def Attach(self, request: service_pb2.AttachRequest, context: Any) -> service_pb2.AttachResponse:
         caller = CALLER.get()
@@ -193,6 +195,7 @@ class Service(ProfilerServiceServicer):
             version=self._version,
             unix_ns=now_ns(),
             allow_trace=self._node.policy.allow_trace,
+            instance=self._instance,
         )
 
     def _events(self, capture_id: str, caller: Caller) -> bytes | None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from opprofd.analysis.window import DAEMON_STOPPING
 from opprofd.analysis.window.wording import counted
 from opprofd.common.errors import (
     DeniedError,
@@ -44,7 +45,6 @@ if TYPE_CHECKING:  # a private daemon does not load it
     from opprofd.analysis.recording import NodeHistory
 
 DETACHED = "detached"
-DAEMON_STOPPING = "the daemon is stopping"
 _DETACH_TIMEOUT_S = 55
 _LOADING_TIMEOUT_NS = 30_000 * MS
 _REMEMBERED_OWNERS = 4096

@@ -767,11 +767,14 @@ class GetInfoResponse(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     UNIX_NS_FIELD_NUMBER: builtins.int
     ALLOW_TRACE_FIELD_NUMBER: builtins.int
+    INSTANCE_FIELD_NUMBER: builtins.int
     host: builtins.str
     version: builtins.str
     unix_ns: builtins.int
     """The daemon's clock, from which a client works out the offset to its own."""
     allow_trace: builtins.bool
+    instance: builtins.str
+    """Chosen at random when it starts, so that a client knows one daemon under two addresses."""
     def __init__(
         self,
         *,
@@ -779,7 +782,8 @@ class GetInfoResponse(google.protobuf.message.Message):
         version: builtins.str = ...,
         unix_ns: builtins.int = ...,
         allow_trace: builtins.bool = ...,
+        instance: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["allow_trace", b"allow_trace", "host", b"host", "unix_ns", b"unix_ns", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allow_trace", b"allow_trace", "host", b"host", "instance", b"instance", "unix_ns", b"unix_ns", "version", b"version"]) -> None: ...
 
 global___GetInfoResponse = GetInfoResponse

@@ -1,0 +1,113 @@
+"""What is known of each job while profiling goes on, and the reports that the displays draw from it."""
+
+import math
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+from opprofd.analysis.findings import diagnose
+from opprofd.analysis.findings.several_jobs import combined
+from opprofd.analysis.report import Report, build_report
+from opprofd.analysis.window import in_end_order
+from opprofd.analysis.window.jobs import JobKey, by_job, job_of
+from opprofd.cli.live.recent_breakdowns import RecentBreakdowns
+from opprofd.client import Collector
+from opprofd.common.grouping import group_by
+from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
+from opprofd.protos.v1.verdict_pb2 import Verdict
+from opprofd.protos.v1.window_pb2 import Window
+
+_LIVE_WINDOWS = 2000
+_FEWEST_WINDOWS, _DRAWN_WINDOWS = 8, 12
+_VERDICT_CORES, _LONGEST_GAP_S = 0.2, 10
+
+
+@dataclass
+class _Attachment:
+    job: JobKey
+    address: str = ""
+    verdict: Verdict = field(default_factory=Verdict)
+    ended: bool = False
+    processes: int = 0
+    messages: int = 0
+
+
+class _Judged(NamedTuple):
+    verdict: Verdict
+    messages: dict[tuple[str, str], int]
+    """How many had come of each attachment that it rests on."""
+    due_s: float
+
+
+class LiveState:
+    def __init__(self) -> None:
+        self.collector = Collector()
+        self._breakdowns = RecentBreakdowns()
+        self._attachments: dict[tuple[str, str], _Attachment] = {}
+        """By host and id, as in a window."""
+        self._judged: dict[JobKey, _Judged] = {}
+
+    def add(self, message: StreamWindowsResponse, address: str = "", host: str = "") -> None:
+        self.collector.add(message)
+        key = host, message.attachment_id
+        for window in message.windows[-1:]:
+            key = window.host, window.attachment_id
+            self._attachments.setdefault(key, _Attachment(job_of(window))).job = job_of(window)
+        if attachment := self._attachments.get(key):
+            attachment.address, attachment.ended = address, bool(message.end_reason)
+            attachment.processes = max(attachment.processes, len(message.windows))
+            attachment.messages += 1
+            if message.HasField("verdict"):  # a stored interval has none
+                attachment.verdict = message.verdict
+
+    def jobs(self) -> dict[JobKey, bool]:
+        """Whether each is still being profiled. Those that are come first."""
+        groups = group_by(self._attachments.values(), lambda attachment: attachment.job)
+        running = {job: not all(attachment.ended for attachment in own) for job, own in groups.items()}
+        return {job: running[job] for job in sorted(running, key=lambda job: (not running[job], job))}
+
+    def report(self, stacks: bool, job: JobKey | None = None) -> Report:
+        """Of all jobs, or of one. `stacks` asks for the tables of stacks and lines."""
+        totals, recent = self.collector.totals.windows(), self.collector.history.latest(_DRAWN_WINDOWS)
+        self._breakdowns.keep_only(totals)
+        if job is not None:
+            totals, recent = (by_job(windows).get(job, []) for windows in (totals, recent))
+        # Under tracing, the stacks tell how much of the loop was traced.
+        stacks = stacks or any(window.traced.calls for window in totals)
+        verdict = self.verdict(self.jobs() if job is None else [job])
+        report = build_report(totals, recent, verdict, stacks=stacks, breakdown=self._breakdowns.of)
+        return self.collector.completed(report)
+
+    def verdict(self, jobs: Collection[JobKey]) -> Verdict:
+        """One attachment's verdict is the daemon's; only a client can judge several together."""
+        down = {node.address for node in self.collector.nodes if not node.up}
+        keys = group_by(self._attachments, lambda key: self._attachments[key].job)
+
+        @cache
+        def recent() -> dict[tuple[str, str], list[Window]]:
+            processes = sum(attachment.processes for attachment in self._attachments.values())
+            windows = self.collector.history.latest(max(_LIVE_WINDOWS // processes, _FEWEST_WINDOWS))
+            return group_by(windows, lambda window: (window.host, window.attachment_id))
+
+        verdicts = {}
+        for job in filter(keys.__contains__, jobs):
+            # What a node sent before it went down no longer shows how its ranks are doing.
+            own = {key: self._attachments[key] for key in keys[job]}
+            own = {key: part for key, part in own.items() if part.ended or part.address not in down} or own
+            if len(own) == 1 and (verdict := next(iter(own.values())).verdict).outcome:
+                verdicts[job] = verdict
+                continue
+            messages = {key: part.messages for key, part in own.items()}
+            judged = self._judged.get(job, _Judged(Verdict(), {}, -math.inf))
+            is_due = judged.messages != messages and time.monotonic() >= judged.due_s
+            if is_due or judged.messages.keys() - messages.keys():
+                began_s = time.thread_time()
+                verdict = diagnose(in_end_order(window for key in own for window in recent().get(key, ())))
+                due_s = time.monotonic() + min(
+                    (time.thread_time() - began_s) / _VERDICT_CORES, _LONGEST_GAP_S
+                )
+                judged = self._judged[job] = _Judged(verdict, messages, due_s)
+            verdicts[job] = judged.verdict
+        return combined(verdicts)
