@@ -20,11 +20,14 @@ from opprofd.protos.v1.window_pb2 import Window
 __all__ = ["Row", "Slice", "activities", "breakdown_of", "slices_of"]
 
 
-def breakdown_of(window: Window) -> list[Row]:
-    """Of one process's window, merged or not: its training thread, or else its main thread. Largest first."""
+def breakdown_of(window: Window, slices: dict[Slice, int] | None = None) -> list[Row]:
+    """Of one process's window, merged or not: its training thread, or else its main thread. Largest first.
+
+    Whoever has the window's slices already may give them.
+    """
     if window.breakdown and not (window.python.stacks and window.host_figures.threads):
         return read_rows(window)
-    return rows_of(slices_of(window), window)
+    return rows_of(slices_of(window) if slices is None else slices, window)
 
 
 def slices_of(window: Window) -> dict[Slice, int]:

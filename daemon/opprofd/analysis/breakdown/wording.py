@@ -47,4 +47,8 @@ def activity_text(row: _Doing) -> str:
         return f"waiting for a {row.waits_for}"
     if row.activity == activities.UNKNOWN:
         return _UNKNOWN.get(row.state or "", "unknown")
-    return _NAMES.get(row.activity, row.activity)
+    return activity_name(row.activity)
+
+
+def activity_name(activity: str) -> str:
+    return _NAMES.get(activity, activity)

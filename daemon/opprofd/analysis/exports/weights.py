@@ -5,7 +5,7 @@ a breakdown is drawn from it, with operators and waits beneath their lines.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from opprofd.analysis.breakdown import Slice, activities, slices_of
@@ -55,9 +55,12 @@ class Owner(NamedTuple):
 
 Measure = dict[Owner, Counter[Stack]]
 """Nanoseconds, all above zero."""
+_Slicer = Callable[[Window], dict[Slice, int]]
 
 
-def measures(totals: Sequence[Window], names: FullNames | None = None) -> dict[str, Measure]:
+def measures(
+    totals: Sequence[Window], names: FullNames | None = None, sliced: _Slicer = slices_of
+) -> dict[str, Measure]:
     """Those that have any time, from one merged window for each process. Training threads come first.
 
     `names` are those of the whole run, where the windows are only a part of it.
@@ -70,7 +73,7 @@ def measures(totals: Sequence[Window], names: FullNames | None = None) -> dict[s
         is_worker = window.process.role == ROLE_WORKER
         role = "worker" if is_worker else "trainer" if window.process.role == ROLE_TRAINER else "other"
         identity = role, rank_of(window), window.host, None if is_worker else window.process.pid
-        for name, thread, main, stack, ns in _weighted(window):
+        for name, thread, main, stack, ns in _weighted(window, sliced):
             if ns > 0:
                 owner = Owner(process, thread, main, *identity)
                 found[name].setdefault(owner, Counter())[names.of(stack)] += ns
@@ -81,7 +84,7 @@ def measures(totals: Sequence[Window], names: FullNames | None = None) -> dict[s
     }
 
 
-def choose(found: dict[str, Measure], weight: str | None) -> str:
+def choose(found: Collection[str], weight: str | None) -> str:
     """Where nothing was sampled, as in a trace file, the operators' time is the only wall or CPU time."""
     wanted = weight or "wall"
     if wanted in found:
@@ -129,7 +132,7 @@ def _with_leaf(one: Slice) -> Stack:
     return *one.stack, *(_ESTIMATED,) * one.estimated, leaf
 
 
-def _weighted(window: Window) -> Iterator[tuple[str, str, bool, Stack, int]]:
+def _weighted(window: Window, sliced: _Slicer) -> Iterator[tuple[str, str, bool, Stack, int]]:
     stacks = decode_stacks(window.stack_table)
     is_trainer = window.process.role == ROLE_TRAINER
     others = list(window.python.stacks)
@@ -138,7 +141,7 @@ def _weighted(window: Window) -> Iterator[tuple[str, str, bool, Stack, int]]:
         own = [row for row in others if thread.owns(row)]
         others = [row for row in others if not thread.owns(row)]
         owner = (own[0].thread if own else "") or _UNNAMED_THREAD, is_trainer
-        slices = slices_of(window)
+        slices = sliced(window)
         # Stacks begin a moment after a window does. All threads cover that same time, so that they compare.
         sampled_ns = sum(row.wall_ns for row in own)
         for one, ns in (rounded(slices, sampled_ns) if sampled_ns > 0 else slices).items():

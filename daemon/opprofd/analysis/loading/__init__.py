@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from opprofd.analysis.loading.checks import check_found, the_job
 from opprofd.analysis.loading.times import time_range
-from opprofd.analysis.profile import InMemory, Profile, ProfilePart
+from opprofd.analysis.profile import Arguments, InMemory, Profile, ProfilePart
 from opprofd.analysis.recording import Recording, latest
 from opprofd.analysis.recording.attachments import attachments_in
 from opprofd.analysis.recording.excerpt import Excerpt, Seen
@@ -80,7 +80,10 @@ def load(
             if (not ranks or file.rank in ranks) and (capture := file.capture(start, end, label, owners)):
                 parts.append((label, InMemory([capture[0]], [capture])))
     notes += check_found(name, bool(parts), (start, end), span, ranks, known_ranks)
-    return Profile(parts, name, list(dict.fromkeys(notes)))
+    profile = Profile(parts, name, list(dict.fromkeys(notes)))
+    typed = [f"{label}={path}" if label else str(path) for label, path in inputs]
+    profile.arguments = Arguments(typed if len(typed) <= 3 else list(map(str, files)), job, ranks)
+    return profile
 
 
 def _inputs(files: Sequence[str | Path]) -> list[_Input]:

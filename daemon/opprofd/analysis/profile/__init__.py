@@ -1,12 +1,13 @@
 """Recordings, trace files or the daemons' history, loaded: what `report`, `export`, `diff` and `diagnose` read."""
 
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import repeat
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from opprofd.analysis.findings import diagnose
+from opprofd.analysis.recording.excerpt import Excerpt
 from opprofd.analysis.recording.opening import reading
 from opprofd.analysis.report import Report, build_report
 from opprofd.analysis.report.document import reports_by_job
@@ -14,6 +15,8 @@ from opprofd.analysis.report.processes import NodeRow
 from opprofd.analysis.window import end_unix_ns, in_end_order
 from opprofd.analysis.window.jobs import JobKey
 from opprofd.analysis.window.merge import merge
+from opprofd.analysis.window.streams import Stream, streams_of
+from opprofd.common.grouping import group_by
 from opprofd.protos.v1.inspect_pb2 import JobDump
 from opprofd.protos.v1.verdict_pb2 import Verdict
 from opprofd.protos.v1.window_pb2 import Window
@@ -53,6 +56,15 @@ class InMemory:
         return self._captures
 
 
+class Arguments(NamedTuple):
+    """What `report` takes to read the same profile, besides a time range."""
+
+    files: Sequence[str] = ()
+    """Or else the flags that name the daemons."""
+    job: str | None = None
+    ranks: Collection[int] = ()
+
+
 class Profile:
     """Each figure is read from the files when it is first asked for.
 
@@ -73,6 +85,7 @@ class Profile:
         """What the user should know about the files, such as a gap from a full disk."""
         self.nodes = list(nodes)
         """The daemons that were asked, if it was read through them."""
+        self.arguments = Arguments()
 
     @cached_property
     def totals(self) -> list[Window]:
@@ -112,6 +125,29 @@ class Profile:
         """Every window as it was taken, in the order in which they ended."""
         labelled = [zip(repeat(label), part.windows()) for label, part in self._parts]
         return heapq.merge(*labelled, key=lambda pair: end_unix_ns(pair[1]))
+
+    def streams(self) -> list[Stream]:
+        """As finely as they can be added up quickly, which in a recording is window by window."""
+        return [
+            stream
+            for _, part in self._parts
+            for stream in (part.streams() if isinstance(part, Excerpt) else streams_of(part.history()))
+        ]
+
+    def runs(self) -> dict[str, "Profile"]:
+        """Labelled recordings that have a rank in common are separate runs. Others are the nodes of one."""
+        labelled = group_by(self._parts, lambda pair: pair[0])
+        ranks = [
+            {rank for _, part in parts if isinstance(part, Excerpt) for rank in part.ranks or [0]}
+            for parts in labelled.values()
+        ]
+        if "" in labelled or sum(map(len, ranks)) == len(set().union(*ranks)):
+            return {"": self}
+        runs = {label: Profile(parts, label) for label, parts in labelled.items()}
+        for label, run in runs.items():
+            files = [file for file in self.arguments.files if file.startswith(f"{label}=")]
+            run.arguments = self.arguments._replace(files=files)
+        return runs
 
     def captures(self) -> Iterator[tuple[str, Window, "EventList"]]:
         """The raw events of each traced window, with the window that delivered them."""

@@ -4,7 +4,7 @@ from array import array
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import TYPE_CHECKING, Literal
 
@@ -12,10 +12,12 @@ from opprofd.analysis.recording.opening import reading
 from opprofd.analysis.recording.reader import EARLIEST, LATEST, Recording, StreamKey
 from opprofd.analysis.recording.schema import FAN_OUT, Block
 from opprofd.analysis.recording.selection import Run, consecutive_runs, fewest_blocks, history_blocks, refine
-from opprofd.analysis.window import end_unix_ns, rank_of
+from opprofd.analysis.window import ProcessKey, end_unix_ns, rank_of
 from opprofd.analysis.window.history import ENDED_WORKERS, PER_LEVEL, RECENT
+from opprofd.analysis.window.streams import Stream
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Process
 from opprofd.protos.v1.inspect_pb2 import JobDump
+from opprofd.protos.v1.traced_pb2 import Capture
 from opprofd.protos.v1.window_pb2 import Window
 
 if TYPE_CHECKING:
@@ -78,6 +80,29 @@ class Excerpt:
     def by_stream(self) -> Iterator[tuple[Window, Iterator[Window]]]:
         """Each one's total and history."""
         return ((self._total(stream), self._history(stream)) for stream in self._runs)
+
+    def streams(self) -> list[Stream]:
+        ends: dict[int, array[int]] = defaultdict(lambda: array("q"))
+        positions: dict[int, array[int]] = defaultdict(lambda: array("q"))
+        for entry in self.recording.entries(*self._range):
+            if self._holds(entry.block):
+                ends[entry.stream].append(entry.end_unix_ns)
+                positions[entry.stream].append(entry.position)
+        keys, traced = self.recording.streams(), set(self.recording.marked("captures"))
+
+        def total(stream: int, first: int, stop: int) -> Window:
+            runs = consecutive_runs(positions[stream][first:stop])
+            return self.recording.total(fewest_blocks(stream, runs))
+
+        def captures(stream: int, first: int, stop: int) -> list[Capture]:
+            blocks = (Block(stream, 0, position) for position in positions[stream][first:stop])
+            windows = (self.recording.peek(block) for block in blocks if block in traced)
+            return [capture for window in windows for capture in window.traced.capture_series]
+
+        return [
+            Stream(ProcessKey(*keys[stream][:3]), own, partial(total, stream), partial(captures, stream))
+            for stream, own in ends.items()
+        ]
 
     def dumps(self) -> Iterator[JobDump]:
         for block in self._dumped:

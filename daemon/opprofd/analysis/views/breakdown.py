@@ -23,7 +23,7 @@ VISIBLE = 0.0005
 """A smaller share would be written as zero."""
 _ESTIMATED = 0.05
 """A row is marked if more of its time than this was shared out to its line."""
-_WAITS_MORE = 0.1
+WAITS_MORE = 0.1
 """The first rank is shown unless another waits this much less, so that noise does not change the rank."""
 _WORTH_SAYING = 0.05
 _NOT_WORK = (activities.DATA, activities.CORE)
@@ -57,7 +57,7 @@ def shown_process(report: Report) -> ProcessRow | None:
     )
     measured = [one for one in trainers if (one.host, one.pid) in waits] or trainers
     least = min(waits[one.host, one.pid] for one in measured)
-    return next(one for one in measured if waits[one.host, one.pid] <= least + _WAITS_MORE)
+    return next(one for one in measured if waits[one.host, one.pid] <= least + WAITS_MORE)
 
 
 def whose(report: Report, process: ProcessRow) -> str:
@@ -85,14 +85,14 @@ def _worker_rows(report: Report, process: ProcessRow) -> list[BreakdownRow]:
     return [row for row in rows if row.host == process.host and is_own(row)]
 
 
-def _what(row: BreakdownRow) -> str:
+def row_text(row: BreakdownRow) -> str:
     is_idle = row.role == "worker" and row.activity == activities.DATA and not row.frame
     return "waiting for a task" if is_idle else activity_text(row)
 
 
 def _parts(rows: list[BreakdownRow]) -> list[_Part]:
     all_ms, parts = sum(row.wall_ms for row in rows), []
-    groups = group_by(rows, lambda row: (_what(row), row.frame, row.module or row.within))
+    groups = group_by(rows, lambda row: (row_text(row), row.frame, row.module or row.within))
     for key, same in groups.items():
         wall_ms, phases = sum(row.wall_ms for row in same), {row.phase for row in same}
         phase = phases.pop() if len(phases) == 1 else None
@@ -109,9 +109,8 @@ def per_step_field(step_ms: float | None, layout: Layout) -> Field | None:
     unit = layout.unit or "ms"
     step = step_ms * PER_MS[unit]
     decimals = max(3 - math.floor(math.log10(step)), 0)
-    return Field(
-        f"{unit}/step", "number", lambda row: row.share * step, "avg", additive=True, decimals=decimals
-    )
+    field = Field(f"{unit}/step", "number", lambda row: row.share * step, "avg", additive=True)
+    return field._replace(decimals=decimals, combine="per_step")
 
 
 def _table(
@@ -145,17 +144,18 @@ def _table(
         line: tuple[Field, ...] = (Field("line (~ estimated)" if is_marked else "line", "text", marked_line),)
     else:
         marker = Field("line is", "text", lambda part: "estimated" if part.estimated and part.frame else None)
-        line = Field("line", "line", "frame"), marker
+        line = Field("line", "line", "frame"), marker._replace(combine="label")
     fields = (
         Field(heading if layout.medium == "summary" else "activity", "text", "what", "name"),
         *([per_step] if per_step else []),
         share,
         *([] if layout.medium == "summary" else [_WALL]),
-        Field("phase", "text", "phase"),
+        Field("phase", "text", "phase", combine="label"),
         *line,
-        Field("in", "text", inside),
+        Field("in", "text", inside, combine="label"),
     )
-    table = layout.table(title, parts, fields)
+    table = layout.table(title, parts, fields, identity=lambda part: part.inside)
+    table.scope = "shown"
     table.optional_columns = ["phase"] + ["wall"] * (layout.medium == "terminal")
     return table
 

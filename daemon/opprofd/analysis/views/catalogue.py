@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -158,6 +159,18 @@ def page_tables(report: Report) -> tuple[dict[str, Table], list[Table]]:
         elif view.page and (section := view.page(report, Layout("page", top=_PAGE_ROWS))).rows:
             sections[name] = section
     return sections, folded
+
+
+def tables_on_page(report: Report, layout: Layout) -> Iterator[tuple[str, Table]]:
+    """Those with rows, each with its view's name."""
+    for name, view in VIEWS.items():
+        if view.page:
+            own = replace(layout)  # a view may change its sort
+            if view.page == "folded":
+                tables = view.tables(report, own)
+            else:
+                tables = [msgspec.structs.replace(view.page(report, own), name=name)]
+            yield from ((name, table) for table in tables if table.rows)
 
 
 def sorted_report(report: Report, sort: str | None) -> Report:

@@ -1,43 +1,72 @@
 """A column and how to read it from a row, and the columns that many tables have."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from opprofd.analysis.views.model import ColumnKind, Value
 from opprofd.common.units import ratio
 
 _Row = TypeVar("_Row")
+Reader = str | Callable[[Any], Value]
+"""A function of the row, or a dotted path in it, which gives None if any step does."""
+Combine = Literal["key", "label", "sum", "min", "max", "last", "mean", "share", "per_step"]
+"""How the page joins the tables of several ranks or times into one.
+
+Rows are the same if their keys are. A `label` is that of the largest, and `per_step` is the row's share of the step.
+"""
 
 
 class Field(NamedTuple):
     name: str
     kind: ColumnKind
-    read: str | Callable[[Any], Value]
-    """A function of the row, or a dotted path in it, which gives None if any step does."""
+    read: Reader
     sort: str = ""
     """The sort key that means this field. Where several share one, the first with values wins."""
     group: str = ""
     additive: bool = False
     decimals: int | None = None
+    combine: Combine | None = None
+    """Where its kind and its sort key do not tell."""
+    weight: Reader | None = None
+    """Of a `share`, the amount that it stands for. Of a `mean`, what it is the mean over, unless that is time."""
 
     def of(self, row: Any) -> Value:
-        if not isinstance(self.read, str):
-            return self.read(row)
-        for step in self.read.split("."):
-            row = None if row is None else getattr(row, step)
-        return row  # type: ignore[no-any-return]
+        return read_from(row, self.read)
+
+    @property
+    def combining(self) -> Combine:
+        if self.combine:
+            return self.combine
+        if self.kind in ("text", "frame", "line", "stack", "id"):
+            return "key"
+        if self.sort.endswith(("min", "max")):
+            return "min" if self.sort.endswith("min") else "max"
+        return "mean" if self.weight or self.kind in ("share", "number") else "sum"
 
     def within(self, part: str, group: str = "") -> "Field":
         """The same field of a part of the row, which may be missing."""
-        return self._replace(read=lambda row: (inner := getattr(row, part)) and self.of(inner), group=group)
+
+        def inside(read: Reader) -> Reader:
+            return lambda row: (inner := getattr(row, part)) and read_from(inner, read)
+
+        return self._replace(read=inside(self.read), group=group, weight=self.weight and inside(self.weight))
+
+
+def read_from(row: Any, read: Reader) -> Value:
+    if not isinstance(read, str):
+        return read(row)
+    for step in read.split("."):
+        row = None if row is None else getattr(row, step)
+    return row  # type: ignore[no-any-return]
 
 
 NAME = Field("name", "text", "name", "name")
 CALLS = Field("calls", "count", "calls", "calls")
 SELF = Field("self", "time", "self_ms", "self", additive=True)
-SHARE = Field("share", "share", "share", additive=True)
+SHARE = Field("share", "share", "share", additive=True, combine="share", weight="wall_ms")
+SELF_SHARE = SHARE._replace(weight="self_ms")
 TOTAL = Field("total", "time", "total_ms", "total")
-AVG = Field("avg", "time", lambda row: ratio(row.total_ms, row.calls), "avg")
+AVG = Field("avg", "time", lambda row: ratio(row.total_ms, row.calls), "avg", weight="calls")
 MIN = Field("min", "time", "min_ms", "min")
 MAX = Field("max", "time", "max_ms", "max")
 GPU = Field("GPU", "time", "gpu_ms", "gpu")

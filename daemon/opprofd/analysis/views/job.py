@@ -16,8 +16,8 @@ IDENTITY = (
     Field("pid", "id", "pid"),
     Field("role", "text", "role"),
 )
-_STEP = Field("step", "time", "steps.mean_ms", "avg")
-_RSS = Field("RSS", "bytes", "rss_bytes")
+_STEP = Field("step", "time", "steps.mean_ms", "avg", weight="steps.count")
+_RSS = Field("RSS", "bytes", "rss_bytes", combine="last")
 _PHASES = ("forward", "backward", "optimizer", "data", "communication", "evaluation", "compile")
 _CHANGES = 6
 _NO_STEPS = (
@@ -40,7 +40,11 @@ def _exposed_share(process: ProcessRow) -> float | None:
     return ratio(time.exposed_communication_ms, time.busy_ms + time.idle_ms)
 
 
-EXPOSED = Field("exposed comm", "share", _exposed_share)
+def _traced_gpu_ms(process: ProcessRow) -> float | None:
+    return process.gpu_time and process.gpu_time.busy_ms + process.gpu_time.idle_ms
+
+
+EXPOSED = Field("exposed comm", "share", _exposed_share, weight=_traced_gpu_ms)
 
 
 def overview(report: Report, layout: Layout) -> list[Table]:
@@ -67,16 +71,16 @@ def overview(report: Report, layout: Layout) -> list[Table]:
 
 def ranks(report: Report, layout: Layout) -> list[Table]:
     def share_of(name: str) -> Field:
-        return Field(name, "share", lambda row: phase_share(row, name))
+        return Field(name, "share", lambda row: phase_share(row, name), weight="duration_ms")
 
     figures = (
         *IDENTITY,
         Field("covered", "time", "duration_ms", "total"),
         Field("steps", "count", "steps.count", "calls"),
         _STEP,
-        Field("cores", "number", "cpu", "self"),
+        Field("cores", "number", "cpu", "self", weight="duration_ms"),
         _RSS,
-        NAME,
+        NAME._replace(combine="label"),
     )
     shares = tuple(map(share_of, _PHASES))
     if layout.medium != "terminal":
@@ -106,7 +110,7 @@ def rank_summary(report: Report, layout: Layout) -> Table:
 
 def threads(report: Report, layout: Layout) -> list[Table]:
     fields = (
-        Field("thread", "text", "name", "name"),
+        Field("thread", "text", "name", "name", combine="label"),
         Field("host", "text", "host"),
         Field("pid", "id", "pid"),
         Field("tid", "id", "tid"),

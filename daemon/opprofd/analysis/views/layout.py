@@ -1,7 +1,7 @@
 """From a report's rows to a table: choosing the columns, the order, the unit and how many rows."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,7 +21,7 @@ _SORT_SPELLINGS = {key.replace("_", ""): key for key in SORT_KEYS} | {
     "selfgputotal": "gpu",
     "": "total",
 }
-_HIDDEN_IF_CONSTANT = ("host", "role", "kind")
+HIDDEN_IF_CONSTANT = ("host", "role", "kind")
 _DROPPED_FIRST = ("dtypes", "module", "min", "max")
 _NEVER_DROPPED = ("kernel", "name")
 
@@ -66,8 +66,12 @@ class Layout:
         fields: Sequence[Field],
         note: str = "",
         usual_rows: int | None = 30,
+        identity: Callable[[Any], Hashable] | None = None,
     ) -> Table:
-        """`usual_rows` is how many a terminal shows if no number was asked for."""
+        """`usual_rows` is how many a terminal shows if no number was asked for.
+
+        `identity` tells the page which rows are the same, where their key fields do not.
+        """
         ordered = in_order(rows, fields, self.sort)
         self.has_sorted |= ordered is not None
         rows = ordered or rows
@@ -116,6 +120,6 @@ class Layout:
 
 
 def _is_informative(field: Field, shown: list[Value], rows: Sequence[Any]) -> bool:
-    if field.name in _HIDDEN_IF_CONSTANT and len(set(map(field.of, rows))) == 1:
+    if field.name in HIDDEN_IF_CONSTANT and len(set(map(field.of, rows))) == 1:
         return False
     return any(value is not None for value in shown)

@@ -77,3 +77,7 @@ class Table(Struct):
     """Those that a narrow terminal may leave out, the least useful first."""
     details: "list[list[Table]]" = []
     """If there are any: for each row, the tables that it opens into."""
+    name: str = ""
+    """Tells it from the other tables of its view, where its title may vary."""
+    scope: Literal["job", "shown", "latest"] = "job"
+    """It may be only of the rank whose step is shown, or only of each rank's latest moment."""

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 from msgspec.structs import astuple
 
@@ -10,7 +11,7 @@ from opprofd.analysis.report.operators import OperatorRow, SampledTime, largest_
 from opprofd.analysis.report.traced import CallRow
 from opprofd.analysis.views.calls import CallGroup, grouped
 from opprofd.analysis.views.empty import why_not_sampled, why_not_traced
-from opprofd.analysis.views.fields import AVG, CALLS, GPU, MAX, MIN, SELF, SHARE, TOTAL, Field, in_order
+from opprofd.analysis.views.fields import AVG, CALLS, GPU, MAX, MIN, SELF, SELF_SHARE, TOTAL, Field, in_order
 from opprofd.analysis.views.layout import Layout
 from opprofd.analysis.views.model import Table
 from opprofd.analysis.window.stacks import Frame
@@ -21,11 +22,11 @@ from opprofd.common.units import ratio
 _MOST_SITES = 200
 _NAME = Field("operator", "text", "name", "name")
 _SAMPLED = (
-    *(field.within("sampled") for field in (SELF, SHARE, TOTAL)),
+    *(field.within("sampled") for field in (SELF, SELF_SHARE, TOTAL)),
     Field("samples", "count", "sampled.samples"),
 )
 _CALLS = CALLS.within("traced")
-_TRACED = tuple(field.within("traced") for field in (SELF, SHARE, TOTAL, AVG, MIN, MAX))
+_TRACED = tuple(field.within("traced") for field in (SELF, SELF_SHARE, TOTAL, AVG, MIN, MAX))
 _GPU = (
     GPU.within("traced"),
     *(Field(f"GPU {name}", "time", f"traced.gpu_{name}_ms", f"gpu_{name}") for name in ("avg", "min", "max")),
@@ -103,7 +104,7 @@ def summary(report: Report, layout: Layout) -> Table:
     """The sampled times if there are any, and beside them what only tracing gives."""
     method = "sampled" if any(row.sampled for row in report.operators) else "traced"
     group = "sampled host" if method == "sampled" and report.gpus else method
-    fields = [_NAME, SELF.within(method, group), SHARE.within(method)]
+    fields = [_NAME, SELF.within(method, group), SELF_SHARE.within(method)]
     if not report.tracing or method == "traced":
         fields.append(TOTAL.within(method))
     if report.tracing:
@@ -130,8 +131,8 @@ def with_details(report: Report, layout: Layout) -> Table:
     """Each row opens into its calls, by inputs and place, and its kernels."""
     fields = (
         _NAME,
-        *(field.within("sampled", "sampled") for field in (SHARE, SELF, TOTAL)),
-        *(field.within("traced", "traced") for field in (SHARE, CALLS, SELF, TOTAL, AVG, MAX, GPU)),
+        *(field.within("sampled", "sampled") for field in (SELF_SHARE, SELF, TOTAL)),
+        *(field.within("traced", "traced") for field in (SELF_SHARE, CALLS, SELF, TOTAL, AVG, MAX, GPU)),
     )
     note = "Sampled CPU time, over all threads."
     if report.calls or report.kernels:
@@ -144,11 +145,11 @@ def with_details(report: Report, layout: Layout) -> Table:
         for launcher in kernel.launchers:
             count, gpu_ms = kernels[launcher.operator].get(kernel.name, (0, 0.0))
             kernels[launcher.operator][kernel.name] = count + launcher.calls, gpu_ms + launcher.gpu_ms
-    table.details = [_details(calls[row.name], kernels[row.name]) for row in rows[: layout.top]]
+    table.details = [_details(calls[row.name], kernels[row.name], layout) for row in rows[: layout.top]]
     return table
 
 
-def _details(calls: list[CallRow], kernels: dict[str, tuple[int, float]]) -> list[Table]:
+def _details(calls: list[CallRow], kernels: dict[str, tuple[int, float]], layout: Layout) -> list[Table]:
     sites, site_fields = grouped((_SHAPES, _DTYPES, *_SITE), calls)
     times = CALLS, TOTAL, AVG, GPU
     kernel_fields = (
@@ -157,8 +158,8 @@ def _details(calls: list[CallRow], kernels: dict[str, tuple[int, float]]) -> lis
         GPU._replace(read=lambda name: kernels[name][1]),
     )
     tables = (
-        Layout("page", "total", top=_MOST_SITES).table("Sites", sites, (*site_fields, *times)),
-        Layout("page", "gpu").table("Kernels", list(kernels), kernel_fields),
+        replace(layout, sort="total", top=_MOST_SITES).table("Sites", sites, (*site_fields, *times)),
+        replace(layout, sort="gpu", top=None).table("Kernels", list(kernels), kernel_fields),
     )
     return [table for table in tables if table.rows]
 

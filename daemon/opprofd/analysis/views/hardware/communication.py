@@ -2,6 +2,7 @@
 
 from opprofd.analysis.report import Report
 from opprofd.analysis.report.processes import ProcessRow
+from opprofd.analysis.report.traced import RangeRow
 from opprofd.analysis.views.code import RANGE_FIELDS
 from opprofd.analysis.views.empty import filled, why_not_traced
 from opprofd.analysis.views.fields import CALLS, NAME, Field
@@ -11,10 +12,15 @@ from opprofd.analysis.views.model import Table
 from opprofd.common.grouping import sum_by_key
 from opprofd.common.units import ratio
 
+
+def _transfer_ms(row: RangeRow) -> float:
+    return 1000 * ratio(row.size_bytes or 0, row.bytes_per_second or 0)
+
+
 _TRANSFER = (
     Field("size", "bytes", "size_bytes"),
-    Field("per second", "bytes", "bytes_per_second"),
-    Field("per second at best", "bytes", "best_bytes_per_second"),
+    Field("per second", "bytes", "bytes_per_second", weight=_transfer_ms),
+    Field("per second at best", "bytes", "best_bytes_per_second", combine="max"),
 )
 
 
@@ -43,7 +49,7 @@ def _on_gpus(report: Report, layout: Layout) -> Table:
         Field("compute", "time", "gpu_time.compute_ms"),
         Field("hidden", "time", "gpu_time.overlap_ms"),
         Field("exposed", "time", "gpu_time.exposed_communication_ms"),
-        Field("hidden of communication", "share", _hidden_share),
+        Field("hidden of communication", "share", _hidden_share, weight="gpu_time.communication_ms"),
         EXPOSED._replace(name="exposed of all GPU time"),
     )
     ranks = [row for row in report.processes if row.gpu_time and row.gpu_time.communication_ms]
@@ -70,5 +76,6 @@ def _on_hosts(report: Report, layout: Layout) -> Table:
     # The rank that the others wait for may have no sample in communication, and must be listed too.
     ranks = [row for row in report.processes if row.role == "trainer" and row.phases]
     is_distributed = len(ranks) > 1 or any(waiting(row) or phase_share(row, "communication") for row in ranks)
+    is_distributed |= layout.medium == "page" and any(row.rank is not None for row in ranks)  # one at a time
     note = "The rank that waits least holds the others up. Waits on a GPU show only under --trace."
     return layout.table("Where each rank may wait, sampled", ranks if is_distributed else [], fields, note)

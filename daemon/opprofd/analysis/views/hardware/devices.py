@@ -14,23 +14,32 @@ from opprofd.common.units import ratio
 KERNEL_FIELDS = (
     CALLS,
     GPU,
-    Field("avg", "time", lambda row: ratio(row.gpu_ms, row.calls), "gpu_avg"),
+    Field("avg", "time", lambda row: ratio(row.gpu_ms, row.calls), "gpu_avg", weight="calls"),
     Field("min", "time", "min_ms", "gpu_min"),
     Field("max", "time", "max_ms", "gpu_max"),
     Field("kind", "text", "kind"),
-    Field("operator", "text", lambda row: row.launchers[0].operator or None if row.launchers else None),
+    Field(
+        "operator",
+        "text",
+        lambda row: row.launchers[0].operator or None if row.launchers else None,
+        combine="label",
+    ),
     Field("kernel", "text", "name", "name"),
 )
 AS_GPU_KEY = {"total": "gpu", "self": "gpu", "avg": "gpu_avg", "min": "gpu_min", "max": "gpu_max"}
 """A kernel has no other time."""
 
-DEVICE = (Field("host", "text", "host"), Field("device", "text", "device"), Field("GPU", "text", "name"))
+DEVICE = (
+    Field("host", "text", "host"),
+    Field("device", "text", "device", combine="label"),
+    Field("GPU", "text", "name"),
+)
 UUID = Field("uuid", "text", "uuid")
 
 
 def kernels(report: Report, layout: Layout) -> list[Table]:
     all_ms = sum(row.gpu_ms for row in report.kernels)
-    share = Field("share", "share", lambda row: ratio(row.gpu_ms, all_ms))
+    share = Field("share", "share", lambda row: ratio(row.gpu_ms, all_ms), combine="share", weight="gpu_ms")
     how = "The job must run on a GPU; for Paddle and JAX add --trace-gpu."
     note = "" if report.kernels else why_not_traced(report, "GPU kernels", how)
     layout.sort = AS_GPU_KEY.get(layout.sort or "", layout.sort)
@@ -60,8 +69,10 @@ def _gpu_time(report: Report, layout: Layout) -> Table:
             "share" if is_file else "of all GPU time",
             "share",
             lambda name: ratio(times[name], time.busy_ms + time.idle_ms),
+            combine="share",
+            weight=times.get,
         ),
-        Field("of communication", "share", of_communication),
+        Field("of communication", "share", of_communication, combine="share", weight=parts.get),
     )
     note = "Summed over devices." + " Hidden communication ran during compute." * bool(time.communication_ms)
     return layout.table("GPU time, traced", list(times), fields, note)
@@ -81,11 +92,11 @@ def gpu(report: Report, layout: Layout) -> list[Table]:
         Field("max load", "share", "max_utilization", "max"),
         Field("tensor cores", "share", lambda row: row.gpm.get("tensor_busy")),
         Field("memory load", "share", lambda row: row.gpm.get("dram_busy")),
-        Field("memory used", "bytes", "memory_used_bytes"),
-        Field("watts", "count", "power_watts"),
-        Field("SM MHz", "count", "sm_clock_mhz"),
-        Field("max Celsius", "count", "max_temperature_celsius"),
-        Field("warnings", "text", _warnings),
+        Field("memory used", "bytes", "memory_used_bytes", combine="last"),
+        Field("watts", "count", "power_watts", combine="mean"),
+        Field("SM MHz", "count", "sm_clock_mhz", combine="mean"),
+        Field("max Celsius", "count", "max_temperature_celsius", combine="max"),
+        Field("warnings", "text", _warnings, combine="label"),
         UUID,
     )
     metrics = [(row, name, value) for row in report.gpus for name, value in row.gpm.items()]

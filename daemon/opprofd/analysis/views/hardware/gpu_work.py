@@ -40,6 +40,8 @@ class _GpuPart(NamedTuple):
     tflops: float | None
     peak_share: float | None
     precision: str | None
+    rated_ms: float
+    """For how long the kernels ran of which the speed is known."""
 
 
 class _Copies(NamedTuple):
@@ -61,7 +63,7 @@ def leads(report: Report) -> bool:
     return busy >= 0.5 or (busy > 0 and report.limit is not None and report.limit.by == limit.GPU)
 
 
-def _what(row: GpuBreakdownRow) -> str:
+def row_text(row: GpuBreakdownRow) -> str:
     if row.activity == gpu_work.IDLE:
         return "idle" if row.phase == Phase.OTHER else f"idle, host in {row.phase}"
     return "exposed communication" if row.activity == gpu_work.COMMUNICATION else row.operator or row.activity
@@ -82,7 +84,8 @@ def _part(rows: list[GpuBreakdownRow], all_ms: float) -> _GpuPart:
 
     precision = ", ".join(sorted({row.precision for row in rows if row.precision})) or None
     speed = mean(lambda row: row.tflops), mean(lambda row: row.peak_share), precision
-    return _GpuPart(_what(first), first.frame, module, wall_ms, ratio(wall_ms, all_ms), *speed)
+    rated_ms = sum(time for time, _ in rated) / 1e9
+    return _GpuPart(row_text(first), first.frame, module, wall_ms, ratio(wall_ms, all_ms), *speed, rated_ms)
 
 
 def _short_module(parts: list[_GpuPart]) -> Callable[[_GpuPart], str | None]:
@@ -95,7 +98,7 @@ def _short_module(parts: list[_GpuPart]) -> Callable[[_GpuPart], str | None]:
 
 def _table(report: Report, rows: list[GpuBreakdownRow], layout: Layout) -> Table:
     all_ms, is_summary = sum(row.wall_ms for row in rows), layout.medium == "summary"
-    groups = group_by(rows, lambda row: (_what(row), row.frame, like_modules(row.module or "")))
+    groups = group_by(rows, lambda row: (row_text(row), row.frame, like_modules(row.module or "")))
     parts = sorted(
         (_part(same, all_ms) for same in groups.values()), key=lambda part: (-part.wall_ms, part.what)
     )
@@ -112,16 +115,18 @@ def _table(report: Report, rows: list[GpuBreakdownRow], layout: Layout) -> Table
     heading = f"on {name}'s GPU" if name else "on the GPU"
     fields = (
         Field(heading if is_summary else "activity", "text", "what", "name"),
-        *([per_step] if per_step else []),
+        *([per_step._replace(combine="share", weight="wall_ms")] if per_step else []),
         SHARE,
         *([] if is_summary and per_step else [Field("time", "time", "wall_ms", "total", additive=True)]),
-        Field("TFLOP/s", "number", "tflops", decimals=1),
-        Field("of peak", "share", "peak_share"),
-        *([] if is_summary else [Field("precision", "text", "precision")]),
-        Field("module", "text", _short_module(parts) if is_summary else "module"),
+        Field("TFLOP/s", "number", "tflops", decimals=1, weight="rated_ms"),
+        Field("of peak", "share", "peak_share", weight="rated_ms"),
+        *([] if is_summary else [Field("precision", "text", "precision", combine="label")]),
+        Field("module", "text", _short_module(parts) if is_summary else "module", combine="label"),
         _LINE,
     )
-    table = layout.table(f"Where the time of the GPU{f' of {name}' * bool(name)} goes, traced", parts, fields)
+    title = f"Where the time of the GPU{f' of {name}' * bool(name)} goes, traced"
+    table = layout.table(title, parts, fields, identity=lambda part: like_modules(part.module or ""))
+    table.name, table.scope = "breakdown", "shown"
     table.optional_columns = ["time", "precision"]
     return table
 
@@ -164,7 +169,9 @@ def synchronizations(report: Report, layout: Layout) -> Table:
     note = (
         "The GPU ran out of work in each. Without the wait, it could have been busy for up to that much more."
     )
-    return layout.table("Synchronisations, traced", _shown(report, report.synchronizations), fields, note)
+    table = layout.table("Synchronisations, traced", _shown(report, report.synchronizations), fields, note)
+    table.scope = "shown"
+    return table
 
 
 def _pageable_copies(report: Report) -> list[_Copies]:

@@ -29,19 +29,19 @@ class _Alive(NamedTuple):
 def memory(report: Report, layout: Layout) -> list[Table]:
     allocator_fields = (
         *_OWNER,
-        Field("allocated", "bytes", "allocated_bytes"),
+        Field("allocated", "bytes", "allocated_bytes", combine="last"),
         Field("most allocated", "bytes", "max_allocated_bytes", "max"),
-        Field("reserved", "bytes", "reserved_bytes"),
-        Field("most reserved", "bytes", "max_reserved_bytes"),
+        Field("reserved", "bytes", "reserved_bytes", combine="last"),
+        Field("most reserved", "bytes", "max_reserved_bytes", combine="max"),
     )
     error_fields = (
         *_OWNER,
         Field("errors", "count", "out_of_memory.count"),
         *(
-            Field(name, "bytes", f"out_of_memory.{name}_bytes")
+            Field(name, "bytes", f"out_of_memory.{name}_bytes", combine="last")
             for name in ("requested", "allocated", "reserved", "free")
         ),
-        Field("line", "line", "out_of_memory.frame"),
+        Field("line", "line", "out_of_memory.frame", combine="last"),
     )
     allocation_fields = (
         Field("operator", "text", "operator", "name"),
@@ -53,14 +53,14 @@ def memory(report: Report, layout: Layout) -> list[Table]:
     )
     resident = (
         *IDENTITY,
-        Field("last", "bytes", "rss_bytes"),
+        Field("last", "bytes", "rss_bytes", combine="last"),
         Field("most", "bytes", "max_rss_bytes", "max"),
     )
     on_device = (
         *DEVICE,
-        Field("last", "bytes", "memory_used_bytes"),
+        Field("last", "bytes", "memory_used_bytes", combine="last"),
         Field("most", "bytes", "max_memory_used_bytes", "max"),
-        Field("capacity", "bytes", "memory_total_bytes"),
+        Field("capacity", "bytes", "memory_total_bytes", combine="last"),
         UUID,
     )
     how = "Allocations by operator need `opprofd attach PID --trace-memory`."
@@ -109,4 +109,6 @@ def _alive_table(title: str, rows: list[_Alive], layout: Layout) -> Table:
     )
     note = "Tensors without a line were made in a backward pass, or before tracing began."
     ordered = sorted(rows, key=lambda alive: -alive.row.size_bytes)
-    return layout.table(title, ordered, fields, note if any(one.row.frame is None for one in rows) else "")
+    table = layout.table(title, ordered, fields, note if any(one.row.frame is None for one in rows) else "")
+    table.scope = "latest"
+    return table

@@ -68,8 +68,11 @@ def waiting(one: ProcessStats) -> float:
 
 
 def waits_of(one: ProcessStats) -> Rows:
+    return waits_in(one.rows)
+
+
+def waits_in(rows: Rows) -> Rows:
     """DDP waits for its gradients in the backward pass. With only phases to go by, all of that may be the wait."""
-    rows = one.rows
     unnamed = rows.doing(activities.UNKNOWN, activities.LOCK).where(
         lambda row: row.state != activities.RUNNING
     )

@@ -1,0 +1,49 @@
+"""The rows that the page draws as one step's bar, and by which it opens each part."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from opprofd.analysis.breakdown.wording import activity_name
+from opprofd.analysis.classify import gpu_work as on_gpu
+from opprofd.analysis.exports.html.data.tally import SourceLayout, Tally, tally_of
+from opprofd.analysis.report import Report
+from opprofd.analysis.views import breakdown
+from opprofd.analysis.views.fields import Field, Reader
+from opprofd.analysis.views.hardware import gpu_work
+from opprofd.analysis.views.hardware.load import gpu_shares
+from opprofd.analysis.views.job import main_processes
+
+_ON_GPU = {on_gpu.COMMUNICATION: "exposed communication"}
+_KEPT = 3
+"""The keys that a bar is split by."""
+
+
+def bars_of(report: Report, most_rows: int) -> Iterator[Tally]:
+    main = main_processes(report)
+    ids = {(process.host, process.pid) for process in main}
+    host = [row for row in report.breakdown if (row.host, row.pid) in ids]
+    workers = [row for row in report.breakdown if (row.host, row.pid) not in ids]
+
+    def bar(name: str, rows: Sequence[Any], activity: Reader, what: Reader) -> Iterator[Tally]:
+        fields = (
+            Field("activity", "text", "activity"),
+            Field("name", "text", activity),
+            Field("phase", "text", "phase"),
+            Field("what", "text", what),
+            Field("module", "text", "module"),
+            Field("line", "line", "frame"),
+            Field("wall", "time", "wall_ms"),
+        )
+        if rows:
+            table = SourceLayout("page").table(name, sorted(rows, key=lambda row: -row.wall_ms), fields)
+            yield tally_of("bar", table, most_rows, _KEPT)
+
+    yield from bar("host", host, lambda row: activity_name(row.activity), breakdown.row_text)
+    yield from bar("workers", workers, lambda row: activity_name(row.activity), breakdown.row_text)
+    yield from bar(
+        "gpu", report.gpu_breakdown, lambda row: _ON_GPU.get(row.activity, row.activity), gpu_work.row_text
+    )
+    if shares := gpu_shares(report, main[0]):
+        wall = Field("wall", "time", lambda name: shares[name] * main[0].duration_ms)
+        table = SourceLayout("page").table("load", list(shares), (Field("name", "text", str), wall))
+        yield tally_of("bar", table, most_rows)

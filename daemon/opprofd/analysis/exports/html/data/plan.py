@@ -1,0 +1,78 @@
+"""Cutting a job's run into slices, and choosing the ranges of slices for which the page holds a report.
+
+A breakdown is derived from a merged window, and short windows tell less than their sum. So a short run has a report
+for every range. A long one has slices that are long enough to be added up, and as many ranges as are quick to make.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import repeat, takewhile
+from typing import NamedTuple
+
+from opprofd.analysis.recording.schema import FAN_OUT
+from opprofd.analysis.window.streams import Stream
+from opprofd.common.units import MS
+from opprofd.protos.v1.window_pb2 import Window
+
+FEWEST_SLICES, MOST_SLICES = 8, 128
+MOST_SLICES_WITH_EVERY_RANGE = 24
+ROWS_IN_SLICES, ROWS_IN_RANGES = 2_000_000, 150_000
+"""The work that may go into each, as the rows of the windows' tables that are read."""
+_ROWS_OF_A_PROCESS = 60  # what even an empty one costs
+
+Range = tuple[int, int]
+"""The first slice, and the one after the last."""
+
+
+class Plan(NamedTuple):
+    edges: list[int]
+    """Unix milliseconds. A slice holds the windows that end after its edge, and no later than the next."""
+    ranges: list[Range]
+
+
+def plan_of(totals: Sequence[Window], streams: Sequence[Stream], start_unix_ns: int) -> Plan:
+    rows = sum(map(_rows, totals))
+    affordable = ROWS_IN_RANGES // rows
+    every_range = max(n for n in range(MOST_SLICES_WITH_EVERY_RANGE + 1) if n * (n + 1) // 2 <= affordable)
+    windows = max(len(stream.ends) for stream in streams)
+    long_enough = min(-(-windows // FAN_OUT), MOST_SLICES, ROWS_IN_SLICES // rows)
+    each = -(-windows // max(every_range, long_enough, FEWEST_SLICES))
+    if each > FAN_OUT:  # whole roll-ups are quicker to read
+        each += -each % FAN_OUT
+    ends = sorted({-(-end // MS) for end in _slice_ends(streams, each)})
+    first_end = min(stream.ends[0] for stream in streams)
+    edges = [min(-(-start_unix_ns // MS), (first_end - 1) // MS), *ends]
+    choices = (_ranges(len(ends), longest) for longest in range(1, len(ends) + 1))
+    least = {(0, len(ends)), *((first, first + 1) for first in range(len(ends)))}
+    *_, ranges = least, *takewhile(lambda ranges: len(ranges) <= affordable, choices)
+    return Plan(edges, sorted(ranges))
+
+
+def _rows(window: Window) -> int:
+    traced = window.traced
+    tables = window.python.stacks, window.native.lines, traced.calls, traced.kernels, traced.gpu_parts
+    return _ROWS_OF_A_PROCESS + sum(map(len, tables))
+
+
+def _slice_ends(streams: Sequence[Stream], each: int) -> Iterator[int]:
+    """A slice ends before any process has more than so many windows in it. Later windows move no earlier end."""
+    counts: Counter[int] = Counter()
+    previous = 0
+    for end, place in heapq.merge(*(zip(one.ends, repeat(place)) for place, one in enumerate(streams))):
+        if counts[place] == each:
+            yield previous
+            counts.clear()
+        counts[place] += 1
+        previous = end
+    yield previous
+
+
+def _ranges(slices: int, longest: int) -> set[Range]:
+    """Up to `longest` single slices in a row, then as many pairs, and so on."""
+    return {
+        (first, min(first + (count << level), slices))
+        for level in range(slices.bit_length() + 1)
+        for first in range(0, slices, 1 << level)
+        for count in range(1, longest + 1)
+    }
