@@ -52,27 +52,29 @@ def watch_daemons(
     request, until_sure = _request(flags, reporting), not flags["duration"]
     with connection.fleet(name) as fleet:
         job = None if name is None else fleet.job(name)
-        if job is None:
-            _require_an_attachment(fleet)
-        elif not job.running:
+        joined = job.running_attachment_ids if job else _all_attachments(fleet)
+        if job and not joined:
             note(f"job {job.id} is no longer being profiled, so this is from its history")
             return None
         with Interruptions().from_signals() as interruptions:
-            with Session(fleet, interruptions, request) as session, _watching(request, until_sure) as display:
+            with (
+                Session(fleet, interruptions, request) as session,
+                _watching(request, until_sure, joined) as display,
+            ):
                 session.follow_all(display, (), job, _RECENT_NS * until_sure, request.settings.ranks)
             return _conclude(session, reporting)
 
 
-def _require_an_attachment(fleet: "Fleet") -> None:
+def _all_attachments(fleet: "Fleet") -> list[str]:
     answers = list(fleet.each(lambda node: node.client.attachments()).values())
-    if errors := [answer for answer in answers if isinstance(answer, OpprofdError)]:
-        if len(errors) == len(answers):
-            raise errors[0]
-    elif not any(answers):
-        raise NotFoundError(
-            "the daemons are profiling no job",
-            "give a PID, or for an ended job --job or --since; see `opprofd jobs`",
-        )
+    ids = [attachment.id for answer in answers if isinstance(answer, list) for attachment in answer]
+    for error in answers if not ids else ():
+        if isinstance(error, OpprofdError):  # the job may be there
+            raise error
+    if not ids:
+        remedy = "give a PID, or for an ended job --job or --since; see `opprofd jobs`"
+        raise NotFoundError("the daemons are profiling no job", remedy)
+    return ids
 
 
 def _request(flags: Mapping[str, Any], reporting: Reporting) -> "Request":
@@ -86,14 +88,14 @@ def _request(flags: Mapping[str, Any], reporting: Reporting) -> "Request":
 
 
 @contextmanager
-def _watching(request: "Request", until_sure: bool) -> Iterator["Display"]:
+def _watching(request: "Request", until_sure: bool, joined: Sequence[str] = ()) -> Iterator["Display"]:
     from opprofd.cli.live.displays import Display
     from opprofd.cli.live.until_sure import UntilSure
 
     if sys.stderr.isatty():
         limit = "at most " * until_sure + format_ms(request.settings.duration_ns / MS)
         note(f"watching for {limit}; Ctrl-C judges what was seen so far")
-    yield UntilSure() if until_sure else Display()
+    yield UntilSure(joined) if until_sure else Display()
 
 
 def _conclude(session: "Session", reporting: Reporting) -> int:

@@ -122,8 +122,7 @@ class Session:
         while not (self._interruptions.count or self._job_end.has_come) and time.monotonic() < deadline_s:
             if not self._step(nodes_changed=self._notice_nodes()) and self._fleet.refusal():
                 break
-        # However short the duration, a node is down only once its first call has failed.
-        while not self._interruptions.count and not all(node.up or node.error for node in self._fleet.nodes):
+        while not self._interruptions.count and not self._fleet.has_tried_all():
             time.sleep(_POLL_S / 10)
         self._collector.nodes = [node.row() for node in self._fleet.nodes]
         self.error = self._fleet.refusal()

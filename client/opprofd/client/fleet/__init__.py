@@ -69,6 +69,10 @@ class Fleet:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
+    def has_tried_all(self) -> bool:
+        """However short the following, a node is down only once its first call has failed."""
+        return all(node.up or node.error for node in self.nodes)
+
     def refusal(self) -> OpprofdError | None:
         """Why following has ended, if every daemon has refused it."""
         errors = [node.error for node in self.nodes]
@@ -201,6 +205,8 @@ class Fleet:
                     yield update.message
                 elif refusal := self.refusal():
                     raise refusal
+            while not self.has_tried_all():
+                time.sleep(_POLL_S / 10)
             if not follower.has_connected:
                 self.require_one_node()
         finally:

@@ -47,7 +47,7 @@ def _status(job: FleetJob, judged: JobVerdict | None) -> JobStatus:
     if judged:
         verdict, step_ms, step_unit = judged.verdict, judged.step_ms, judged.step_unit or None
     else:
-        verdict = cannot_tell("its nodes gave no figures") if job.running else _last_verdict(job)
+        verdict = cannot_tell("its nodes gave no figures") if job.running else ended_verdict(job)
         step_ms, step_unit = job.step_ms, job.step_unit
     start_ns, end_ns = job.start_unix_ns, None if job.running else job.end_unix_ns
     return JobStatus(
@@ -67,7 +67,7 @@ def _status(job: FleetJob, judged: JobVerdict | None) -> JobStatus:
     )
 
 
-def _last_verdict(job: FleetJob) -> Verdict:
+def ended_verdict(job: FleetJob) -> Verdict:
     """A fault on one node is the job's. That all was well, only a node that had all of the job can say."""
     worst = max(job.parts.values(), key=lambda part: severity(part.verdict))
     if len(job.hosts) == 1 and len(job.ranks) >= (job.world_size or 0):
