@@ -60,6 +60,19 @@ def test_workers_share_series_that_outlive_them_and_all_end_with_the_job():
     assert operator_series(exporter) == {}
 
 
+def test_one_user_does_not_shut_another_out_of_the_metrics():
+    exporter = Exporter("n", list)
+    for user, pids in [("ada", range(2 * MAX_GROUPS)), ("bob", range(1000, 1003))] * 2:
+        for pid in pids:
+            message = interval({user: 1}, pid)
+            message.attachment_id = message.windows[0].attachment_id = message.windows[0].process.job.user = (
+                user
+            )
+            exporter.observe(message)
+    users = [operator for _, operator in operator_series(exporter)]
+    assert (users.count("ada"), users.count("bob")) == (MAX_GROUPS - 3, 3)
+
+
 def test_the_manuals_bounds_on_series_hold():
     def series(traced, gpus):
         exporter, operators = Exporter("n", list), {f"op{index}": 1000 for index in range(200)}

@@ -54,7 +54,7 @@ class Policy:
         return (
             (not self.uids or belongs_to(pid, self.uids))
             and (not self.cgroups or is_in_cgroup(pid, self.cgroups))
-            and (self.user is None or owner_of(pid) == self.user)
+            and (self.user is None or owner_of(pid) in (self.user, None))
         )
 
     def require_covered(self, pid: int) -> None:

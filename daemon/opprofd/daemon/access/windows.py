@@ -27,19 +27,18 @@ def visible_interval(message: StreamWindowsResponse, caller: Caller) -> StreamWi
 
 
 def _without_others(window: Window, caller: Caller) -> Window:
-    is_old = not window.process.HasField("owner_uid")
-    if not is_old and all(gpu.used_by_process for gpu in window.gpus):
+    """A trainer on no GPU gets the figures of all, and a dump is of a whole attachment, whoever is in it."""
+    gpus = [gpu for gpu in window.gpus if gpu.used_by_process]
+    dumps = [
+        dump
+        for dump in window.dump_series
+        if all(caller.sees_recorded(one.process) for one in dump.processes)
+    ]
+    if (len(gpus), len(dumps)) == (len(window.gpus), len(window.dump_series)):
         return window
     own = Window()
     own.CopyFrom(window)  # other subscribers have the same one
-    # A trainer that is on no GPU gets the figures of all, which are then of other jobs.
-    del own.gpus[:]
-    own.gpus.extend(gpu for gpu in window.gpus if gpu.used_by_process)
-    if is_old:  # release a14cc4c dumped a whole attachment into one window, whoever its processes belonged to
-        del own.dump_series[:]
-        own.dump_series.extend(
-            dump
-            for dump in window.dump_series
-            if all(caller.sees_recorded(p.process) for p in dump.processes)
-        )
+    del own.gpus[:], own.dump_series[:]
+    own.gpus.extend(gpus)
+    own.dump_series.extend(dumps)
     return own

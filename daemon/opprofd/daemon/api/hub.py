@@ -13,6 +13,7 @@ QUEUE_MESSAGES = 64
 QUEUE_BYTES = 16 * 2**20
 _RECENT_MESSAGES = 4
 _REMEMBERED_ENDED = 16
+NOT_ONLY_YOURS = "it has taken in a process that is not yours, so only the operator sees it now"
 
 
 class Subscription:
@@ -22,6 +23,7 @@ class Subscription:
         self.attachment_id = attachment_id
         self.parts = parts
         self._may_see = may_see
+        self._shown = {attachment_id}
         self._queue: deque[tuple[StreamWindowsResponse, int]] = deque()
         self._bytes = 0
         self._dropped_windows = 0
@@ -31,8 +33,21 @@ class Subscription:
     def wants(self, attachment_id: str) -> bool:
         return self.attachment_id in ("", attachment_id) and self._may_see(attachment_id)
 
+    def withdraw(self, message: StreamWindowsResponse) -> None:
+        """To a user who may no longer see an attachment, it has ended."""
+        if message.attachment_id in self._shown:
+            self.offer(
+                StreamWindowsResponse(
+                    attachment_id=message.attachment_id,
+                    end_unix_ns=message.end_unix_ns,
+                    end_reason=NOT_ONLY_YOURS,
+                ),
+                0,
+            )
+
     def offer(self, message: StreamWindowsResponse, size: int) -> int:
         """Returns how many windows had to go."""
+        (self._shown.discard if message.end_reason else self._shown.add)(message.attachment_id)
         self._queue.append((message, size))
         self._bytes += size
         dropped = 0
@@ -101,6 +116,8 @@ class Hub:
                     trimmed = only_parts(message, subscription.parts)
                     by_parts[subscription.parts] = trimmed, trimmed.ByteSize()
                 self.dropped_windows += subscription.offer(*by_parts[subscription.parts])
+            else:
+                subscription.withdraw(message)
 
     @contextlib.contextmanager
     def subscribe(

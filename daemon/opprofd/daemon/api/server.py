@@ -13,7 +13,7 @@ from pathlib import Path
 
 import grpc
 
-from opprofd.common.endpoints import Endpoint, parse_endpoint
+from opprofd.common.endpoints import Endpoint
 from opprofd.common.errors import OpprofdError, UsageError
 from opprofd.common.units import parse_duration, parse_share, parse_size
 from opprofd.daemon.access.audit import Audit
@@ -25,7 +25,7 @@ from opprofd.daemon.api.interceptor import AccessInterceptor, Gate
 from opprofd.daemon.api.listeners import checked_endpoints, listen
 from opprofd.daemon.api.service import Service
 from opprofd.daemon.api.standard_services import add_standard_services
-from opprofd.daemon.api.user_socket import UserSocket
+from opprofd.daemon.api.user_socket import UserSocket, prepare_user_socket
 from opprofd.daemon.attachment.budget import Budget
 from opprofd.daemon.linux.libc import use_one_arena
 from opprofd.daemon.node.housekeeping import Housekeeping
@@ -79,7 +79,7 @@ async def _serve(options: ServeOptions) -> None:
 
     security = Security(options)
     endpoints = checked_endpoints(options.listen or [], security)
-    for_users = _user_endpoint(options, endpoints)
+    for_users = prepare_user_socket(options.user_socket, endpoints) if options.user_socket else None
     policy = _policy(options)
     rules = load_rules(options.rules, policy) if options.rules else []
     state_dir = None if options.private else claim_state_dir(options.state_dir, options.listen or [])
@@ -150,17 +150,6 @@ async def _reload_at_each(
             gate.end_revoked_streams()
             log.info("reloaded the tokens, certificates and rules")
         node.audit.record("reload", "SIGHUP", failed=security.reload_failed)
-
-
-def _user_endpoint(options: ServeOptions, others: list[Endpoint]) -> Endpoint | None:
-    if options.user_socket is None:
-        return None
-    endpoint = parse_endpoint("unix:" + options.user_socket.removeprefix("unix:"))
-    if endpoint in others:
-        raise UsageError(
-            f"--listen and --user-socket both name {endpoint.path}", "give each a path of its own"
-        )
-    return endpoint
 
 
 def _stop_when_stdin_closes(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:

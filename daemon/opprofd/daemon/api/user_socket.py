@@ -7,8 +7,10 @@ exists for that one user, on a socket in the state folder which only the daemon 
 import asyncio
 import contextlib
 import itertools
+import logging
 import os
 import socket
+import stat
 import struct
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -16,9 +18,11 @@ from pathlib import Path
 
 import grpc
 
-from opprofd.common.endpoints import Endpoint
-from opprofd.common.errors import OpprofdError
+from opprofd.common.endpoints import Endpoint, parse_endpoint
+from opprofd.common.errors import OpprofdError, UsageError
 from opprofd.daemon.api.listeners import require_free
+
+log = logging.getLogger(__name__)
 
 _UCRED = struct.Struct("iII")  # pid, uid, gid
 _MOST_CONNECTIONS, _MOST_OF_ONE_USER = 2048, 128
@@ -31,6 +35,21 @@ class _UserServer:
     path: str
     started: asyncio.Task[None]
     connections: int = 0
+
+
+def prepare_user_socket(path: str, others: list[Endpoint]) -> Endpoint:
+    """Comes before the other sockets, for which a missing folder would be made private."""
+    endpoint = parse_endpoint("unix:" + path.removeprefix("unix:"))
+    if endpoint in others:
+        raise UsageError(f"--listen and --user-socket both name {path}", "give each a path of its own")
+    for folder in reversed(Path(endpoint.path).parents):
+        if not folder.exists():
+            folder.mkdir()
+            folder.chmod(0o755)
+        elif not folder.stat().st_mode & (stat.S_IXGRP | stat.S_IXOTH):
+            log.warning("no user can reach --user-socket until %s lets them in: chmod o+x it", folder)
+    require_free(endpoint.path)
+    return endpoint
 
 
 class UserSocket:
@@ -46,11 +65,6 @@ class UserSocket:
 
     async def listen(self, endpoint: Endpoint) -> None:
         try:
-            for folder in reversed(Path(endpoint.path).parents):
-                if not folder.exists():
-                    folder.mkdir()
-                    folder.chmod(0o755)  # the daemon's umask would shut the users out
-            require_free(endpoint.path)
             self._listener = await asyncio.start_unix_server(self._relay, endpoint.path)
             os.chmod(endpoint.path, 0o666)
         except OSError as error:

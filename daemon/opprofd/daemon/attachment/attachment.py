@@ -79,8 +79,8 @@ class Attachment:
     @property
     def owner(self) -> int:
         """Who may see it besides the operators. Once it has had processes of two users, nobody may."""
-        owners = self._owners
-        return min(owners) if len(owners) == 1 else NO_OWNER
+        owners = [owner for owner in self._owners if owner is not None]
+        return owners[0] if len(owners) == 1 else NO_OWNER
 
     def start(self, first_sequence: int = 1) -> None:
         self._sequence = first_sequence
@@ -254,7 +254,7 @@ class Attachment:
         self._daemon.publish(message)
 
     def _labelled(self, window: Window, target: Target) -> Window:
-        if self._daemon.user is None or target.owner() == self._daemon.user:
+        if self._daemon.user is None or target.owner() in (self._daemon.user, None):
             window.process.CopyFrom(target.process)  # its own stacks may have just revealed the role
         else:  # it has run a setuid program meanwhile
             window = Window(

@@ -89,7 +89,7 @@ class JobWatcher:
             for member in living
         )
 
-    def owners(self) -> set[int]:
+    def owners(self) -> set[int | None]:
         return {member.target.owner() for member in self._wanted()}
 
     def _living(self) -> list[Member]:

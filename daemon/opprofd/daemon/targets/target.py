@@ -6,7 +6,7 @@ from typing import NamedTuple
 from opprofd.analysis.classify.rules import RoleHint
 from opprofd.common.errors import NotFoundError
 from opprofd.daemon.linux import procfs
-from opprofd.daemon.linux.owner import NO_OWNER, owner_of
+from opprofd.daemon.linux.owner import owner_of
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, Process
 
 LIST_REMEDY = "list the candidates with `opprofd ps`"
@@ -38,7 +38,7 @@ class Target:
         self.leading_tid = pid
         # All that is left of its last moments once its parent has reaped it.
         self.last_cpu_reading: CpuReading | None = None
-        self._owner = NO_OWNER
+        self._owner: int | None = None
 
     def stat(self) -> procfs.Stat | None:
         """None once the PID is free, or another's."""
@@ -49,8 +49,8 @@ class Target:
         stat = self.stat()
         return stat is not None and not stat.ended
 
-    def owner(self) -> int:
-        """Whose it is now, or was when it was last seen."""
+    def owner(self) -> int | None:
+        """Whose it is now, or was when it was last asked. None if it was already ending the first time."""
         owner = owner_of(self.pid)
         if owner not in (None, self._owner) and self.stat() is not None:
             self._owner = owner

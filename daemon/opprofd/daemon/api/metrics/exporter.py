@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -79,7 +79,7 @@ class Exporter:
         if attachment.group_of_pid.get(pid) != labels:  # its role has become clear
             self._leave(attachment, window.attachment_id, pid)
         if labels not in attachment.groups:
-            if sum(len(other.groups) for other in self._attachments.values()) >= MAX_GROUPS:
+            if not self._make_room(attachment.job.user):
                 self._dropped_windows += 1
                 return
             attachment.groups[labels] = SeriesGroup()
@@ -87,6 +87,21 @@ class Exporter:
         attachment.groups[labels].add(window)
         if window.last:
             self._leave(attachment, window.attachment_id, pid)
+
+    def _make_room(self, user: str) -> bool:
+        """At the bound, the user with the most groups gives up their newest, so that none shuts the others out."""
+        held = Counter(other.job.user for other in self._attachments.values() for _ in other.groups)
+        if held.total() < MAX_GROUPS:
+            return True
+        [(largest, count)] = held.most_common(1)
+        if count <= held[user] + 1:
+            return False
+        giver = next(
+            one for one in reversed(self._attachments.values()) if one.job.user == largest and one.groups
+        )
+        labels, _ = giver.groups.popitem()
+        giver.group_of_pid = {pid: own for pid, own in giver.group_of_pid.items() if own != labels}
+        return True
 
     def _leave(self, attachment: _Attachment, attachment_id: str, pid: int) -> None:
         if (labels := attachment.group_of_pid.pop(pid, None)) is None:
