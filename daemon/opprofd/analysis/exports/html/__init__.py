@@ -1,4 +1,4 @@
-"""The report as one page that needs no network: its data as JSON, and the scripts that draw it."""
+"""The report as one page that needs no network: its data, and the scripts that draw it."""
 
 import base64
 import hashlib
@@ -6,30 +6,35 @@ from importlib.resources import files
 from string import Template
 from typing import BinaryIO
 
-import msgspec
-
-from opprofd.analysis.exports.html.content import page_content
+from opprofd.analysis.exports.html.data import page_data
 from opprofd.analysis.profile import Profile
 
 # A script may use the folders before its own as it loads, and any other only once it is called.
 _SCRIPT_FOLDERS = ("base", "model", "flame", "view")
 
 
-def write_html(profile: Profile, weight: str | None, file: BinaryIO) -> None:
-    script = "\n".join(
-        ['"use strict";', *(_joined(f"scripts/{name}") for name in _SCRIPT_FOLDERS), "start();"]
-    )
-    style = _joined("styles")
-    # With no "<" in it, no name can end the element that holds the data.
-    data = msgspec.json.encode(page_content(profile, weight)).decode().replace("<", "\\u003c")
-    page = Template(_asset("report.html")).substitute(
-        script=script, script_hash=_digest(script), style=style, style_hash=_digest(style), data=data
-    )
-    file.write(page.encode())
+def write_html(profile: Profile, weight: str | None, file: BinaryIO, against: Profile | None = None) -> None:
+    """With `against`, the page opens on what changed from `profile` to that one."""
+    file.write(_page(page_data(profile, weight, against)))
 
 
-def _asset(name: str) -> str:
-    return files(__name__).joinpath(name).read_text("utf-8")
+def page_shell(live_script: str) -> bytes:
+    """The page without data. The script may ask the page's own server for some, and hand it to `app.show`."""
+    return _page(b"", live_script)
+
+
+def _page(data: bytes, live_script: str = "") -> bytes:
+    folders = (_joined(f"scripts/{name}") for name in _SCRIPT_FOLDERS)
+    script, style = "\n".join(['"use strict";', *folders, "start();", live_script]), _joined("styles")
+    page = Template(files(__name__).joinpath("report.html").read_text("utf-8")).substitute(
+        script=script,
+        script_hash=_digest(script),
+        style=style,
+        style_hash=_digest(style),
+        connect="'self'" if live_script else "'none'",
+        data=base64.b64encode(data).decode(),
+    )
+    return page.encode()
 
 
 def _joined(folder: str) -> str:

@@ -1,8 +1,16 @@
 // Making elements and formatting numbers. Children are nodes or text, never markup: names come from the job.
 
+// Handlers hang on the node, so that a redrawing can exchange them.
+const runHandler = (event) => event.currentTarget.handlers[event.type]?.(event);
+
+function handle(node, type, handler) {
+  (node.handlers ??= {})[type] = handler;
+  node.addEventListener(type, runHandler);
+}
+
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+    if (name.startsWith("on")) handle(node, name.slice(2), value);
     else if (name === "style") Object.assign(node.style, value);
     else if (value !== null && value !== undefined) node.setAttribute(name, value);
   }

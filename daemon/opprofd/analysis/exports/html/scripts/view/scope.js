@@ -1,0 +1,63 @@
+// What the page is narrowed to, and the bar that says so.
+
+// The store's choices, as far as this data has them.
+function scopeOf(run, { job: jobId, range, baseline, against, rank }) {
+  const byId = (id) => run.jobs.find((one) => one.id === id);
+  const ofSide = (side) => (run.compares ? run.jobs.find((one) => one.side === side) : undefined);
+  const job = byId(jobId) ?? ofSide("B") ?? run.jobs[0];
+  const other = against === null ? ofSide("A") : byId(against);
+  const isWithin = (one) => one && one[0] < job.end && one[1] > job.start;
+  const selection = (of, times) => ({
+    job: of.id,
+    since: times?.[0] ?? null,
+    until: times?.[1] ?? null,
+    rank: of.ranks.some(({ id }) => id === rank) ? rank : null,
+  });
+  const now = selection(job, isWithin(range) ? range : null);
+  const pinned = isWithin(baseline) ? selection(job, baseline) : null;
+  const before = pinned ? isWithin(range) && pinned : other && other !== job && selection(other, null);
+  const clock = clockOf(run.zones, job);
+  return {
+    run, job, clock,
+    rank: now.rank,
+    view: run.view(now),
+    pinned: pinned && run.view(pinned),
+    other: before && !pinned ? other : null,
+    diff: before ? run.diff(before, now) : null,
+    when: (view) => (view.isWhole ? "whole run" : clock.span(view.since, view.until)),
+  };
+}
+
+const jobName = ({ side, title }) => (side ? `${side}: ${title}` : title);
+
+// What a side of a diff is.
+const sideName = (scope, view) =>
+  dotted(scope.other && (view === scope.diff.a ? scope.other : scope.job).title, view.whose, scope.when(view));
+
+const chooser = (id, label, current, options, choose) =>
+  el("select", { id, "aria-label": label, onchange: ({ target }) => choose(target.value) },
+    options.map(([value, text]) => el("option", { value, "data-key": value, selected: value === current ? "" : null }, text)));
+
+function choicesBar(scope) {
+  const { run, job, view, pinned, clock } = scope;
+  const chip = (id, side, text, changes) =>
+    el("button", { id, class: "chip", "aria-label": `Clear ${text}`, onclick: () => (store.set(changes), focusTimeline()) },
+      side && el("b", { class: `side ${side}` }, side), text, el("span", { "aria-hidden": true }, "×"));
+  const pin = () => (store.set({ baseline: [view.since, view.until], range: null }), focusTimeline());
+  const jobs = run.jobs.map((one) => [one.id, jobName(one)]);
+  const others = jobs.filter(([id]) => id !== job.id).map(([id, name]) => [id, `Compared with ${name}`]);
+  const ranks = [["", `All ${FORMAT.count(job.ranks.length)} ranks`], ...job.ranks.map(({ id, label }) => [id, label])];
+  return el("div", { id: "choices" },
+    jobs.length > 1 && [
+      chooser("job", "Job", job.id, jobs, (id) => app.chooseJob(id)),
+      chooser("against", "Compare with", scope.other?.id ?? "", [["", "Not compared"], ...others],
+        (against) => store.set({ against, baseline: null })),
+    ],
+    job.ranks.length > 1 && chooser("rank", "Rank", scope.rank ?? "", ranks, (rank) => store.set({ rank: rank || null })),
+    pinned && chip("baseline", "A", clock.span(pinned.since, pinned.until), { baseline: null }),
+    !view.isWhole && chip("range", pinned && "B", dotted(scope.when(view), FORMAT.time(view.until - view.since)), { range: null }),
+    !view.isWhole && !pinned && el("button", { id: "compare", class: "action", onclick: pin }, "Compare with another range"),
+    view.isWhole && el("span", { id: "prompt", class: pinned ? "asking" : "faint" },
+      pinned ? "Now choose the second range on the charts." : `Whole run, ${FORMAT.time(job.end - job.start)}`),
+    kept(app.statusLine));
+}

@@ -1,0 +1,70 @@
+// The sections that hold tables, the flame graph, and what was not measured.
+
+// The first table of each of these views is in sight, above or below the flame graph. All others are folded.
+const LEADING_VIEWS = ["gpu", "kernels", "communication", "breakdown", "workers", "ranks"];
+const FOLLOWING_VIEWS = ["operators", "lines"];
+const tableWidgets = new Map();
+
+// One widget for each key, so that its order, filter and scroll position outlast a new range.
+function keptTable(key, table, options = {}) {
+  const entry = tableWidgets.get(key) ?? tableWidgets.set(key, { node: tableWidget(key, options) }).get(key);
+  if (entry.table !== table) entry.node.update((entry.table = table));
+  return kept(entry.node);
+}
+
+function tableSections(scope) {
+  const { view, job } = scope;
+  const caption = (table) =>
+    dotted(job.ranks.length > 1 && !table.title.includes(table.whose) && table.whose, table.isWholeRun ? "whole run" : scope.when(view));
+  const body = (table) => [
+    table.note && el("p", { class: "note faint" }, withCode(table.note)),
+    keptTable(table.id, table, { filter: table.id === "operators", rows: ["breakdown", "operators"].includes(table.id) ? 12 : 8 }),
+  ];
+  const firstOf = (names) => names.flatMap((name) => view.tables.find((table) => table.view === name) ?? []);
+  const [leading, following] = [LEADING_VIEWS, FOLLOWING_VIEWS].map(firstOf);
+  const rest = view.tables.filter((table) => !leading.includes(table) && !following.includes(table));
+  const open = (table) => card(table.id, table.title, caption(table), body(table));
+  const folded = (table) =>
+    disclosure(`table/${table.id}`, [table.title, el("span", { class: "faint" }, dotted(FORMAT.count(table.all_rows), caption(table)))], () => body(table));
+  return {
+    leading: leading.map(open),
+    following: [following.map(open), rest.length > 0 && card("tables", "More tables", "", rest.map(folded))],
+  };
+}
+
+function flameSection(scope) {
+  const { run, view, diff } = scope;
+  if (!view.measures.length) return null;
+  const key = JSON.stringify([view.selection, diff?.a.selection]);
+  if (app.flame.drawnFor?.run !== run || app.flame.drawnFor.key !== key) {
+    app.flame.drawnFor = { run, key };
+    FLAMEUPDATE
+  }
+  return card("flame", diff ? "Flame graph of the change" : "Flame graph", dotted(view.whose, diff ? "from A to B" : scope.when(view)), kept(app.flame));
+}
+
+function diffSection(scope) {
+  const { diff } = scope;
+  if (!diff) return null;
+  const { step } = diff;
+  const signed = (value, kind) => `${value < 0 ? "−" : "+"}${FORMAT[kind](Math.abs(value))}`;
+  const side = (name, view, ms) =>
+    tile(name === "A" ? "A, before" : "B, after", ms == null ? FORMAT.time(view.durationMs) : `${FORMAT.time(ms)} a step`, sideName(scope, view));
+  const [first, ...rest] = diff.tables;
+  const body = (table) => keptTable(`diff/${table.id}`, table, { rows: 8 });
+  return card("diff", "What changed from A to B", `in time a ${diff.per}`,
+    el("dl", { class: "tiles" },
+      side("A", diff.a, step?.before_ms), side("B", diff.b, step?.after_ms),
+      step && tile("Change", signed(step.change, "share"), `${signed(step.delta_ms, "time")} a step`)),
+    diff.note && el("p", { class: "note faint" }, withCode(diff.note)),
+    first && body(first),
+    rest.map((table) => disclosure(`diff/${table.id}`, table.title, () => body(table))),
+    diff.command && el("p", { class: "foot faint" }, el("span", {}, "Small changes may be noise. This judges that: ", el("code", {}, diff.command))));
+}
+
+function gapsSection({ run, job }) {
+  const gaps = [...job.gaps, ...run.notes.map((note) => ["lost", "files", note])];
+  const one = ([, name, cause, remedy]) =>
+    [el("dt", {}, name), el("dd", {}, withCode(cause), remedy && el("span", { class: "faint" }, " → ", withCode(remedy)))];
+  return card("gaps", "Not measured", "whole run", gaps.length ? el("dl", {}, gaps.map(one)) : el("p", {}, "Every source worked throughout."));
+}

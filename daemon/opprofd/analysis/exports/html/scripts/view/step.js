@@ -1,0 +1,87 @@
+// One step as a bar for the host, the GPU and the workers. Each part opens to its operators, modules and lines.
+
+const STEP_BARS = [["host", "Host"], ["gpu", "GPU"], ["workers", "Workers"]];
+const SMALLEST_PART = 0.0005;
+const firstSplits = new Map();
+
+// A job that only runs operators is told by its phases. New data does not change that choice under the reader.
+function splitOf({ run, job }) {
+  if (!firstSplits.has(job.id)) {
+    const { host, gpu } = run.view({ job: job.id });
+    const [largest] = host?.parts ?? [];
+    const isDull = !gpu && largest?.activity === "operator" && largest.share > 0.75 && host.phases[0].share < 0.75;
+    firstSplits.set(job.id, isDull ? "phase" : "activity");
+  }
+  return store.state.split ?? firstSplits.get(job.id);
+}
+
+const partKey = (part) => (part.activity ? `activity-${part.activity}` : `phase-${part.phase}`);
+const swatch = (part) => el("i", { class: `swatch ${partKey(part)}` });
+
+const tile = (label, figure, note) =>
+  el("div", { "data-key": label }, el("dt", {}, label), el("dd", {}, figure), el("dd", { class: "faint" }, note));
+
+function stepTiles({ view, job }) {
+  const { steps, limit, slowest, communication } = view;
+  const ofRun = limit?.isWholeRun && (!view.isWhole || store.state.rank) && "whole run";
+  const choose = () => store.set({ rank: slowest.id });
+  const ownWork = slowest?.own_ms != null && `works ${FORMAT.time(slowest.own_ms)} a step, the median rank ${FORMAT.time(slowest.median_own_ms)}`;
+  return el("dl", { class: "tiles" },
+    limit && tile("Limited by", limit.name, dotted(`${FORMAT.share(limit.share)} of the time`, view.whose, ofRun)),
+    steps && tile("Step time", FORMAT.time(steps.mean_ms), dotted(`mean of ${FORMAT.count(steps.count)}`, steps.unit, job.ranks.length > 1 && steps.whose)),
+    slowest && tile("Slowest rank", el("button", { class: "action", onclick: choose }, slowest.label),
+      ownWork || `waits least for the others: ${FORMAT.share(slowest.wait_share)} of its time`),
+    communication && tile("Exposed communication", FORMAT.share(communication.exposed_share),
+      dotted(`of traced GPU time; computing hides ${FORMAT.share(communication.hidden_share)} of communication`, communication.whose)));
+}
+
+function stepSection(scope) {
+  const { view, diff } = scope;
+  const split = splitOf(scope);
+  const sides = diff ? [["A", diff.a], ["B", diff.b]] : [["", view]];
+  const rows = STEP_BARS.flatMap(([key, title]) => {
+    const bars = sides.map(([side, one]) => ({ key, title, side, bar: one[key] })).filter(({ bar }) => bar);
+    const longest = diff?.per === "step" && bars.every(({ bar }) => bar.step_ms) && Math.max(...bars.map(({ bar }) => bar.step_ms));
+    return bars.map((row) => stepBar(row, split, longest ? row.bar.step_ms / longest : 1));
+  });
+  const tiles = stepTiles(scope);
+  if (!rows.length && !tiles.children.length) return null;
+  const title = view.host?.step_ms || view.gpu?.step_ms ? "One step" : "Where the time goes";
+  return card("step", title, dotted(diff && "B", scope.when(view)), tiles, rows,
+    rows.length > 0 && el("div", { class: "foot" },
+      switches("Split the time", "split", split, [["activity", "By activity"], ["phase", "By phase"]]),
+      el("span", { class: "hint" }, "Choose a part to see its operators, modules and lines.")));
+}
+
+function stepBar({ key, title, side, bar }, split, width) {
+  const parts = (split === "phase" && bar.phases?.length ? bar.phases : bar.parts).filter(({ share }) => share >= SMALLEST_PART);
+  const name = (part) => `${key}${side}/${partKey(part)}`;
+  const figures = (part) => [FORMAT.share(part.share), part.step_ms != null && FORMAT.time(part.step_ms)];
+  const tell = (part) => (event) =>
+    tooltip.show(event, el("b", {}, part.name),
+      el("div", {}, `${FORMAT.share(part.share)} of the time`, part.step_ms != null && `, ${FORMAT.time(part.step_ms)} a step`));
+  const segment = (part) =>
+    el("div", {
+      class: `${partKey(part)}${store.isOpen(name(part)) ? " opened" : ""}`, "data-key": partKey(part), style: { flexGrow: 1000 * part.share },
+      onclick: (event) => (store.toggle(name(part)), tell(part)(event)), onmousemove: tell(part), onmouseleave: () => tooltip.hide(),
+    }, el("span", {}, el("b", {}, FORMAT.share(part.share)), el("span", {}, part.name)));
+  const entry = (part) =>
+    el("button", { "data-key": partKey(part), "aria-expanded": store.isOpen(name(part)), onclick: () => store.toggle(name(part)) },
+      swatch(part), part.name, " ", el("span", { class: "faint" }, dotted(figures(part))));
+  const inside = (part) => {
+    const tables = part.open();
+    return el("div", { class: "inside", "data-key": partKey(part) },
+      el("h3", {}, swatch(part), part.name, " ", el("span", { class: "faint" }, dotted(figures(part), bar.whose))),
+      tables.map((table) => keptTable(`${name(part)}/${table.id}`, table, { rows: 6, hints: key === "gpu" ? { measures: ["gpu"] } : {} })),
+      !tables.length && el("p", { class: "faint" }, "No operator, module or line is known for this part."));
+  };
+  return el("div", { class: "step-row", id: `bar-${key}${side}` },
+    el("div", { class: "step-name" },
+      el("b", {}, side && el("b", { class: `side ${side}` }, side), title),
+      el("span", { class: "faint" }, dotted(bar.step_ms != null && FORMAT.time(bar.step_ms), bar.whose))),
+    el("div", {},
+      el("div", { class: "bar", "aria-hidden": true, style: { width: `${100 * width}%` } }, parts.map(segment)),
+      el("div", { class: "parts", role: "group", "aria-label": dotted(side, title) },
+        parts.map(entry), bar.note && el("span", { class: "hint" }, bar.note))),
+    parts.filter((part) => store.isOpen(name(part))).map(inside));
+}
