@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.jobs import wait_until
 from tests.support.needs import need_tool
 
 _FLAGS = (
@@ -33,6 +34,9 @@ class Browser:
         self.driver.get("about:blank")
         self.requests(), self.errors()
         self.driver.get(url)
+        # Our own page unpacks its data after it has loaded.
+        is_drawn = "return !document.getElementById('data') || 'ready' in document.body.dataset"
+        wait_until(lambda: self.driver.execute_script(is_drawn), "the page to be drawn")
         self._await_drawing()
 
     def one(self, selector):
@@ -55,6 +59,30 @@ class Browser:
         for kind in ("mousePressed", "mouseReleased") if click else ():
             press = {"type": kind, "button": "left", "clickCount": 1}
             self.driver.execute_cdp_cmd("Input.dispatchMouseEvent", press | at)
+
+    def spot(self, selector, across=0.5, down=0.5):
+        """A point of the element, by shares of its size. It is scrolled to only if it is out of sight."""
+        script = (
+            "arguments[0].scrollIntoView({block: 'nearest'}); return arguments[0].getBoundingClientRect()"
+        )
+        box = self.driver.execute_script(script, self.one(selector))
+        return {"x": box["left"] + across * box["width"], "y": box["top"] + down * box["height"]}
+
+    def mouse(self, kind, at, shift=False):
+        """`kind` is Pressed, Moved (with the button down) or Released."""
+        event = {"type": f"mouse{kind}", "button": "left", "clickCount": 1, "modifiers": 8 * shift}
+        self.driver.execute_cdp_cmd("Input.dispatchMouseEvent", event | at)
+
+    def drag(self, start, end, shift=False):
+        for kind, at in (("Pressed", start), ("Moved", end), ("Released", end)):
+            self.mouse(kind, at, shift)
+
+    def touch(self, first, *others):
+        """A tap, or with more points a swipe."""
+        moves = [("touchMove", [at]) for at in others]
+        for kind, points in [("touchStart", [first]), *moves, ("touchEnd", [])]:
+            self.driver.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+        self._await_drawing()
 
     def _await_drawing(self):
         """Charts are drawn once they know their width, and then move what lies below them."""
