@@ -2,6 +2,7 @@
 
 const app = {
   run: null,
+  scope: null,
   main: el("main"),
   slot: el("div", { id: "slot" }),
   statusLine: el("span", { id: "status", role: "status" }),
@@ -29,7 +30,7 @@ const app = {
   },
 
   draw() {
-    const scope = this.run?.jobs.length ? scopeOf(this.run, store.state) : null;
+    const scope = (this.scope = this.run?.jobs.length ? scopeOf(this.run, store.state) : null);
     document.title = this.run ? `${this.run.title} – opprofd` : "opprofd";
     keepingPlace(() => patch(this.main, scope ? wholePage(scope) : emptyPage(this.run)));
   },
@@ -71,7 +72,7 @@ function disclosure(key, summary, content) {
 function start() {
   const data = document.getElementById("data").textContent;
   followTheme();
-  app.flame = flameGraph();
+  app.flame = flameGraph({ rangeText: (view) => app.scope.when(view) });
   document.body.append(app.main, tooltip.node, announcer);
   store.watch(["job", "range", "baseline", "against", "rank", "split", "heat", "open"], () => app.draw());
   let width = innerWidth;

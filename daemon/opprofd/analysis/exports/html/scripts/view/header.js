@@ -17,7 +17,7 @@ function pageHeader(run, scope) {
   const facts = job ? [run.jobs.length > 1 && jobName(job), ...job.facts, job.start && clock.span(job.start, job.end, true)] : [];
   return el("header", {},
     el("div", {},
-      el("h1", {}, run?.title || "opprofd"),
+      el("h1", {}, isolated(run?.title || "opprofd")),
       el("p", { class: "facts faint" }, facts.filter(Boolean).map((fact) => el("span", {}, nameNode(fact))))),
     el("button", { id: "theme", onclick }, "Light / dark"));
 }

@@ -34,13 +34,12 @@ function tableSections(scope) {
 
 function flameSection(scope) {
   const { run, view, diff } = scope;
-  if (!view.measures.length) return null;
   const key = JSON.stringify([view.selection, diff?.a.selection]);
   if (app.flame.drawnFor?.run !== run || app.flame.drawnFor.key !== key) {
     app.flame.drawnFor = { run, key };
-    FLAMEUPDATE
+    app.flame.update(run, view, diff);
   }
-  return card("flame", diff ? "Flame graph of the change" : "Flame graph", dotted(view.whose, diff ? "from A to B" : scope.when(view)), kept(app.flame));
+  return view.measures.length > 0 && card("flame", diff ? "Flame graph of the change" : "Flame graph", "", kept(app.flame));
 }
 
 function diffSection(scope) {

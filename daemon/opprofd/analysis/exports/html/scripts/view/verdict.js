@@ -9,13 +9,13 @@ function verdictSection(scope) {
   const { outcome, headline, summary } = job.verdict ?? {};
   const of = dotted("whole run", job.ranks.length > 1 && "all ranks");
   const one = (finding, index) =>
-    index ? disclosure(`finding/${finding.kind}/${finding.rankId ?? ""}/${finding.frame?.line ?? ""}`, finding.message, () => findingBody(scope, finding))
+    index ? disclosure(`finding/${finding.kind}/${finding.rankId ?? ""}/${finding.frame?.line ?? ""}`, withCode(finding.message), () => findingBody(scope, finding))
       : findingBody(scope, finding, !headline.includes(finding.message));
   return outcome && el("section", { id: "verdict", class: outcome },
     el("p", { class: "outcome" }, OUTCOMES[outcome], el("span", { class: view.isWhole && !scope.rank ? "faint" : "asking" }, of)),
     el("h2", {}, withCode(headline)),
     job.findings.map(one),
-    summary && !headline.includes(summary) && el("p", { class: "summary" }, el("b", {}, "Time: "), summary));
+    summary && !headline.includes(summary) && el("p", { class: "summary" }, el("b", {}, "Time: "), isolated(summary)));
 }
 
 function findingBody({ job }, finding, withMessage = false) {
@@ -27,7 +27,7 @@ function findingBody({ job }, finding, withMessage = false) {
     document.getElementById("time").scrollIntoView();
   };
   return el("article", {},
-    withMessage && el("h3", {}, message),
+    withMessage && el("h3", {}, withCode(message)),
     el("p", { class: "tags" },
       el("span", { class: "tag" }, findingName(finding)),
       share != null && el("span", { class: "tag" }, `${FORMAT.share(share)} at stake`),
