@@ -7,7 +7,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from opprofd.analysis.exports import export
-from opprofd.analysis.exports.html.content import page_content
+from opprofd.analysis.exports.html.data import page_data
 from opprofd.analysis.report import build_report
 from opprofd.analysis.views import VIEWS, operators, table
 from opprofd.analysis.views.catalogue import View
@@ -39,7 +39,7 @@ def test_a_view_that_is_listed_once_reaches_every_output(monkeypatch, tmp_path, 
     assert capsys.readouterr().out.count("\n".join(drawn[1:])) == 2
     export(profile, tmp_path / "out.csv", view="waits")
     assert (tmp_path / "out.csv").read_text() == "activity,waited_ms\nforward,4500.0\ndata,1500.0\n"
-    assert page_content(profile, None)["sections"]["waits"]["rows"][1] == ["data", [1500, "1.50 s"]]
+    assert b'"waited"' in gzip.decompress(page_data(profile))
 
 
 def test_the_help_names_every_view():

@@ -143,12 +143,14 @@ def _table_pairs(name, ours, table):
     naming = [
         column.heading
         for column in table.columns
-        if ((column.is_text or column.kind == "id")
-        and column.heading in headings
-        and column.name
-        not in ("phase", "line is", "in", "warnings", "name")
-        + ("operator",) * (name == "kernels")
-        + ("thread",) * (name == "threads"))
+        if (
+            (column.is_text or column.kind == "id")
+            and column.heading in headings
+            and column.name
+            not in ("phase", "line is", "in", "warnings", "name")
+            + ("operator",) * (name == "kernels")
+            + ("thread",) * (name == "threads")
+        )
         or (column.name == "name" and name != "ranks-ranks-and-their-processes")
     ]
 

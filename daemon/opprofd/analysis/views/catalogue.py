@@ -149,18 +149,6 @@ def screen_tables(report: Report, height: int) -> list[Table]:
     return [build(report, Layout("summary", top=max(dealt[build] - 1, 1))) for build in sizes]
 
 
-@tells_files_apart
-def page_tables(report: Report) -> tuple[dict[str, Table], list[Table]]:
-    """The sections by their view's name, and the folded tables."""
-    sections, folded = {}, []
-    for name, view in VIEWS.items():
-        if view.page == "folded":
-            folded += [one for one in table(report, name, top=_PAGE_ROWS, medium="page") if one.rows]
-        elif view.page and (section := view.page(report, Layout("page", top=_PAGE_ROWS))).rows:
-            sections[name] = section
-    return sections, folded
-
-
 def tables_on_page(report: Report, layout: Layout) -> Iterator[tuple[str, Table]]:
     """Those with rows, each with its view's name."""
     for name, view in VIEWS.items():

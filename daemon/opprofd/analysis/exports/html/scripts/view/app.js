@@ -43,7 +43,9 @@ function wholePage(scope) {
     pageHeader(scope.run, scope), kept(app.slot), choicesBar(scope),
     verdictSection(scope), stepSection(scope), timeSection(scope), diffSection(scope),
     tables.leading, flame, tables.following, gapsSection(scope),
-    el("footer", { class: "faint" }, "The same figures in a terminal: ", el("code", {}, scope.view.command)),
+    el("footer", { class: "faint" },
+      scope.view.command && ["In a terminal: ", el("code", {}, scope.view.command), ". "],
+      !scope.view.isExact && "This range is added up from shorter ones, so the breakdown's rows may differ a little from a report's."),
   ];
 }
 

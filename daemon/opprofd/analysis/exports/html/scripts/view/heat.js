@@ -23,7 +23,7 @@ function colourHeat(job, measures, measure) {
   const slices = job.edges.slice(1).map((_, i) => i);
   const mediansOf = (rows) => slices.map((i) => lowerMedian(rows.map((row) => row[i])));
   const medians = mediansOf(values);
-  const isExcess = measure.id === "own";
+  const isExcess = ["own", "compute"].includes(measure.id);
   const steps = measures.find(({ id }) => id === "step");
   const wholes = kind === "share" ? slices.map(() => 1) : steps ? mediansOf(steps.values) : medians;
   const excess = (rank, i) => (values[rank][i] - medians[i]) / (wholes[i] || medians[i] || 1);

@@ -15,7 +15,7 @@ function keptTable(key, table, options = {}) {
 function tableSections(scope) {
   const { view, job } = scope;
   const caption = (table) =>
-    dotted(job.ranks.length > 1 && !table.title.includes(table.whose) && table.whose, table.isWholeRun ? "whole run" : scope.when(view));
+    dotted(job.ranks.length > 1 && !table.title.includes(table.whose) && table.whose, scope.when(view));
   const body = (table) => [
     table.note && el("p", { class: "note faint" }, withCode(table.note)),
     keptTable(table.id, table, { filter: table.id === "operators", rows: ["breakdown", "operators"].includes(table.id) ? 12 : 8 }),

@@ -23,11 +23,10 @@ const tile = (label, figure, note) =>
 
 function stepTiles({ view, job }) {
   const { steps, limit, slowest, communication } = view;
-  const ofRun = limit?.isWholeRun && (!view.isWhole || store.state.rank) && "whole run";
   const choose = () => store.set({ rank: slowest.id });
-  const ownWork = slowest?.own_ms != null && `works ${FORMAT.time(slowest.own_ms)} a step, the median rank ${FORMAT.time(slowest.median_own_ms)}`;
+  const ownWork = slowest?.own_ms != null && `${slowest.by === "compute" ? "its GPU computes" : "works"} ${FORMAT.time(slowest.own_ms)} a step, the median rank ${FORMAT.time(slowest.median_own_ms)}`;
   return el("dl", { class: "tiles" },
-    limit && tile("Limited by", limit.name, dotted(`${FORMAT.share(limit.share)} of the time`, view.whose, ofRun)),
+    limit && tile("Limited by", limit.name, dotted(`${FORMAT.share(limit.share)} of the time`, job.ranks.length > 1 && limit.whose)),
     steps && tile("Step time", FORMAT.time(steps.mean_ms), dotted(`mean of ${FORMAT.count(steps.count)}`, steps.unit, job.ranks.length > 1 && steps.whose)),
     slowest && tile("Slowest rank", el("button", { class: "action", onclick: choose }, slowest.label),
       ownWork || `waits least for the others: ${FORMAT.share(slowest.wait_share)} of its time`),
