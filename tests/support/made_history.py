@@ -13,7 +13,7 @@ from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
 from opprofd.protos.v1.window_pb2 import Window
 from tests.support.cli import Served
 
-KEEP_OLD = ("--history-age", "36500d")
+KEEP_OLD = ("--history-age", "3650d")
 _SKEWED = (
     "import runpy, sys, time; real = time.time_ns; time.time_ns = lambda: real() + {}; "
     "del sys.argv[:3]; runpy.run_module('opprofd', run_name='__main__')"
@@ -30,7 +30,7 @@ def of_job(window, job, user="alice", host="n1", uid=None):
 
 def store(state_dir, windows, verdict=None, events=(), ahead_ns=0):
     """Adds one file to the history. The windows are of one host, whose clock is `ahead_ns` ahead."""
-    with closing(NodeHistory(state_dir, 2**40, 36500 * 86400 * SECOND)) as history:
+    with closing(NodeHistory(state_dir, 2**40, 3650 * 86400 * SECOND)) as history:
         jobs = Jobs(windows[0].host, history.attachments)
         ordered = sorted(windows, key=lambda w: (end_unix_ns(w), w.attachment_id))
         for (attachment_id, _), interval in groupby(ordered, lambda w: (w.attachment_id, w.sequence)):

@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf.descriptor import FieldDescriptor
 
 from opprofd.analysis.window import spans_of
-from opprofd.analysis.window.merge import holds, values_of
+from opprofd.analysis.window.merge import holds, is_repeated, values_of
 from opprofd.analysis.window.stacks import decode_stacks
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -23,13 +23,27 @@ def check_times(window: Window) -> None:
 
 
 def check_numbers(message: Any) -> None:
-    for field, value in message.ListFields():
-        if limit := _LIMITS.get(field.type):
-            if not all(-limit < number < limit for number in values_of(field, value)):
-                raise ValueError(f"{field.name} is out of range")
-        elif field.message_type and holds(field.message_type, _is_fraction):
-            for row in values_of(field, value):
+    numbers, holders = _number_fields(message.DESCRIPTOR)
+    for name, is_list, limit in numbers:
+        value = getattr(message, name)
+        if not (all(-limit < number < limit for number in value) if is_list else -limit < value < limit):
+            raise ValueError(f"{name} is out of range")
+    for name, is_table in holders:
+        if is_table:
+            for row in getattr(message, name):
                 check_numbers(row)
+        elif message.HasField(name):
+            check_numbers(getattr(message, name))
+
+
+@cache
+def _number_fields(descriptor: Any) -> tuple[list[tuple[str, bool, float]], list[tuple[str, bool]]]:
+    """The numbers with their limits, and the messages that hold fractions."""
+    fields = descriptor.fields
+    return (
+        [(field.name, is_repeated(field), _LIMITS[field.type]) for field in fields if field.type in _LIMITS],
+        [(f.name, is_repeated(f)) for f in fields if f.message_type and holds(f.message_type, _is_fraction)],
+    )
 
 
 def _is_fraction(field: Any) -> bool:

@@ -1,8 +1,9 @@
 """Joining streams of windows: each window once, all on one clock."""
 
+from functools import cache
 from typing import Any
 
-from opprofd.analysis.window.merge import holds, values_of
+from opprofd.analysis.window.merge import holds, is_repeated
 from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -37,12 +38,26 @@ class SeenWindows:
 
 def shift_clock(message: Any, by_ns: int) -> None:
     """Moves every clock time in a protobuf message: the fields whose names end in unix_ns."""
-    for field, value in message.ListFields():
-        if _is_time(field):
-            setattr(message, field.name, value + by_ns)
-        elif field.message_type is not None and holds(field.message_type, _is_time):
-            for child in values_of(field, value):
-                shift_clock(child, by_ns)
+    times, holders = _clock_fields(message.DESCRIPTOR)
+    for name in times:
+        if unix_ns := getattr(message, name):  # 0 is no time
+            setattr(message, name, unix_ns + by_ns)
+    for name, is_table in holders:
+        if is_table:
+            for row in getattr(message, name):
+                shift_clock(row, by_ns)
+        elif message.HasField(name):
+            shift_clock(getattr(message, name), by_ns)
+
+
+@cache
+def _clock_fields(descriptor: Any) -> tuple[list[str], list[tuple[str, bool]]]:
+    """The times, and the messages that hold any."""
+    fields = descriptor.fields
+    return (
+        [field.name for field in fields if _is_time(field)],
+        [(f.name, is_repeated(f)) for f in fields if f.message_type and holds(f.message_type, _is_time)],
+    )
 
 
 def _is_time(field: Any) -> bool:

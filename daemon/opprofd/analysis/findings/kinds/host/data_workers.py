@@ -54,10 +54,10 @@ def only_indexes(loading: Rows) -> bool:
 def taken_cores(trainer: ProcessStats, rows: Rows, helpers: list[ProcessStats]) -> Rows:
     """The loader's part of the wait for a core, by the CPU that its workers got."""
     waits = rows.doing(activities.CORE)
-    if waits.weight < thresholds.PURE_WASTE or not loader_workers(helpers):
+    if waits.weight < thresholds.PURE_WASTE:
         return waits * 0
     own, theirs = trainer.cpu or 0, cores_used(helpers, trainer)
-    if theirs < _AS_COSTLY_AS_THE_MODEL * own:
+    if theirs < _AS_COSTLY_AS_THE_MODEL * own or not loader_workers(helpers):
         return waits * 0
     return waits * ratio(theirs, max(usable_cores(trainer) - own, theirs))
 

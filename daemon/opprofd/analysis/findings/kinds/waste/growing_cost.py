@@ -1,7 +1,6 @@
 """One line takes longer with every step, while the rest of the step does not."""
 
 import math
-from itertools import pairwise
 from typing import NamedTuple
 
 from opprofd.analysis.breakdown import Slice, activities
@@ -37,10 +36,12 @@ def claim(trainer: ProcessStats, rows: Rows, job: JobStats) -> Claim | None:
     own, thirds = rows.largest(_line), trainer.thirds
     if own.weight < thresholds.WORTH_TELLING or len(thirds) < 3:
         return None
-    costs = [cost for third in thirds if (cost := _cost(third, own.line))]
-    pairs = pairwise(cost.work_ms for cost in costs)
-    if len(costs) < len(thirds) or any(late <= thresholds.GROWING_COST * early for early, late in pairs):
-        return None
+    costs: list[_Cost] = []
+    for third in thirds:  # each takes a breakdown, so the first that has not grown ends the search
+        cost = _cost(third, own.line)
+        if not cost or (costs and cost.work_ms <= thresholds.GROWING_COST * costs[-1].work_ms):
+            return None
+        costs.append(cost)
     typical = next(iter(own.largest(activity_text)))
     advice = _GRAPH if typical.phase == Phase.BACKWARD else _HISTORY
     advice = GROWING_CAT if joins(typical.operator or "") or joins(typical.context) else advice
