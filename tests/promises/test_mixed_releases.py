@@ -2,11 +2,15 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from opprofd.analysis.loading import load
+from tests.promises.conftest import lacking
 
 ROOTS = ("daemon", "client", "protos")
 WATCH = """
@@ -73,3 +77,24 @@ def test_todays_client_says_what_the_releases_daemon_cannot_do_and_does_no_more(
     assert {(process["job"], process["pid"]) for process in dump["processes"]} == {
         (name, pids[old, name]) for name in ("4711", "4712")
     }
+
+
+def test_todays_client_reads_what_it_can_of_the_history_of_the_releases_daemon(release, serve, cli, tmp_path):
+    shutil.copytree(Path(__file__).parent / "stored" / "state", tmp_path / "state")
+    address = serve("--state-dir", "state", "--history-age", "3650d", env=release).address
+    for asked in ([], ["--job", "4711", "--rank", "1", "--since", "3s"]):
+        remote = json.loads(cli("report", "--json", "--address", address, *asked).stdout)
+        local = json.loads(cli("report", "--json", "state", *asked).stdout)
+        assert remote["processes"] and not list(lacking(local | {"nodes": remote["nodes"]}, remote))
+    cli("export", "--address", address, "--job", "4711", "-o", "kept.opprof")
+    kept, whole = (
+        [len(events) for *_, events in load([tmp_path / name]).captures()]
+        for name in ("kept.opprof", "state")
+    )
+    assert kept == whole != []
+    assert "no window of job 4712" in cli("report", "--address", address, "--job", "4712", code=1).stderr
+    assert (
+        "too old to tell any jobs apart but Slurm's"
+        in cli("report", "--address", address, "--job", "ns/train", code=1).stderr
+    )
+    assert "offsets count from" in cli("report", "--address", address, "--since", "3s").stderr

@@ -22,17 +22,24 @@ from tests.support.export_profiles import (
     training_windows,
 )
 from tests.support.jobs import wait_until
+from tests.support.made_history import of_job
+from tests.support.made_windows import sampled
 from tests.support.needs import need_gpu_traces, need_tool
 
 pytestmark = pytest.mark.external
 
 
-def pprof(path, *flags):
+def run_pprof(path, *flags):
     # Go builds its pprof at the first use, from sources that it brings along.
     env = {**os.environ, "CGO_ENABLED": "0", "GOTOOLCHAIN": "local", "GOPROXY": "off"}
-    command = [need_tool("go"), "tool", "pprof", "-top", "-unit=ns", "-nodefraction=0", *flags, path]
+    command = [need_tool("go"), "tool", "pprof", *flags, path]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+    return result
+
+
+def pprof(path, *flags):
+    result = run_pprof(path, "-top", "-unit=ns", "-nodefraction=0", *flags)
     rows = re.findall(r"^ *(\d+)(?:ns)? +\S+% +\S+% +(\d+)ns +\S+%  (.*)$", result.stdout, re.MULTILINE)
     total_ns = int(re.search(r"of (\d+)ns total", result.stdout)[1])
     return total_ns, {name: (int(flat), int(cumulative)) for flat, cumulative, name in rows}
@@ -55,6 +62,19 @@ def test_pprof_agrees_on_each_measure(tmp_path):
     assert rows["load /w/data.py:7"] == (1500 * 10**6,) * 2
     _, rows = pprof(path, "-sample_index=traced_operator")
     assert (rows["aten::mm"], rows["forward"]) == ((10**8, 10**8), (0, 10**8))
+
+
+def test_pprof_has_the_period_and_picks_a_host_a_rank_or_a_job(tmp_path):
+    places = ("4711", "n1", 0), ("4711", "n2", 1), ("4712", "n1", 0)
+    windows = [
+        of_job(sampled(1, pid=pid, rank=rank, attachment=job), job, host=host)
+        for pid, (job, host, rank) in enumerate(places, 100)
+    ]
+    export(profile_of(windows), path := tmp_path / "out.pprof")
+    assert "PeriodType: wall nanoseconds\nPeriod: 20000000\n" in run_pprof(path, "-raw").stdout
+    for tag, processes in {"job=^4712$": 1, "host=n1": 2, "rank=^0$": 2, "rank=^1$": 1}.items():
+        _, rows = pprof(path, f"-tagfocus={tag}")
+        assert rows["main"][1] == processes * 2 * 10**9
 
 
 def test_pprof_shows_hostile_names_whole_and_inert(tmp_path):

@@ -38,6 +38,8 @@ def pprof_message(found: dict[str, Measure], weight: str, totals: Sequence[Windo
     for name in found:
         profile.sample_types.add(name=string(_SAMPLE_TYPES[name]), unit=string("nanoseconds"))
     profile.default_sample_type = string(_SAMPLE_TYPES[weight])
+    profile.period_type.CopyFrom(profile.sample_types[0])
+    profile.period = _period_ns(totals) if "wall" in found else 1
     profile.mappings.add(
         id=_MAPPING_ID,
         filename=string("python"),
@@ -46,11 +48,18 @@ def pprof_message(found: dict[str, Measure], weight: str, totals: Sequence[Windo
         has_line_numbers=True,
     )
     for (owner, stack), values in _samples(found).items():
-        tags = {"process": owner.process, "thread": owner.thread}
+        tags = {"process": owner.process, "thread": owner.thread, "host": owner.host, "job": owner.job}
+        tags["rank"] = "" if owner.rank is None else str(owner.rank)  # as a number, rank 0 would be no label
         labels = [pprof.Label(key=string(key), text=string(text)) for key, text in tags.items() if text]
         profile.samples.add(location_ids=map(location_id, reversed(stack)), values=values, labels=labels)
     profile.strings.extend(strings)
     return profile
+
+
+def _period_ns(totals: Sequence[Window]) -> int:
+    """The mean time that a sampled stack stands for. The values are times already, so no tool scales by it."""
+    rows = [row for window in totals for row in window.python.stacks if row.samples > 0]
+    return max(sum(row.wall_ns for row in rows) // max(sum(row.samples for row in rows), 1), 1)
 
 
 def _samples(found: dict[str, Measure]) -> dict[tuple[Owner, Stack], list[int]]:

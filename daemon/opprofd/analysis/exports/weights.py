@@ -12,7 +12,8 @@ from opprofd.analysis.breakdown import Slice, activities, slices_of
 from opprofd.analysis.breakdown.model import rounded
 from opprofd.analysis.breakdown.thread import ThreadEvidence
 from opprofd.analysis.breakdown.wording import activity_text
-from opprofd.analysis.window import rank_of
+from opprofd.analysis.window import process_key, rank_of
+from opprofd.analysis.window.jobs import by_job
 from opprofd.analysis.window.names import FullNames
 from opprofd.analysis.window.stacks import Frame, Stack, decode_stacks
 from opprofd.common.errors import OpprofdError
@@ -47,6 +48,7 @@ class Owner(NamedTuple):
     host: str = ""
     pid: int | None = None
     """None for workers, which share an owner."""
+    job: str = ""
 
     @property
     def title(self) -> str:
@@ -67,12 +69,14 @@ def measures(
     """
     names = names or FullNames(totals)
     found: dict[str, Measure] = {name: {} for name in TITLES}
+    jobs = {process_key(window): key.id for key, own in by_job(totals).items() for window in own}
     several_hosts = len({window.host for window in totals}) > 1
     for window in sorted(totals, key=lambda w: (w.process.role, w.process.rank, w.host, w.process.pid)):
         process = _process_title(window, several_hosts)
         is_worker = window.process.role == ROLE_WORKER
         role = "worker" if is_worker else "trainer" if window.process.role == ROLE_TRAINER else "other"
-        identity = role, rank_of(window), window.host, None if is_worker else window.process.pid
+        pid = None if is_worker else window.process.pid
+        identity = role, rank_of(window), window.host, pid, jobs[process_key(window)]
         for name, thread, main, stack, ns in _weighted(window, sliced):
             if ns > 0:
                 owner = Owner(process, thread, main, *identity)

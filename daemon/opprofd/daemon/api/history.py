@@ -89,6 +89,6 @@ def _messages(
         if size >= _MESSAGE_BYTES:
             yield message
             message, size = GetExcerptResponse(progress=progress), 0
-        message.history.append(window)
+        message.history.add().CopyFrom(window)  # quicker than append
         size += window.ByteSize()
     yield message

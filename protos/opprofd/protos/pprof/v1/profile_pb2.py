@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%opprofd/protos/pprof/v1/profile.proto\x12\x17opprofd.protos.pprof.v1\"\xef\x02\n\x07Profile\x12\x38\n\x0csample_types\x18\x01 \x03(\x0b\x32\".opprofd.protos.pprof.v1.ValueType\x12\x30\n\x07samples\x18\x02 \x03(\x0b\x32\x1f.opprofd.protos.pprof.v1.Sample\x12\x32\n\x08mappings\x18\x03 \x03(\x0b\x32 .opprofd.protos.pprof.v1.Mapping\x12\x34\n\tlocations\x18\x04 \x03(\x0b\x32!.opprofd.protos.pprof.v1.Location\x12\x34\n\tfunctions\x18\x05 \x03(\x0b\x32!.opprofd.protos.pprof.v1.Function\x12\x0f\n\x07strings\x18\x06 \x03(\t\x12\x15\n\rstart_unix_ns\x18\t \x01(\x03\x12\x13\n\x0b\x64uration_ns\x18\n \x01(\x03\x12\x1b\n\x13\x64\x65\x66\x61ult_sample_type\x18\x0e \x01(\x03\"\'\n\tValueType\x12\x0c\n\x04name\x18\x01 \x01(\x03\x12\x0c\n\x04unit\x18\x02 \x01(\x03\"^\n\x06Sample\x12\x14\n\x0clocation_ids\x18\x01 \x03(\x04\x12\x0e\n\x06values\x18\x02 \x03(\x03\x12.\n\x06labels\x18\x03 \x03(\x0b\x32\x1e.opprofd.protos.pprof.v1.Label\"\"\n\x05Label\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\x0c\n\x04text\x18\x02 \x01(\x03\"o\n\x07Mapping\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08\x66ilename\x18\x05 \x01(\x03\x12\x15\n\rhas_functions\x18\x07 \x01(\x08\x12\x15\n\rhas_filenames\x18\x08 \x01(\x08\x12\x18\n\x10has_line_numbers\x18\t \x01(\x08\"X\n\x08Location\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\nmapping_id\x18\x02 \x01(\x04\x12,\n\x05lines\x18\x04 \x03(\x0b\x32\x1d.opprofd.protos.pprof.v1.Line\")\n\x04Line\x12\x13\n\x0b\x66unction_id\x18\x01 \x01(\x04\x12\x0c\n\x04line\x18\x02 \x01(\x03\"6\n\x08\x46unction\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\x03\x12\x10\n\x08\x66ilename\x18\x04 \x01(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%opprofd/protos/pprof/v1/profile.proto\x12\x17opprofd.protos.pprof.v1\"\xb8\x03\n\x07Profile\x12\x38\n\x0csample_types\x18\x01 \x03(\x0b\x32\".opprofd.protos.pprof.v1.ValueType\x12\x30\n\x07samples\x18\x02 \x03(\x0b\x32\x1f.opprofd.protos.pprof.v1.Sample\x12\x32\n\x08mappings\x18\x03 \x03(\x0b\x32 .opprofd.protos.pprof.v1.Mapping\x12\x34\n\tlocations\x18\x04 \x03(\x0b\x32!.opprofd.protos.pprof.v1.Location\x12\x34\n\tfunctions\x18\x05 \x03(\x0b\x32!.opprofd.protos.pprof.v1.Function\x12\x0f\n\x07strings\x18\x06 \x03(\t\x12\x15\n\rstart_unix_ns\x18\t \x01(\x03\x12\x13\n\x0b\x64uration_ns\x18\n \x01(\x03\x12\x37\n\x0bperiod_type\x18\x0b \x01(\x0b\x32\".opprofd.protos.pprof.v1.ValueType\x12\x0e\n\x06period\x18\x0c \x01(\x03\x12\x1b\n\x13\x64\x65\x66\x61ult_sample_type\x18\x0e \x01(\x03\"\'\n\tValueType\x12\x0c\n\x04name\x18\x01 \x01(\x03\x12\x0c\n\x04unit\x18\x02 \x01(\x03\"^\n\x06Sample\x12\x14\n\x0clocation_ids\x18\x01 \x03(\x04\x12\x0e\n\x06values\x18\x02 \x03(\x03\x12.\n\x06labels\x18\x03 \x03(\x0b\x32\x1e.opprofd.protos.pprof.v1.Label\"\"\n\x05Label\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\x0c\n\x04text\x18\x02 \x01(\x03\"o\n\x07Mapping\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08\x66ilename\x18\x05 \x01(\x03\x12\x15\n\rhas_functions\x18\x07 \x01(\x08\x12\x15\n\rhas_filenames\x18\x08 \x01(\x08\x12\x18\n\x10has_line_numbers\x18\t \x01(\x08\"X\n\x08Location\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\nmapping_id\x18\x02 \x01(\x04\x12,\n\x05lines\x18\x04 \x03(\x0b\x32\x1d.opprofd.protos.pprof.v1.Line\")\n\x04Line\x12\x13\n\x0b\x66unction_id\x18\x01 \x01(\x04\x12\x0c\n\x04line\x18\x02 \x01(\x03\"6\n\x08\x46unction\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\x03\x12\x10\n\x08\x66ilename\x18\x04 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,19 +22,19 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'opprofd.protos.pprof.v1.pro
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_PROFILE']._serialized_start=67
-  _globals['_PROFILE']._serialized_end=434
-  _globals['_VALUETYPE']._serialized_start=436
-  _globals['_VALUETYPE']._serialized_end=475
-  _globals['_SAMPLE']._serialized_start=477
-  _globals['_SAMPLE']._serialized_end=571
-  _globals['_LABEL']._serialized_start=573
-  _globals['_LABEL']._serialized_end=607
-  _globals['_MAPPING']._serialized_start=609
-  _globals['_MAPPING']._serialized_end=720
-  _globals['_LOCATION']._serialized_start=722
-  _globals['_LOCATION']._serialized_end=810
-  _globals['_LINE']._serialized_start=812
-  _globals['_LINE']._serialized_end=853
-  _globals['_FUNCTION']._serialized_start=855
-  _globals['_FUNCTION']._serialized_end=909
+  _globals['_PROFILE']._serialized_end=507
+  _globals['_VALUETYPE']._serialized_start=509
+  _globals['_VALUETYPE']._serialized_end=548
+  _globals['_SAMPLE']._serialized_start=550
+  _globals['_SAMPLE']._serialized_end=644
+  _globals['_LABEL']._serialized_start=646
+  _globals['_LABEL']._serialized_end=680
+  _globals['_MAPPING']._serialized_start=682
+  _globals['_MAPPING']._serialized_end=793
+  _globals['_LOCATION']._serialized_start=795
+  _globals['_LOCATION']._serialized_end=883
+  _globals['_LINE']._serialized_start=885
+  _globals['_LINE']._serialized_end=926
+  _globals['_FUNCTION']._serialized_start=928
+  _globals['_FUNCTION']._serialized_end=982
 # @@protoc_insertion_point(module_scope)

@@ -30,9 +30,12 @@ class Profile(google.protobuf.message.Message):
     STRINGS_FIELD_NUMBER: builtins.int
     START_UNIX_NS_FIELD_NUMBER: builtins.int
     DURATION_NS_FIELD_NUMBER: builtins.int
+    PERIOD_TYPE_FIELD_NUMBER: builtins.int
+    PERIOD_FIELD_NUMBER: builtins.int
     DEFAULT_SAMPLE_TYPE_FIELD_NUMBER: builtins.int
     start_unix_ns: builtins.int
     duration_ns: builtins.int
+    period: builtins.int
     default_sample_type: builtins.int
     @property
     def sample_types(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ValueType]: ...
@@ -46,6 +49,8 @@ class Profile(google.protobuf.message.Message):
     def functions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Function]: ...
     @property
     def strings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def period_type(self) -> global___ValueType: ...
     def __init__(
         self,
         *,
@@ -57,9 +62,12 @@ class Profile(google.protobuf.message.Message):
         strings: collections.abc.Iterable[builtins.str] | None = ...,
         start_unix_ns: builtins.int = ...,
         duration_ns: builtins.int = ...,
+        period_type: global___ValueType | None = ...,
+        period: builtins.int = ...,
         default_sample_type: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["default_sample_type", b"default_sample_type", "duration_ns", b"duration_ns", "functions", b"functions", "locations", b"locations", "mappings", b"mappings", "sample_types", b"sample_types", "samples", b"samples", "start_unix_ns", b"start_unix_ns", "strings", b"strings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["period_type", b"period_type"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["default_sample_type", b"default_sample_type", "duration_ns", b"duration_ns", "functions", b"functions", "locations", b"locations", "mappings", b"mappings", "period", b"period", "period_type", b"period_type", "sample_types", b"sample_types", "samples", b"samples", "start_unix_ns", b"start_unix_ns", "strings", b"strings"]) -> None: ...
 
 global___Profile = Profile
 
