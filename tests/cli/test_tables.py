@@ -1,5 +1,7 @@
 """One definition of a table serves every output, and the terminal draws it within its size."""
 
+import gzip
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st

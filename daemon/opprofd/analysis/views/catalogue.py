@@ -30,7 +30,7 @@ class View(NamedTuple):
     screen_weight: Callable[[Report], int] = lambda _: 2
     """Its part of the first screen's rows. With none, it is only in the summary."""
     page: Callable[[Report, Layout], Table] | Literal["folded"] | None = None
-    """Its section of the page, or else that its tables are listed, folded, below the sections."""
+    """Its one table on the page, or else that all its tables are there. sections.js says which are in sight."""
     by_thread: Literal["sampled", "traced"] | None = None
 
 

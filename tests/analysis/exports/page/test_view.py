@@ -10,6 +10,8 @@ from opprofd.analysis.exports.html import page_shell
 from opprofd.analysis.exports.html.clock import zones
 from opprofd.analysis.exports.html.data import page_data
 from opprofd.analysis.profile import InMemory, Profile
+from opprofd.analysis.views.catalogue import VIEWS, View
+from opprofd.analysis.views.fields import Field
 from opprofd.common.text import printable
 from tests.diagnosis import stored
 from tests.support.export_profiles import HOSTILE_NAMES, profile_of, training_windows
@@ -111,7 +113,7 @@ def test_dragging_narrows_the_page_and_back_and_links_restore_it(show):
 def test_a_link_that_does_not_fit_shows_the_whole_run(show, fragment):
     page = show(slows_down())
     page.open(f"{page.driver.current_url}#{fragment}")
-    assert page.texts("#prompt") == ["Whole run, 40.0 s"]
+    assert page.texts("#step h2 .faint") == ["whole run"]
 
 
 def test_a_second_range_gives_a_diff(show):
@@ -127,7 +129,7 @@ def test_a_second_range_gives_a_diff(show):
 def test_a_slowdown_is_marked_and_compared_on_the_headline_s_clock(show, set_zone):
     set_zone("IST-5:30")
     page = show(stored.read("wait_grows"))
-    began = page.one("#verdict h2").text.partition(" at about ")[2][:12]
+    began = page.one("#verdict h2").text.partition(" since ")[2][:12]
     assert began.endswith(" IST")
     assert page.texts(".mark.finding")[0].startswith(f"slowdown · {began[:8]} – ")
     assert page.texts("#time h2 .faint") == ["times in IST (UTC+05:30)"]
@@ -262,6 +264,17 @@ def test_new_data_keeps_the_reader_s_place(browser, tmp_path):
     assert (page.texts("#breakdown td:first-child"), page.texts(HOST_PARTS)) == (order, FAST_STEP)
     assert page.all(".inside")
     assert page.errors() == []
+
+
+def test_a_new_view_reaches_the_page(show, monkeypatch):
+    def waits(report, layout):
+        fields = Field("activity", "text", "name"), Field("waited", "time", "wall_ms")
+        return layout.table("Waits", report.phases, fields)
+
+    monkeypatch.setitem(VIEWS, "waits", View(lambda *given: [waits(*given)], page=waits))
+    page = show(training_windows())
+    page.one("[data-key='table/waits'] summary").click()
+    assert page.texts("[data-table=waits] td") == ["forward", "4.50 s", "data", "1.50 s"]
 
 
 def test_it_follows_the_system_s_theme_and_can_be_switched(show, browser):

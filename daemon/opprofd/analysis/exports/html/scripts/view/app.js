@@ -31,7 +31,7 @@ const app = {
 
   draw() {
     const scope = (this.scope = this.run?.jobs.length ? scopeOf(this.run, store.state) : null);
-    document.title = this.run ? `${this.run.title} – opprofd` : "opprofd";
+    document.title = [...new Set([scope?.job.title, this.run?.title, "opprofd"])].filter(Boolean).join(" – ");
     keepingPlace(() => patch(this.main, scope ? wholePage(scope) : emptyPage(this.run)));
   },
 };

@@ -14,10 +14,11 @@ function followTheme() {
 function pageHeader(run, scope) {
   const onclick = () => setDark(document.documentElement.dataset.theme !== "dark");
   const { job, clock } = scope ?? {};
-  const facts = job ? [run.jobs.length > 1 && jobName(job), ...job.facts, job.start && clock.span(job.start, job.end, true)] : [];
+  const facts = job ? [...job.facts, job.start && clock.span(job.start, job.end, true)] : [];
   return el("header", {},
     el("div", {},
-      el("h1", {}, isolated(run?.title || "opprofd")),
+      el("h1", {}, isolated(job?.title || run?.title || "opprofd"),
+        job?.title && run.title !== job.title && [" ", el("span", { class: "faint" }, isolated(run.title))]),
       el("p", { class: "facts faint" }, facts.filter(Boolean).map((fact) => el("span", {}, nameNode(fact))))),
     el("button", { id: "theme", onclick }, "Light / dark"));
 }

@@ -58,6 +58,6 @@ function choicesBar(scope) {
     !view.isWhole && chip("range", pinned && "B", dotted(scope.when(view), FORMAT.time(view.until - view.since)), { range: null }),
     !view.isWhole && !pinned && el("button", { id: "compare", class: "action", onclick: pin }, "Compare with another range"),
     view.isWhole && el("span", { id: "prompt", class: pinned ? "asking" : "faint" },
-      pinned ? "Now choose the second range on the charts." : `Whole run, ${FORMAT.time(job.end - job.start)}`),
+      pinned ? "Now choose the second range on the charts." : dotted("Whole run", job.edges.length > 2 && "drag across the charts to narrow it")),
     kept(app.statusLine));
 }

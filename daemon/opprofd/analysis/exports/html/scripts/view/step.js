@@ -2,6 +2,7 @@
 
 const STEP_BARS = [["host", "Host"], ["gpu", "GPU"], ["workers", "Workers"]];
 const SMALLEST_PART = 0.0005;
+const MUCH_LONGER = 1.1;
 const firstSplits = new Map();
 
 // A job that only runs operators is told by its phases. New data does not change that choice under the reader.
@@ -46,7 +47,10 @@ function stepSection(scope) {
   const tiles = stepTiles(scope);
   if (!rows.length && !tiles.children.length) return null;
   const title = view.host?.step_ms || view.gpu?.step_ms ? "One step" : "Where the time goes";
+  const isStretched = view.steps?.scale_ms > MUCH_LONGER * view.steps?.mean_ms && view.host?.step_ms;
   return card("step", title, dotted(diff && "B", scope.when(view)), tiles, rows,
+    isStretched && el("p", { id: "stretched", class: "foot faint" },
+      "The host's bar is longer than a step, since time outside the steps, such as start-up, is spread over them. Narrow the range to leave that out."),
     rows.length > 0 && el("div", { class: "foot" },
       switches("Split the time", "split", split, [["activity", "By activity"], ["phase", "By phase"]]),
       el("span", { class: "hint" }, "Choose a part to see its operators, modules and lines.")));

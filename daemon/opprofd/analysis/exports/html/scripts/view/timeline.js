@@ -1,6 +1,6 @@
 // The run over time: lanes above one clock. They are drawn in a box of 1000 by 100, which the browser stretches.
 
-const LANE = { width: 1000, height: 100, tickWidth: 120, mostFindings: 4 };
+const LANE = { width: 1000, height: 100, tickWidth: 100, mostFindings: 4, outlier: 6 };
 
 function roundUp(value, kind) {
   if (kind === "share" || !(value > 0)) return 1;
@@ -12,7 +12,7 @@ function roundUp(value, kind) {
 // How far through the run a time is, from 0 to 1.
 const across = ({ start, end }, ms) => Math.min(Math.max((ms - start) / (end - start || 1), 0), 1);
 const laneX = (job, ms) => (LANE.width * across(job, ms)).toFixed(1);
-const laneY = (share) => (LANE.height * (1 - share)).toFixed(1);
+const laneY = (share) => (LANE.height * (1 - Math.min(share, 1))).toFixed(1);
 const placed = (job, from, to) => ({ left: `${100 * across(job, from)}%`, width: `${100 * (across(job, to) - across(job, from))}%` });
 
 const stretched = (height, ...shapes) =>
@@ -25,7 +25,11 @@ const lane = (key, title, note, [top, bottom], drawing) =>
 
 // A value holds for its whole slice, and nothing is drawn where none is known.
 function levelsLane(job, key, { title, note, kind, values }, dots = []) {
-  const highest = roundUp([...values, ...dots.map(([, ms]) => ms)].reduce((most, one) => Math.max(most, one ?? 0), 0), kind);
+  const sorted = Float64Array.from(values.filter((value) => value != null)).sort();
+  const most = dots.reduce((before, [, ms]) => Math.max(before, ms), sorted.at(-1));
+  // One step that compiles would flatten all others, so the scale stops short of it.
+  const usual = key === "steps" ? sorted[Math.floor(0.8 * (sorted.length - 1))] : most;
+  const highest = roundUp(most > LANE.outlier * usual ? (LANE.outlier * usual) / 2 : most, kind);
   const [line, area] = [[], []];
   values.forEach((value, i) => {
     if (value == null) return;
@@ -34,7 +38,7 @@ function levelsLane(job, key, { title, note, kind, values }, dots = []) {
     area.push(`M${from} ${LANE.height}V${y}H${to}V${LANE.height}Z`);
   });
   const points = dots.map(([at, ms]) => `M${laneX(job, at)} ${laneY(ms / highest)}h0`);
-  return lane(key, title, note, [FORMAT[kind](highest).replace(/\.0+(?= |%|$)/, ""), "0"],
+  return lane(key, title, note, [(most > 1.001 * highest ? "≥ " : "") + FORMAT[kind](highest).replace(/\.0+(?= |%|$)/, ""), "0"],
     stretched(LANE.height, Object.entries({ area, line, points }).map(([name, path]) => svg("path", { class: name, d: path.join("") }))));
 }
 
@@ -94,7 +98,8 @@ function timeSection(scope) {
   const dots = series.single_steps ?? [];
   const hasCharts = job.edges.length > 2 || dots.length > 1;
   const steps = { title: "Step time", note: dotted(dots.length ? "mean, and a dot for each step" : "mean", whose), kind: "time", values: series.step_ms };
-  const ticks = clock.ticks(Math.max(2, Math.floor((Math.min(innerWidth, 1320) - 120) / LANE.tickWidth)));
+  const room = Math.max(3, (Math.min(document.documentElement.clientWidth, 1320) - 120) / LANE.tickWidth);
+  const ticks = clock.ticks(room).filter(([ms]) => across(job, ms) < 1 - 0.6 / room);
   const axis = el("div", { class: "axis" }, ticks.map(([ms, label]) => el("span", { style: { left: `${100 * across(job, ms)}%` } }, label)));
   const tiles = job.tiles.filter(([label]) => !["Step time", "Limit"].includes(label));
   const describe = ({ slice, rank }) =>
@@ -107,9 +112,9 @@ function timeSection(scope) {
         hasCharts && el("div", { id: "charts", ...brush.keyHandlers("Time. Arrows move, and with Shift they choose a range.") },
           markRows(scope),
           isKnown(series.step_ms) && levelsLane(job, "steps", steps, dots),
-          layers.length > 0 && stackLane(job, layers, whose),
-          series.gauges.filter(({ values }) => isKnown(values)).map((gauge) => levelsLane(job, "gauge", gauge))),
+          layers.length > 0 && stackLane(job, layers, whose)),
         heat && heatLane(scope, heat),
+        hasCharts && series.gauges.map((gauge) => levelsLane(job, "gauge", { ...gauge, note: dotted(gauge.note, whose) })),
         axis, kept(brush.overlay)),
       el("p", { class: "hint foot" },
         "Drag over a range to narrow the page, and Shift-drag a second one to compare. ",

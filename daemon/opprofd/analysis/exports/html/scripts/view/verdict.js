@@ -21,7 +21,7 @@ function verdictSection(scope) {
 function findingBody({ job }, finding, withMessage = false) {
   const { rankId, share, message, frame, evidence, advice, since_unix_ms: since, until_unix_ms: until } = finding;
   const rank = job.ranks.length > 1 && job.ranks.find(({ id }) => id === rankId);
-  const hasBefore = since > job.edges[1] && until > since;
+  const hasBefore = since > (job.start + job.edges[1]) / 2 && until > since;
   const compare = () => {
     store.set({ baseline: [job.start, since], range: [since, until], rank: rank ? rank.id : null });
     document.getElementById("time").scrollIntoView();
