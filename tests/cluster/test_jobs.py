@@ -155,6 +155,7 @@ def test_the_python_api_takes_a_job(cluster):
                 if len(seen) > 2 and set(seen) >= set(ids):
                     break
             assert set(seen) == set(ids)
+    assert {window.process.job.id for window in cluster.clients[0].history(job="4712")} == {"4712"}
     collector = Collector(cluster.clients[0].history())
     assert [job.id for job in collector.report().jobs] == ["4711", "4712"]
     assert [process.name for process in collector.report(job="4712").processes] == ["dozing.py"]

@@ -21,6 +21,7 @@ from opprofd.analysis.report.dump import Dump
 from opprofd.analysis.views.catalogue import VIEWS
 from opprofd.cli.app import build_app
 from opprofd.cli.job_metrics.series import HELP as JOB_HELP
+from opprofd.client.fleet.statuses import JobStatus
 from opprofd.common.settings import SETTINGS
 from opprofd.common.units import SECOND
 from opprofd.daemon.api.interceptor import _READ_METHODS
@@ -143,6 +144,7 @@ BLOCKS = {
     "settings": settings,
     "report fields": lambda: fields(Report),
     "diff fields": lambda: fields(Diff),
+    "job fields": lambda: fields(JobStatus),
     "dump fields": lambda: fields(Dump),
     "views": views,
     "formats": formats,

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import grpc
 
 from opprofd.client.channel import CALL_TIMEOUT_S, BaseClient, translated_errors
-from opprofd.client.jobs import JobEnd, running_job, stream_request
+from opprofd.client.jobs import JobEnd, job_among, stream_request
 from opprofd.protos.v1 import inspect_pb2, service_pb2
 from opprofd.protos.v1.service_pb2 import Attachment, Job, Part, Settings, StreamWindowsResponse
 from opprofd.protos.v1.window_pb2 import Window
@@ -68,10 +68,23 @@ class AsyncClient(BaseClient):
         return self._responses(self._stub.StreamWindows, request)
 
     async def history(
-        self, attachment_id: str = "", since_unix_ns: int | None = None, until_unix_ns: int | None = None
+        self,
+        attachment_id: str = "",
+        since_unix_ns: int | None = None,
+        until_unix_ns: int | None = None,
+        *,
+        job: str | None = None,
     ) -> AsyncIterator[Window]:
+        ids = (
+            ()
+            if job is None
+            else job_among(await self.jobs(), job, attachment_id, running=False).attachment_ids
+        )
         request = service_pb2.GetHistoryRequest(
-            attachment_id=attachment_id, since_unix_ns=since_unix_ns, until_unix_ns=until_unix_ns
+            attachment_id=attachment_id,
+            since_unix_ns=since_unix_ns,
+            until_unix_ns=until_unix_ns,
+            attachment_ids=ids,
         )
         async for response in self._responses(self._stub.GetHistory, request):
             for window in response.windows:
@@ -124,13 +137,13 @@ class AsyncClient(BaseClient):
 
     async def _ids(self, given: Sequence[str], job: str | None, pid: int | None = None) -> Sequence[str]:
         return (
-            given if job is None else running_job(await self.jobs(), job, given or pid).running_attachment_ids
+            given if job is None else job_among(await self.jobs(), job, given or pid).running_attachment_ids
         )
 
     async def _job_stream(
         self, name: str, attachment_id: str, parts: Sequence[Part.ValueType], since_unix_ns: int | None
     ) -> AsyncIterator[StreamWindowsResponse]:
-        job = running_job(await self.jobs(), name, attachment_id)
+        job = job_among(await self.jobs(), name, attachment_id)
         request, end = stream_request(job, parts, since_unix_ns), JobEnd(job)
         async with contextlib.aclosing(self._responses(self._stub.StreamWindows, request)) as messages:
             async for message in messages:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import grpc
 
 from opprofd.client.channel import CALL_TIMEOUT_S, BaseClient, translated_errors
-from opprofd.client.jobs import JobEnd, running_job, stream_request
+from opprofd.client.jobs import JobEnd, job_among, stream_request
 from opprofd.protos.v1 import inspect_pb2, service_pb2
 from opprofd.protos.v1.service_pb2 import Attachment, Job, Part, Settings, StreamWindowsResponse
 from opprofd.protos.v1.window_pb2 import Window
@@ -95,10 +95,14 @@ class Client(BaseClient):
         since_unix_ns: int | None = None,
         until_unix_ns: int | None = None,
         *,
+        job: str | None = None,
         attachment_ids: Sequence[str] = (),
         only_traced: bool = False,
     ) -> Iterator[Window]:
         """A daemon of release a14cc4c ignores the last two arguments."""
+        if job is not None:
+            also_named = attachment_id or attachment_ids
+            attachment_ids = job_among(self.jobs(), job, also_named, running=False).attachment_ids
         request = service_pb2.GetHistoryRequest(
             attachment_id=attachment_id,
             since_unix_ns=since_unix_ns,
@@ -167,12 +171,12 @@ class Client(BaseClient):
         self.close()
 
     def _ids(self, given: Sequence[str], job: str | None, pid: int | None = None) -> Sequence[str]:
-        return given if job is None else running_job(self.jobs(), job, given or pid).running_attachment_ids
+        return given if job is None else job_among(self.jobs(), job, given or pid).running_attachment_ids
 
     def _job_stream(
         self, name: str, attachment_id: str, parts: Sequence[Part.ValueType], since_unix_ns: int | None
     ) -> Iterator[StreamWindowsResponse]:
-        job = running_job(self.jobs(), name, attachment_id)
+        job = job_among(self.jobs(), name, attachment_id)
         request, end = stream_request(job, parts, since_unix_ns), JobEnd(job)
         with contextlib.closing(self._responses(self._stub.StreamWindows, request)) as messages:
             for message in messages:

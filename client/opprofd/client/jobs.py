@@ -34,6 +34,10 @@ class FleetJob:
         return f"{self.user}/{self.id}"
 
     @property
+    def attachment_ids(self) -> list[str]:
+        return [name for part in self.parts.values() for name in part.attachment_ids]
+
+    @property
     def running_attachment_ids(self) -> list[str]:
         return [name for part in self.parts.values() for name in part.running_attachment_ids]
 
@@ -164,11 +168,11 @@ def _called(jobs: Collection[JobKey], name: str) -> list[JobKey]:
     return [job for job in named if name in (job.id, f"{job.user}/{job.id}")] or named
 
 
-def running_job(parts: Sequence[Job], name: str, also_named: object = None) -> FleetJob:
-    """Among those of one daemon."""
+def job_among(parts: Sequence[Job], name: str, also_named: object = None, running: bool = True) -> FleetJob:
+    """`parts` are one daemon's list."""
     if also_named:
         raise UsageError("a job was named along with attachments or a process", "give only one of them")
-    return merge_jobs({"": parts}).one(name, running=True)
+    return merge_jobs({"": parts}).one(name, running)
 
 
 def merge_jobs(answers: Mapping[str, Sequence[Job] | OpprofdError]) -> JobList:

@@ -23,6 +23,8 @@ _EXIT_CODES = {"hung": 4, "finding": 3, "cannot_tell": 5, "no_bottleneck": 0}
 """The worst first."""
 _RECENT_NS = 20 * SECOND
 """Of what the daemons have already. Under a duty cycle, watching alone might see nothing."""
+_RECENT_OF_HANG_NS = 150 * SECOND
+"""Some hangs take minutes to tell from a long step."""
 
 
 def show_profile(profile: "Profile", reporting: Reporting) -> int:
@@ -48,6 +50,7 @@ def watch_daemons(
 ) -> int | None:
     """One job on all of its nodes, or every job. It does nothing, and returns None, if the job has ended."""
     from opprofd.cli.live.session import Interruptions, Session
+    from opprofd.protos.v1.verdict_pb2 import OUTCOME_HUNG
 
     request, until_sure = _request(flags, reporting), not flags["duration"]
     with connection.fleet(name) as fleet:
@@ -56,12 +59,14 @@ def watch_daemons(
         if job and not joined:
             note(f"job {job.id} is no longer being profiled, so this is from its history")
             return None
+        is_hung = job and any(part.verdict.outcome == OUTCOME_HUNG for part in job.parts.values())
+        recent_ns = (_RECENT_OF_HANG_NS if is_hung else _RECENT_NS) * until_sure
         with Interruptions().from_signals() as interruptions:
             with (
                 Session(fleet, interruptions, request) as session,
                 _watching(request, until_sure, joined) as display,
             ):
-                session.follow_all(display, (), job, _RECENT_NS * until_sure, request.settings.ranks)
+                session.follow_all(display, (), job, recent_ns, request.settings.ranks)
             return _conclude(session, reporting)
 
 

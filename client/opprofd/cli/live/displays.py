@@ -21,7 +21,7 @@ from opprofd.protos.v1.window_pb2 import Window
 
 _REPORT_CORES = 0.0015
 _LONGEST_GAP_S = 10
-_PLAIN_GAP_S = 30
+_PLAIN_GAP_S, _PLAIN_GATHER_S = 30, 7
 _JSONL_GATHER_S = 2
 
 _MakeReport = Callable[[bool], Report]
@@ -80,13 +80,16 @@ class _Throttled(Display):
 
 
 class _Plain(_Throttled):
+    """With `gather`, the first summary waits until every node has had the time to end a window."""
+
     shortest_gap_s = _PLAIN_GAP_S
 
-    def __init__(self) -> None:
+    def __init__(self, gather: bool) -> None:
         from opprofd.cli.views.console import make_console
 
         super().__init__()
         self._console = make_console()
+        self._due_s = time.monotonic() + _PLAIN_GATHER_S * gather
 
     def refresh(self, report: _MakeReport, changed: bool) -> bool:
         return not _reader_has_gone() and super().refresh(report, changed)
@@ -214,7 +217,7 @@ def open_display(
                 warn(warning)
         return
     else:
-        display = Display() if json else _Plain()
+        display = Display() if json else _Plain(gather)
     yield display
     display.finish()
 

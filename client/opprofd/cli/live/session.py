@@ -23,6 +23,7 @@ from opprofd.common.errors import OpprofdError, UnreachableError
 from opprofd.common.units import SECOND
 from opprofd.protos.v1.service_pb2 import Part, Settings, StreamWindowsResponse
 from opprofd.protos.v1.traced_pb2 import Capture
+from opprofd.protos.v1.verdict_pb2 import Verdict
 from opprofd.protos.v1.window_pb2 import Window
 
 if TYPE_CHECKING:
@@ -179,7 +180,11 @@ class Session:
         self._job_end.note(message)
         if self._ranks:
             kept = [window for window in message.windows if rank_of(window) in self._ranks]
-            message = StreamWindowsResponse(attachment_id=message.attachment_id, windows=kept)
+            # The daemon's verdict is about the other ranks too.
+            verdict = Verdict() if message.HasField("verdict") else None
+            message = StreamWindowsResponse(
+                attachment_id=message.attachment_id, windows=kept, verdict=verdict
+            )
         self._state.add(message, node.client.address, node.host)
         self._end_reason, self._has_heard = message.end_reason, True
         if self._recording or self._on_trace_ready:

@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
 from opprofd.analysis.findings import diagnose
-from opprofd.analysis.findings.several_jobs import combined
+from opprofd.analysis.findings.several_jobs import as_seen_on, combined
 from opprofd.analysis.report import Report, build_report
 from opprofd.analysis.window import in_end_order
 from opprofd.analysis.window.jobs import JobKey, by_job, job_of
@@ -16,17 +16,21 @@ from opprofd.cli.live.recent_breakdowns import RecentBreakdowns
 from opprofd.client import Collector
 from opprofd.common.grouping import group_by
 from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
-from opprofd.protos.v1.verdict_pb2 import Verdict
+from opprofd.protos.v1.verdict_pb2 import OUTCOME_CANNOT_TELL, OUTCOME_HUNG, Verdict
 from opprofd.protos.v1.window_pb2 import Window
 
 _LIVE_WINDOWS = 2000
 _FEWEST_WINDOWS, _DRAWN_WINDOWS = 8, 12
 _VERDICT_CORES, _LONGEST_GAP_S = 0.2, 10
 
+_Key = tuple[str, str]
+"""An attachment's host and id, as in a window."""
+
 
 @dataclass
 class _Attachment:
     job: JobKey
+    host: str
     address: str = ""
     verdict: Verdict = field(default_factory=Verdict)
     ended: bool = False
@@ -36,7 +40,7 @@ class _Attachment:
 
 class _Judged(NamedTuple):
     verdict: Verdict
-    messages: dict[tuple[str, str], int]
+    messages: dict[_Key, int]
     """How many had come of each attachment that it rests on."""
     due_s: float
 
@@ -45,8 +49,7 @@ class LiveState:
     def __init__(self) -> None:
         self.collector = Collector()
         self._breakdowns = RecentBreakdowns()
-        self._attachments: dict[tuple[str, str], _Attachment] = {}
-        """By host and id, as in a window."""
+        self._attachments: dict[_Key, _Attachment] = {}
         self._judged: dict[JobKey, _Judged] = {}
 
     def add(self, message: StreamWindowsResponse, address: str = "", host: str = "") -> None:
@@ -54,7 +57,7 @@ class LiveState:
         key = host, message.attachment_id
         for window in message.windows[-1:]:
             key = window.host, window.attachment_id
-            self._attachments.setdefault(key, _Attachment(job_of(window))).job = job_of(window)
+            self._attachments.setdefault(key, _Attachment(job_of(window), window.host)).job = job_of(window)
         if attachment := self._attachments.get(key):
             attachment.address, attachment.ended = address, bool(message.end_reason)
             attachment.processes = max(attachment.processes, len(message.windows))
@@ -86,7 +89,7 @@ class LiveState:
         keys = group_by(self._attachments, lambda key: self._attachments[key].job)
 
         @cache
-        def recent() -> dict[tuple[str, str], list[Window]]:
+        def recent() -> dict[_Key, list[Window]]:
             processes = sum(attachment.processes for attachment in self._attachments.values())
             windows = self.collector.history.latest(max(_LIVE_WINDOWS // processes, _FEWEST_WINDOWS))
             return group_by(windows, lambda window: (window.host, window.attachment_id))
@@ -99,15 +102,31 @@ class LiveState:
             if len(own) == 1 and (verdict := next(iter(own.values())).verdict).outcome:
                 verdicts[job] = verdict
                 continue
-            messages = {key: part.messages for key, part in own.items()}
-            judged = self._judged.get(job, _Judged(Verdict(), {}, -math.inf))
-            is_due = judged.messages != messages and time.monotonic() >= judged.due_s
-            if is_due or judged.messages.keys() - messages.keys():
-                began_s = time.thread_time()
-                verdict = diagnose(in_end_order(window for key in own for window in recent().get(key, ())))
-                due_s = time.monotonic() + min(
-                    (time.thread_time() - began_s) / _VERDICT_CORES, _LONGEST_GAP_S
-                )
-                judged = self._judged[job] = _Judged(verdict, messages, due_s)
-            verdicts[job] = judged.verdict
+            verdicts[job] = _with_known_hang(self._across_nodes(job, own, recent), own.values())
         return combined(verdicts)
+
+    def _across_nodes(
+        self,
+        job: JobKey,
+        parts: Mapping[_Key, _Attachment],
+        recent: Callable[[], Mapping[_Key, list[Window]]],
+    ) -> Verdict:
+        """Judged anew when there is news, as often as takes a small part of a core; and at once without a node."""
+        messages = {key: part.messages for key, part in parts.items()}
+        judged = self._judged.get(job, _Judged(Verdict(), {}, -math.inf))
+        is_due = judged.messages != messages and time.monotonic() >= judged.due_s
+        if is_due or judged.messages.keys() - messages.keys():
+            began_s = time.thread_time()
+            verdict = diagnose(in_end_order(window for key in parts for window in recent().get(key, ())))
+            gap_s = min((time.thread_time() - began_s) / _VERDICT_CORES, _LONGEST_GAP_S)
+            judged = self._judged[job] = _Judged(verdict, messages, time.monotonic() + gap_s)
+        return judged.verdict
+
+
+def _with_known_hang(verdict: Verdict, parts: Collection[_Attachment]) -> Verdict:
+    """The daemons have watched for longer. One of them alone may take another node's long pause for a hang."""
+    hangs = [part for part in parts if part.verdict.outcome == OUTCOME_HUNG and not part.ended]
+    is_believed = len(hangs) == len(parts) or verdict.outcome == OUTCOME_CANNOT_TELL
+    if not (hangs and is_believed) or verdict.outcome == OUTCOME_HUNG:
+        return verdict
+    return as_seen_on(hangs[0].host, hangs[0].verdict)

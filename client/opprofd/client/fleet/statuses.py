@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from opprofd.analysis.findings.no_finding import cannot_tell
-from opprofd.analysis.findings.several_jobs import severity
+from opprofd.analysis.findings.several_jobs import as_seen_on, severity
 from opprofd.analysis.report.document import iso_time
 from opprofd.analysis.report.verdict import FindingRow, VerdictLine, finding_rows, verdict_line
 from opprofd.client.fleet import Fleet
@@ -72,8 +72,5 @@ def ended_verdict(job: FleetJob) -> Verdict:
     worst = max(job.parts.values(), key=lambda part: severity(part.verdict))
     if len(job.hosts) == 1 and len(job.ranks) >= (job.world_size or 0):
         return worst.verdict
-    verdict = Verdict()
-    if worst.verdict.outcome in (OUTCOME_FINDING, OUTCOME_HUNG):
-        verdict.CopyFrom(worst.verdict)
-        verdict.headline = f"as {worst.host} saw it, {verdict.headline}"
-    return verdict
+    is_fault = worst.verdict.outcome in (OUTCOME_FINDING, OUTCOME_HUNG)
+    return as_seen_on(worst.host, worst.verdict) if is_fault else Verdict()

@@ -9,7 +9,7 @@ def opprofd_command(name: str, one: ProcessStats, job: JobStats, *flags: str) ->
     pids = [str(peer.process.pid) for peer in peers if peer.host == one.host and peer.is_alive]
     if not pids:
         return f"opprofd's {' '.join((name, *flags))} on a running job"
-    host = f" on {one.host}" if any(peer.host != one.host for peer in peers) else ""
+    host = f" on {one.host}" if any(peer.host != one.host for peer in job.peers(one)) else ""
     return shell_command("opprofd", name, *pids, *flags) + host
 
 

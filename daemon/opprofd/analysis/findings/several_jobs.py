@@ -33,6 +33,14 @@ def combined(verdicts: Mapping[JobKey, Verdict]) -> Verdict:
     return whole
 
 
+def as_seen_on(host: str, verdict: Verdict) -> Verdict:
+    """One node's verdict, where it must stand for that of the job."""
+    told = Verdict()
+    told.CopyFrom(verdict)
+    told.headline = f"as {host} saw it, {verdict.headline}"
+    return told
+
+
 def verdict_of(job: JobKey, verdict: Verdict) -> Verdict:
     """That job's part of a verdict that `combined` gave."""
     if not verdict.jobs:
