@@ -16,6 +16,7 @@ class FullNames:
     def __init__(self, windows: Iterable[Window]) -> None:
         self._lines: dict[tuple[str, str], dict[str, range]] = defaultdict(dict)
         self._named: dict[Frame, Frame] = {}
+        self._stacks: dict[Stack, Stack] = {}
         for window in windows:
             strings = list(window.stack_table.strings)
             for frame in window.stack_table.frames:
@@ -26,7 +27,9 @@ class FullNames:
                     known[name] = range(min(lines.start, line), max(lines.stop, line + 1))
 
     def of(self, stack: Stack) -> Stack:
-        return tuple(self._named.get(frame) or self._name(frame) for frame in stack)
+        if (named := self._stacks.get(stack)) is None:
+            named = self._stacks[stack] = tuple(self._named.get(frame) or self._name(frame) for frame in stack)
+        return named
 
     def _name(self, frame: Frame) -> Frame:
         known = self._lines.get((frame.file, frame.function), {})

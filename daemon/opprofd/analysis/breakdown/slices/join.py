@@ -6,7 +6,7 @@ those that called through C, and the user's line may be hidden between them.
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ class Join:
         """The lines that call through C, and the functions that samples showed next."""
         for caller, callee in {pair for stack in samples for pair in pairwise(stack)}:
             self._callees[caller].add((callee.file, callee.function))
+        self._depths = cache(self._visible_depths)
         self._by_callers = group_by(filter(None, thread.wall_ns), self._visible_callers)
         """py-spy's stacks, by the callers that a sample would show: all that go through C."""
         self._by_function: dict[tuple[str, str], dict[Stack, list[Stack]]] = defaultdict(dict)
@@ -100,7 +101,7 @@ class Join:
     def _visible_callers(self, stack: Stack) -> Stack:
         return tuple(stack[depth - 1] for depth in self._depths(stack))
 
-    def _depths(self, stack: Stack) -> list[int]:
+    def _visible_depths(self, stack: Stack) -> list[int]:
         """A line such as `self.attend(self.norm(x))` calls one function through C and the other not.
 
         So a line is passed over if samples show the function that comes next under a line further out instead.

@@ -34,7 +34,7 @@ class Plan(NamedTuple):
 def plan_of(totals: Sequence[Window], streams: Sequence[Stream], start_unix_ns: int) -> Plan:
     rows = sum(map(_rows, totals))
     affordable = ROWS_IN_RANGES // rows
-    every_range = max(n for n in range(MOST_SLICES_WITH_EVERY_RANGE + 1) if n * (n + 1) // 2 <= affordable)
+    every_range = max(n for n in range(MOST_SLICES_WITH_EVERY_RANGE + 1) if _pairs(n) <= affordable)
     windows = max(len(stream.ends) for stream in streams)
     long_enough = min(-(-windows // FAN_OUT), MOST_SLICES, ROWS_IN_SLICES // rows)
     each = -(-windows // max(every_range, long_enough, FEWEST_SLICES))
@@ -43,10 +43,16 @@ def plan_of(totals: Sequence[Window], streams: Sequence[Stream], start_unix_ns: 
     ends = sorted({-(-end // MS) for end in _slice_ends(streams, each)})
     first_end = min(stream.ends[0] for stream in streams)
     edges = [min(-(-start_unix_ns // MS), (first_end - 1) // MS), *ends]
+    if each < FAN_OUT and _pairs(len(ends)) * rows <= ROWS_IN_SLICES:
+        affordable = max(affordable, _pairs(len(ends)))
     choices = (_ranges(len(ends), longest) for longest in range(1, len(ends) + 1))
     least = {(0, len(ends)), *((first, first + 1) for first in range(len(ends)))}
     *_, ranges = least, *takewhile(lambda ranges: len(ranges) <= affordable, choices)
     return Plan(edges, sorted(ranges))
+
+
+def _pairs(slices: int) -> int:
+    return slices * (slices + 1) // 2
 
 
 def _rows(window: Window) -> int:
