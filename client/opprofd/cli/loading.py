@@ -58,11 +58,16 @@ def load_history(
     connection: Connection, job: str | None, since: str | None, until: str | None, rank: str | None
 ) -> "Profile":
     """The connections stay open until the command ends, since an export reads more."""
+    from opprofd.analysis.profile import Arguments
     from opprofd.client.history import read_history
 
     ranks, job = _ranks(rank), _named(job)
     fleet = click.get_current_context().with_resource(connection.fleet(job))
-    return _with_notes_told(read_history(fleet, job, since, until, ranks, ProgressLine()))
+    profile = read_history(fleet, job, since, until, ranks, ProgressLine())
+    daemons = [word for address in connection.address or () for word in ("--address", address)]
+    daemons += ["--hosts-file", str(connection.hosts_file)] if connection.hosts_file else []
+    profile.arguments = Arguments(daemons, job, ranks)
+    return _with_notes_told(profile)
 
 
 def save(profile: "Profile", path: Path, overwrite: bool) -> None:

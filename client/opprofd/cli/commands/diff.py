@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from opprofd.cli import options
@@ -54,6 +55,11 @@ def diff(
     top: options.Top = None,
     unit: options.Unit = None,
     json: options.Json = False,
+    html: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Also write a page of both, with a differential flame graph."),
+    ] = None,
+    overwrite: options.Force = False,
 ) -> None:
     """Show what got slower per step from A to B. They are two runs or jobs, or two time ranges or ranks of one."""
     from opprofd.analysis.diff import compare
@@ -67,6 +73,8 @@ def diff(
     if require_judged and limit is None:
         raise UsageError("--require-judged needs a limit to judge by", "add one, such as --fail-above 10%")
     unit = unit_name(unit)
+    if html:
+        _check_page(html, overwrite)
     both = _Side(None, job, since, until, rank)
     sides = _Side(a, job_a, since_a, until_a, rank_a), _Side(b, job_b, since_b, until_b, rank_b)
     before, after = (side.load(connection) for side in _complete(*sides, both, names_daemons(connection)))
@@ -78,6 +86,8 @@ def diff(
         print_json(changes)
     else:
         print_diff(changes, make_console(), top, unit)
+    if html:
+        _write_page(before, after, html, overwrite)
     if changes.failed:
         raise SystemExit(_REGRESSED)
     if limit is not None and not changes.judged:
@@ -85,6 +95,24 @@ def diff(
         warn(f"--fail-above {fail_above} was not judged{strict}")
         if require_judged:
             raise SystemExit(_NOT_JUDGED)
+
+
+def _check_page(path: Path, overwrite: bool) -> None:
+    from opprofd.analysis.exports.destination import STDOUT, check_destination
+
+    if path == STDOUT:
+        raise UsageError("--html takes a file", "standard output has the comparison itself")
+    check_destination(path, overwrite)
+
+
+def _write_page(before: "Profile", after: "Profile", path: Path, overwrite: bool) -> None:
+    from opprofd.analysis.exports.destination import open_destination
+    from opprofd.analysis.exports.html import write_html
+    from opprofd.cli.output import note
+
+    with open_destination(path, overwrite, compress=path.suffix.lower() == ".gz") as file:
+        write_html(before, None, file, against=after)
+    note(f"wrote {path}")
 
 
 class _Side(NamedTuple):

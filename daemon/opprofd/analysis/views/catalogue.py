@@ -17,7 +17,6 @@ from opprofd.analysis.views.layout import Layout, Medium, sort_key, unit_name
 from opprofd.analysis.views.model import Table
 from opprofd.common.errors import UsageError
 
-_PAGE_ROWS = 2000
 _FEWEST_LINES = 5
 """Of a table on the screen: its heading, two rows, the sum of the rest and a gap."""
 

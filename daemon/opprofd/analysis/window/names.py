@@ -28,7 +28,9 @@ class FullNames:
 
     def of(self, stack: Stack) -> Stack:
         if (named := self._stacks.get(stack)) is None:
-            named = self._stacks[stack] = tuple(self._named.get(frame) or self._name(frame) for frame in stack)
+            named = self._stacks[stack] = tuple(
+                self._named.get(frame) or self._name(frame) for frame in stack
+            )
         return named
 
     def _name(self, frame: Frame) -> Frame:

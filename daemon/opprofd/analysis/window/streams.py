@@ -19,11 +19,19 @@ class Stream(NamedTuple):
     """Of its windows, in Unix nanoseconds and rising."""
     total: Callable[[int, int], Window]
     captures: Callable[[int, int], list[Capture]]
+    is_merged: bool = False
+    """Some of its windows are sums, which may reach back before a time range that they end in."""
 
 
 def streams_of(windows: Iterable[Window]) -> list[Stream]:
     return [
-        Stream(process, list(map(end_unix_ns, own)), partial(_total, own), partial(_captures, own))
+        Stream(
+            process,
+            list(map(end_unix_ns, own)),
+            partial(_total, own),
+            partial(_captures, own),
+            any(window.spans for window in own),
+        )
         for process, own in group_by(in_end_order(windows), process_key).items()
     ]
 

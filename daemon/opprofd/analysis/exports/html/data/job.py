@@ -81,6 +81,7 @@ class JobData:
         return {
             "facts": overview.facts(report, detailed=True),
             "edges": self.plan.edges,
+            "isMerged": any(one.is_merged for own in self._streams.values() for one in own),
             "ranges": self.plan.ranges,
             "ranks": [
                 {

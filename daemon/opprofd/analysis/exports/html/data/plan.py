@@ -17,8 +17,11 @@ from opprofd.protos.v1.window_pb2 import Window
 
 FEWEST_SLICES, MOST_SLICES = 8, 128
 MOST_SLICES_WITH_EVERY_RANGE = 24
-ROWS_IN_SLICES, ROWS_IN_RANGES = 2_000_000, 150_000
-"""The work that may go into each, as the rows of the windows' tables that are read."""
+ROWS_IN_SLICES, ROWS_IN_RANGES, ROWS_IN_SHORT_RUNS = 2_000_000, 150_000, 600_000
+"""The work that may go into each, as the rows of the windows' tables that are read.
+
+The last is for every range of a run whose slices are too short to be added up well.
+"""
 _ROWS_OF_A_PROCESS = 60  # what even an empty one costs
 
 Range = tuple[int, int]
@@ -43,7 +46,7 @@ def plan_of(totals: Sequence[Window], streams: Sequence[Stream], start_unix_ns: 
     ends = sorted({-(-end // MS) for end in _slice_ends(streams, each)})
     first_end = min(stream.ends[0] for stream in streams)
     edges = [min(-(-start_unix_ns // MS), (first_end - 1) // MS), *ends]
-    if each < FAN_OUT and _pairs(len(ends)) * rows <= ROWS_IN_SLICES:
+    if each < FAN_OUT and _pairs(len(ends)) * rows <= ROWS_IN_SHORT_RUNS:
         affordable = max(affordable, _pairs(len(ends)))
     choices = (_ranges(len(ends), longest) for longest in range(1, len(ends) + 1))
     least = {(0, len(ends)), *((first, first + 1) for first in range(len(ends)))}

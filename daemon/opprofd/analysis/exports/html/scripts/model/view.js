@@ -13,7 +13,7 @@ class RunView {
     [this.since, this.until] = [edges[first], edges[stop]];
     this.isWhole = first === 0 && stop === job.slices;
     // Otherwise it is added up from shorter ranges, whose breakdowns each rest on fewer samples than the report's.
-    this.isExact = cover.length === 1;
+    this.isExact = cover.length === 1 && (this.isWhole || !job.head.isMerged);
     this.selection = { job: id, since: first ? this.since : null, until: stop < job.slices ? this.until : null, rank: chosen?.id ?? null };
     this.groups = (chosen ? [chosen] : job.groups).map((rank) => ({ rank, parts: cover.map((place) => rank.parts[place]).filter(Boolean) }));
     this.ranks = this.groups.filter(({ rank }) => rank.id);
@@ -37,7 +37,7 @@ class RunView {
 
   get command() {
     const { files, job } = this.job.head;
-    return files.length ? ["opprofd report", ...files, ...(job ? ["--job", job] : []), ...this.flags()].join(" ") : "";
+    return files.length || job ? ["opprofd report", ...files, ...(job ? ["--job", job] : []), ...this.flags()].join(" ") : "";
   }
 
   get durationMs() {
