@@ -1,4 +1,4 @@
-"""Headless Chromium, which can reach no host."""
+"""Headless Chromium, which can reach no host but this one."""
 
 import json
 
@@ -15,7 +15,7 @@ _FLAGS = (
     "--disable-background-networking",
     "--disable-component-update",
     "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--window-size=1280,1600",
 )
 

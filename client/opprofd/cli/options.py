@@ -88,6 +88,12 @@ class Connection:
 
         return expand_addresses(self.address or [], self.hosts_file, self.port)
 
+    def as_typed(self) -> list[str]:
+        """The flags that name the same daemons, without the credentials."""
+        flags = [f"--address={address}" for address in self.address or ()]
+        flags += [f"--hosts-file={self.hosts_file}"] if self.hosts_file else []
+        return flags + [f"--port={self.port}"] * (self.port != DEFAULT_PORT)
+
     def credentials(self) -> "Credentials":
         from opprofd.client import Credentials
 

@@ -27,6 +27,10 @@ class Serving:
         Path | None, Option(metavar="FILE", help="The tokens that may read what is served, one to a line.")
     ] = None
 
+    @property
+    def is_given(self) -> bool:
+        return bool(self.serve_cert or self.serve_key or self.serve_token_file)
+
     def tokens(self) -> list[str]:
         return read_server_tokens(self.serve_token_file) if self.serve_token_file else []
 

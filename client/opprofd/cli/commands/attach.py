@@ -1,6 +1,8 @@
+from dataclasses import replace
 from typing import Annotated
 
 from opprofd.cli.options import ConfigFile, Connection, Jsonl, Reporting, SettingFlags
+from opprofd.cli.web import Web
 from opprofd.common.errors import UsageError
 from opprofd.common.flags import Argument, Option
 
@@ -12,6 +14,7 @@ def attach(
     flags: SettingFlags,
     reporting: Reporting,
     connection: Connection,
+    web: Web,
     config: ConfigFile = None,
     jsonl: Jsonl = False,
     background: Annotated[
@@ -27,9 +30,9 @@ def attach(
         raise UsageError(
             "--background needs a daemon that stays", "start `opprofd serve`, and give its --address"
         )
-    if background and (reporting.output or jsonl):
+    if background and (reporting.output or jsonl or web.is_wanted):
         raise UsageError(
-            "with --background no client stays to write anything",
+            "with --background no client stays to write or serve anything",
             "use that flag with `opprofd top --address ADDR`",
         )
     with connection.client() as client:  # first, so that a private daemon starts while the rest is imported
@@ -43,9 +46,9 @@ def attach(
             attachment_id = client.attach(pids, request.settings).id
             print_json({"id": attachment_id}) if reporting.json else print(attachment_id)
             return
-        with Interruptions().from_signals() as interruptions:
+        with Interruptions().from_signals() as interruptions, web.live_page() as page:
             display = open_display(json=reporting.json, jsonl=jsonl, top=reporting.top)
-            session = profile_job(client, pids, request, interruptions, display)
+            session = profile_job(client, pids, replace(request, page=page), interruptions, display)
             session.conclude(jsonl)
     if session.error:
         raise session.error

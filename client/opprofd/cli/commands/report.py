@@ -2,6 +2,8 @@ from typing import Annotated
 
 from opprofd.cli import options
 from opprofd.cli.loading import load_profile
+from opprofd.cli.web import Web
+from opprofd.common.errors import UsageError
 from opprofd.common.flags import Argument, Option
 
 _VIEWS = (
@@ -16,6 +18,7 @@ _SORT_KEYS = (
 
 def report(
     connection: options.Connection,
+    web: Web,
     files: Annotated[
         list[str] | None,
         Argument(
@@ -41,7 +44,13 @@ def report(
     from opprofd.cli.views.report import ReportOptions, print_document, print_views
 
     request = ReportOptions(view or [], sort, unit, top, per_thread)
+    if web.is_wanted and (json or request != ReportOptions([], None, None, None, False)):
+        raise UsageError("--web serves the whole page", "leave out --json and the flags that choose tables")
     profile = load_profile(files, connection, job, since, until, rank)
     if not files and not profile.nodes:
         warn(f"reading {profile.name}")
-    (print_document if json else print_views)(profile, request)
+    with web.site() as site:
+        if site:
+            site.show_until_interrupted(profile)
+        else:
+            (print_document if json else print_views)(profile, request)

@@ -2,11 +2,14 @@ import sys
 from typing import TYPE_CHECKING, Annotated
 
 from opprofd.cli.options import ConfigFile, Reporting, SettingFlags
+from opprofd.cli.web import Web
 from opprofd.common.errors import OpprofdError
 from opprofd.common.flags import Argument
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
+
+    from opprofd.cli.live.session import Request
 
 
 def run(
@@ -15,6 +18,7 @@ def run(
     ],
     flags: SettingFlags,
     reporting: Reporting,
+    web: Web,
     config: ConfigFile = None,
 ) -> None:
     """Start a job and profile it. Its output, signals and exit code pass through.
@@ -25,26 +29,40 @@ def run(
         raise OpprofdError("processes can be profiled only on Linux", "run the job there")
     from opprofd.cli.job import run_job
 
-    run_job(command, lambda parent: _profile(parent, flags, reporting, config), reporting.json)
+    run_job(command, lambda parent: _profile(parent, flags, reporting, web, config), reporting.json)
 
 
-def _profile(parent: "Connection", flags: SettingFlags, reporting: Reporting, config: ConfigFile) -> None:
+def _profile(
+    parent: "Connection", flags: SettingFlags, reporting: Reporting, web: Web, config: ConfigFile
+) -> None:
     """In a process of its own. See cli/job.py."""
+    from contextlib import ExitStack
+    from dataclasses import replace
+
+    from opprofd.cli.live.profiling import read_flags
+
+    with ExitStack() as cleanup:
+        try:
+            request = replace(
+                read_flags(flags, reporting, config), page=cleanup.enter_context(web.live_page())
+            )
+        except OpprofdError as refusal:
+            return parent.send(refusal)
+        _follow(parent, request)
+
+
+def _follow(parent: "Connection", request: "Request") -> None:
     import threading
     from contextlib import nullcontext, suppress
 
     from opprofd.analysis.report import build_report
     from opprofd.cli.environment import environment_for_job
     from opprofd.cli.live.displays import Display
-    from opprofd.cli.live.profiling import profile_job, read_flags
+    from opprofd.cli.live.profiling import profile_job
     from opprofd.cli.live.session import Interruptions
     from opprofd.cli.output import print_json, warn
     from opprofd.client import Client
 
-    try:
-        request = read_flags(flags, reporting, config)
-    except OpprofdError as refusal:
-        return parent.send(refusal)
     interruptions, job_ended, session = Interruptions(), threading.Event(), None
 
     def count_requests_to_stop() -> None:
@@ -70,5 +88,5 @@ def _profile(parent: "Connection", flags: SettingFlags, reporting: Reporting, co
     job_ended.wait()  # the summary follows the job's own output
     if session:
         session.conclude()
-    elif reporting.json:
+    elif request.reporting.json:
         print_json(build_report([]))

@@ -1,7 +1,8 @@
+from dataclasses import replace
 from typing import Annotated
 
 from opprofd.cli.options import Connection, Duration, JobName, Jsonl, Reporting
-from opprofd.cli.serving import Serving
+from opprofd.cli.web import Web
 from opprofd.common.errors import UsageError
 from opprofd.common.flags import Option
 
@@ -9,7 +10,7 @@ from opprofd.common.flags import Option
 def top(
     connection: Connection,
     reporting: Reporting,
-    serving: Serving,
+    web: Web,
     job: JobName = None,
     duration: Duration = None,
     jsonl: Jsonl = False,
@@ -34,16 +35,17 @@ def top(
     if metrics is not None:
         from opprofd.cli.job_metrics.serve import serve_job_metrics
 
-        if reporting != Reporting() or jsonl or tables_only:
+        if reporting != Reporting() or jsonl or tables_only or web.is_wanted:
             raise UsageError("--metrics shows and records nothing", "run another `top` for that")
         duration_ns = request.settings.duration_ns
-        return serve_job_metrics(connection, job, metrics, metrics_open, serving, duration_ns)
+        return serve_job_metrics(connection, job, metrics, metrics_open, web, duration_ns)
     with Interruptions().from_signals() as interruptions, connection.fleet(job) as fleet:
         fleet.require_one_node()
         chosen = None if job is None else fleet.job(job, running=True)
         display = open_display(json=reporting.json, jsonl=jsonl, gather=True, top=reporting.top)
-        with Session(fleet, interruptions, request) as session, display as shown:
-            session.follow_all(shown, TABLES_ONLY if tables_only else (), chosen)
-        session.conclude(jsonl)
+        with web.live_page(daemons=connection.as_typed()) as page:
+            with Session(fleet, interruptions, replace(request, page=page)) as session, display as shown:
+                session.follow_all(shown, TABLES_ONLY if tables_only else (), chosen)
+            session.conclude(jsonl)
     if session.error:
         raise session.error

@@ -43,7 +43,7 @@ def serve_job_metrics(
             # Whoever has the token that we send to the daemons may see all this anyway.
             tokens = serving.tokens() or list(filter(None, [connection.credentials().token]))
             server = serving.serve(address, "--metrics", tokens, respond)
-        elif serving == Serving():
+        elif not serving.is_given:
             server = HttpServer(parse_endpoint(address), "--metrics", respond, lambda: None)
         else:
             raise UsageError(

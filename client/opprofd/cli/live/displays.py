@@ -44,6 +44,9 @@ class Display:
         """News that the report also holds."""
         warn(text)
 
+    def keep_in_view(self, text: str) -> None:
+        """A line that was printed before, and that a full screen would hide."""
+
     def refresh(self, report: _MakeReport, changed: bool) -> bool:
         """Called several times a second. False if the user wants to quit."""
         return True
@@ -119,6 +122,7 @@ class _Live(_Throttled):
         super().__init__()
         self.screen = LiveScreen(make_console(stderr=on_stderr))
         self.warnings: list[str] = []
+        self._kept_in_view = ""
         self._draws = 0
         self._job: JobKey | None = None
         self._found: dict[str, set[str]] = {}
@@ -139,6 +143,9 @@ class _Live(_Throttled):
     def announce(self, text: str) -> None:
         self._due_s = 0
 
+    def keep_in_view(self, text: str) -> None:
+        self._kept_in_view = text
+
     def refresh(self, report: _MakeReport, changed: bool) -> bool:
         goes_on = self.screen.poll()
         if (self.screen.needs_stacks and not self.needs_stacks) or self.screen.job != self._job:
@@ -149,7 +156,7 @@ class _Live(_Throttled):
         return goes_on and super().refresh(report, changed or not self._draws)
 
     def _draw(self, report: Report) -> bool:
-        self.screen.show(report, "".join(self.warnings[-1:]), self._state.jobs())
+        self.screen.show(report, "".join(self.warnings[-1:]) or self._kept_in_view, self._state.jobs())
         self._draws += 1
         return self._draws > 4  # the first screens come as fast as the data
 

@@ -28,6 +28,7 @@ from opprofd.protos.v1.window_pb2 import Window
 
 if TYPE_CHECKING:
     from opprofd.cli.config.handlers import WindowFiles
+    from opprofd.cli.web.live import LivePage
 
 _POLL_S = 0.2
 
@@ -37,6 +38,7 @@ class Request:
     settings: Settings
     reporting: Reporting
     on_trace_ready: "WindowFiles | None"
+    page: "LivePage | None" = None
 
 
 class Interruptions:
@@ -80,7 +82,7 @@ class Session:
         self._reporting, self._on_trace_ready = request.reporting, request.on_trace_ready
         self._duration_s = request.settings.duration_ns / SECOND or float("inf")
         self._recording = _open_recording(request.reporting, default_name)
-        self._display = Display()
+        self._display, self._page = Display(), request.page
         self._disk_failure: str | None = None
         self._nodes_due_s = 0.0
         self._down: set[str] = set()
@@ -165,12 +167,17 @@ class Session:
     def _show_on(self, display: Display) -> None:
         self._display = display
         display.begin(self._state)
+        if self._page:
+            self._page.begin(self._state, self._recording.path if self._recording else None)
+            display.keep_in_view(self._page.link)
 
     def _step(self, nodes_changed: bool = False) -> bool:
         """True if a message came."""
         update = self._fleet.next_update(_POLL_S)
         if update:
             self._take(update)
+        if self._page:
+            self._page.refresh()
         if not self._display.refresh(self._state.report, bool(update) or nodes_changed):
             self._interruptions.add()
         return bool(update)

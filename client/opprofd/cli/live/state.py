@@ -36,6 +36,13 @@ class _Attachment:
     ended: bool = False
     processes: int = 0
     messages: int = 0
+    heard_s: float = 0
+
+
+class Progress(NamedTuple):
+    intervals: int
+    """How many of a job's have come."""
+    silence_s: float
 
 
 class _Judged(NamedTuple):
@@ -61,7 +68,7 @@ class LiveState:
         if attachment := self._attachments.get(key):
             attachment.address, attachment.ended = address, bool(message.end_reason)
             attachment.processes = max(attachment.processes, len(message.windows))
-            attachment.messages += 1
+            attachment.messages, attachment.heard_s = attachment.messages + 1, time.monotonic()
             if message.HasField("verdict"):  # a stored interval has none
                 attachment.verdict = message.verdict
 
@@ -70,6 +77,10 @@ class LiveState:
         groups = group_by(self._attachments.values(), lambda attachment: attachment.job)
         running = {job: not all(attachment.ended for attachment in own) for job, own in groups.items()}
         return {job: running[job] for job in sorted(running, key=lambda job: (not running[job], job))}
+
+    def progress(self, job: JobKey) -> Progress:
+        own = [attachment for attachment in self._attachments.values() if attachment.job == job]
+        return Progress(sum(one.messages for one in own), time.monotonic() - max(one.heard_s for one in own))
 
     def report(self, stacks: bool, job: JobKey | None = None) -> Report:
         """Of all jobs, or of one. `stacks` asks for the tables of stacks and lines."""

@@ -67,7 +67,7 @@ def job_list(
     lines = []
     for index, job in enumerate(list(running)[:fitting]):
         if row := rows.get(job):
-            facts = "  ".join(filter(None, (*_facts(row), "ended" * (not running[job]))))
+            facts = "  ".join(filter(None, (*job_facts(row), "ended" * (not running[job]))))
             key = f"{NUMBER_KEYS[index : index + 1]:<3}" * with_keys
             lines.append(line((key, "bold cyan"), (job.id or "(unnamed)", "bold"), "  ", facts))
             verdict = row.verdict
@@ -79,7 +79,7 @@ def job_list(
     return lines
 
 
-def _facts(job: JobRow) -> tuple[str | None, ...]:
+def job_facts(job: JobRow) -> tuple[str | None, ...]:
     ranks = _ranks(job)
     return (
         job.user,

@@ -62,9 +62,10 @@ class History:
         """Each process's windows, serialized, oldest first."""
         return {key: [data for level in own[::-1] for data in level] for key, own in self._levels.items()}
 
-    def windows(self) -> list[Window]:
-        """In the order in which they ended."""
-        return _in_order(data for levels in self._levels.values() for level in levels for data in level)
+    def windows(self, processes: Iterable[ProcessKey] | None = None) -> list[Window]:
+        """Of those processes or of all, in the order in which they ended."""
+        chosen = (self._levels.get(key, []) for key in (self._levels if processes is None else processes))
+        return _in_order(data for levels in chosen for level in levels for data in level)
 
 
 def _merged(stored: list[bytes]) -> bytes:

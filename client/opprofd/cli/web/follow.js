@@ -1,0 +1,48 @@
+// Keeps a served page up to date. It runs after the page's own scripts, and uses their names.
+
+const POLL_MS = 1000;
+const following = { job: null, version: null, shownAt: null, hasEnded: false, wake: () => {} };
+
+async function askServer(path, job) {
+  const headers = { Authorization: `Bearer ${new URLSearchParams(location.search).get("token")}` };
+  const response = await fetch(`${path}?${new URLSearchParams({ job })}`, { headers, signal: AbortSignal.timeout(path === "news" ? 30e3 : 600e3) });
+  if (response.status === 401) throw new RangeError("This link is no longer valid. Open the one that opprofd printed last.");
+  if (!response.ok) throw new RangeError(`No new data: ${await response.text()}.`);
+  return response;
+}
+
+function drawServedJobs({ jobs, job: chosen }) {
+  const row = (job) =>
+    el("li", { "data-key": job.key, class: job.outcome },
+      el("button", { "aria-pressed": job.key === chosen, onclick: () => app.chooseJob(job.key) },
+        el("b", {}, isolated(job.name)),
+        el("span", { class: "faint" }, job.facts.map((fact, i) => [i > 0 && " · ", isolated(fact)])),
+        el("span", { class: "outcome" }, OUTCOMES[job.outcome]),
+        el("span", { class: "headline" }, withCode(job.headline))));
+  keepingPlace(() => patch(app.slot, jobs.length > 0 && el("nav", { id: "served-jobs", "aria-label": "Jobs" }, el("ul", {}, jobs.map(row)))));
+}
+
+async function catchUp() {
+  // Without a choice, the reader stays with the job that came first.
+  const news = await (await askServer("news", store.state.job ?? following.job ?? "")).json();
+  drawServedJobs(news);
+  if (news.version && (news.job !== following.job || news.version !== following.version)) {
+    if (news.job !== following.job) await app.show(null); // one job's figures must not stand under another's name
+    await app.show(new Uint8Array(await (await askServer("data", news.job)).arrayBuffer()));
+    Object.assign(following, { job: news.job, version: news.version, shownAt: Date.now() });
+  }
+  following.hasEnded = news.tone === "gone";
+  app.status(news.text, news.tone);
+}
+
+(async () => {
+  store.watch(["job"], () => following.wake());
+  for (;;) {
+    await catchUp().catch((error) => {
+      const age = following.shownAt ? ` This data is ${FORMAT.count((Date.now() - following.shownAt) / 60e3)} min old.` : "";
+      const cause = error instanceof RangeError ? error.message : "opprofd has stopped, or cannot be reached.";
+      if (!following.hasEnded) app.status(cause + age, "gone");
+    });
+    await new Promise((resolve) => setTimeout((following.wake = resolve), following.hasEnded ? 10 * POLL_MS : POLL_MS));
+  }
+})();
