@@ -7,18 +7,22 @@ import ssl
 import sys
 import urllib.error
 import urllib.request
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 
 from opprofd.client import Client
+from tests.diagnosis import stored
 from tests.support.browser import Browser
 from tests.support.cli import Served, opprofd
 from tests.support.jobs import JOBS, wait_until
+from tests.support.page_model import recorded
 from tests.support.running import Running
 
-RECORDING = next((Path(__file__).parents[1] / "diagnosis" / "recordings").glob("straggler*"))
+PLACE = (
+    "((node) => [node.id, node.value, Math.round(node.getBoundingClientRect().top)])(document.activeElement)"
+)
+PIDS = "app.run?.jobs.flatMap((job) => job.ranks.flatMap((rank) => rank.pids))"
 MARKUP = "<img src=x onerror=alert(1)>.py"
 
 
@@ -31,7 +35,9 @@ def browser():
 
 @pytest.fixture
 def recording(tmp_path):
-    return RECORDING
+    path = tmp_path / "run.opprof"
+    recorded(path, stored.read("slow_worker_on_one_rank"))
+    return path
 
 
 def link_of(running):
@@ -123,11 +129,10 @@ def test_the_live_page_grows_keeps_the_readers_place_and_gets_the_last_data(brow
         chosen = script(browser, "app.run.jobs[0].edges.slice(1, 3)")
         script(browser, f"store.set({{range: {chosen}}})")
         browser.one("#search").send_keys("multiply")
-        place = "[document.activeElement.id, document.activeElement.value, Math.round(document.activeElement.getBoundingClientRect().top)]"
-        before, end = script(browser, place), script(browser, "app.run.jobs[0].end")
+        before, end = script(browser, PLACE), script(browser, "app.run.jobs[0].end")
 
         wait_until(lambda: script(browser, "app.run.jobs[0].end") > end, "new data")
-        assert script(browser, place) == before
+        assert script(browser, PLACE) == before
         assert script(browser, "[app.scope.view.since, app.scope.view.until]") == chosen
 
         job.finish()
@@ -159,8 +164,7 @@ def test_top_lists_the_jobs_and_shows_one_at_a_time(browser, start_job, tmp_path
         wait_until(lambda: browser.texts("#served-jobs b") == list(jobs), "both jobs")
         for place, job in reversed(list(enumerate(jobs.values()))):
             browser.all("#served-jobs button")[place].send_keys("\n")
-            pids = "app.run?.jobs.flatMap((job) => job.ranks.flatMap((rank) => rank.pids))"
-            wait_until(lambda job=job: script(browser, pids) == [job.pid], "that job alone")
+            wait_until(lambda job=job: script(browser, PIDS) == [job.pid], "that job alone")
         assert MARKUP in browser.one("#served-jobs").text and not browser.all("img")
 
         daemon.process.kill()

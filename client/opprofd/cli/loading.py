@@ -64,9 +64,7 @@ def load_history(
     ranks, job = _ranks(rank), _named(job)
     fleet = click.get_current_context().with_resource(connection.fleet(job))
     profile = read_history(fleet, job, since, until, ranks, ProgressLine())
-    daemons = [word for address in connection.address or () for word in ("--address", address)]
-    daemons += ["--hosts-file", str(connection.hosts_file)] if connection.hosts_file else []
-    profile.arguments = Arguments(daemons, job, ranks)
+    profile.arguments = Arguments(connection.as_typed(), job, ranks)
     return _with_notes_told(profile)
 
 
