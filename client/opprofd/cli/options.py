@@ -90,9 +90,9 @@ class Connection:
 
     def as_typed(self) -> list[str]:
         """The flags that name the same daemons, without the credentials."""
-        flags = [f"--address={address}" for address in self.address or ()]
-        flags += [f"--hosts-file={self.hosts_file}"] if self.hosts_file else []
-        return flags + [f"--port={self.port}"] * (self.port != DEFAULT_PORT)
+        flags = [word for address in self.address or () for word in ("--address", address)]
+        flags += ["--hosts-file", str(self.hosts_file)] if self.hosts_file else []
+        return flags + ["--port", str(self.port)] * (self.port != DEFAULT_PORT)
 
     def credentials(self) -> "Credentials":
         from opprofd.client import Credentials
