@@ -1,5 +1,6 @@
-"""One daemon under 8 ranks, 32 workers and 100 subscribers; then one client under 1,024 replayed ranks."""
+"""One daemon under 8 ranks, 32 workers and 100 subscribers; one client under 1,024 replayed ranks; their verdicts."""
 
+import argparse
 import asyncio
 import contextlib
 import multiprocessing
@@ -21,6 +22,7 @@ from opprofd.common.units import SECOND
 from opprofd.daemon.sources.base import Plan
 from opprofd.protos.v1 import service_pb2, service_pb2_grpc
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
+from tests.benchmarks import job_verdicts
 from tests.benchmarks.measuring import tree_cpu_s, verdict
 from tests.support.cli import Served, opprofd_json
 from tests.support.jobs import Job
@@ -164,7 +166,7 @@ def measure_client(path):
     verdict(figure, speed > 1 and abs(merged - 1) < 1e-9)
 
 
-def main():
+def measure_streams():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "token").write_text("benchmark-token-0123456789")
@@ -190,6 +192,16 @@ def main():
         finally:
             job.kill()
         measure_client(folder / "node.opprof")
+
+
+def main():
+    parts = {"streams": measure_streams, "verdicts": job_verdicts.main}
+    parser = argparse.ArgumentParser("python -m tests.benchmarks.cluster", description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    for name, measure in parts.items():
+        if only in (None, name):
+            measure()
 
 
 if __name__ == "__main__":

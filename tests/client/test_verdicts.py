@@ -72,6 +72,16 @@ def test_the_culprit_is_found_on_any_node_whatever_its_clock(name, kind, odd):
     assert (job.step_ms is None) == (kind == "hang")
 
 
+@pytest.mark.parametrize("kind", ["communication", "data_loading"])
+def test_a_fault_of_all_ranks_has_no_culprit(kind):
+    name, model = {"communication": ("large_messages", 0), "data_loading": ("slow_worker_on_one_rank", 1)}[
+        kind
+    ]
+    recorded = still_running(stored.read(name))
+    job = judged([MadeAttachment(recorded, f"n{rank}", "4711", {rank: model}, 2) for rank in (0, 1)])
+    assert (job.verdict.findings[0].kind, job.culprit) == (kind, None)
+
+
 def test_ranks_that_wait_for_a_missing_node_are_not_blamed():
     job = judged(spread("one_never_arrives")[:2])
     assert (job.verdict.outcome, job.culprit, job.ranks_seen) == (OUTCOME_HUNG, None, 6)

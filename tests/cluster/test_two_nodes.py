@@ -2,14 +2,11 @@
 
 import contextlib
 import json
-import shutil
 import signal
 import subprocess
 from collections import Counter
-from pathlib import Path
 
 import pytest
-import yaml
 
 from opprofd.analysis.loading import load
 from opprofd.client import Client, Credentials
@@ -18,10 +15,10 @@ from tests.support.jobs import Job, wait_until
 from tests.support.needs import need_tool
 from tests.support.network import JOB_ADDRESSES, NODE_ADDRESSES, Network
 from tests.support.nvml import Gpu, StandIn
+from tests.support.prometheus import dashboard_queries, monitored
 from tests.support.running import Running
 
 pytestmark = [pytest.mark.privileged, pytest.mark.external]
-DEPLOY = Path(__file__).parents[2] / "daemon" / "deploy"
 
 
 class Cluster:
@@ -174,59 +171,18 @@ def test_one_table_loses_and_doubles_nothing_through_a_cut_link_and_a_killed_dae
     )
 
 
-@contextlib.contextmanager
-def prometheus(cluster, folder):
-    """With the shipped configuration, but for targets and interval. Yields a function that queries it."""
-    config = yaml.safe_load((DEPLOY / "prometheus" / "prometheus.yml").read_text())
-    config["global"]["scrape_interval"] = "1s"
-    config["scrape_configs"][0]["static_configs"] = [
-        {"targets": [f"{address}:7879" for address in NODE_ADDRESSES]}
-    ]
-    (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
-    for file in (DEPLOY / "prometheus" / "alerts.yml", cluster.keys / "ca.crt", cluster.keys / "read.token"):
-        shutil.copy(file, folder)
-    flags = [
-        "--config.file=prometheus.yml",
-        "--storage.tsdb.path=data",
-        "--web.listen-address=127.0.0.1:9090",
-    ]
-    server = subprocess.Popen(
-        [*cluster.watcher, need_tool("prometheus"), *flags], cwd=folder, stderr=subprocess.DEVNULL
-    )
-
-    def query(expression):
-        command = [
-            *cluster.watcher,
-            "promtool",
-            "query",
-            "instant",
-            "-o",
-            "json",
-            "http://127.0.0.1:9090",
-            expression,
-        ]
-        result = subprocess.run(command, capture_output=True, text=True)
-        assert "parse error" not in result.stderr, expression
-        return json.loads(result.stdout) if result.returncode == 0 else []
-
-    try:
-        wait_until(lambda: query("sum(up) == 2"), "Prometheus to scrape both nodes")
-        yield query
-    finally:
-        server.kill()
-        server.wait()
-
-
 def test_prometheus_agrees_with_report_and_fills_the_dashboard(cluster, tmp_path):
     cluster.command("detach", "--all")
-    with prometheus(cluster, tmp_path) as query, cluster.top(tmp_path / "all.opprof") as top:
+    with (
+        monitored(tmp_path, cluster.keys, NODE_ADDRESSES, cluster.watcher) as prometheus,
+        cluster.top(tmp_path / "all.opprof") as top,
+    ):
         # After the duty cycle's one burst the counters stand still, so they can be compared exactly.
         cluster.attach("--every", "1h", "--for", "20s", "--trace")
-        for panel in json.loads((DEPLOY / "grafana" / "dashboard.json").read_text())["panels"]:
-            for target in panel["targets"]:
-                expression = target["expr"].replace("$__rate_interval", "5m")
-                expression = expression.replace("$host", ".*").replace("$attachment", ".*")
-                top.wait_until(lambda expression=expression: query(expression), f"data for {panel['title']}")
+        query = prometheus.query
+        (job,) = wait_until(lambda: query("opprofd_job_ranks_seen == 2"), "the job's verdict")
+        for title, expression in dashboard_queries(job["metric"]["training_job"], job["metric"]["user"]):
+            top.wait_until(lambda expression=expression: query(expression), f"data for {title}")
 
         def agrees():
             rows = opprofd_json("report", tmp_path / "all.opprof")["operators"][:5]
@@ -239,4 +195,4 @@ def test_prometheus_agrees_with_report_and_fills_the_dashboard(cluster, tmp_path
         top.wait_until(agrees, "PromQL's top operators to match the report's")
         subprocess.run(["promtool", "check", "metrics"], input=cluster.scrape(0), text=True, check=True)
         cluster.command("detach", "--all")
-        wait_until(lambda: not query('{__name__=~"opprofd_.*",attachment!=""}'), "the job's series to end")
+        wait_until(lambda: not query('{__name__=~"opprofd_.*",training_job!=""}'), "the job's series to end")

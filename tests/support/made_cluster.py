@@ -43,7 +43,7 @@ class MadeAttachment:
                 process.labels.update(labels or {})
                 window.host, window.attachment_id = host, self.spec.id
                 self.windows.append(window)
-        self.digests = Digests(lambda: (self._stored, self.verdict))
+        self._digests = Digests(lambda: (self._stored, self.verdict))
         self.store()
 
     def store(self):
@@ -58,7 +58,10 @@ class MadeAttachment:
         self.store()
 
     def digest(self):
-        return self.digests.digest(self.spec, self.now_unix_ns)
+        return self._digests.digest(self.spec, self.now_unix_ns)
+
+    def recent_windows(self, pids):
+        return self._digests.windows(pids)
 
 
 def still_running(recorded):
@@ -75,16 +78,15 @@ def _copy(window):
 
 
 class MadeDaemon(service_pb2_grpc.ProfilerServiceServicer):
-    def __init__(self, host, attachments=(), clock_offset_ns=0):
+    def __init__(self, host, attachments=(), clock_offset_ns=0, tls=None):
         self.host, self.attachments, self.clock_offset_ns = host, list(attachments), clock_offset_ns
-        self.port = 0
-        self.start()
-
-    def start(self):
         self._server = grpc.server(ThreadPoolExecutor(2), compression=grpc.Compression.Gzip)
         service_pb2_grpc.add_ProfilerServiceServicer_to_server(self, self._server)
-        self.port = self._server.add_insecure_port(f"127.0.0.1:{self.port}")
-        self.address = f"127.0.0.1:{self.port}"
+        anywhere = "127.0.0.1:0"
+        port = (
+            self._server.add_secure_port(anywhere, tls) if tls else self._server.add_insecure_port(anywhere)
+        )
+        self.address = f"127.0.0.1:{port}"
         self._server.start()
 
     def stop(self):
@@ -115,9 +117,7 @@ class MadeDaemon(service_pb2_grpc.ProfilerServiceServicer):
 
     def GetRecentWindows(self, request, context):
         for part in self.attachments:
-            for windows in (
-                part.digests.windows(request.pids) if part.spec.id == request.attachment_id else ()
-            ):
+            for windows in part.recent_windows(request.pids) if part.spec.id == request.attachment_id else ():
                 yield service_pb2.GetRecentWindowsResponse(windows=windows)
 
     def _named(self, name):

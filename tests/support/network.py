@@ -1,4 +1,4 @@
-"""Two nodes and a watcher, each in a network namespace of its own that leads nowhere else."""
+"""A few nodes and a watcher, each in a network namespace of its own that leads nowhere else."""
 
 import os
 import subprocess
@@ -8,21 +8,28 @@ from tests.support.needs import need_root, need_tool
 NODE_ADDRESSES = ("10.77.0.2", "10.77.1.2")
 """As the watcher reaches them. The job has a link of its own, so that cutting one of these spares it."""
 JOB_ADDRESSES = ("10.77.9.1", "10.77.9.2")
+SECOND_JOB_ADDRESSES = ("10.77.8.1", "10.77.8.2")
 
 
 class Network:
-    def __init__(self):
+    """The devices `job` link the first two nodes, and `job2` the second with a third."""
+
+    def __init__(self, nodes=2):
         need_root()
         self._ip = need_tool("ip")
-        self.watcher, *self.nodes = self._names = [f"opprofd-{os.getpid()}-{name}" for name in "w01"]
+        self.watcher, *self.nodes = self._names = [
+            f"opprofd-{os.getpid()}-{name}" for name in ("w", *range(nodes))
+        ]
 
     def __enter__(self):
         for name in self._names:
             subprocess.run([self._ip, "netns", "add", name], check=True)
             self._run(name, "link set lo up")
         for index, node in enumerate(self.nodes):
-            self._link(self.watcher, f"to{index}", f"10.77.{index}.1", node, "watch", NODE_ADDRESSES[index])
+            self._link(self.watcher, f"to{index}", f"10.77.{index}.1", node, "watch", f"10.77.{index}.2")
         self._link(self.nodes[0], "job", JOB_ADDRESSES[0], self.nodes[1], "job", JOB_ADDRESSES[1])
+        for third in self.nodes[2:3]:
+            self._link(self.nodes[1], "job2", SECOND_JOB_ADDRESSES[0], third, "job2", SECOND_JOB_ADDRESSES[1])
         return self
 
     def __exit__(self, *_):

@@ -1,5 +1,6 @@
 """Each running job's verdict across its nodes, from the ranks' digests and the recent windows of a few."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -21,11 +22,15 @@ from opprofd.protos.v1.digest_pb2 import Digest
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_HUNG, OUTCOME_NO_BOTTLENECK, Verdict
 from opprofd.protos.v1.window_pb2 import Window
 
+log = logging.getLogger(__name__)
+
 _Result = TypeVar("_Result")
 
 _PARALLEL_CALLS = 256
 _TIMEOUT_S = 10
 _JOBS_AT_ONCE = 16  # their windows are in memory together
+# Any other finding is of all ranks, or it would have made its rank a straggler.
+_OF_ONE_RANK = ("hang", "straggler", "gpu_throttled", "memory_growth", "out_of_memory", "cpu_contention")
 _SKEW_NS = SECOND  # the findings allow for less, since no two processes' windows are cut together
 
 
@@ -87,7 +92,11 @@ def judge_jobs(clients: Sequence[Client], job: str = "") -> Judged:
             fetches = [[pool.submit(windows_of, *wanted) for wanted in _wanted(own)] for _, own in batch]
             for (key, own), fetched in zip(batch, fetches, strict=True):
                 windows = in_end_order(window for fetch in fetched for window in fetch.result())
-                verdicts[key] = _verdict(own, windows)
+                try:
+                    verdicts[key] = _verdict(own, windows)
+                except Exception:  # what one user's job sends must not cost the others their verdicts
+                    log.exception("judging job %a failed", key.id)
+                    verdicts[key] = JobVerdict(cannot_tell("of an internal error"))
     return Judged(verdicts, errors)
 
 
@@ -151,6 +160,7 @@ def _culprit(verdict: Verdict, trainers: list[Trainer], sees_all: bool) -> Train
     """A rank that only waits is none, though a finding that knows no better is told from its side."""
     for first in verdict.findings[:1]:
         one = next((one for one in trainers if one.is_blamed_by(first)), None)
-        if one and first.kind != "communication" and (sees_all or not one.digest.awaits_ranks):
+        is_singled_out = first.kind in _OF_ONE_RANK or (sees_all and len(trainers) == 1)
+        if one and is_singled_out and (sees_all or not one.digest.awaits_ranks):
             return one
     return None

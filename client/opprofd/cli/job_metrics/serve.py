@@ -3,22 +3,21 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from opprofd.cli.job_metrics.board import Board
+from opprofd.cli.job_metrics.rounds import Rounds
 from opprofd.cli.job_metrics.series import HELP
 from opprofd.cli.live.session import Interruptions
 from opprofd.cli.options import Connection
-from opprofd.cli.output import note, warn
+from opprofd.cli.output import note
 from opprofd.cli.serving import Serving
-from opprofd.client import Fleet
-from opprofd.client.verdicts import judge_jobs
 from opprofd.common.endpoints import parse_endpoint
-from opprofd.common.errors import OpprofdError, UsageError
+from opprofd.common.errors import UsageError
 from opprofd.common.http_server import METRICS_TYPE, HttpServer, Request, Response
 from opprofd.common.metrics import MetricSample, SampleCollector, labels_of
 from opprofd.common.units import SECOND
@@ -54,37 +53,20 @@ def serve_job_metrics(
             registry.register(SampleCollector(HELP, lambda: [*own, *board.samples()]))
             ProcessCollector(registry=registry)
             note(f"metrics on {server.endpoint}")
-            _judge_until(interruptions, duration_ns or math.inf, fleet, job or "", board)
+            _repeat(Rounds(fleet, job or "", board).judge, interruptions, duration_ns or math.inf)
 
 
-def _judge_until(
-    interruptions: Interruptions, duration_ns: float, fleet: Fleet, job: str, board: Board
-) -> None:
+def _repeat(work: Callable[[], None], interruptions: Interruptions, duration_ns: float) -> None:
     due_ns = time.monotonic_ns()
     end_ns = due_ns + duration_ns
-    causes: dict[str, str] = {}
     while not interruptions.count and (began_ns := time.monotonic_ns()) < end_ns:
         if began_ns < due_ns:
             time.sleep(_POLL_S)
             continue
         cpu_ns = time.process_time_ns()
-        clients = [node.client for node in fleet.nodes]
-        judged = judge_jobs(clients, job)
-        board.update([client.address for client in clients], judged)
-        causes = _tell_changes(causes, judged.errors, [client.address for client in clients])
+        work()
         # With very many jobs the rounds grow rarer, so that scrapes are still answered.
         due_ns = began_ns + max(PERIOD_NS, 2 * (time.process_time_ns() - cpu_ns))
-
-
-def _tell_changes(
-    earlier: Mapping[str, str], errors: Mapping[str, OpprofdError], addresses: list[str]
-) -> dict[str, str]:
-    for address in addresses:
-        if address in errors and earlier.get(address) != errors[address].cause:
-            warn(f"{address} is down: {errors[address]}")
-        elif address in earlier and address not in errors:
-            warn(f"{address} is back")
-    return {address: error.cause for address, error in errors.items()}
 
 
 def _certificate_samples(path: Path | None) -> Iterator[MetricSample]:

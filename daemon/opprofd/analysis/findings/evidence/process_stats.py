@@ -162,7 +162,7 @@ class ProcessStats:
         """The latest traced windows, added up."""
         windows = [window for window in self.windows if window.HasField("traced")][-self.most_windows :]
         parts = [Window(traced=window.traced, stack_table=window.stack_table) for window in windows]
-        return merge_all(parts) if parts else Window()
+        return merge_all(parts) if len(parts) > 1 else next(iter(parts), Window())
 
     def _total(self, amount: Callable[[Window], int]) -> float:
         return sum(amount(window) * weight for window, weight in self._picked)
