@@ -12,6 +12,9 @@ async function askServer(path, job) {
 }
 
 function drawServedJobs({ jobs, job: chosen }) {
+  // The list's verdicts rest on the last minutes. The open job's must not contradict the one beneath it.
+  const shown = following.job === chosen ? app.run?.jobs[0]?.verdict : null;
+  jobs = jobs.map((job) => (job.key === chosen ? { ...job, ...shown } : job));
   const row = (job) =>
     el("li", { "data-key": job.key, class: job.outcome },
       el("button", { "aria-pressed": job.key === chosen, onclick: () => app.chooseJob(job.key) },
@@ -30,6 +33,7 @@ async function catchUp() {
     if (news.job !== following.job) await app.show(null); // one job's figures must not stand under another's name
     await app.show(new Uint8Array(await (await askServer("data", news.job)).arrayBuffer()));
     Object.assign(following, { job: news.job, version: news.version, shownAt: Date.now() });
+    drawServedJobs(news);
   }
   following.hasEnded = news.tone === "gone";
   app.status(news.text, news.tone);
