@@ -9,14 +9,14 @@ from opprofd.analysis.exports import export
 from opprofd.analysis.exports.html import page_shell
 from opprofd.analysis.exports.html.clock import zones
 from opprofd.analysis.exports.html.data import page_data
-from opprofd.analysis.profile import InMemory, Profile
+from opprofd.analysis.loading import load
 from opprofd.analysis.views.catalogue import VIEWS, View
 from opprofd.analysis.views.fields import Field
 from opprofd.common.text import printable
 from tests.diagnosis import stored
 from tests.support.export_profiles import HOSTILE_NAMES, profile_of, training_windows
 from tests.support.jobs import wait_until
-from tests.support.made_windows import blank
+from tests.support.made_windows import blank, record
 from tests.support.page import ESCAPE, finding_about
 from tests.support.page_jobs import START_MS, slows_down, with_straggler
 
@@ -146,18 +146,18 @@ def test_the_clock_follows_the_end_of_summer_time(set_zone):
     assert zones(start_ms, change_ms + hour_ms) == expected
 
 
-@pytest.mark.parametrize(("ranks", "slow"), [(2, 1), (200, 133)])
+@pytest.mark.parametrize(("ranks", "slow"), [(2, 1), (70, 43)])
 def test_the_heat_map_shows_the_straggler_and_a_click_narrows_to_it(show, ranks, slow):
     page = show(with_straggler(ranks, slow, windows=4))
     box = "const { x, y, width, height } = arguments[0].getBoundingClientRect(); return [x, y, width, height]"
-    hot = page.all("#heat path:not(.level-0, [d=''])")
+    hot = page.all("#heat path:not(.level-0, .level-1, [d=''])")
     assert len(hot) == 1
     (x, y, width, height), whole = (
         page.driver.execute_script(box, one) for one in (*hot, page.one("#ranks-map"))
     )
     assert (x, width) == pytest.approx((whole[0] + whole[2] / 2, whole[2] / 2), abs=1)
     assert height >= 4
-    assert page.texts(".behind") == [f"rank {slow} +20%"]
+    assert page.texts(".behind") == [f"rank {slow} is behind by 20% of a step"]
     spot = {"x": x + width / 2, "y": y + height / 2}
     page.drag(spot, spot)
     assert page.texts("#rank :checked") == [f"rank {slow}"]
@@ -221,10 +221,8 @@ def test_names_of_processes_and_hosts_stay_text(show):
 
 def test_labelled_files_are_chosen_from_a_list_and_compared(browser, tmp_path):
     windows = slows_down()
-    for window in windows[10:]:
-        window.attachment_id, window.process.pid = "a2", 200
-    parts = [("old", InMemory(windows[:10])), ("new", InMemory(windows[10:]))]
-    export(Profile(parts, "old.opprof, new.opprof"), tmp_path / "both.html")
+    old, new = record(tmp_path / "old.opprof", windows[:10]), record(tmp_path / "new.opprof", windows[10:])
+    export(load([f"before={old}", f"after={new}"]), tmp_path / "both.html")
     browser.open((tmp_path / "both.html").as_uri())
     assert "old.opprof, new.opprof" in browser.driver.title
     assert browser.texts(HOST_PARTS) == FAST_STEP

@@ -31,7 +31,7 @@ const app = {
 
   draw() {
     const scope = (this.scope = this.run?.jobs.length ? scopeOf(this.run, store.state) : null);
-    document.title = [...new Set([scope?.job.title, this.run?.title, "opprofd"])].filter(Boolean).join(" – ");
+    document.title = [...pageTitles(this.run, scope?.job), "opprofd"].join(" – ");
     keepingPlace(() => patch(this.main, scope ? wholePage(scope) : emptyPage(this.run)));
   },
 };
@@ -59,10 +59,6 @@ const card = (id, title, note, ...content) =>
   el("section", { id }, el("h2", {}, title, note && el("span", { class: "faint" }, note)), content);
 
 const dotted = (...texts) => texts.flat().filter(Boolean).join(" · ");
-
-const switches = (label, name, current, options) =>
-  el("div", { class: "switches", role: "group", "aria-label": label }, options.map(([value, text]) =>
-    el("button", { "data-key": value, "aria-pressed": value === current, onclick: () => store.set({ [name]: value }) }, text)));
 
 // Its content is only made while it is open.
 function disclosure(key, summary, content) {

@@ -89,7 +89,7 @@ const brush = {
 
   pointerHandlers: {
     onpointerdown(event) {
-      if (event.button || event.target.closest("button")) return;
+      if (event.button || event.target.closest("button, select")) return;
       brush.pointAt(event);
       brush.drag = { ms: brush.cursor.ms, x: event.clientX, hasMoved: false };
       brush.anchor = null;

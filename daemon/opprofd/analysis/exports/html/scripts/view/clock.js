@@ -27,7 +27,7 @@ function clockOf(zones, { start, end }) {
 
   // At most `most` round times, each with its label.
   function ticks(most) {
-    const least = (end - start) / most;
+    const least = Math.max((end - start) / most, end - start > 2000 ? 1000 : 0);
     const step = 1000 * TICK_SECONDS.find((seconds) => 1000 * seconds >= least) || DAY_MS * Math.ceil(least / DAY_MS);
     const offset = zoneAt(start)[1];
     const found = [];

@@ -1,6 +1,6 @@
 // The heat map of ranks over time. Where ranks must share a row, it shows their highest value, so no straggler is averaged away.
 
-const HEAT = { mostRows: 64, levels: 8, fullExcess: 0.5, listed: 3, listedExcess: 0.05, mostLabels: 16 };
+const HEAT = { mostRows: 64, levels: 8, fullExcess: [0.15, 0.25, 0.5], timesJitter: 10, listed: 3, listedExcess: 0.05, mostLabels: 16 };
 const heatMaps = new WeakMap();
 
 // Of two ranks it is the faster one.
@@ -17,6 +17,13 @@ function heatOf({ run, job }) {
   return maps.drawn.get(measure) ?? null;
 }
 
+// The excess that gets the strongest colour. Where figures are steady, a small one shows; where they jitter, that stays pale.
+function fullExcess(values, wholes) {
+  const changes = values.flatMap((row) => row.map((value, i) => (value == null || row[i - 1] == null ? null : Math.abs(value - row[i - 1]) / wholes[i])));
+  const jitter = lowerMedian(changes.filter(Number.isFinite)) ?? 0;
+  return HEAT.fullExcess.find((excess) => excess >= HEAT.timesJitter * jitter) ?? HEAT.fullExcess.at(-1);
+}
+
 // A rank's own work is coloured by how far it exceeds the median rank's at that time, as a share of the step.
 function colourHeat(job, measures, measure) {
   const { values, kind } = measure;
@@ -27,7 +34,7 @@ function colourHeat(job, measures, measure) {
   const steps = measures.find(({ id }) => id === "step");
   const wholes = kind === "share" ? slices.map(() => 1) : steps ? mediansOf(steps.values) : medians;
   const excess = (rank, i) => (values[rank][i] - medians[i]) / (wholes[i] || medians[i] || 1);
-  const highest = isExcess ? HEAT.fullExcess : roundUp(values.reduce((most, row) => Math.max(most, ...row), 0), kind);
+  const highest = isExcess ? fullExcess(values, wholes) : roundUp(values.reduce((most, row) => Math.max(most, ...row), 0), kind);
   const perRow = 2 ** Math.max(0, Math.ceil(Math.log2(values.length / HEAT.mostRows)));
   const rows = Math.ceil(values.length / perRow);
 
@@ -54,14 +61,14 @@ function colourHeat(job, measures, measure) {
 }
 
 // The ranks that exceed the median most in the chosen range.
-function furthestBehind({ job, measure, excess }, { since, until }) {
+function furthestBehind({ job, measure, excess, highest }, { since, until }) {
   const inRange = job.edges.slice(1).flatMap((end, i) => (end > since && end <= until ? [[i, end - job.edges[i]]] : []));
   const means = job.ranks.map((rank, index) => {
     const known = inRange.filter(([i]) => measure.values[index][i] != null);
     const sum = (term) => known.reduce((total, [i, ms]) => total + term(i) * ms, 0);
     return [rank, sum((i) => excess(index, i)) / sum(() => 1)];
   });
-  return means.filter(([, mean]) => mean >= HEAT.listedExcess).sort((a, b) => b[1] - a[1]).slice(0, HEAT.listed);
+  return means.filter(([, mean]) => mean >= Math.max(HEAT.listedExcess, highest / 4)).sort((a, b) => b[1] - a[1]).slice(0, HEAT.listed);
 }
 
 function heatFacts({ job, measures, measure, medians }, rank, i) {
@@ -81,18 +88,19 @@ function heatLane(scope, heat) {
     index % (every * perRow) ? [] : el("span", { style: rowStyle(index / perRow) }, label));
   const chosen = job.ranks.findIndex(({ id }) => id === scope.rank);
   const behind = isExcess ? furthestBehind(heat, scope.view) : [];
+  const ofWhole = (share) => `${FORMAT.share(share)} of ${measure.kind === "share" ? "the time" : "a step"}`;
   const ramp = heat.paths.map((_, level) => el("i", { class: `level-${level}` }));
   const height = Math.min(Math.max(rows * 14, Math.min(rows * 22, 110)), 256);
   return el("figure", { id: "heat", class: `lane ${isExcess ? "warm" : "cool"}` },
     el("figcaption", {},
       el("b", {}, "Ranks"),
-      switches("What the heat map shows", "heat", measure.id, measures.map(({ id, title }) => [id, title])),
+      chooser("heat-measure", "What the heat map shows", measure.id, measures.map(({ id, title }) => [id, title]), (id) => store.set({ heat: id })),
       behind.map(([{ id, label }, mean]) =>
-        el("button", { class: "action behind", "data-key": id, onclick: () => store.set({ rank: id }) }, `${label} +${FORMAT.share(mean)}`)),
+        el("button", { class: "action behind", "data-key": id, onclick: () => store.set({ rank: id }) }, `${label} is behind by ${ofWhole(mean)}`)),
       el("span", { class: "key" },
-        perRow > 1 && el("span", {}, `A row shows the highest of ${perRow} ranks.`),
-        el("span", {}, isExcess ? "like the median rank" : "0", el("span", { class: "ramp" }, ramp),
-          isExcess ? `${FORMAT.share(heat.highest)} of a step more` : FORMAT[measure.kind](heat.highest)))),
+        perRow > 1 && el("span", {}, `highest of ${perRow} ranks a row`),
+        el("span", {}, isExcess ? "median rank" : "0", el("span", { class: "ramp" }, ramp),
+          isExcess ? `${ofWhole(heat.highest)} more` : FORMAT[measure.kind](heat.highest)))),
     el("div", {
       id: "ranks-map", class: "drawing", style: { height: `${height}px` },
       ...brush.keyHandlers("Ranks over time. Arrows move, and Enter narrows the page to a rank."),

@@ -28,6 +28,22 @@ function scopeOf(run, { job: jobId, range, baseline, against, rank }) {
   };
 }
 
+const firstLooks = new Map();
+
+// How a job is laid out. It is chosen once, so that neither a range nor new data rearranges the page under the reader.
+function firstLook({ run, job }) {
+  if (!firstLooks.has(job.id)) {
+    const { host, gpu, limit } = run.view({ job: job.id });
+    const [largest] = host?.parts ?? [];
+    const onlyRunsOperators = largest?.activity === "operator" && largest.share > 0.75;
+    firstLooks.set(job.id, {
+      split: !gpu && onlyRunsOperators && host.phases[0].share < 0.75 ? "phase" : "activity",
+      hasGpuFirst: limit?.by === "gpu" || (Boolean(gpu) && job.ranks.length > 1 && limit?.by !== "data"),
+    });
+  }
+  return firstLooks.get(job.id);
+}
+
 const jobName = ({ side, title }) => (side ? `${side}: ${title}` : title);
 
 // What a side of a diff is.

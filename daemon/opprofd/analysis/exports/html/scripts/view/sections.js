@@ -1,8 +1,9 @@
 // The sections that hold tables, the flame graph, and what was not measured.
 
-// The first table of each of these views is in sight, above or below the flame graph. All others are folded.
-const LEADING_VIEWS = ["gpu", "kernels", "communication", "breakdown", "workers", "ranks"];
-const FOLLOWING_VIEWS = ["operators", "lines"];
+// The tables that are in sight, by how their ids begin. All others are folded.
+const HOST_TABLES = ["breakdown", "workers"];
+const GPU_TABLES = ["gpu-breakdown", "kernels", "communication-communication-on", "communication-collectives", "gpu-gpus"];
+const TABLES_AFTER_FLAME = ["operators", "lines"];
 const tableWidgets = new Map();
 
 // One widget for each key, so that its order, filter and scroll position outlast a new range.
@@ -18,10 +19,12 @@ function tableSections(scope) {
     dotted(job.ranks.length > 1 && !table.title.includes(table.whose) && table.whose, scope.when(view));
   const body = (table) => [
     table.note && el("p", { class: "note faint" }, withCode(table.note)),
-    keptTable(table.id, table, { filter: table.id === "operators", rows: ["breakdown", "operators"].includes(table.id) ? 12 : 8 }),
+    keptTable(table.id, table, { filter: table.id === "operators", rows: table.id === "operators" ? 12 : 8 }),
   ];
-  const firstOf = (names) => names.flatMap((name) => view.tables.find((table) => table.view === name) ?? []);
-  const [leading, following] = [LEADING_VIEWS, FOLLOWING_VIEWS].map(firstOf);
+  const firstOf = (names) => names.flatMap((name) => view.tables.find(({ id }) => id.startsWith(name)) ?? []);
+  const isGpuFirst = firstLook(scope).hasGpuFirst;
+  const leading = firstOf(isGpuFirst ? [...GPU_TABLES, ...HOST_TABLES] : [...HOST_TABLES, ...GPU_TABLES]);
+  const following = firstOf(TABLES_AFTER_FLAME);
   const rest = view.tables.filter((table) => !leading.includes(table) && !following.includes(table));
   const open = (table) => card(table.id, table.title, caption(table), body(table));
   const folded = (table) =>
@@ -48,10 +51,10 @@ function diffSection(scope) {
   const { step } = diff;
   const signed = (value, kind) => `${value < 0 ? "−" : "+"}${FORMAT[kind](Math.abs(value))}`;
   const side = (name, view, ms) =>
-    tile(name === "A" ? "A, before" : "B, after", ms == null ? FORMAT.time(view.durationMs) : `${FORMAT.time(ms)} a step`, sideName(scope, view));
+    tile(name === "A" ? "A, before" : "B, after", ms == null ? `${FORMAT.time(view.until - view.since)} long` : `${FORMAT.time(ms)} a step`, sideName(scope, view));
   const [first, ...rest] = diff.tables;
   const body = (table) => keptTable(`diff/${table.id}`, table, { rows: 8 });
-  return card("diff", "What changed from A to B", `in time a ${diff.per}`,
+  return card("diff", "What changed from A to B", `times are for each ${diff.per}`,
     el("dl", { class: "tiles" },
       side("A", diff.a, step?.before_ms), side("B", diff.b, step?.after_ms),
       step && tile("Change", signed(step.change, "share"), `${signed(step.delta_ms, "time")} a step`)),

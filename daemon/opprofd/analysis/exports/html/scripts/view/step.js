@@ -1,20 +1,11 @@
 // One step as a bar for the host, the GPU and the workers. Each part opens to its operators, modules and lines.
 
 const STEP_BARS = [["host", "Host"], ["gpu", "GPU"], ["workers", "Workers"]];
+const BAR_HINTS = { host: { role: "trainer" }, gpu: { measures: ["gpu", "operator"] }, workers: { role: "worker" } };
 const SMALLEST_PART = 0.0005;
 const MUCH_LONGER = 1.1;
-const firstSplits = new Map();
 
-// A job that only runs operators is told by its phases. New data does not change that choice under the reader.
-function splitOf({ run, job }) {
-  if (!firstSplits.has(job.id)) {
-    const { host, gpu } = run.view({ job: job.id });
-    const [largest] = host?.parts ?? [];
-    const isDull = !gpu && largest?.activity === "operator" && largest.share > 0.75 && host.phases[0].share < 0.75;
-    firstSplits.set(job.id, isDull ? "phase" : "activity");
-  }
-  return store.state.split ?? firstSplits.get(job.id);
-}
+const splitOf = (scope) => store.state.split ?? firstLook(scope).split;
 
 const partKey = (part) => (part.activity ? `activity-${part.activity}` : `phase-${part.phase}`);
 const swatch = (part) => el("i", { class: `swatch ${partKey(part)}` });
@@ -25,7 +16,8 @@ const tile = (label, figure, note) =>
 function stepTiles({ view, job }) {
   const { steps, limit, slowest, communication } = view;
   const choose = () => store.set({ rank: slowest.id });
-  const ownWork = slowest?.own_ms != null && `${slowest.by === "compute" ? "its GPU computes" : "works"} ${FORMAT.time(slowest.own_ms)} a step, the median rank ${FORMAT.time(slowest.median_own_ms)}`;
+  const ownWork = slowest?.own_ms != null &&
+    `${slowest.by === "compute" ? "GPU compute" : "own time"} ${FORMAT.time(slowest.own_ms)} a step, median ${FORMAT.time(slowest.median_own_ms)}`;
   return el("dl", { class: "tiles" },
     limit && tile("Limited by", limit.name, dotted(`${FORMAT.share(limit.share)} of the time`, job.ranks.length > 1 && limit.whose)),
     steps && tile("Step time", FORMAT.time(steps.mean_ms), dotted(`mean of ${FORMAT.count(steps.count)}`, steps.unit, job.ranks.length > 1 && steps.whose)),
@@ -46,13 +38,14 @@ function stepSection(scope) {
   });
   const tiles = stepTiles(scope);
   if (!rows.length && !tiles.children.length) return null;
-  const title = view.host?.step_ms || view.gpu?.step_ms ? "One step" : "Where the time goes";
+  const title = view.host?.step_ms || view.gpu?.step_ms ? "One step" : "The time at a glance";
   const isStretched = view.steps?.scale_ms > MUCH_LONGER * view.steps?.mean_ms && view.host?.step_ms;
   return card("step", title, dotted(diff && "B", scope.when(view)), tiles, rows,
     isStretched && el("p", { id: "stretched", class: "foot faint" },
       "The host's bar is longer than a step, since time outside the steps, such as start-up, is spread over them. Narrow the range to leave that out."),
     rows.length > 0 && el("div", { class: "foot" },
-      switches("Split the time", "split", split, [["activity", "By activity"], ["phase", "By phase"]]),
+      el("div", { class: "switches", role: "group", "aria-label": "Split the time" }, ["activity", "phase"].map((by) =>
+        el("button", { "data-key": by, "aria-pressed": by === split, onclick: () => store.set({ split: by }) }, `By ${by}`))),
       el("span", { class: "hint" }, "Choose a part to see its operators, modules and lines.")));
 }
 
@@ -75,7 +68,7 @@ function stepBar({ key, title, side, bar }, split, width) {
     const tables = part.open();
     return el("div", { class: "inside", "data-key": partKey(part) },
       el("h3", {}, swatch(part), part.name, " ", el("span", { class: "faint" }, dotted(figures(part), bar.whose))),
-      tables.map((table) => keptTable(`${name(part)}/${table.id}`, table, { rows: 6, hints: key === "gpu" ? { measures: ["gpu"] } : {} })),
+      tables.map((table) => keptTable(`${name(part)}/${table.id}`, table, { rows: 6, hints: BAR_HINTS[key] })),
       !tables.length && el("p", { class: "faint" }, "No operator, module or line is known for this part."));
   };
   return el("div", { class: "step-row", id: `bar-${key}${side}` },

@@ -1,6 +1,6 @@
 // The run over time: lanes above one clock. They are drawn in a box of 1000 by 100, which the browser stretches.
 
-const LANE = { width: 1000, height: 100, tickWidth: 100, mostFindings: 4, outlier: 6 };
+const LANE = { width: 1000, height: 100, tickWidth: 100, mostFindings: 4, outlier: 6, fewSteps: 3 };
 
 function roundUp(value, kind) {
   if (kind === "share" || !(value > 0)) return 1;
@@ -96,7 +96,7 @@ function timeSection(scope) {
   const isKnown = (values) => values.some((value) => value != null);
   const whose = job.ranks.length > 1 && series.whose;
   const dots = series.single_steps ?? [];
-  const hasCharts = job.edges.length > 2 || dots.length > 1;
+  const hasCharts = job.edges.length > 2 || dots.length > LANE.fewSteps;
   const steps = { title: "Step time", note: dotted(dots.length ? "mean, and a dot for each step" : "mean", whose), kind: "time", values: series.step_ms };
   const room = Math.max(3, (Math.min(document.documentElement.clientWidth, 1320) - 120) / LANE.tickWidth);
   const ticks = clock.ticks(room).filter(([ms]) => across(job, ms) < 1 - 0.6 / room);
@@ -116,7 +116,7 @@ function timeSection(scope) {
         heat && heatLane(scope, heat),
         hasCharts && series.gauges.map((gauge) => levelsLane(job, "gauge", { ...gauge, note: dotted(gauge.note, whose) })),
         axis, kept(brush.overlay)),
-      el("p", { class: "hint foot" },
+      job.edges.length > 2 && el("p", { class: "hint foot" },
         "Drag over a range to narrow the page, and Shift-drag a second one to compare. ",
         el("span", { class: "keys" }, "Keys: arrows move, Shift and arrows choose, Esc clears.")),
     ]);
