@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import threading
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -18,12 +20,14 @@ from opprofd.analysis.window import end_unix_ns, in_end_order
 from opprofd.analysis.window.stacks import Frame, StackInterner
 from opprofd.cli import loading
 from opprofd.client import Client, Credentials, Fleet, OpprofdError, read_history
+from opprofd.client.channel import CALL_TIMEOUT_S
 from opprofd.common.units import MS, SECOND
 from opprofd.protos.v1.common_pb2 import ROLE_WORKER
 from opprofd.protos.v1.service_pb2 import GetExcerptRequest
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_FINDING, Verdict
-from tests.support.cli import Served, opprofd, opprofd_json
+from tests.support.cli import OPPROFD, Served, opprofd, opprofd_json
 from tests.support.jobs import wait_until
+from tests.support.made_cluster import MadeDaemon
 from tests.support.made_history import of_job, serve_history, store
 from tests.support.made_windows import INTERVAL_NS, START_NS, as_json, record, sampled, spelled_out
 from tests.support.traces import events_of, kineto_text, training_step
@@ -250,6 +254,29 @@ def test_progress_is_shown_only_on_a_long_read_and_only_on_stderr(capsys, monkey
         monkeypatch.setattr(loading, "time", SimpleNamespace(monotonic=lambda now_s=now_s: now_s))
         line("the history", share)
     assert capsys.readouterr() == ("", "reading the history: 25%\nreading the history: 90%\n")
+
+
+def test_ctrl_c_ends_a_read_that_a_node_holds_up():
+    asked, released = threading.Event(), threading.Event()
+
+    class Stuck(MadeDaemon):
+        def ListJobs(self, request, context):
+            asked.set()
+            released.wait()
+            return super().ListJobs(request, context)
+
+    daemon = Stuck("n1")
+    with subprocess.Popen(
+        [*OPPROFD, "report", "--address", daemon.address], stderr=subprocess.PIPE
+    ) as command:
+        try:
+            wait_until(asked.is_set, "the call")
+            command.send_signal(signal.SIGINT)
+            assert (command.wait(CALL_TIMEOUT_S / 2), command.stderr.read()) == (130, b"")
+        finally:
+            released.set()
+            command.kill()
+            daemon.stop()
 
 
 def test_a_time_of_day_is_the_latest_that_the_daemons_have():

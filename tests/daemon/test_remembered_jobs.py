@@ -8,6 +8,7 @@ import pytest
 
 from opprofd.analysis.loading import load
 from opprofd.analysis.recording import NodeHistory, Recording
+from opprofd.analysis.steps.counts import step_count
 from opprofd.analysis.window import end_unix_ns
 from opprofd.analysis.window.merge import merge
 from opprofd.common.units import SECOND
@@ -44,9 +45,17 @@ def test_an_ended_job_has_its_user_ranks_span_latest_step_time_and_last_verdict(
 
 def test_the_step_time_of_a_real_job_is_that_of_its_report(tmp_path):
     windows = stored.read("transformer")
-    steps = load([record(tmp_path / "end.opprof", windows[-4:])]).report.steps
+    steps = load([record(tmp_path / "end.opprof", [w for w in windows if step_count(w)][-4:])]).report.steps
     [job] = listed(store(tmp_path, windows))
     assert (job.step_ms, job.step_unit) == (steps.mean_ms, steps.unit)
+
+
+def test_a_job_that_stopped_stepping_keeps_its_step_time_with_or_without_a_daemons_notes(tmp_path):
+    windows = run("7", range(1, 2), 0) + run("7", range(2, 30), 250) + run("7", range(30, 90), 0)
+    with closing(NodeHistory(tmp_path / "bare", 2**40, YEARS_NS)) as history:
+        history.add(windows)
+    for state in tmp_path / "bare", store(tmp_path / "noted", windows):
+        assert [job.step_ms for job in listed(state)] == [pytest.approx(250, rel=0.02)]
 
 
 def test_the_verdict_is_the_worst_of_its_last_attachments(tmp_path):

@@ -19,7 +19,6 @@ _Rank = Annotated[str | None, Option(metavar="0,3", help="As --rank, for A or B 
 
 
 def diff(
-    connection: options.Connection,
     a: Annotated[
         str | None,
         Argument(
@@ -60,6 +59,8 @@ def diff(
         Option(metavar="FILE", help="Also write a page of both, with a differential flame graph."),
     ] = None,
     overwrite: options.Force = False,
+    *,
+    connection: options.Connection,
 ) -> None:
     """Show what got slower per step from A to B. They are two runs or jobs, or two time ranges or ranks of one."""
     from opprofd.analysis.diff import compare

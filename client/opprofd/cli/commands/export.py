@@ -10,7 +10,6 @@ def export(
     output: Annotated[
         Path, Option("--output", "-o", metavar="OUT", help="The file to write, or - for stdout.")
     ],
-    connection: Connection,
     files: Annotated[
         list[str] | None,
         Argument(
@@ -49,6 +48,8 @@ def export(
     until: Until = None,
     rank: Ranks = None,
     force: Force = False,
+    *,
+    connection: Connection,
 ) -> None:
     """Write an HTML report, a timeline, a flame graph, a table or a recording.
 

@@ -17,8 +17,6 @@ _SORT_KEYS = (
 
 
 def report(
-    connection: options.Connection,
-    web: Web,
     files: Annotated[
         list[str] | None,
         Argument(
@@ -38,6 +36,9 @@ def report(
         Option("--per-thread", "--thread-sep", help="A table for each thread: traced operators, or stacks."),
     ] = False,
     json: options.Json = False,
+    *,
+    web: Web,
+    connection: options.Connection,
 ) -> None:
     """Show tables from recordings or trace files, or with --address or --job from the daemons' history."""
     from opprofd.cli.output import warn

@@ -185,8 +185,11 @@ class Fleet:
             except OpprofdError as error:
                 return [error]
 
-        with ThreadPoolExecutor(PARALLEL_CALLS) as pool:
+        pool = ThreadPoolExecutor(PARALLEL_CALLS)
+        try:
             results = list(pool.map(attempt, nodes))
+        finally:  # Ctrl-C must not wait for a long read, which `close` then cancels
+            pool.shutdown(wait=False, cancel_futures=True)
         return {node.client.address: own[0] for node, own in zip(nodes, results, strict=True) if own}
 
     def _stream(

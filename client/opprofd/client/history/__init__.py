@@ -33,6 +33,7 @@ def read_history(
     shares = Shares(progress)
     parts = [NodePart(node, shares) for node in fleet.nodes]
     _on_each(fleet, parts, lambda part: part.survey(job))
+    parts = [part for part in parts if part.node in fleet.nodes]  # it drops a pod's second address
     listed = _choose(fleet, parts, job) if job else None
     name = f"job {listed.id if listed else job}" if job else _history_of(parts)
     holders = [part for part in parts if part.span and not part.error]

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 
+from opprofd.analysis.steps.counts import step_count
 from opprofd.analysis.steps.summary import step_summary
 from opprofd.analysis.window import ProcessKey, end_unix_ns, process_key
 from opprofd.analysis.window.jobs import JobKey, job_of
@@ -14,7 +15,7 @@ from opprofd.protos.v1.service_pb2 import Job
 from opprofd.protos.v1.window_pb2 import Window
 
 RECENT_WINDOWS = 4
-"""Of each trainer, for the step time."""
+"""Of each trainer's windows in which steps ended, for the step time."""
 _NO_OWNER = 2**32 - 1
 
 
@@ -41,8 +42,9 @@ class AttachmentSummary:
                 job.ranks.append(process.rank)
             if process.world_size:
                 job.world_size = process.world_size
-            recent = self._recent.setdefault(process_key(window), deque(maxlen=RECENT_WINDOWS))
-            recent.append(_steps_only(window))
+            if step_count(window):
+                recent = self._recent.setdefault(process_key(window), deque(maxlen=RECENT_WINDOWS))
+                recent.append(_steps_only(window))
             ended += [process_key(window)] * window.last
         if steps := step_summary(merge(window for recent in self._recent.values() for window in recent)):
             job.step_ms, job.step_unit = steps.mean_ms, steps.unit
@@ -99,6 +101,7 @@ def _steps_only(window: Window) -> Window:
         process=window.process,
         start_unix_ns=window.start_unix_ns,
         duration_ns=window.duration_ns,
+        spans=window.spans,
         steps=window.steps,
         gpus=window.gpus,
         python=PythonSamples(phases=window.python.phases),
