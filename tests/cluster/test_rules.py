@@ -30,17 +30,21 @@ def attached(client):
 def test_a_rule_attaches_what_matches_and_a_detach_holds(start_job, tmp_path):
     word = secrets.token_hex(8)
     rule = {"name": "mine", "command": word, "user": os.getuid(), "cgroup": "/", "settings": {"rate": 10}}
-    bystander = start_job("crowd.py", 0)
+    rule["labels"] = {"slurm_job": "77"}
+    bystander, other_job = (
+        start_job("crowd.py", 0),
+        start_job("crowd.py", 0, word, env={"SLURM_JOB_ID": "78"}),
+    )
     with Served("--rules", rules_file(tmp_path, rule)) as daemon, Client(daemon.address) as client:
         job = start_job("crowd.py", 0, word, env={"SLURM_JOB_ID": "77", "RANK": "3"})
         attachment = wait_until(lambda: attached(client).get(job.pid), "the rule")
         process = next(client.stream(attachment.id)).windows[0].process
         client.detach_all()
-        later = start_job("crowd.py", 0, word)
+        later = start_job("crowd.py", 0, word, env={"SLURM_JOB_ID": "77"})
         assert wait_until(lambda: attached(client), "the next match").keys() == {later.pid}
         assert '"who": "rule mine"' in daemon.log
     assert (attachment.settings.rate_hz, process.rank, process.labels["slurm_job"]) == (10, 3, "77")
-    for each in (job, later, bystander):
+    for each in (job, later, bystander, other_job):
         each.finish()
 
 
@@ -62,6 +66,8 @@ def test_a_gpu_rule_takes_only_the_processes_on_a_gpu(start_job, tmp_path):
         ({"gpu": True, "cgroup": "/", "settings": {"on_slow": "2x"}}, "name a user or a cgroup"),
         ({"user": 0, "settings": {"trace": True}}, "--allow-trace"),
         ({}, "every process"),
+        ({"labels": {"job": "7"}}, "there is no label 'job'"),
+        ({"labels": {"slurm_job": "7"}, "settings": {"trace": True}}, "name a user or a cgroup"),
         ({"command": "("}, "regular expression"),
         ({"user": "no-such-user"}, "no user"),
         (

@@ -26,6 +26,9 @@ class ServeOptions:
         bool, Option("--allow-trace", help="Let clients and rules load the agent into jobs.")
     ] = False
     rules: Annotated[Path | None, Option(metavar="FILE", help="Attach to matching processes unasked.")] = None
+    ready_file: Annotated[
+        Path | None, Option(metavar="FILE", help="For a probe: it exists while every rule is able to match.")
+    ] = None
     metrics: Annotated[str | None, Option(metavar="HOST:PORT", help="Serve /metrics for Prometheus.")] = None
     metrics_open: Annotated[
         bool, Option("--metrics-open", help="Serve /metrics over plain HTTP to anyone who can reach it.")

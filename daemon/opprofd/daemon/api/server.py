@@ -85,7 +85,7 @@ async def _serve(options: ServeOptions) -> None:
     state_dir = None if options.private else claim_state_dir(options.state_dir, options.listen or [])
     node, hub = _node(options, policy, state_dir), Hub(options.max_subscribers)
     node.has_users = lambda: security.has_users
-    watcher = RuleWatcher(rules, node)
+    watcher = RuleWatcher(rules, node, options.ready_file)
     if options.metrics:
         from opprofd.daemon.api.metrics.endpoint import serve_metrics
 
@@ -108,13 +108,14 @@ async def _serve(options: ServeOptions) -> None:
         bound.append(for_users)
     tasks = [asyncio.create_task(Housekeeping(node, hub.is_followed).run())]
     tasks.append(asyncio.create_task(_reload_at_each(hangup, options, node, security, watcher, gate)))
-    if options.rules:
+    if options.rules or options.ready_file:
         tasks.append(asyncio.create_task(watcher.run()))
     print("\n".join(f"listening on {endpoint}" for endpoint in bound), flush=True)
 
     await stop.wait()
     for task in tasks:
         task.cancel()
+    watcher.set_ready(False)
     await asyncio.to_thread(node.stop)
     hub.close()
     await server.stop(0 if options.private else _DRAIN_S)

@@ -132,13 +132,24 @@ def _rule(spec: _RuleSpec, settings: Settings, policy: Policy) -> AttachRule:
 class RuleWatcher:
     """The first rule that matches a process decides. A process is attached once, so a detach holds."""
 
-    def __init__(self, rules: list[AttachRule], node: Node) -> None:
+    def __init__(self, rules: list[AttachRule], node: Node, ready_file: Path | None = None) -> None:
         self._rules = rules
         self._node = node
         self.statuses: list[RuleStatus] = []
         """As of the latest scan. Any thread may read it."""
         self._handled: set[tuple[int, int]] = set()
         self._waiting: set[tuple[int, int]] = set()
+        self._ready_file = ready_file
+        self.set_ready(True)  # so that a wrong path is refused at once
+        self.set_ready(False)
+
+    def set_ready(self, ready: bool) -> None:
+        if self._ready_file is not None:
+            try:
+                self._ready_file.touch() if ready else self._ready_file.unlink(missing_ok=True)
+            except OSError as error:
+                cause = f"cannot write {self._ready_file}: {error.strerror}"
+                raise UsageError(cause, "give --ready-file a path in a writable folder") from None
 
     def replace(self, rules: list[AttachRule]) -> None:
         """What the old ones attached goes on."""
@@ -148,6 +159,7 @@ class RuleWatcher:
         while True:
             try:
                 cpu_s = await asyncio.to_thread(self._scan)
+                self.set_ready(not any(status.obstacle for status in self.statuses))
             except Exception:
                 log.exception("matching the rules failed")
                 cpu_s = 0
