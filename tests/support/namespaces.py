@@ -1,6 +1,8 @@
 """A host of the test's own: a daemon in it sees no other process, so it may have any rules."""
 
 import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 
@@ -10,12 +12,16 @@ from tests.support.needs import need_root, need_tool
 _INIT = """
 import signal, socket, subprocess, sys
 socket.sethostname(sys.argv[1])
+subprocess.run(["mount", "-t", "tmpfs", "-o", "mode=755", "run", "/run"], check=True)
 for command in ("link set lo up", "address add 10.77.8.1/32 dev lo"):
     subprocess.run(["ip", *command.split()], check=True)
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 print("up", flush=True)
 sys.stdin.read()
 """
+
+
+AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 
 
 class Host:
@@ -48,6 +54,23 @@ class Host:
 
     def run(self, *command):
         subprocess.run(list(map(str, [*self.launcher, *command])), check=True)
+
+    def path(self, path):
+        """Where the test finds one of this host's files."""
+        return Path(f"/proc/{self.init_pid}/root{path}")
+
+    def overlay(self, folder):
+        """Keeps this host's changes to `folder` apart from the machine's, and lets any user enter it."""
+        layers = f"/run/layers{folder}"
+        self.run("install", "-d", "-m", "755", f"{layers}/upper", f"{layers}/work")
+        options = f"lowerdir={folder},upperdir={layers}/upper,workdir={layers}/work"
+        self.run("mount", "-t", "overlay", "-o", options, "overlay", folder)
+
+    def share_python(self):
+        """Lets other users run the tests' Python, which may lie in root's home folder."""
+        paths = [Path(path).resolve() for path in (sys.executable, sys.prefix, __file__)]
+        for folder in sorted({up for path in paths for up in path.parents if not up.stat().st_mode & 1}):
+            self.overlay(folder)
 
     def close(self):
         self._process.communicate()

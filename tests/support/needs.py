@@ -38,9 +38,14 @@ def need_cuda_python():
     return _need_environment("torch-cuda")
 
 
-def _need_environment(name):
-    python = Path(os.environ.get("OPPROFD_TEST_PYTHONS", "/nonexistent")) / name / "bin" / "python"
-    return python if python.exists() else pytest.skip(f"needs $OPPROFD_TEST_PYTHONS/{name}/bin/python")
+def need_kubernetes():
+    """The folder of kube-apiserver, etcd and kubectl."""
+    return _need_environment("kubernetes", "kubectl").parent
+
+
+def _need_environment(name, program="python"):
+    path = Path(os.environ.get("OPPROFD_TEST_PYTHONS", "/nonexistent")) / name / "bin" / program
+    return path if path.exists() else pytest.skip(f"needs $OPPROFD_TEST_PYTHONS/{name}/bin/{program}")
 
 
 def need_gpu_traces():
