@@ -1,10 +1,17 @@
 """Two ranks of DDP on simulated GPUs: healthy, with a slow GPU, over a slow network, and hung."""
 
+import random
+
 import pytest
 
+from opprofd.analysis.exports.html.data import page_data
 from opprofd.analysis.findings import diagnose
+from opprofd.analysis.loading import load
 from opprofd.protos.v1.window_pb2 import Window
 from tests.simulated_gpu.machine import Machine
+from tests.support.browser import Browser
+from tests.support.made_windows import record
+from tests.support.page_model import Model, differences, random_selection
 from tests.support.watching import Watch
 
 pytestmark = pytest.mark.matrix
@@ -68,13 +75,38 @@ def test_a_hang_is_found_though_no_gpu_is_known_to_be_the_jobs(tmp_path):
     assert "rank 0 waits for it" in first.message
 
 
-def test_a_gpu_at_half_speed_makes_its_rank_the_straggler(tmp_path):
-    windows, _ = traced_run(tmp_path, speeds=[1, 0.5])
+@pytest.fixture(scope="module")
+def half_speed(tmp_path_factory):
+    return traced_run(tmp_path_factory.mktemp("ddp"), speeds=[1, 0.5])[0]
+
+
+def test_a_gpu_at_half_speed_makes_its_rank_the_straggler(half_speed):
+    windows = half_speed
     (first,) = findings(windows)
     assert (first.kind, first.rank) == ("straggler", 1)
     assert "GPU takes 2.0 times as long for the same calls and shapes" in first.message
     (first,) = findings(untraced(windows))
     assert (first.kind, first.rank) == ("straggler", 1) and "--trace" in first.advice
+
+
+@pytest.mark.external
+def test_the_page_has_the_report_s_figures_and_finds_the_slow_gpu(half_speed, tmp_path):
+    record(tmp_path / "run.opprof", half_speed)
+    browser, rng = Browser(), random.Random(0)
+    try:
+        model = Model(browser)
+        (job,) = model.open(page_data(load([tmp_path / "run.opprof"])))
+        whole, *narrowed = (
+            model.view(**one) for one in [{}, *(random_selection(rng, job) for _ in range(4))]
+        )
+    finally:
+        browser.driver.quit()
+    assert (whole["slowest"]["id"], whole["shown"]["id"]) == ("1", "1")
+    assert whole["communication"]["exposed_ms"] > 0 and "kernels" in [
+        table["id"] for table in whole["tables"]
+    ]
+    assert "traced" in [mark["kind"] for mark in job["marks"]]
+    assert not [pair for view in (whole, *narrowed) for pair in differences(view)]
 
 
 def test_a_slow_network_is_communication_and_no_ranks_fault(tmp_path):

@@ -1,6 +1,7 @@
 """Asking the page's model in a browser, and comparing its answers with the report's."""
 
 import base64
+import math
 import shlex
 from collections import Counter
 from importlib.resources import files
@@ -9,12 +10,18 @@ import msgspec
 
 from opprofd.analysis.exports.weights import measures
 from opprofd.analysis.loading import load
-from opprofd.analysis.recording import RecordingWriter
+from opprofd.analysis.report import build_report
 from opprofd.analysis.views.catalogue import tables_on_page
 from opprofd.analysis.views.layout import Layout
 from opprofd.analysis.window.stacks import Frame
 from opprofd.common.units import MS
 
+_DESCRIBING = ("phase", "line is", "in", "warnings")
+_ALSO_DESCRIBING = {
+    "kernels": ["operator"],
+    "threads": ["thread"],
+    "ranks-ranks-and-their-processes": ["name"],
+}
 _VIEW = """
 const view = run.view(arguments[0]);
 const plain = (table) => ({ ...table, details: table.details && table.rows.map((_, row) => table.details(row)) });
@@ -52,12 +59,6 @@ class Model:
         return self.ask(_VIEW, selection)
 
 
-def recorded(path, windows):
-    with RecordingWriter(path) as writer:
-        writer.add(windows)
-    return path
-
-
 def random_selection(rng, job):
     first, stop = sorted(rng.sample(range(len(job["edges"])), 2))
     rank = rng.choice([None, *(rank["id"] for rank in job["ranks"] if rank["rank"] is not None)])
@@ -71,6 +72,18 @@ def profile_for(view):
     flags = dict(zip(words[first_flag::2], words[first_flag + 1 :: 2], strict=True))
     ranks = [int(rank) for rank in flags["--rank"].split(",")] if "--rank" in flags else ()
     return load(words[:first_flag], flags.get("--since"), flags.get("--until"), ranks, flags.get("--job"))
+
+
+def differences(view):
+    """The page keeps its tables to the nanosecond, and each of thousands of stacks to the microsecond."""
+
+    def is_equal(name, ours, theirs):
+        if isinstance(ours, str | None) or isinstance(theirs, str | None):
+            return ours == theirs
+        least = 0.5 if name.startswith("stacks") else 1e-6 if "share" in name else 1e-4
+        return math.isclose(ours, theirs, rel_tol=1e-6, abs_tol=least)
+
+    return [pair for pair in figure_pairs(view, profile_for(view)) if not is_equal(*pair)]
 
 
 def figure_pairs(view, profile):
@@ -96,7 +109,7 @@ def figure_pairs(view, profile):
         yield f"stacks {name}", view["stacks"].get(name), sum(own.total() for own in owners.values()) / MS
 
     shown = [window for window in profile.totals if str(window.process.rank) == view["shown"]["id"]]
-    alone = profile.report if len(profile.report.jobs[0].ranks) < 2 else _report_of(shown)
+    alone = profile.report if len(profile.report.jobs[0].ranks) < 2 else build_report(shown)
     wanted = [
         (name, table)
         for report, scopes in ((profile.report, ("job", "latest")), (alone, ("shown",)))
@@ -109,12 +122,6 @@ def figure_pairs(view, profile):
         ours = tables.get((name, table.title)) or (same_view[0] if name in ("breakdown", "workers") else None)
         yield from _table_pairs(ours["id"] if ours else table.title, ours, table)
     yield "tables", len(tables), len(wanted)
-
-
-def _report_of(totals):
-    from opprofd.analysis.report import build_report
-
-    return build_report(totals)
 
 
 def _bar_pairs(name, bar, rows):
@@ -140,19 +147,9 @@ def _table_pairs(name, ours, table):
         yield f"{name} rows", 0, len(table.rows)
         return
     headings = [f"{column['group']} {column['name']}".strip() for column in ours["columns"]]
-    naming = [
-        column.heading
-        for column in table.columns
-        if (
-            (column.is_text or column.kind == "id")
-            and column.heading in headings
-            and column.name
-            not in ("phase", "line is", "in", "warnings", "name")
-            + ("operator",) * (name == "kernels")
-            + ("thread",) * (name == "threads")
-        )
-        or (column.name == "name" and name != "ranks-ranks-and-their-processes")
-    ]
+    described = (*_DESCRIBING, *_ALSO_DESCRIBING.get(name, ()))
+    texts = (column.heading for column in table.columns if column.is_text or column.kind == "id")
+    naming = [heading for heading in texts if heading in headings and heading not in described]
 
     def by_name(rows, headings):
         found = {}

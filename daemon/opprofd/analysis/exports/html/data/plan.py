@@ -17,12 +17,12 @@ from opprofd.protos.v1.window_pb2 import Window
 
 FEWEST_SLICES, MOST_SLICES = 8, 128
 MOST_SLICES_WITH_EVERY_RANGE = 24
-ROWS_IN_SLICES, ROWS_IN_RANGES, ROWS_IN_SHORT_RUNS = 2_000_000, 150_000, 600_000
+ROWS_IN_SLICES, ROWS_IN_RANGES, ROWS_IN_SHORT_RUNS = 1_300_000, 100_000, 600_000
 """The work that may go into each, as the rows of the windows' tables that are read.
 
 The last is for every range of a run whose slices are too short to be added up well.
 """
-_ROWS_OF_A_PROCESS = 60  # what even an empty one costs
+_ROWS_OF_A_PROCESS = 100  # what even an empty one costs
 
 Range = tuple[int, int]
 """The first slice, and the one after the last."""
