@@ -1,15 +1,15 @@
 // The flame graph: its controls, and its words. What the reader has chosen is in the store.
 
-const FLAME = { crumbs: 4, longestCrumb: 32 };
+const FLAME = { crumbs: 4, longestCrumb: 32, cutWorthSaying: 0.005 };
 const MEASURE_NAMES = { wall: "Wall", cpu: "CPU", operator: "Operators", gpu: "GPU" };
+const CUT_STACKS = "(other)"; // which ends the stacks that were too small to keep whole
 const FLAME_CHOICES = ["measure", "threads", "fold", "mergeLines", "zoom", "search", "line"];
 
 function threadTitle([{ main, role, thread }]) {
-  if (main) return thread ? "the training thread" : "all traced threads";
+  if (main) return "the training thread";
   return role === "worker" ? `the workers' ${thread}` : role === "trainer" ? `thread ${thread}` : `other processes' ${thread}`;
 }
 
-const capitalised = (text) => text[0].toUpperCase() + text.slice(1);
 const setText = (node, text) => node.textContent === text || node.replaceChildren(...isolated(text));
 
 // The last answer, for as long as the arguments are the same objects.
@@ -72,11 +72,13 @@ function flameGraph({ rangeText = () => "" } = {}) {
     }));
     const isOtherCode = Boolean(diff) && diff.a.selection.job !== diff.b.selection.job;
     const counterparts = isOtherCode ? counterpartFiles(index, groups.flatMap(({ rows }) => rows)) : new Map();
-    const base = `${b.title} of ${groups.length > 1 ? "all threads" : groups[0]?.title}`;
+    const isByThread = owners.some(({ thread }) => thread);
+    const base = b.title + (isByThread ? ` of ${groups.length > 1 ? "all threads" : groups[0].title}` : "");
     return { measures, measure, stacks: b, per, index, all, threads, groups, base, isOtherCode, counterparts };
   });
   const searchFor = lastAnswer((index, text, line) =>
     (line || plainQuery(text) ? searchIn(index, line ? lineMatcher(line) : frameMatcher(text)) : null));
+  const cutStacksOf = lastAnswer((index) => searchIn(index, ({ name, kind }) => kind === "group" && name === CUT_STACKS));
   const framesFor = lastAnswer(drawnFrames);
 
   // What is searched for is never folded away.
@@ -121,7 +123,7 @@ function flameGraph({ rangeText = () => "" } = {}) {
     const label = (one, owner) => [owner, rangeText(one)].filter(Boolean).join(", ");
     const side = (one) => label(one, [shown.isOtherCode && run.jobs.find(({ id }) => id === one.selection.job)?.title, one.whose].filter(Boolean).join(", "));
     setText(whose, diff ? `From A (${side(diff.a) || "the first"}) to B (${side(diff.b) || "the second"}), in time for each ${shown.per}`
-      : capitalised(label(view, shown.stacks.whose) || " ").trim());
+      : capitalised(label(view, shown.stacks.whose)));
   }
 
   function drawCrumbs() {
@@ -154,7 +156,10 @@ function flameGraph({ rangeText = () => "" } = {}) {
     const [whole, inside] = search ? [root, focus].map(search.timeIn) : [];
     const share = !diff && inside?.width ? `, ${FORMAT.share(inside.ms / focus.ms)} of that box` : "";
     const zoomed = focus === root || !search ? "" : ` Inside the zoomed box: ${inside.width ? timeText(inside) : "none"}${share}.`;
-    setText(found, !search ? "" : whole.width ? `Matches: ${figures(whole)}.${zoomed}` : `No match in the ${shown.base}.`);
+    const result = whole?.width ? `Matches: ${figures(whole)}.${zoomed}` : `No match in the ${shown.base}.`;
+    const cutShare = search ? cutStacksOf(shown.index).timeIn(root).width / root.width : 0;
+    const caveat = cutShare >= FLAME.cutWorthSaying ? ` More may be in the ${FORMAT.share(cutShare)} that is kept only as ${CUT_STACKS}.` : "";
+    setText(found, search ? result + caveat : "");
     elsewhere.hidden = !search || whole.width > 0 || !whereIs(search, {});
   }
 

@@ -9,6 +9,8 @@ const isolated = (text) => text.split(RIGHT_TO_LEFT_WORD).map((part, i) => (i % 
 const isolatedText = (text) => text.replace(RIGHT_TO_LEFT_WORD, "\u2067$1\u2069");
 const nameNode = (text) => el("bdi", { dir: "ltr" }, isolated(text));
 
+const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+
 // One end has the class and the other the method, so it is the middle that goes.
 function cutTo(text, length) {
   if (text.length <= length) return text;

@@ -1,6 +1,9 @@
 // The flame graph's boxes, on a canvas. Only those wide enough to see are laid out.
 
-const PICTURE = { rowHeight: matchMedia("(pointer: coarse)").matches ? 26 : 20, maxRows: 200, minWidth: 1, minLabelWidth: 28, fewestLetters: 6 };
+const PICTURE = {
+  rowHeight: matchMedia("(pointer: coarse)").matches ? 26 : 20, maxRows: 200, minWidth: 1,
+  minLabelWidth: 36, fewestLetters: 6, lettersForBothEnds: 14,
+};
 const FRAME_KINDS = { user: "your code", library: "libraries", operator: "operators", wait: "waits", kernel: "GPU kernels" };
 // A change takes the first of these that it reaches, as a share of the larger side.
 const CHANGE_LEVELS = [[0.5, 3], [0.2, 2], [0.05, 1]];
@@ -44,6 +47,13 @@ function boxOf(node, top, width) {
   return { x: (start * width) / top.width, width: (node.width * width) / top.width, depth };
 }
 
+// An operator loses its namespace first. With few letters, the start says more than both ends do.
+function cutLabel({ kind }, name, letters) {
+  const rest = kind === "operator" ? name.replace(/^\w+::/, "…") : name;
+  if (rest.length <= letters || letters >= PICTURE.lettersForBothEnds) return cutTo(rest, letters);
+  return `${[...rest].slice(0, letters - 1).join("")}…`;
+}
+
 // The name gives way to the place, as long as some of it can be read. Returns the two.
 function boxLabel(frame, room, measure) {
   const name = frameLabel(frame);
@@ -53,7 +63,7 @@ function boxLabel(frame, room, measure) {
   const beside = place ? room - measure(`  ${place}`) : -1;
   const hasPlace = beside >= nameWidth || letters(beside) >= PICTURE.fewestLetters;
   const width = hasPlace ? beside : room;
-  return [width >= nameWidth ? name : cutTo(name, Math.max(letters(width) - 1, 2)), hasPlace ? place : ""];
+  return [width >= nameWidth ? name : cutLabel(frame, name, Math.max(letters(width) - 1, 2)), hasPlace ? place : ""];
 }
 
 function stripes(pen, colour) {

@@ -38,7 +38,7 @@ function flameSurface({ describe, zoom }) {
   function moveTo(node, { scrolls = true } = {}) {
     [current, currentIds] = [node, node && idsTo(node)];
     cursor.remove();
-    viewport.append((cursor = el("div", { id: `flame-box-${++moves}`, class: "cursor", role: "treeitem", "aria-selected": true })));
+    viewport.append((cursor = el("div", { id: `flame-box-${++moves}`, class: "current-box", role: "treeitem", "aria-selected": true })));
     placeCursor();
     if (node && scrolls) cursor.scrollIntoView({ block: "nearest" });
   }

@@ -1,6 +1,6 @@
 // A table that takes new rows and keeps its order, filter, opened rows and focus. A click on a heading sorts it.
 
-const TABLE = { moreRows: 200, detailRows: 8, longestUnbroken: 24 };
+const TABLE = { moreRows: 200, detailRows: 8, longestUnbroken: 32 };
 const TEXT_KINDS = ["text", "frame", "line"];
 // Where the lines of each view's tables are looked for first.
 const VIEW_HINTS = {
@@ -33,16 +33,21 @@ function cellContent(value, column, hints) {
   return column.kind === "share" && column.additive && !column.signed ? shareBar(value, text) : text;
 }
 
+// The column that names a row.
+function leadColumn(columns) {
+  const tests = [({ name }) => name === "kernel", (column) => isTextColumn(column) || column.kind === "id", () => true];
+  return tests.map((test) => columns.findIndex(test)).find((index) => index >= 0);
+}
+
 // A row is known by its names. Rows that have the same are numbered.
 function keyedRows({ columns, rows }) {
   const naming = columns.flatMap((column, i) => (isTextColumn(column) || column.kind === "id" ? [i] : []));
-  const first = naming.slice(0, 1);
-  const keyBy = (indices) => rows.map((row) => JSON.stringify(indices.map((i) => row[i])));
-  const byFirst = keyBy(first);
-  const counts = Map.groupBy(byFirst, (key) => key);
+  const lead = leadColumn(columns);
+  const byLead = rows.map((row) => JSON.stringify(row[lead]));
+  const counts = Map.groupBy(byLead, (key) => key);
   const seen = new Map();
   return rows.map((values, index) => {
-    const key = counts.get(byFirst[index]).length > 1 ? JSON.stringify(naming.map((i) => values[i])) : byFirst[index];
+    const key = counts.get(byLead[index]).length > 1 ? JSON.stringify(naming.map((i) => values[i])) : byLead[index];
     seen.set(key, (seen.get(key) ?? 0) + 1);
     return { key: `${key}${seen.get(key)}`, values, index };
   });
@@ -122,10 +127,10 @@ function tableWidget(key, { filter = false, rows: firstRows = 12, hints: givenHi
 
   function drawHeading(column, index) {
     const title = columnTitle(column);
-    const heading = kept.get(`heading ${title} ${column.kind} ${data.columns.slice(0, index).some((c) => columnTitle(c) === title)}`, () =>
+    const heading = kept.get(`heading ${index} ${title} ${column.kind}`, () =>
       el("th", { class: isTextColumn(column) ? null : "figure", scope: "col", role: "columnheader" },
         el("button", { "aria-label": title, onclick: () => sortBy(column) },
-          column.group && el("small", {}, column.group), el("span", {}, column.name))));
+          column.group && el("small", {}, column.group), el("span", {}, column.name.includes("/") ? column.name : capitalised(column.name)))));
     heading.ariaSort = order?.title !== title ? null : order.ascending ? "ascending" : "descending";
     return heading;
   }
@@ -173,7 +178,7 @@ function tableWidget(key, { filter = false, rows: firstRows = 12, hints: givenHi
   function draw() {
     const focused = document.activeElement;
     const shown = sorted(matching());
-    const lead = Math.max(0, data.columns.findIndex(isTextColumn) > 0 && data.columns[0].kind === "id" ? 0 : data.columns.findIndex(isTextColumn));
+    const lead = leadColumn(data.columns);
     kept.round();
     arrange(headings, data.columns.map(drawHeading));
     // A row that is open or has the focus stays, even when new figures put it beyond the last one shown.
