@@ -11,6 +11,7 @@ from opprofd.analysis.recording import NodeHistory, Recording
 from opprofd.analysis.steps.counts import step_count
 from opprofd.analysis.window import end_unix_ns
 from opprofd.analysis.window.merge import merge
+from opprofd.common.errors import OpprofdError
 from opprofd.common.units import SECOND
 from opprofd.daemon.access.caller import AccessRole, Caller, operator
 from opprofd.daemon.node.jobs import Jobs
@@ -122,6 +123,17 @@ def test_the_releases_other_attachments_are_a_job_each_and_one_of_two_users_is_n
     assert {job.job.id for job in listed(tmp_path)} == {"own", "mixed"}
     assert [job.job.id for job in listed(tmp_path, Caller(AccessRole.READ, "user", 61001))] == ["own"]
     assert len(load([tmp_path], job="mixed").totals) == 2
+
+
+def test_a_file_with_impossible_numbers_spoils_no_other_job(tmp_path):
+    windows = run("bad", range(1, 4), attachment="x")
+    for window in windows:
+        window.steps.counted.total_ns = 2**62
+    with closing(NodeHistory(tmp_path, 2**40, YEARS_NS)) as history:
+        history.add(windows)
+    assert [job.job.id for job in listed(store(tmp_path, run("good", range(1, 4))))] == ["good"]
+    with pytest.raises(OpprofdError, match="damaged"):
+        load([tmp_path], job="bad")
 
 
 def test_a_history_in_many_files_has_single_windows_only_at_its_end(tmp_path):

@@ -6,6 +6,7 @@ release a14cc4c, it is worked out from each process's first and last windows, an
 
 from itertools import islice
 
+from opprofd.analysis.recording.opening import reading
 from opprofd.analysis.recording.reader import Recording, StreamKey
 from opprofd.analysis.recording.schema import Block
 from opprofd.analysis.recording.selection import fewest_blocks
@@ -34,7 +35,8 @@ def _attachment_of(stream: StreamKey) -> tuple[str, str]:
 
 def _worked_out(recording: Recording, host: str, attachment_id: str, streams: list[int]) -> Job:
     summary = AttachmentSummary(host, attachment_id)
-    summary.add(in_end_order(window for stream in streams for window in _ends_of(recording, stream)))
+    with reading(recording.path):  # peeking checks no numbers
+        summary.add(in_end_order(window for stream in streams for window in _ends_of(recording, stream)))
     return summary.job()
 
 
