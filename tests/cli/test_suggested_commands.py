@@ -11,6 +11,7 @@ import pytest
 
 from opprofd.analysis.findings.commands import opprofd_command
 from opprofd.analysis.findings.evidence.process_stats import JobStats
+from opprofd.client import Client
 from tests.support.cli import Served, opprofd
 from tests.support.jobs import Job
 from tests.support.made_windows import record
@@ -55,7 +56,8 @@ def suggested():
 
 def named(command):
     """A computed part is what its place asks for."""
-    for before, name in (("detach", "ID"), ("python", "SCRIPT"), ("-d", "TIME"), (r"^\w+", "PID")):
+    command = re.sub(r"{{.*}}", COMPUTED, command)  # an alert's labels
+    for before, name in (("detach|--job", "ID"), ("python", "SCRIPT"), ("-d", "TIME"), (r"^\w+", "PID")):
         command = re.sub(f"({before}) {COMPUTED}", rf"\1 {name}", command)
     return command
 
@@ -94,10 +96,16 @@ def test_it_runs(command, job, served, tmp_path):
         "COMMAND": f"{sys.executable} script.py",
         "python": sys.executable,
     }
-    needs_attachment = name in ("detach", "dump") and "ADDR" in command
+    # These are suggested only to someone who has named daemons already.
+    of_jobs = name == "jobs" or "--job" in command
+    needs_attachment = of_jobs or (name in ("detach", "dump") and "ADDR" in command)
     if needs_attachment:
         values["ID"] = opprofd("attach", job.pid, "--background", "--address", served.address).stdout.strip()
     words = shlex.split(re.sub(r"(?<!\S)\w+(?!\S)", lambda word: str(values.get(word[0], word[0])), command))
+    if of_jobs:  # an attachment without ranks is a job under its own id
+        words += ["--address", served.address]
+        with Client(served.address) as client:
+            next(client.stream(values["ID"]))
     if name in UNTIL_INTERRUPTED and not {"-d", "--background"} & set(words):
         words += ["-d", "1s"]
     try:

@@ -10,7 +10,8 @@ from opprofd.analysis.window.running_totals import RunningTotals
 from opprofd.protos.v1.common_pb2 import ROLE_WORKER
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_HUNG, OUTCOME_NO_BOTTLENECK
 from tests.diagnosis import stored
-from tests.support.made_windows import sampled
+from tests.support.cli import opprofd
+from tests.support.made_windows import record, sampled
 from tests.support.scripted_loops import backward, collective, forward, healthy, sample, steps
 
 
@@ -32,6 +33,20 @@ def test_each_job_has_the_verdict_that_it_would_have_alone():
     assert verdict.outcome == OUTCOME_HUNG and verdict.headline == f"job alice/2: {alone[1].verdict.headline}"
     assert [(row.job, row.kind) for row in report.findings] == [("alice/2", "hang"), ("bob/2", "straggler")]
     assert (report.steps, report.limit, report.timeline) == (None, None, [])
+
+
+def test_the_stacks_of_a_hang_stand_under_their_own_job(tmp_path):
+    hung, well = (
+        as_job(list(stored.read("one_never_arrives")), "1"),
+        as_job(list(stored.read("healthy")), "2"),
+    )
+    dump = hung[-1].dump_series.add(host=hung[-1].host, unix_ns=hung[-1].start_unix_ns)
+    dump.processes.add(process=hung[-1].process, error="unread")
+    path = record(tmp_path / "both.opprof", in_end_order(hung + well))
+    for command, code in ("report", 0), ("diagnose", 4):
+        first, second = opprofd(command, path, code=code).stdout.split(" job 2 ")
+        assert "HUNG" in first and "--on-hang at" in first
+        assert "OK" in second and "--on-hang at" not in second
 
 
 def test_workers_that_ended_long_ago_stay_with_their_job():

@@ -122,15 +122,15 @@ def _show(
         print_json(reports[0].top(reporting.top))
     else:
         from opprofd.cli.views.console import make_console
-        from opprofd.cli.views.dump import print_hang
+        from opprofd.cli.views.dump import dumps_of, print_hang
         from opprofd.cli.views.summary import each_job, print_diagnosis
 
         console, reports = make_console(), []
         for report in each_job(of_each_job(), console):
             print_diagnosis(report, console)
             reports.append(report)
-        if dumps:
-            console.print()
-            print_hang(dumps[-1], console)
+            for dump in dumps_of(report, dumps)[-1:]:
+                console.print()
+                print_hang(dump, console)
     outcomes = {report.verdict.outcome if report.verdict else "cannot_tell" for report in reports}
     return next(code for outcome, code in _EXIT_CODES.items() if outcome in outcomes)

@@ -10,6 +10,7 @@ from rich.text import Text
 from opprofd.analysis.classify.rules import Phase
 from opprofd.analysis.classify.user_code import IMPORT_MACHINERY, short_path, user_frames
 from opprofd.analysis.loading.times import local_time
+from opprofd.analysis.report import Report
 from opprofd.analysis.report.dump import Dump, DumpedProcess, DumpedThread, StackGroup, group_dumps
 from opprofd.analysis.window.wording import counted, runs_of
 from opprofd.cli.views.console import job_heading
@@ -17,6 +18,12 @@ from opprofd.common.text import printable
 from opprofd.protos.v1.inspect_pb2 import JobDump
 
 _MOST_NAMED = 4
+
+
+def dumps_of(report: Report, dumps: Sequence[JobDump]) -> list[JobDump]:
+    """Those of its processes, so that one job's hang never stands under another job."""
+    own = {(process.host, process.pid) for process in report.processes}
+    return [dump for dump in dumps if any((dump.host, one.process.pid) in own for one in dump.processes)]
 
 
 def print_hang(dump: JobDump, console: Console) -> None:

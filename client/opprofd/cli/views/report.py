@@ -13,11 +13,12 @@ from opprofd.analysis.views import VIEWS, sorted_report, table, view_name
 from opprofd.analysis.views.layout import sort_key, unit_name
 from opprofd.cli.output import print_json
 from opprofd.cli.views.console import make_console
-from opprofd.cli.views.dump import print_hang
+from opprofd.cli.views.dump import dumps_of, print_hang
 from opprofd.cli.views.summary import each_job, print_summary
 from opprofd.cli.views.tables import print_tables
 from opprofd.common.errors import UsageError
 from opprofd.common.text import printable
+from opprofd.protos.v1.inspect_pb2 import JobDump
 
 if TYPE_CHECKING:
     from opprofd.analysis.profile.splits import SplitKey
@@ -75,11 +76,11 @@ def print_views(profile: Profile, options: ReportOptions) -> None:
         if view == "overview":
             for report in each_job(profile.reports, console):
                 print_summary(sorted_report(report, options.sort), console, options.top, unit=options.unit)
-            if profile.dumps:
-                console.print()
-                _print_hangs(profile, 1)
+                if dumps := dumps_of(report, profile.dumps):
+                    console.print()
+                    _print_hangs(dumps, 1)
         elif view == _HANGS:
-            _print_hangs(profile, len(profile.dumps))
+            _print_hangs(profile.dumps, len(profile.dumps))
         elif options.per_thread:
             _print_by_thread(profile, view, options)
         else:  # only the steps need the history, which is most of the work on a long recording
@@ -93,8 +94,8 @@ def _print_view(report: Report, view: str, options: ReportOptions) -> None:
     print_tables(table(report, view, options.sort, options.unit, options.top, "terminal"), make_console())
 
 
-def _print_hangs(profile: Profile, newest: int) -> None:
-    console, dumps = make_console(), profile.dumps
+def _print_hangs(dumps: list[JobDump], newest: int) -> None:
+    console = make_console()
     if not dumps:
         console.print(_NO_HANGS, soft_wrap=True)
     for index, dump in enumerate(dumps[-newest:]):

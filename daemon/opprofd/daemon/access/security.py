@@ -131,7 +131,7 @@ def _read_tls(options: ServeOptions) -> _Tls | None:
     if sum(len(link.public_bytes(Encoding.DER)) for link in chain) > MAX_CERTIFICATE_BYTES:
         raise UsageError(
             f"{options.tls_cert} is too large for a TLS handshake",
-            "name fewer hosts in it, or their domain as *.DOMAIN; `opprofd credentials` does that by itself",
+            "name fewer hosts in it, or their domain as *.DOMAIN; `opprofd credentials DIR` does that by itself",
         )
     for_grpc = grpc.ssl_server_certificate_configuration([(key, certificate)], ca or None)
     return _Tls(for_grpc, context, chain, authorities)
