@@ -20,8 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from opprofd.analysis.findings.digests import RECENT_NS
 from opprofd.analysis.window import end_unix_ns
 from opprofd.analysis.window.sequences import shift_clock
-from opprofd.cli.job_metrics.serve import PERIOD_NS
-from opprofd.common.units import SECOND
+from opprofd.cli.job_metrics.rounds import PERIOD_S
 from opprofd.protos.v1.digest_pb2 import Digest
 from tests.benchmarks.measuring import tree_cpu_s, verdict
 from tests.diagnosis import stored
@@ -133,8 +132,8 @@ def measure_metrics(label, flags, jobs):
         status = Path(f"/proc/{top.pid}/status").read_text()
         peak_bytes = 1024 * int(status.partition("VmHWM:")[2].split()[0])
     right = sum((row.get("kind"), row.get("rank")) == ("straggler", str(LATE)) for row in current)
-    figure = f"{round_s:.2f} s of CPU a round of {PERIOD_NS // SECOND} s, {peak_bytes / 1e6:.0f} MB at most"
-    met = round_s * SECOND < PERIOD_NS and peak_bytes < 1e9 and right == jobs
+    figure = f"{round_s:.2f} s of CPU a round of {PERIOD_S} s, {peak_bytes / 1e6:.0f} MB at most"
+    met = round_s < PERIOD_S and peak_bytes < 1e9 and right == jobs
     verdict(f"top --metrics, {label}: {figure}, {right} of {jobs} stragglers named", met)
 
 

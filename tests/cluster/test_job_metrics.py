@@ -1,6 +1,7 @@
 """`top --metrics`."""
 
 import signal
+import threading
 import urllib.error
 import urllib.request
 
@@ -9,11 +10,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from opprofd.analysis.window.jobs import JobKey
 from opprofd.cli.job_metrics.board import FORGOTTEN_NS, STALE_NS, Board
+from opprofd.cli.job_metrics.rounds import Rounds
+from opprofd.client import Client, Credentials, Fleet
 from opprofd.client.verdicts import JobVerdict, Judged
 from opprofd.common.errors import UnreachableError
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_NO_BOTTLENECK, Verdict
 from tests.diagnosis import stored
-from tests.support.cli import opprofd
+from tests.support.cli import Served, opprofd
 from tests.support.made_cluster import MadeAttachment, MadeDaemon, still_running
 from tests.support.running import Running
 
@@ -21,8 +24,8 @@ TOKEN = "a-token-of-some-length"
 ODD_NAME = 'team/"a\\b"\n模型'
 
 
-class Fleet:
-    """Two daemons, as a board hears of them."""
+class TwoDaemons:
+    """As a board hears of them."""
 
     def __init__(self):
         self.now_ns = 0
@@ -42,7 +45,7 @@ class Fleet:
 
 
 def test_a_job_is_not_healthy_while_one_of_its_nodes_is_down():
-    fleet = Fleet()
+    fleet = TwoDaemons()
     assert fleet.round("a", down="b") == ("no_bottleneck", 0, 1)
     assert fleet.round("ab") == ("no_bottleneck", 0, 2)
     assert fleet.round("a", down="b") == fleet.round("a", down="b") == ("cannot_tell", 1, 1)
@@ -51,14 +54,14 @@ def test_a_job_is_not_healthy_while_one_of_its_nodes_is_down():
 
 
 def test_old_verdicts_are_not_shown():
-    fleet = Fleet()
+    fleet = TwoDaemons()
     fleet.round("ab")
     fleet.now_ns += STALE_NS
     assert fleet.shown() == ("cannot_tell", 2, 0)
 
 
 def test_jobs_are_forgotten_when_they_end_or_their_nodes_stay_away():
-    fleet = Fleet()
+    fleet = TwoDaemons()
     for number in range(100):
         assert fleet.round("ab", job=str(number)) == ("no_bottleneck", 0, 2)
     assert fleet.round("", down="a") == ("cannot_tell", 1, 1)
@@ -104,14 +107,44 @@ def test_the_command_names_the_culprit_and_outlasts_a_daemon_that_is_down(tmp_pa
     assert [s.value for s in samples if s.name == "opprofd_daemon_up"] == [1, 1, 0]
 
 
+def test_a_daemon_that_refuses_is_down_and_not_asked_in_every_round(tmp_path, capsys):
+    (tmp_path / "token").write_text(TOKEN)
+    board = Board()
+    with (
+        Served("--token-file", tmp_path / "token") as daemon,
+        Fleet([daemon.address], Credentials("another-token-as-long")) as fleet,
+    ):
+        rounds = Rounds(fleet, "", board, threading.Event())
+        rounds._judge()
+        fleet.close()  # another call would now raise
+        rounds._judge()
+    assert [value for name, _, value in board.samples() if name == "daemon_up"] == [0]
+    assert capsys.readouterr().err.count("does not know this token") == 1
+
+
+def test_it_serves_beside_the_usual_output(tmp_path, start_job):
+    (tmp_path / "token").write_text(TOKEN)
+    job = start_job("numpy_loop.py")
+    flags = ["--metrics", "127.0.0.1:0", "--serve-token-file", tmp_path / "token", "--jsonl"]
+    with Served() as daemon, Client(daemon.address) as client:
+        name = client.attach(job.pid).id
+        with Running("top", *flags, "--address", daemon.address) as top:
+            top.wait_for_reports(1)
+            address = top.stderr.partition("metrics on ")[2].split()[0]
+            top.wait_until(
+                lambda: any(s.labels.get("training_job") == name for s in scrape(address)), "the job"
+            )
+            top.finish(signal_number=signal.SIGINT)
+    job.finish()
+
+
 @pytest.mark.parametrize(
     ("flags", "remedy"),
     [
         ([], "--serve-token-file"),
         (["--metrics-open", "--serve-token-file", "token"], "drop it"),
-        (["--metrics-open", "--jsonl"], "another `top`"),
     ],
 )
-def test_it_refuses_to_be_open_by_accident_or_to_drop_a_flag(tmp_path, flags, remedy):
+def test_it_refuses_to_be_open_by_accident_or_to_ignore_a_token(tmp_path, flags, remedy):
     address = ["--address", f"unix:{tmp_path}/none", "-d", "1"]
     assert remedy in opprofd("top", "--metrics", "127.0.0.1:0", *address, *flags, code=2).stderr

@@ -1,6 +1,6 @@
 """Two jobs of two users on three nodes. The middle node has a rank of each, and the first job has a straggler there.
 
-The tests share one cluster and run in order, since the last one ends the first job.
+The tests share one cluster and run in order, since the last ones end the jobs.
 """
 
 import contextlib
@@ -142,15 +142,7 @@ class Cluster:
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with contextlib.ExitStack() as stack:
-        cluster = Cluster(stack, tmp_path_factory.mktemp("cluster"))
-        yield cluster
-        end(cluster, EVEN)
-
-
-def end(cluster, job):
-    for rank in cluster.ranks[job]:
-        rank.tell("stop")
-    assert all(rank.finish(silent=False).endswith("done\n") for rank in cluster.ranks[job])
+        yield Cluster(stack, tmp_path_factory.mktemp("cluster"))
 
 
 def test_a_straggler_between_nodes_fires_one_alert(cluster):
@@ -244,7 +236,9 @@ def test_neither_user_learns_anything_of_the_other(cluster, own, other):
 def test_an_ended_jobs_history_is_whole_after_a_daemon_restarts(cluster):
     query, of_job = cluster.prometheus.query, f'training_job="{SLOW.id}"'
     assert len(query(f'count_over_time(ALERTS{{{of_job},alertstate="firing"}}[1h])')) == 1
-    end(cluster, SLOW)
+    for rank in cluster.ranks[SLOW]:
+        rank.tell("stop")
+    assert all(rank.finish(silent=False).endswith("done\n") for rank in cluster.ranks[SLOW])
     wait_until(lambda: sum(window.ended for window in cluster.stored(SLOW)) == 2, "the last windows")
     before = cluster.stored(SLOW)
     wait_until(lambda: not query(f'{{__name__=~"opprofd_.+",{of_job}}}'), "the job's series to end")
@@ -268,3 +262,16 @@ def test_an_ended_jobs_history_is_whole_after_a_daemon_restarts(cluster):
         SLOW.id: (False, SLOW.hosts),
         EVEN.id: (True, EVEN.hosts),
     }
+
+
+def test_a_fault_that_ends_a_job_at_once_fires(cluster):
+    assert all(rank.process.poll() is None for rank in cluster.ranks[EVEN])
+    cluster.nvml.set(Gpu(), Gpu(xids=[79]))
+    for rank in cluster.ranks[EVEN]:
+        rank.kill()
+
+    def faults():
+        return [alert["labels"] for alert in cluster.prometheus.firing() if "gpu" in alert["labels"]]
+
+    (labels,) = wait_until(faults, "the fault's alert")
+    assert (labels["alertname"], labels["host"], labels["gpu"]) == ("GpuFault", "n2", uuid_of(1))

@@ -1,3 +1,4 @@
+import contextlib
 from dataclasses import replace
 from typing import Annotated
 
@@ -19,7 +20,7 @@ def top(
     ] = False,
     metrics: Annotated[
         str | None,
-        Option(metavar="HOST:PORT", help="Show nothing, and serve each job's verdict to Prometheus there."),
+        Option(metavar="HOST:PORT", help="Serve each job's verdict to Prometheus there, with no screen."),
     ] = None,
     metrics_open: Annotated[
         bool, Option("--metrics-open", help="Serve --metrics to anyone, without a token or TLS.")
@@ -32,14 +33,21 @@ def top(
     from opprofd.cli.live.session import Interruptions, Session
 
     request = read_flags({"duration": duration}, reporting)
-    if metrics is not None:
-        from opprofd.cli.job_metrics.serve import serve_job_metrics
+    if metrics_open and (metrics is None or (web.is_given and not web.is_wanted)):
+        raise UsageError(
+            "--metrics-open serves --metrics without a token or TLS",
+            "drop it, or give it --metrics and no --serve-* flags",
+        )
+    with contextlib.ExitStack() as stack:
+        interruptions = stack.enter_context(Interruptions().from_signals())
+        if metrics is not None:
+            from opprofd.cli.job_metrics.serve import job_metrics
 
-        if reporting != Reporting() or jsonl or tables_only or web.is_wanted:
-            raise UsageError("--metrics shows and records nothing", "run another `top` for that")
-        duration_ns = request.settings.duration_ns
-        return serve_job_metrics(connection, job, metrics, metrics_open, web, duration_ns)
-    with Interruptions().from_signals() as interruptions, connection.fleet(job) as fleet:
+            stack.enter_context(job_metrics(connection, job, metrics, metrics_open, web))
+            if reporting == Reporting() and not (jsonl or tables_only or web.is_wanted):
+                return interruptions.wait(request.settings.duration_ns)
+            web = web if web.is_wanted else Web()  # the --serve-* flags have found their use
+        fleet = stack.enter_context(connection.fleet(job))
         fleet.require_one_node()
         chosen = None if job is None else fleet.job(job, running=True)
         display = open_display(json=reporting.json, jsonl=jsonl, gather=True, top=reporting.top)

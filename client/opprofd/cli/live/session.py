@@ -50,6 +50,12 @@ class Interruptions:
     def add(self, *_: object) -> None:
         self.count += 1
 
+    def wait(self, most_ns: int) -> None:
+        """For the first one. 0 is no limit."""
+        end_ns = time.monotonic_ns() + (most_ns or float("inf"))
+        while not self.count and time.monotonic_ns() < end_ns:
+            time.sleep(_POLL_S)
+
     @contextlib.contextmanager
     def from_signals(self) -> Iterator["Interruptions"]:
         numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]

@@ -1,10 +1,12 @@
 """One process's part of what the poller reads, and the one-off questions of `check` and `ps`."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from opprofd.analysis.window import Draft, add_reading
 from opprofd.common.errors import OpprofdError
+from opprofd.common.units import SECOND
 from opprofd.daemon.sources.base import Plan, Source, SourceHealth, degraded, off, ok
 from opprofd.daemon.sources.nvml.device import Reading
 from opprofd.daemon.sources.nvml.numbering import Numbering
@@ -46,17 +48,18 @@ class NvmlSource(Source):
             self._waited = True
             listener.answered.wait(_FIRST_ANSWER_S)
         stuck_in = POLLER.supervise()
-        if following is None:
-            POLLER.forget(listener)
         snapshots = [listener.snapshots.popleft() for _ in range(len(listener.snapshots))]
         # A device stays the process's own: after a fault it is no longer listed there, just when it matters.
         listener.uuids |= {r.uuid for s in snapshots for r in s.readings if listener.pid in r.processes}
+        faults = self._last_faults() if draft.window.ended and listener.uuids and not stuck_in else []
+        if following is None:
+            POLLER.forget(listener)
         self._update_wishes()
         if snapshots and (listener.uuids or listener.all_devices):
             self._numbering.update(draft.window, snapshots[-1].readings)
         numbers = self._numbering.numbers(listener.uuids)
         rows: dict[tuple[str, bool], Gpu] = {}
-        for snapshot in snapshots:
+        for snapshot in snapshots + faults:
             for reading in filter(listener.wants, snapshot.readings):
                 if numbers and reading.uuid not in numbers and not reading.lost:
                     continue
@@ -80,6 +83,16 @@ class NvmlSource(Source):
 
     def close(self) -> None:
         POLLER.forget(self._listener)
+
+    def _last_faults(self) -> list[GpuSnapshot]:
+        """A fault can end a process before the next reading. Its other figures are no longer the job's."""
+        listener = self._listener
+        listener.answered.clear()
+        listener.answered.wait(2 * PERIOD_NS / SECOND)
+        return [
+            replace(late, readings=[Reading(r.uuid, r.name, r.lost, xids=r.xids) for r in late.readings])
+            for late in list(listener.snapshots)
+        ]
 
     def _update_wishes(self) -> None:
         """Only a trainer falls back on all devices: its workers would repeat them many times over."""
