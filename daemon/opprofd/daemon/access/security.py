@@ -67,7 +67,9 @@ class Security:
             served = latest
             return latest.for_grpc
 
-        return grpc.dynamic_ssl_server_credentials(served.for_grpc, changed, self._options.tls_ca is not None)
+        needs_certificates = self._options.tls_ca is not None
+        # The stubs do not know that None means no change.
+        return grpc.dynamic_ssl_server_credentials(served.for_grpc, changed, needs_certificates)  # type: ignore[arg-type]
 
     def certificate_ends(self) -> dict[str, float]:
         """In Unix seconds: the first end in the daemon's own chain, and among its clients' authorities."""

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _UCRED = struct.Struct("iII")  # pid, uid, gid
 _MOST_CONNECTIONS, _MOST_OF_ONE_USER = 2048, 128
 _CHUNK_BYTES = 2**16
+_LINGER_S = 1
 
 
 @dataclass
@@ -93,7 +94,7 @@ class UserSocket:
 
     @contextlib.asynccontextmanager
     async def _server_of(self, uid: int) -> AsyncIterator[str]:
-        """It lasts for as long as the user has a connection."""
+        """It lasts a little longer than the user's connections, since making one takes milliseconds."""
         if uid not in self._users:
             server, path = self._server_for(uid), f"{self._folder}/user-{next(self._numbers)}.socket"
             server.add_insecure_port(f"unix:{path}")
@@ -105,7 +106,8 @@ class UserSocket:
             yield user.path
         finally:
             user.connections -= 1
-            if not user.connections:
+            await asyncio.sleep(_LINGER_S)
+            if not user.connections and self._users.get(uid) is user:
                 del self._users[uid]
                 await user.server.stop(0)
                 Path(user.path).unlink(missing_ok=True)
