@@ -41,7 +41,7 @@ def _exposed_share(process: ProcessRow) -> float | None:
 
 
 def _traced_gpu_ms(process: ProcessRow) -> float | None:
-    return process.gpu_time and process.gpu_time.busy_ms + process.gpu_time.idle_ms
+    return process.gpu_time.busy_ms + process.gpu_time.idle_ms if process.gpu_time else None
 
 
 EXPOSED = Field("exposed comm", "share", _exposed_share, weight=_traced_gpu_ms)

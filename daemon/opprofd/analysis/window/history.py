@@ -8,7 +8,7 @@ from opprofd.analysis.window.trim import trimmed
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
 from opprofd.protos.v1.window_pb2 import Window
 
-_GROUP = 8
+GROUP = 8
 RECENT, PER_LEVEL, ENDED_WORKERS = 150, 32, 128
 MOST_ROWS = 1000
 """In each table of a merged window."""
@@ -41,12 +41,12 @@ class History:
         levels = self._levels.setdefault(key, [[]])
         levels[0].append(window.SerializeToString())
         for depth, level in enumerate(levels):
-            if len(level) < (self._per_level if depth else self._recent) + _GROUP:
+            if len(level) < (self._per_level if depth else self._recent) + GROUP:
                 break
             if depth + 1 == len(levels):
                 levels.append([])
-            levels[depth + 1].append(_merged(level[:_GROUP]))
-            del level[:_GROUP]
+            levels[depth + 1].append(_merged(level[:GROUP]))
+            del level[:GROUP]
         if window.last:
             is_trainer = window.process.role == ROLE_TRAINER
             ended = self._ended[is_trainer]

@@ -1,10 +1,13 @@
 """One process's windows in order, of which any run can be had as one."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from statistics import median
 from typing import NamedTuple
 
 from opprofd.analysis.window import ProcessKey, end_unix_ns, in_end_order, process_key
+from opprofd.analysis.window.history import GROUP
 from opprofd.analysis.window.merge import merge_all
 from opprofd.common.grouping import group_by
 from opprofd.protos.v1.traced_pb2 import Capture
@@ -19,20 +22,30 @@ class Stream(NamedTuple):
     """Of its windows, in Unix nanoseconds and rising."""
     total: Callable[[int, int], Window]
     captures: Callable[[int, int], list[Capture]]
-    is_merged: bool = False
-    """Some of its windows are sums, which may reach back before a time range that they end in."""
+    sizes: Sequence[int] = ()
+    """Only if some of its windows are sums: how many intervals each holds."""
+
+    def size(self, first: int, stop: int) -> int:
+        return sum(self.sizes[first:stop]) if self.sizes else stop - first
 
 
 def streams_of(windows: Iterable[Window]) -> list[Stream]:
     return [
-        Stream(
-            process,
-            list(map(end_unix_ns, own)),
-            partial(_total, own),
-            partial(_captures, own),
-            any(window.spans for window in own),
-        )
-        for process, own in group_by(in_end_order(windows), process_key).items()
+        Stream(key, list(map(end_unix_ns, own)), partial(_total, own), partial(_captures, own), _sizes(own))
+        for key, own in group_by(in_end_order(windows), process_key).items()
+    ]
+
+
+def _sizes(windows: list[Window]) -> list[int]:
+    """Intervals vary a little in length, but sums are made of a power of eight."""
+    if not any(window.spans for window in windows):
+        return []
+    single_ns = max(
+        median([one.duration_ns for one in windows if not one.spans] or [windows[-1].duration_ns]), 1
+    )
+    return [
+        GROUP ** round(math.log(max(one.duration_ns / single_ns, 1), GROUP)) if one.spans else 1
+        for one in windows
     ]
 
 

@@ -9,11 +9,13 @@ import pytest
 from opprofd.analysis.exports.html.data import PageData, job, page_data, plan
 from opprofd.analysis.loading import load
 from opprofd.analysis.recording import Recording
+from opprofd.analysis.window.history import History
 from opprofd.analysis.window.stacks import Frame
 from opprofd.common.units import MS
 from opprofd.protos.v1.common_pb2 import ROLE_LAUNCHER
 from tests.diagnosis import stored
 from tests.support.cli import opprofd, opprofd_json
+from tests.support.export_profiles import profile_of
 from tests.support.made_windows import INTERVAL_NS, START_NS, record
 from tests.support.page_model import Model, differences, random_selection
 from tests.support.stepping_windows import BATCH, FORWARD, REDUCE, USUAL, stepping, worker
@@ -199,7 +201,7 @@ def test_diff_writes_a_page_of_two_checkouts_whose_lines_match(browser, tmp_path
 
 
 def test_a_growing_recording_is_read_only_where_it_grew(model, tmp_path, monkeypatch):
-    path, live, reads = tmp_path / "run.opprof", PageData(), []
+    path, live, reads = tmp_path / "run.opprof", PageData(None), []
     record(path, run_of(8) + run_of(2, SLOWER, 200, 9))
     live.of(load([path], until=at(9) * MS))
     profile, total = load([path]), Recording.total
@@ -208,3 +210,22 @@ def test_a_growing_recording_is_read_only_where_it_grew(model, tmp_path, monkeyp
     model.open(live.of(profile))
     assert len(reads) == 10  # the ranges that end with the new window
     assert not differences(model.view(since=at(3))) and not differences(model.view(since=at(3), until=at(7)))
+
+
+def test_a_live_page_makes_few_parts_at_a_time_though_its_history_is_merged(model, monkeypatch):
+    history, live, made, counts = History(), PageData(1000), [], []
+    monkeypatch.setattr(
+        job, "part_of", lambda *arguments, make=job.part_of: made.append(1) or make(*arguments)
+    )
+    for window in run_of(200) + run_of(20, SLOWER, 200, 201):
+        history.add(window)
+        if window.sequence > 200:
+            made.clear()
+            data = live.of(profile_of(history.windows()))
+            counts.append(len(made))
+    assert (
+        max(counts[1:]) <= 2 + 9 and counts[0] == 26 + 1 + 9
+    )  # slices, the whole, and what 1,000 rows allow
+    assert model.open(data)[0]["edges"] == [at(n) for n in (*range(0, 220, 8), 220)]
+    steps = model.view(since=at(8), until=at(216))["steps"]
+    assert (steps["count"], steps["max_ms"]) == (192 * 20 + 16 * 10, 200)

@@ -25,7 +25,7 @@ def test_every_window_is_in_one_slice_and_every_slice_is_stored(seed):
     rng = random.Random(seed)
     nodes, windows = rng.choice([1, 2, 16]), rng.choice([1, 2, 9, 70, 1000, 5000])
     streams = streams_on_nodes(rng, nodes, windows)
-    edges, ranges = plan_of([Window()] * nodes, streams, START_NS)
+    edges, ranges, _ = plan_of([Window(duration_ns=1)] * nodes, streams, START_NS)
     slices = len(edges) - 1
     assert edges == sorted(set(edges)) and min(windows, 4) <= slices <= 1.1 * MOST_SLICES
     for stream in streams:
@@ -35,5 +35,7 @@ def test_every_window_is_in_one_slice_and_every_slice_is_stored(seed):
 
 @pytest.mark.parametrize("ranks", [1, 64])
 def test_a_short_run_has_every_range(ranks):
-    edges, ranges = plan_of([Window()] * ranks, streams_on_nodes(random.Random(0), 1, 45) * ranks, START_NS)
+    edges, ranges, _ = plan_of(
+        [Window(duration_ns=1)] * ranks, streams_on_nodes(random.Random(0), 1, 45) * ranks, START_NS
+    )
     assert len(edges) > 8 and ranges == list(combinations(range(len(edges)), 2))

@@ -24,25 +24,30 @@ from opprofd.analysis.views.breakdown import WAITS_MORE
 from opprofd.analysis.window import process_key
 from opprofd.analysis.window.jobs import by_job
 
+_ROWS_AN_UPDATE = 6000
 _QUICK = 4  # gzip's higher levels take thrice as long, and save a twentieth
 
 
 def page_data(profile: Profile, weight: str | None = None, against: Profile | None = None) -> bytes:
     """JSON in gzip. With `against`, the page compares the two."""
-    return PageData().of(profile, weight, against)
+    return PageData(None).of(profile, weight, against)
 
 
 class PageData:
-    """Makes the data of a growing profile again and again, and reads only the ranges that have changed."""
+    """Makes the data of a growing profile again and again, and reads only the ranges that have changed.
 
-    def __init__(self) -> None:
+    Each update works on the ranges that it could do without for only so many rows, so that none takes long.
+    """
+
+    def __init__(self, rows_an_update: int | None = _ROWS_AN_UPDATE) -> None:
+        self._rows_an_update = rows_an_update
         self._tree, self._memory = Tree(), Memory()
 
     def of(self, profile: Profile, weight: str | None = None, against: Profile | None = None) -> bytes:
         profiles = [profile, against] if against else [profile]
         sides = {"A": profile, "B": against} if against else profile.runs()
         pool, measured = Pool(), set[str]()
-        jobs = []
+        jobs: list[dict[str, Any]] = []
         with telling_apart(*(files_of(one.totals) for one in sides.values())):
             for side, one in sides.items():
                 with reading(one.name):
@@ -71,6 +76,8 @@ class PageData:
             processes, name = set(map(process_key, totals)), "/".join(filter(None, (side, key.user, key.id)))
             own = [stream for stream in streams if stream.process in processes]
             job = JobData(name, totals, own, self._tree, self._memory)
+            if self._rows_an_update is not None:
+                job.leave_for_later(self._rows_an_update)
             history = [window for window in profile.history if process_key(window) in processes]
             names = (process.name for process in report.processes if process.name)
             head = job.head(report, history) | {

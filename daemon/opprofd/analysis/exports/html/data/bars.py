@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from opprofd.analysis.breakdown import activities
 from opprofd.analysis.breakdown.wording import activity_name
 from opprofd.analysis.classify import gpu_work as on_gpu
 from opprofd.analysis.exports.html.data.tally import SourceLayout, Tally, tally_of
 from opprofd.analysis.report import Report
+from opprofd.analysis.report.breakdown import BreakdownRow
 from opprofd.analysis.views import breakdown
 from opprofd.analysis.views.fields import Field, Reader
 from opprofd.analysis.views.hardware import gpu_work
@@ -16,6 +18,10 @@ from opprofd.analysis.views.job import main_processes
 _ON_GPU = {on_gpu.COMMUNICATION: "exposed communication"}
 _KEPT = 3
 """The keys that a bar is split by."""
+
+
+def _worker_activity(row: BreakdownRow) -> str:
+    return breakdown.row_text(row) if row.activity == activities.DATA else activity_name(row.activity)
 
 
 def bars_of(report: Report, most_rows: int) -> Iterator[Tally]:
@@ -39,7 +45,7 @@ def bars_of(report: Report, most_rows: int) -> Iterator[Tally]:
             yield tally_of("bar", table, most_rows, _KEPT)
 
     yield from bar("host", host, lambda row: activity_name(row.activity), breakdown.row_text)
-    yield from bar("workers", workers, lambda row: activity_name(row.activity), breakdown.row_text)
+    yield from bar("workers", workers, _worker_activity, breakdown.row_text)
     yield from bar(
         "gpu", report.gpu_breakdown, lambda row: _ON_GPU.get(row.activity, row.activity), gpu_work.row_text
     )

@@ -47,6 +47,9 @@ class Memory:
             self._now[key] = self._before[key] if key in self._before else make()
         return self._now[key]  # type: ignore[no-any-return]
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._before
+
     def forget_unused(self) -> None:
         self._before, self._now = self._now, {}
 
@@ -61,13 +64,27 @@ class JobData:
         self.ranks = ranks_of(totals)
         self.plan: Plan = plan_of(totals, streams, _start_unix_ns(trainers_among(totals), streams))
 
+    def leave_for_later(self, most_rows: int) -> None:
+        """Keeps the ranges that are needed or made already, and the earliest others that this much work allows."""
+        kept, more = [], most_rows // self.plan.rows
+        for first, stop in sorted(self.plan.ranges, key=lambda one: one[::-1]):
+            pieces = ((rank, self._pieces(rank, first, stop)) for rank in self.ranks)
+            if self.plan.is_needed(first, stop) or all(
+                not own or self._key(rank, own) in self._memory for rank, own in pieces
+            ):
+                kept.append((first, stop))
+            elif more:
+                kept.append((first, stop))
+                more -= 1
+        self.plan = self.plan._replace(ranges=kept)
+
     def parts(self, rank: Rank) -> Iterator[Part | None]:
         """One for each of the plan's ranges."""
-        edges, ranges = self.plan
+        ranges = self.plan.ranges
         most_rows = min(max(ROWS_IN_A_TABLE // (len(ranges) * len(self.ranks)), FEWEST_ROWS), MOST_ROWS)
         for first, stop in ranges:
             pieces = self._pieces(rank, first, stop)
-            key = "part", self._name, rank.id, edges[0], _contents(pieces)
+            key = self._key(rank, pieces)
             yield self._memory.get(key, lambda: self._part(rank, pieces, most_rows)) if pieces else None  # noqa: B023
 
     def head(self, report: Report, history: Sequence[Window]) -> dict[str, Any]:
@@ -81,7 +98,7 @@ class JobData:
         return {
             "facts": overview.facts(report, detailed=True),
             "edges": self.plan.edges,
-            "isMerged": any(one.is_merged for own in self._streams.values() for one in own),
+            "isMerged": any(one.sizes for own in self._streams.values() for one in own),
             "ranges": self.plan.ranges,
             "ranks": [
                 {
@@ -101,6 +118,9 @@ class JobData:
             "gaps": overview.source_notes(report, detailed=True),
             "marks": [mark._asdict() for mark in self._marks(findings)],
         }
+
+    def _key(self, rank: Rank, pieces: list[_Piece]) -> Hashable:
+        return "part", self._name, rank.id, self.plan.edges[0], _contents(pieces)
 
     def _pieces(self, rank: Rank, first: int, stop: int) -> list[_Piece]:
         since, until = self.plan.edges[first] * MS, self.plan.edges[stop] * MS
@@ -148,7 +168,8 @@ class _Mark(NamedTuple):
 
 
 def _contents(pieces: list[_Piece]) -> Hashable:
-    return tuple((one.process, one.ends[begin], one.ends[end - 1], end - begin) for one, begin, end in pieces)
+    """The same once its windows have been merged, and another if one has come late."""
+    return tuple((one.process, one.ends[end - 1], one.size(begin, end)) for one, begin, end in pieces)
 
 
 def _start_unix_ns(trainers: Sequence[Window], streams: Sequence[Stream]) -> int:

@@ -5,8 +5,9 @@ for every range. A long one has slices that are long enough to be added up, and 
 """
 
 import heapq
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from itertools import repeat, takewhile
 from typing import NamedTuple
 
@@ -32,14 +33,24 @@ class Plan(NamedTuple):
     edges: list[int]
     """Unix milliseconds. A slice holds the windows that end after its edge, and no later than the next."""
     ranges: list[Range]
+    rows: int
+    """What one range costs to make."""
+
+    def is_needed(self, first: int, stop: int) -> bool:
+        """Any other can be added up from these."""
+        return stop - first in (1, len(self.edges) - 1)
 
 
 def plan_of(totals: Sequence[Window], streams: Sequence[Stream], start_unix_ns: int) -> Plan:
-    rows = sum(map(_rows, totals))
+    longest_ns = max(1, *(window.duration_ns for window in totals))
+    lives = [(_rows(window), max(window.duration_ns, 0) / longest_ns) for window in totals]
+    # A worker that lives for one epoch is in few slices, but in about a third of all ranges.
+    rows = math.ceil(sum(own * min(share + 1 / 3, 1) for own, share in lives))
+    rows_a_slice = math.ceil(sum(own * share for own, share in lives)) or rows
     affordable = ROWS_IN_RANGES // rows
     every_range = max(n for n in range(MOST_SLICES_WITH_EVERY_RANGE + 1) if _pairs(n) <= affordable)
-    windows = max(len(stream.ends) for stream in streams)
-    long_enough = min(-(-windows // FAN_OUT), MOST_SLICES, ROWS_IN_SLICES // rows)
+    windows = max(stream.size(0, len(stream.ends)) for stream in streams)
+    long_enough = min(-(-windows // FAN_OUT), MOST_SLICES, ROWS_IN_SLICES // rows_a_slice)
     each = -(-windows // max(every_range, long_enough, FEWEST_SLICES))
     if each > FAN_OUT:  # whole roll-ups are quicker to read
         each += -each % FAN_OUT
@@ -51,7 +62,7 @@ def plan_of(totals: Sequence[Window], streams: Sequence[Stream], start_unix_ns: 
     choices = (_ranges(len(ends), longest) for longest in range(1, len(ends) + 1))
     least = {(0, len(ends)), *((first, first + 1) for first in range(len(ends)))}
     *_, ranges = least, *takewhile(lambda ranges: len(ranges) <= affordable, choices)
-    return Plan(edges, sorted(ranges))
+    return Plan(edges, sorted(ranges), rows)
 
 
 def _pairs(slices: int) -> int:
@@ -60,7 +71,13 @@ def _pairs(slices: int) -> int:
 
 def _rows(window: Window) -> int:
     traced = window.traced
-    tables = window.python.stacks, window.native.lines, traced.calls, traced.kernels, traced.gpu_parts
+    tables: tuple[Sized, ...] = (
+        window.python.stacks,
+        window.native.lines,
+        traced.calls,
+        traced.kernels,
+        traced.gpu_parts,
+    )
     return _ROWS_OF_A_PROCESS + sum(map(len, tables))
 
 
@@ -68,11 +85,12 @@ def _slice_ends(streams: Sequence[Stream], each: int) -> Iterator[int]:
     """A slice ends before any process has more than so many windows in it. Later windows move no earlier end."""
     counts: Counter[int] = Counter()
     previous = 0
-    for end, place in heapq.merge(*(zip(one.ends, repeat(place)) for place, one in enumerate(streams))):
-        if counts[place] == each:
+    windows = (zip(one.ends, repeat(place), one.sizes or repeat(1)) for place, one in enumerate(streams))
+    for end, place, size in heapq.merge(*windows):
+        if counts[place] and counts[place] + size > each:
             yield previous
             counts.clear()
-        counts[place] += 1
+        counts[place] += size
         previous = end
     yield previous
 
