@@ -16,7 +16,7 @@ from tests.diagnosis import stored
 from tests.support.browser import Browser
 from tests.support.cli import Served, opprofd
 from tests.support.jobs import JOBS, wait_until
-from tests.support.page_model import recorded
+from tests.support.made_windows import record
 from tests.support.running import Running
 
 PLACE = (
@@ -36,7 +36,7 @@ def browser():
 @pytest.fixture
 def recording(tmp_path):
     path = tmp_path / "run.opprof"
-    recorded(path, stored.read("slow_worker_on_one_rank"))
+    record(path, stored.read("slow_worker_on_one_rank"))
     return path
 
 

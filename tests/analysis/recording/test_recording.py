@@ -269,3 +269,9 @@ def test_a_damaged_segment_does_not_hide_the_others(tmp_path):
         feed(history, clock, [1, 2])
         (history.folder / f"{START_NS:020d}.opprof").write_bytes(b"x" * 5000)
         assert len(list(history.windows("a1"))) == 2
+
+
+def test_a_range_of_a_long_recording_is_read_though_steps_went_uncounted_for_a_while(tmp_path):
+    windows = [sampled(sequence, 100 if sequence > 3 else None) for sequence in range(1, 201)]
+    profile = load([record(tmp_path / "run.opprof", windows)], until="398s")
+    assert profile.report.steps.count == 196 * 20

@@ -39,6 +39,8 @@ def coverage(window: Window, count: StepCount) -> Coverage:
 
 
 def _importing_ns(window: Window) -> int:
+    if not window.stack_table.stacks:  # a recording's blocks are compared without theirs
+        return 0
     stacks = decode_stacks(window.stack_table)
     return sum(
         row.wall_ns

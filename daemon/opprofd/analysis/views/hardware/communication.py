@@ -10,16 +10,16 @@ from opprofd.analysis.views.job import EXPOSED, IDENTITY, phase_share
 from opprofd.analysis.views.layout import Layout
 from opprofd.analysis.views.model import Table
 from opprofd.common.grouping import sum_by_key
-from opprofd.common.units import ratio
+from opprofd.common.units import SECOND, ratio
 
 
-def _transfer_ms(row: RangeRow) -> float:
-    return 1000 * ratio(row.size_bytes or 0, row.bytes_per_second or 0)
+def _transfer_ns(row: RangeRow) -> float:
+    return SECOND * ratio(row.size_bytes or 0, row.bytes_per_second or 0)
 
 
 _TRANSFER = (
     Field("size", "bytes", "size_bytes"),
-    Field("per second", "bytes", "bytes_per_second", weight=_transfer_ms),
+    Field("per second", "bytes", "bytes_per_second", weight=_transfer_ns),
     Field("per second at best", "bytes", "best_bytes_per_second", combine="max"),
 )
 

@@ -40,7 +40,7 @@ class _GpuPart(NamedTuple):
     tflops: float | None
     peak_share: float | None
     precision: str | None
-    rated_ms: float
+    rated_ns: float
     """For how long the kernels ran of which the speed is known."""
 
 
@@ -84,8 +84,8 @@ def _part(rows: list[GpuBreakdownRow], all_ms: float) -> _GpuPart:
 
     precision = ", ".join(sorted({row.precision for row in rows if row.precision})) or None
     speed = mean(lambda row: row.tflops), mean(lambda row: row.peak_share), precision
-    rated_ms = sum(time for time, _ in rated) / 1e9
-    return _GpuPart(row_text(first), first.frame, module, wall_ms, ratio(wall_ms, all_ms), *speed, rated_ms)
+    rated_ns = sum(time for time, _ in rated) / 1000
+    return _GpuPart(row_text(first), first.frame, module, wall_ms, ratio(wall_ms, all_ms), *speed, rated_ns)
 
 
 def _short_module(parts: list[_GpuPart]) -> Callable[[_GpuPart], str | None]:
@@ -118,8 +118,8 @@ def _table(report: Report, rows: list[GpuBreakdownRow], layout: Layout) -> Table
         *([per_step._replace(combine="share", weight="wall_ms")] if per_step else []),
         SHARE,
         *([] if is_summary and per_step else [Field("time", "time", "wall_ms", "total", additive=True)]),
-        Field("TFLOP/s", "number", "tflops", decimals=1, weight="rated_ms"),
-        Field("of peak", "share", "peak_share", weight="rated_ms"),
+        Field("TFLOP/s", "number", "tflops", decimals=1, weight="rated_ns"),
+        Field("of peak", "share", "peak_share", weight="rated_ns"),
         *([] if is_summary else [Field("precision", "text", "precision", combine="label")]),
         Field("module", "text", _short_module(parts) if is_summary else "module", combine="label"),
         _LINE,
