@@ -10,7 +10,7 @@ from opprofd.client import make_settings
 from opprofd.common.errors import DeniedError, LimitError, NotFoundError, OpprofdError
 from opprofd.daemon.api.hub import NOT_ONLY_YOURS
 from opprofd.daemon.attachment.attachment import DURATION_OVER
-from tests.support.jobs import wait_until
+from tests.support.jobs import PATIENCE_S, wait_until
 from tests.support.users import ADA, BOB, SharedNode
 
 pytestmark = [pytest.mark.privileged, pytest.mark.matrix]
@@ -96,7 +96,7 @@ def test_the_operators_attachment_is_a_users_only_while_all_of_it_is(node):
     job = node.job(ADA, "train.py", node.privileged_python(SETUID), script="changes_user.py")
     with node.serve():
         ada, operator = node.client(ADA), node.client("operator")
-        attachment = operator.attach(job.pid)
+        attachment = operator.attach(job.pid, make_settings(duration=PATIENCE_S))
         stream = ada.stream(attachment.id)
         next(stream)
         child = spawn(job)
