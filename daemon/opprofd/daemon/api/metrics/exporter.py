@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from prometheus_client.registry import Collector
 
+from opprofd.analysis.window.jobs import UNNAMED, JobKey
 from opprofd.common.metrics import Labels, MetricSample, SampleCollector, labels_of
 from opprofd.common.units import SECOND
 from opprofd.daemon.api.metrics.catalogue import HELP
 from opprofd.daemon.api.metrics.series import SeriesGroup, group_labels, verdict_samples
-from opprofd.protos.v1.common_pb2 import JobId
 from opprofd.protos.v1.service_pb2 import StreamWindowsResponse
 from opprofd.protos.v1.window_pb2 import Window
 
@@ -24,7 +24,7 @@ FAULTS_KEPT_NS = 300 * SECOND
 
 @dataclass
 class _Attachment:
-    job: JobId = field(default_factory=JobId)
+    job: JobKey = UNNAMED
     groups: dict[Labels, SeriesGroup] = field(default_factory=dict)
     group_of_pid: dict[int, Labels] = field(default_factory=dict)
     verdict: list[MetricSample] = field(default_factory=list)
@@ -75,7 +75,7 @@ class Exporter:
 
     def _add(self, attachment: _Attachment, window: Window) -> None:
         pid, labels = window.process.pid, group_labels(window)
-        attachment.job.CopyFrom(window.process.job)
+        attachment.job = JobKey.of(window.process.job)
         if attachment.group_of_pid.get(pid) != labels:  # its role has become clear
             self._leave(attachment, window.attachment_id, pid)
         if labels not in attachment.groups:
