@@ -44,6 +44,7 @@ from opprofd.analysis.loading import load  # noqa: E402
 from opprofd.analysis.window.sequences import shift_clock  # noqa: E402
 from opprofd.daemon.attachment.publisher import MAX_BACKLOG, Publisher  # noqa: E402
 from opprofd.daemon.sources.base import Source, now_ns  # noqa: E402
+from opprofd.daemon.targets.job_id import Basis  # noqa: E402
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, ROLE_WORKER, Process  # noqa: E402
 from opprofd.protos.v1.window_pb2 import Window  # noqa: E402
 
@@ -54,6 +55,9 @@ class PlayedProcess:
         self.process = Process()
         self.process.CopyFrom(model)
         self.process.MergeFrom(Process(pid=pid, start_ticks=1, parent_pid=_NO_SUCH_PID, role=role))
+
+    def owner(self):
+        return 0
 
     def alive(self):
         return self.ends_ns is None or now_ns() < self.ends_ns
@@ -74,6 +78,12 @@ class PlayedJob:
         role = ROLE_WORKER if number % 2 else ROLE_TRAINER
         ends_ns = now_ns() + _CHILD_LIFE_NS if number else None
         return [PlayedProcess(self._model, _NO_SUCH_PID + 1 + number, role, ends_ns)]
+
+    def owners(self):
+        return {0}
+
+    def identify(self):
+        return Basis.SCHEDULER, "4711", "root"
 
     def finished(self):
         return False
