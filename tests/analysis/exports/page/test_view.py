@@ -128,8 +128,8 @@ def test_a_second_range_gives_a_diff(show):
 
 def test_a_slowdown_is_marked_and_compared_on_the_headline_s_clock(show, set_zone):
     set_zone("IST-5:30")
-    page = show(stored.read("wait_grows"))
-    began = page.one("#verdict h2").text.partition(" since ")[2][:12]
+    page = show(stored.read("loader_slows_later"))
+    began = page.one("#verdict h2").text.partition(" at about ")[2][:12]
     assert began.endswith(" IST")
     assert page.texts(".mark.finding")[0].startswith(f"slowdown · {began[:8]} – ")
     assert page.texts("#time h2 .faint") == ["times in IST (UTC+05:30)"]

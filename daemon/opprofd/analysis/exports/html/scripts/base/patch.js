@@ -38,7 +38,7 @@ function makeLike(old, fresh) {
     if (name === "style") old.style.cssText = value; // the page's policy forbids the attribute
     else old.setAttribute(name, value);
   }
-  if (old instanceof HTMLOptionElement) old.selected = fresh.defaultSelected;
+  if (old instanceof HTMLOptionElement && old.selected !== fresh.defaultSelected) old.selected = fresh.defaultSelected;
   old.handlers = {};
   for (const [type, handler] of Object.entries(fresh.handlers ?? {})) handle(old, type, handler);
 }

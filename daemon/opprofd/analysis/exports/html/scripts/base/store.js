@@ -12,7 +12,7 @@ const CHOICES = {
   against: [null, isString],
   split: [null, (value) => ["activity", "phase"].includes(value)],
   heat: [null, isString],
-  rank: [null, (value) => isString(value) || Number.isInteger(value)],
+  rank: [null, isString],
   open: [[], isStrings],
   measure: [null, isString],
   threads: [null, isString],

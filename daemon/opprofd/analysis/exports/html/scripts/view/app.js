@@ -26,7 +26,7 @@ const app = {
   },
 
   chooseJob(job) {
-    store.set({ job, range: null, baseline: null, against: null, rank: null, zoom: [] });
+    store.set({ job, range: null, baseline: null, against: null, rank: null, zoom: [], line: null });
   },
 
   draw() {

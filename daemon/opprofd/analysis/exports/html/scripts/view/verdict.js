@@ -18,10 +18,10 @@ function verdictSection(scope) {
     summary && !headline.includes(summary) && el("p", { class: "summary" }, el("b", {}, "Time: "), isolated(summary)));
 }
 
-function findingBody({ job }, finding, withMessage = false) {
+function findingBody({ run, job }, finding, withMessage = false) {
   const { rankId, share, message, frame, evidence, advice, since_unix_ms: since, until_unix_ms: until } = finding;
   const rank = job.ranks.length > 1 && job.ranks.find(({ id }) => id === rankId);
-  const hasBefore = since > (job.start + job.edges[1]) / 2 && until > since;
+  const hasBefore = since > (job.start + job.edges[1]) / 2 && until > since && run.view({ job: job.id, until: since }).steps;
   const compare = () => {
     store.set({ baseline: [job.start, since], range: [since, until], rank: rank ? rank.id : null });
     document.getElementById("time").scrollIntoView();
