@@ -4,12 +4,14 @@ import random
 
 import pytest
 
+from opprofd.analysis.exports import export
 from opprofd.analysis.exports.html.data import page_data
 from opprofd.analysis.findings import diagnose
 from opprofd.analysis.loading import load
 from opprofd.protos.v1.window_pb2 import Window
 from tests.simulated_gpu.machine import Machine
 from tests.support.browser import Browser
+from tests.support.export_profiles import profile_of
 from tests.support.made_windows import record
 from tests.support.page_model import Model, differences, random_selection
 from tests.support.watching import Watch
@@ -107,6 +109,25 @@ def test_the_page_has_the_report_s_figures_and_finds_the_slow_gpu(half_speed, tm
     ]
     assert "traced" in [mark["kind"] for mark in job["marks"]]
     assert not [pair for view in (whole, *narrowed) for pair in differences(view)]
+
+
+@pytest.mark.external
+def test_the_page_has_the_gpu_its_kernels_and_the_slow_rank_in_sight(half_speed, tmp_path):
+    export(profile_of(half_speed), tmp_path / "run.html")
+    page = Browser()
+    try:
+        page.open((tmp_path / "run.html").as_uri())
+        assert page.texts("#step [data-key='Slowest rank'] button") == ["rank 1"]
+        assert "of communication" in page.one("#step [data-key='Exposed communication']").text
+        assert page.one("#bar-gpu .step-name").text.endswith("rank 1")
+        assert page.texts(".behind")[0].startswith("rank 1 is behind")
+        assert "aten::mm" in page.one("section#kernels").text and page.all(".mark.traced i")
+        assert "exposed" in page.one("section[id^=communication-]").text.lower()
+        page.one("#bar-gpu .parts [data-key=activity-compute]").click()
+        assert {"aten::mm", "(Linear)", "common.py:28"} <= set(page.one(".inside").text.split())
+        assert page.errors() == []
+    finally:
+        page.driver.quit()
 
 
 def test_a_slow_network_is_communication_and_no_ranks_fault(tmp_path):

@@ -12,7 +12,9 @@ from opprofd.analysis.exports.html.data import page_data
 from opprofd.analysis.loading import load
 from opprofd.analysis.views.catalogue import VIEWS, View
 from opprofd.analysis.views.fields import Field
+from opprofd.analysis.window import add_duration
 from opprofd.common.text import printable
+from opprofd.common.units import MS
 from tests.diagnosis import stored
 from tests.support.export_profiles import HOSTILE_NAMES, profile_of, training_windows
 from tests.support.jobs import wait_until
@@ -165,6 +167,18 @@ def test_the_heat_map_shows_the_straggler_and_a_click_narrows_to_it(show, ranks,
     back(page, lambda: page.texts("#rank :checked") == [f"All {ranks} ranks"])
 
 
+def test_a_slow_gpu_shows_though_the_ranks_were_traced_at_different_times(show):
+    windows = with_straggler(2, None, windows=4)
+    for window, compute_ms in (windows[0], 40), (windows[5], 90):
+        window.traced.captures = 1
+        window.traced.gpu_parts.add(activity="compute", operator="aten::mm", wall_ns=compute_ms * MS)
+        window.traced.gpu_parts.add(activity="communication", wall_ns=(100 - compute_ms) * MS)
+        add_duration(window.traced.gpu_steps, 100 * MS)
+    page = show(windows)
+    page.one("#heat-measure [value=compute]").click()
+    assert page.texts(".behind") == ["rank 1 is behind by 50% of a step"]
+
+
 def test_the_keyboard_alone_opens_narrows_and_compares(show):
     page = show(with_straggler(4, 2))
     tab_to(page, HOST_PARTS)
@@ -205,6 +219,13 @@ def test_on_a_phone_all_fits_a_tap_tells_the_share_and_a_swipe_narrows(phone, sh
         390,
         390,
     ]
+
+
+def test_marks_and_a_comparison_fit_a_phone(phone, show):
+    page = show(stored.read("loader_slows_later"))
+    page.one(".before-after").click()
+    assert page.all("#diff")
+    assert page.driver.execute_script("return document.documentElement.scrollWidth") == 390
 
 
 def test_names_of_processes_and_hosts_stay_text(show):

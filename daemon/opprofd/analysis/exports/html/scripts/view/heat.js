@@ -9,6 +9,15 @@ function lowerMedian(values) {
   return known[(known.length - 1) >> 1] ?? null;
 }
 
+function filledFromNearest(row) {
+  const known = row.flatMap((value, i) => (value == null ? [] : i));
+  let at = 0;
+  return row.map((_, i) => {
+    while (Math.abs(known[at + 1] - i) < Math.abs(known[at] - i)) at++;
+    return row[known[at]];
+  });
+}
+
 function heatOf({ run, job }) {
   const maps = heatMaps.get(job) ?? heatMaps.set(job, { all: run.heat({ job: job.id }), drawn: new Map() }).get(job);
   const measures = maps.all?.measures.filter(({ values }) => values.some((row) => row.some((value) => value != null))) ?? [];
@@ -29,7 +38,8 @@ function colourHeat(job, measures, measure) {
   const { values, kind } = measure;
   const slices = job.edges.slice(1).map((_, i) => i);
   const mediansOf = (rows) => slices.map((i) => lowerMedian(rows.map((row) => row[i])));
-  const medians = mediansOf(values);
+  // Ranks are not all traced in the same slice, so each is represented by its trace that is nearest in time.
+  const medians = mediansOf(measure.id === "compute" ? values.map(filledFromNearest) : values);
   const isExcess = ["own", "compute"].includes(measure.id);
   const steps = measures.find(({ id }) => id === "step");
   const wholes = kind === "share" ? slices.map(() => 1) : steps ? mediansOf(steps.values) : medians;

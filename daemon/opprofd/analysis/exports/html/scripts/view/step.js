@@ -8,6 +8,7 @@ const MUCH_LONGER = 1.1;
 const splitOf = (scope) => store.state.split ?? firstLook(scope).split;
 
 const partKey = (part) => (part.activity ? `activity-${part.activity}` : `phase-${part.phase}`);
+const partsOf = (bar, split) => (split === "phase" && bar.phases.length ? bar.phases : bar.parts).filter(({ share }) => share >= SMALLEST_PART);
 const swatch = (part) => el("i", { class: `swatch ${partKey(part)}` });
 
 const tile = (label, figure, note) =>
@@ -31,10 +32,14 @@ function stepSection(scope) {
   const { view, diff } = scope;
   const split = splitOf(scope);
   const sides = diff ? [["A", diff.a], ["B", diff.b]] : [["", view]];
-  const rows = STEP_BARS.flatMap(([key, title]) => {
-    const bars = sides.map(([side, one]) => ({ key, title, side, bar: one[key] })).filter(({ bar }) => bar);
-    const longest = diff?.per === "step" && bars.every(({ bar }) => bar.step_ms) && Math.max(...bars.map(({ bar }) => bar.step_ms));
-    return bars.map((row) => stepBar(row, split, longest ? row.bar.step_ms / longest : 1));
+  const bars = STEP_BARS.flatMap(([key, title]) => sides.map(([side, one]) => ({ key, title, side, bar: one[key] })));
+  // Steps that are compared are drawn on one scale, with their parts in one order.
+  const longest = diff?.per === "step" && Math.max(...bars.map(({ bar }) => bar?.step_ms ?? 0));
+  const rows = bars.filter(({ bar }) => bar).map((row) => {
+    const order = partsOf(bars.find(({ key, bar }) => key === row.key && bar).bar, split).map(partKey);
+    const place = (part) => order.indexOf(partKey(part)) + 1 || order.length + 1;
+    const parts = partsOf(row.bar, split).sort((a, b) => place(a) - place(b));
+    return stepBar(row, parts, longest && row.bar.step_ms ? row.bar.step_ms / longest : 1);
   });
   const tiles = stepTiles(scope);
   if (!rows.length && !tiles.children.length) return null;
@@ -49,8 +54,7 @@ function stepSection(scope) {
       el("span", { class: "hint" }, "Choose a part to see its operators, modules and lines.")));
 }
 
-function stepBar({ key, title, side, bar }, split, width) {
-  const parts = (split === "phase" && bar.phases?.length ? bar.phases : bar.parts).filter(({ share }) => share >= SMALLEST_PART);
+function stepBar({ key, title, side, bar }, parts, width) {
   const name = (part) => `${key}${side}/${partKey(part)}`;
   const figures = (part) => [FORMAT.share(part.share), part.step_ms != null && FORMAT.time(part.step_ms)];
   const tell = (part) => (event) =>

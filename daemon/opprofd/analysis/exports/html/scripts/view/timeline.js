@@ -1,6 +1,6 @@
 // The run over time: lanes above one clock. They are drawn in a box of 1000 by 100, which the browser stretches.
 
-const LANE = { width: 1000, height: 100, tickWidth: 100, mostFindings: 4, outlier: 6, fewSteps: 3 };
+const LANE = { width: 1000, height: 100, tickWidth: 100, mostFindings: 4, outlier: 6, headroom: 1.7, fewSteps: 3 };
 
 function roundUp(value, kind) {
   if (kind === "share" || !(value > 0)) return 1;
@@ -29,7 +29,8 @@ function levelsLane(job, key, { title, note, kind, values }, dots = []) {
   const most = dots.reduce((before, [, ms]) => Math.max(before, ms), sorted.at(-1));
   // One step that compiles would flatten all others, so the scale stops short of it.
   const usual = key === "steps" ? sorted[Math.floor(0.8 * (sorted.length - 1))] : most;
-  const highest = roundUp(most > LANE.outlier * usual ? (LANE.outlier * usual) / 2 : most, kind);
+  const level = sorted.at(-1) > LANE.outlier * usual ? usual : sorted.at(-1);
+  const highest = roundUp(Math.min(most, LANE.headroom * level), kind);
   const [line, area] = [[], []];
   values.forEach((value, i) => {
     if (value == null) return;
@@ -63,10 +64,10 @@ function markRows({ job, clock, rank }) {
     const { since_unix_ms: since, until_unix_ms: until } = finding;
     const [from, to] = since == null ? [job.start, job.end] : [since, until];
     const whose = job.ranks.length > 1 && job.ranks.find(({ id }) => id === finding.rankId)?.label;
-    const side = across(job, from) > 0.5 ? { right: `${100 - 100 * across(job, to)}%` } : { left: `${100 * across(job, from)}%` };
     return el("div", { class: `mark finding ${finding.kind}${since == null ? " throughout" : ""}` },
       el("i", { style: placed(job, from, to) }),
-      el("span", { style: side }, dotted(findingName(finding), whose, since == null ? "whole run" : clock.span(from, to))));
+      el("span", { class: "indent", style: { flexBasis: `${100 * across(job, from)}%` } }),
+      el("b", {}, dotted(findingName(finding), whose, since == null ? "whole run" : clock.span(from, to))));
   });
   const traced = job.marks.filter((mark) => mark.kind === "traced" && (!rank || !mark.rankId || mark.rankId === rank));
   const spans = new Map(traced.map(({ start, end }) => [laneX(job, start), placed(job, start, end)]));
