@@ -1,6 +1,6 @@
 """The page's size, the time that it takes to make and to open, and how soon it answers a new range.
 
-    python -m tests.benchmarks.page [--hours 1] [--ranks 8] [--folder DIR]
+    python -m tests.benchmarks.page [--hours 1] [--ranks 8] [--traced-every 150] [--live] [--folder DIR]
 
 Stored windows of a transformer and of a loader's workers are replayed with noise, and with new lines among their
 stacks. Each rank has a traced window of FSDP once in five minutes. --folder keeps the recording for the next run.
@@ -27,7 +27,7 @@ from tests.support.browser import Browser
 from tests.support.made_windows import INTERVAL_NS, START_NS
 
 MOST_MB, MOST_OPEN_MS, MOST_RANGE_MS = 10, 2000, 200
-VARIANTS, WORKERS, WORKER_INTERVALS, TRACED_EVERY, RANGES = 61, 2, 4, 150, 15
+VARIANTS, WORKERS, WORKER_INTERVALS, RANGES = 61, 2, 4, 15
 NEW_RANGE = """
 const [range, done] = arguments, began = performance.now();
 store.set({ range });
@@ -63,7 +63,7 @@ def with_trace(window, traced, rng):
     return both
 
 
-def replay(path, hours, ranks):
+def replay(path, hours, ranks, traced_every):
     rng = random.Random(0)
 
     def steady(name, role):
@@ -87,7 +87,11 @@ def replay(path, hours, ranks):
         for sequence in range(1, round(hours * 3600 * SECOND / INTERVAL_NS) + 1):
             for rank in range(ranks):
                 window = rng.choice(trainers)
-                window = with_trace(window, traced, rng) if sequence % TRACED_EVERY == 75 else window
+                window = (
+                    with_trace(window, traced, rng)
+                    if sequence % traced_every == traced_every // 2
+                    else window
+                )
                 due = range(1, WORKERS + 1) if sequence % WORKER_INTERVALS == 0 else ()
                 helpers = [placed(rng.choice(workers), sequence, rank, worker) for worker in due]
                 writer.add([placed(window, sequence, rank), *helpers])
@@ -113,10 +117,10 @@ def in_browser(page, start_ms, end_ms):
         browser.driver.quit()
 
 
-def measure(folder, hours, ranks):
+def measure(folder, hours, ranks, traced_every):
     recording, page = folder / f"{hours:g}h-{ranks}.opprof", folder / f"{hours:g}h-{ranks}.html"
     if not recording.exists():
-        replay(recording, hours, ranks)
+        replay(recording, hours, ranks, traced_every)
     profile = load([recording])
     report_s = cpu_s(lambda: profile.reports)
     page_s = cpu_s(lambda: export(profile, page, overwrite=True))
@@ -149,11 +153,14 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.benchmarks.page", description=__doc__)
     parser.add_argument("--hours", type=float, default=1)
     parser.add_argument("--ranks", type=int, default=8)
+    parser.add_argument("--traced-every", type=int, default=150, metavar="INTERVALS")
     parser.add_argument("--folder", type=Path)
     parser.add_argument("--live", action="store_true", help="also times an update of a live page")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        recording = measure((flags.folder or Path(folder)).resolve(), flags.hours, flags.ranks)
+        recording = measure(
+            (flags.folder or Path(folder)).resolve(), flags.hours, flags.ranks, flags.traced_every
+        )
         if flags.live:
             measure_update(recording, flags.hours)
 

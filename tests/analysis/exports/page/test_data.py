@@ -16,7 +16,7 @@ from opprofd.protos.v1.common_pb2 import ROLE_LAUNCHER
 from tests.diagnosis import stored
 from tests.support.cli import opprofd, opprofd_json
 from tests.support.export_profiles import profile_of
-from tests.support.made_windows import INTERVAL_NS, START_NS, record
+from tests.support.made_windows import INTERVAL_NS, START_NS, arbitrary, record
 from tests.support.page_model import Model, differences, random_selection
 from tests.support.stepping_windows import BATCH, FORWARD, REDUCE, USUAL, stepping, worker
 
@@ -229,3 +229,13 @@ def test_a_live_page_makes_few_parts_at_a_time_though_its_history_is_merged(mode
     assert model.open(data)[0]["edges"] == [at(n) for n in (*range(0, 220, 8), 220)]
     steps = model.view(since=at(8), until=at(216))["steps"]
     assert (steps["count"], steps["max_ms"]) == (192 * 20 + 16 * 10, 200)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_windows_with_any_numbers_in_every_field_give_a_page(model, seed):
+    windows = [arbitrary(n, seed * 10 + n, pid=100 + rank, rank=rank) for n in (1, 2, 3) for rank in (0, 1)]
+    for one in model.open(page_data(profile_of(windows))):
+        selection = random_selection(random.Random(seed), one)
+        assert model.view(**selection)["tables"]
+        asked = "const [one] = arguments; return [run.series(one), run.heat(one), run.diff({}, one).tables]"
+        assert len(model.ask(asked, selection)[0]["step_ms"]) == len(one["edges"]) - 1

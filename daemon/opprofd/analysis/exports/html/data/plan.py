@@ -53,7 +53,7 @@ def plan_of(totals: Sequence[Window], streams: Sequence[Stream], start_unix_ns: 
     long_enough = min(-(-windows // FAN_OUT), MOST_SLICES, ROWS_IN_SLICES // rows_a_slice)
     each = -(-windows // max(every_range, long_enough, FEWEST_SLICES))
     if each > FAN_OUT:  # whole roll-ups are quicker to read
-        each += -each % FAN_OUT
+        each += -each % (FAN_OUT**2 if each > 4 * FAN_OUT**2 else FAN_OUT)
     ends = sorted({-(-end // MS) for end in _slice_ends(streams, each)})
     first_end = min(stream.ends[0] for stream in streams)
     edges = [min(-(-start_unix_ns // MS), (first_end - 1) // MS), *ends]
