@@ -171,7 +171,9 @@ def test_a_slow_gpu_shows_though_the_ranks_were_traced_at_different_times(show):
     windows = with_straggler(2, None, windows=4)
     for window, compute_ms in (windows[0], 40), (windows[5], 90):
         window.traced.captures = 1
-        window.traced.gpu_time.busy_ns, window.traced.gpu_time.compute_ns = 100 * MS, compute_ms * MS
+        window.traced.gpu_time.busy_ns = window.traced.gpu_time.compute_ns = compute_ms * MS
+        window.traced.gpu_parts.add(activity="compute", operator="aten::mm", wall_ns=compute_ms * MS)
+        window.traced.gpu_parts.add(activity="idle", wall_ns=(100 - compute_ms) * MS)
         add_duration(window.traced.gpu_steps, 100 * MS)
     page = show(windows)
     page.one("#heat-measure [value=compute]").click()
