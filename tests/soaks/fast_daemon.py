@@ -82,6 +82,9 @@ class PlayedJob:
     def owners(self):
         return {0}
 
+    def root_job_id(self, host):
+        return "4711"
+
     def identify(self):
         return Basis.SCHEDULER, "4711", "root"
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from opprofd.analysis.window.jobs import JobKey, by_job
-from opprofd.client import Client
+from opprofd.client import Client, Collector
 from opprofd.daemon.targets.job_id import Basis, job_id
 from opprofd.daemon.targets.labels import user_name
 from opprofd.protos.v1.common_pb2 import JobId, Process
@@ -46,7 +46,7 @@ def test_each_torchrun_that_has_all_its_ranks_is_a_job_also_after_it_restarts_th
 
 
 def test_an_exported_address_does_not_join_jobs_without_ranks():
-    assert identify(MEETING, rank=None) == (Basis.ATTACHMENT, "")
+    assert identify(MEETING, rank=None) == (Basis.PROCESS, "")
 
 
 def test_a_launchers_first_windows_join_the_job_that_its_ranks_name():
@@ -66,13 +66,33 @@ def test_a_daemon_lists_and_streams_by_job(start_job):
         first, second, scheduled, alone = attached = [client.attach(job.pid) for job in jobs]
 
         assert first.job == second.job
-        assert (scheduled.job.id, alone.job.id) == ("4711", alone.id)
+        assert scheduled.job.id == "4711"
         assert {attachment.job.user for attachment in attached} == {user_name(os.getuid())}
         wait_until(lambda: client.jobs(first.job.id)[0].ranks == [0, 1], "both ranks")
         listed = {job.job.id: set(job.running_attachment_ids) for job in client.jobs()}
-        assert listed == {first.job.id: {first.id, second.id}, "4711": {scheduled.id}, alone.id: {alone.id}}
+        assert listed == {
+            first.job.id: {first.id, second.id},
+            "4711": {scheduled.id},
+            alone.job.id: {alone.id},
+        }
 
         request = StreamWindowsRequest(job="4711", since_unix_ns=0)
         stream = client._responses(client._stub.StreamWindows, request)
         messages = [next(stream), next(stream)]
         assert {w.process.pid for message in messages for w in message.windows} == {jobs[2].pid}
+
+
+def test_a_process_that_is_attached_to_again_is_one_job_and_its_twin_another(start_job):
+    job, twin = start_job("numpy_loop.py"), start_job("numpy_loop.py")
+    with Served() as daemon, Client(daemon.address) as client:
+        for _ in range(2):
+            attachment = client.attach(job.pid)
+            next(client.stream(attachment.id))
+            client.detach(attachment.id)
+
+        [listed] = client.jobs()
+        report = Collector(client.history()).report()
+        assert len(listed.attachment_ids) == 2
+        assert [row.id for row in report.jobs] == [listed.job.id]
+        assert report.verdict == report.jobs[0].verdict
+        assert client.attach(twin.pid).job.id != listed.job.id

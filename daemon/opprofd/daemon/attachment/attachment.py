@@ -70,9 +70,9 @@ class Attachment:
         self._sampling = False
         self._end_reason = ""
         self._found_ns = now_ns()
-        self.job = JobId(id=spec.id)
+        self.job = JobId(id=watcher.root_job_id(spec.host))
         """Replaced whole, since other threads read it."""
-        self._basis = Basis.ATTACHMENT
+        self._basis = Basis.PROCESS
         self._identify()
         self._owners = frozenset(watcher.owners() if daemon.user is None else [daemon.user])
 
@@ -117,8 +117,8 @@ class Attachment:
         """A launcher tells its rendezvous only to its ranks, and may give them another after a failure."""
         if self._basis < Basis.SCHEDULER:
             basis, name, user = self._watcher.identify()
-            if basis > self._basis or (user and self._basis == Basis.ATTACHMENT):
-                self._basis, self.job = basis, JobId(id=name or self.spec.id, user=user)
+            if basis > self._basis or (user and self._basis == Basis.PROCESS):
+                self._basis, self.job = basis, JobId(id=name or self.job.id, user=user)
 
     def _note_owners(self, targets: Collection[Target]) -> None:
         if self._daemon.user is None:

@@ -159,6 +159,11 @@ def cgroups(pid: int) -> str:
     return read_text(path(pid, "cgroup"))
 
 
+def boot_id() -> str:
+    """PIDs and start times mean nothing after a reboot."""
+    return read("sys", "kernel/random/boot_id").decode().strip()
+
+
 def kernel_setting(name: str) -> int | None:
     try:
         return int(read("sys", f"kernel/{name}"))

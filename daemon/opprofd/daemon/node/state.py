@@ -61,11 +61,6 @@ class _SavedList(msgspec.Struct):
     attachments: list[_Saved]
 
 
-def _boot_id() -> str:
-    """PIDs and start times mean nothing after a reboot."""
-    return procfs.read("sys", "kernel/random/boot_id").decode().strip()
-
-
 class SavedAttachments:
     def __init__(self, state_dir: Path, node: Node) -> None:
         self._path = state_dir / "attachments.json"
@@ -101,7 +96,7 @@ class SavedAttachments:
         except (OSError, msgspec.DecodeError) as error:
             log.warning("no attachment was resumed, since %s cannot be read: %s", self._path, error)
             return []
-        return saved.attachments if saved.boot_id == _boot_id() else []
+        return saved.attachments if saved.boot_id == procfs.boot_id() else []
 
     def _save(self) -> None:
         with self._lock:
@@ -121,7 +116,7 @@ class SavedAttachments:
             try:
                 draft.unlink(missing_ok=True)
                 with draft.open("xb") as file:
-                    file.write(msgspec.json.encode(_SavedList(_boot_id(), attachments)))
+                    file.write(msgspec.json.encode(_SavedList(procfs.boot_id(), attachments)))
                 draft.replace(self._path)
             except OSError as error:
                 log.warning("attachments will not resume after a restart: %s: %s", draft, error.strerror)

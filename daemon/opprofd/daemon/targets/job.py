@@ -11,7 +11,7 @@ from opprofd.common.errors import NotFoundError, OpprofdError, UsageError
 from opprofd.daemon.linux import procfs
 from opprofd.daemon.targets import permissions
 from opprofd.daemon.targets.family import Family
-from opprofd.daemon.targets.job_id import Basis, job_id
+from opprofd.daemon.targets.job_id import Basis, job_id, process_job_id
 from opprofd.daemon.targets.member import Member
 from opprofd.daemon.targets.roles import runs_parents_code
 from opprofd.daemon.targets.target import LIST_REMEDY, Target
@@ -68,13 +68,17 @@ class JobWatcher:
         self._given = (self._given & living).union(new)
         return new
 
+    def root_job_id(self, host: str) -> str:
+        root = self._roots[min(self._roots)]
+        return process_job_id(host, root.pid, root.start_ticks)
+
     def identify(self) -> tuple[Basis, str, str]:
         """The job's id, with what that rests on, and its user. A trainer tells, or else another process."""
         members = self._pythons() or self._living()
         member = next((m for m in members if m.target.process.role == ROLE_TRAINER), None)
         if member := member or next(iter(members), None):
             return *job_id(member.target.process, member.environment), member.labels.get("user", "")
-        return Basis.ATTACHMENT, "", ""
+        return Basis.PROCESS, "", ""
 
     def finished(self) -> bool:
         """Helpers such as a resource tracker may outlive the job, and do not keep it going."""

@@ -27,7 +27,7 @@ _ID_CHARS = 8
 class Basis(enum.IntEnum):
     """What an id rests on. An attachment changes its id only for one that rests on more."""
 
-    ATTACHMENT = 0
+    PROCESS = 0
     RENDEZVOUS = 1
     SCHEDULER = 2
 
@@ -40,9 +40,17 @@ def job_id(process: Process, environment: Mapping[str, str]) -> tuple[Basis, str
         return Basis.SCHEDULER, f"{labels['namespace']}/{labels['owner']}"
     # A shell may export MASTER_ADDR to jobs that have no ranks, and nothing to do with each other.
     if process.HasField("rank") and (facts := _shared_facts(process, environment)):
-        text = repr((labels.get("user"), facts))
-        return Basis.RENDEZVOUS, hashlib.sha256(text.encode()).hexdigest()[:_ID_CHARS]
-    return Basis.ATTACHMENT, ""
+        return Basis.RENDEZVOUS, _hashed(labels.get("user"), facts)
+    return Basis.PROCESS, ""
+
+
+def process_job_id(host: str, pid: int, start_ticks: int) -> str:
+    """For a job that shows nothing better. A process that is attached to again is still the same job."""
+    return _hashed(host, procfs.boot_id(), pid, start_ticks)
+
+
+def _hashed(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:_ID_CHARS]
 
 
 def _shared_facts(process: Process, environment: Mapping[str, str]) -> list[object]:
@@ -62,9 +70,9 @@ def _shared_facts(process: Process, environment: Mapping[str, str]) -> list[obje
     return [process.name, process.world_size] if process.world_size > 1 else []
 
 
-def _network(pid: int) -> tuple[bytes, str]:
+def _network(pid: int) -> tuple[str, str]:
     """Each host and each container has a loopback address of its own."""
     namespace = ""
     with suppress(OSError):
         namespace = os.readlink(f"/proc/{pid}/ns/net")
-    return procfs.read("sys", "kernel/random/boot_id"), namespace
+    return procfs.boot_id(), namespace

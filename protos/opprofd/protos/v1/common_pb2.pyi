@@ -223,7 +223,7 @@ class Process(google.protobuf.message.Message):
     """
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """Where known: user, slurm_job, container, pod."""
+        """Where known: user, slurm_job, container, pod, namespace, owner."""
 
     @property
     def job(self) -> global___JobId:
@@ -270,7 +270,7 @@ class JobId(google.protobuf.message.Message):
     USER_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Slurm's id, or NAMESPACE/NAME on Kubernetes, or else one made from the launcher's rendezvous.
-    An attachment that has shown none of these yet is a job of its own, under its own id.
+    While a job has shown none of these, its id is made from the process that was attached to.
     """
     user: builtins.str
     """A job can choose its environment, so the same id under another user is another job."""
