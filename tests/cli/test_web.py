@@ -179,3 +179,14 @@ def test_run_serves_the_page_while_its_job_runs(tmp_path):
         (tmp_path / "stop").touch()
         run.finish()
         assert "done" in run.stdout
+
+
+def test_run_goes_on_serving_the_page_of_a_job_that_outlasts_its_profiling(tmp_path):
+    environment = ["env", f"JOB_FOLDER={tmp_path}", f"PYTHONPATH={JOBS}"]
+    job = sys.executable, JOBS / "numpy_loop.py"
+    with Running("run", "--web", "-d", "3s", "--", *job, launcher=environment) as run:
+        link = link_of(run)
+        run.wait_until(lambda: b"no longer profiled" in fetch(link.replace("/?", "/news?"))[1], "the end")
+        assert [fetch(link.replace("/?", "/news?"))[0] for _ in range(5)] == [200] * 5
+        (tmp_path / "stop").touch()
+        run.finish()

@@ -85,6 +85,8 @@ def _follow(parent: "Connection", request: "Request") -> None:
     if error:
         too_late = interruptions.count and not session
         warn("the job ended before it could be profiled" if too_late else error)
+    if request.page:
+        request.page.serve_until(job_ended)
     job_ended.wait()  # the summary follows the job's own output
     if session:
         session.conclude()

@@ -39,7 +39,7 @@ class _Attachment:
     heard_s: float = 0
 
 
-class Progress(NamedTuple):
+class Activity(NamedTuple):
     intervals: int
     """How many of a job's have come."""
     silence_s: float
@@ -78,9 +78,9 @@ class LiveState:
         running = {job: not all(attachment.ended for attachment in own) for job, own in groups.items()}
         return {job: running[job] for job in sorted(running, key=lambda job: (not running[job], job))}
 
-    def progress(self, job: JobKey) -> Progress:
+    def activity(self, job: JobKey) -> Activity:
         own = [attachment for attachment in self._attachments.values() if attachment.job == job]
-        return Progress(sum(one.messages for one in own), time.monotonic() - max(one.heard_s for one in own))
+        return Activity(sum(one.messages for one in own), time.monotonic() - max(one.heard_s for one in own))
 
     def report(self, stacks: bool, job: JobKey | None = None) -> Report:
         """Of all jobs, or of one. `stacks` asks for the tables of stacks and lines."""

@@ -26,6 +26,7 @@ from opprofd.protos.v1.window_pb2 import Window
 _Result = TypeVar("_Result")
 
 _CORES = 0.1
+_POLL_S = 0.2
 _STALE_S = 20
 _READER_PRESENT_S = 4
 _LAST_FETCH_S = 15
@@ -70,6 +71,11 @@ class LivePage:
             except Exception as error:  # a fault in the page must not end the profiling
                 result.set_exception(error)
 
+    def serve_until(self, event: threading.Event) -> None:
+        """For the time after the session, in which nothing else calls `refresh`."""
+        while not event.wait(_POLL_S):
+            self.refresh()
+
     def close(self) -> None:
         """A browser that is following gets the last data first."""
         self._is_ending, self._list_due_s = True, 0
@@ -90,7 +96,7 @@ class LivePage:
         with self._making:
             is_last = self._is_ending
             key, intervals = self._in_session(lambda: self._find(job))
-            cached = self._cache[key] = self._cache.pop(key, None) or _Cached()
+            cached = self._cache[key] = self._cache.pop(key, _Cached())
             if len(self._cache) > _MOST_CACHED_JOBS:
                 del self._cache[next(iter(self._cache))]
             if self._is_due(cached) and cached.intervals != intervals:
@@ -115,7 +121,7 @@ class LivePage:
 
     def _find(self, job: str) -> tuple[JobKey, int]:
         if key := next((key for key in self._state.jobs() if _key_text(key) == job), None):
-            return key, self._state.progress(key).intervals
+            return key, self._state.activity(key).intervals
         raise NotFoundError("there is no such job")
 
     def _history(self, job: JobKey) -> list[Window]:
@@ -136,7 +142,7 @@ class LivePage:
         news = News(jobs=[] if self._daemons is None else self._list())
         silence_s = 0.0
         if key is not None:
-            intervals, silence_s = self._state.progress(key)
+            intervals, silence_s = self._state.activity(key)
             if (cached := self._cache.get(key)) and not self._is_due(cached):
                 intervals = cached.intervals
             news.job, news.version = _key_text(key), f"{self._run_id} {intervals} {self._is_ending}"
