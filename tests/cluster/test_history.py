@@ -142,6 +142,8 @@ def test_diagnose_finds_what_happened_to_a_job_that_has_ended(cluster, tmp_path)
     assert (
         report["findings"][0]["kind"] == "slowdown" and [node["up"] for node in report["nodes"]] == [True] * 3
     )
+    nowhere = "--address", f"unix:{tmp_path}/none"
+    assert "exists" in opprofd("diagnose", *nowhere, "--since", "1m", "-o", kept, code=2).stderr
     assert opprofd_json("diagnose", kept, code=3)["findings"] == report["findings"]
     calm = opprofd_json("diagnose", *cluster.flags, "--job", "4711", "--until", "3m", code=None)
     assert "slowdown" not in [finding["kind"] for finding in calm["findings"]]

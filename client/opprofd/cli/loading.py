@@ -3,12 +3,11 @@
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from opprofd.cli.options import Connection
+from opprofd.cli.options import Connection, job_name
 from opprofd.cli.output import note, warn
 from opprofd.common.errors import UsageError
 from opprofd.common.settings import parse_ranks
@@ -51,7 +50,7 @@ def load_files(
 ) -> "Profile":
     from opprofd.analysis.loading import load
 
-    return _with_notes_told(load(files or [], since, until, _ranks(rank), _named(job)))
+    return _with_notes_told(load(files or [], since, until, _ranks(rank), job_name(job)))
 
 
 def load_history(
@@ -61,18 +60,11 @@ def load_history(
     from opprofd.analysis.profile import Arguments
     from opprofd.client.history import read_history
 
-    ranks, job = _ranks(rank), _named(job)
+    ranks, job = _ranks(rank), job_name(job)
     fleet = click.get_current_context().with_resource(connection.fleet(job))
     profile = read_history(fleet, job, since, until, ranks, ProgressLine())
     profile.arguments = Arguments(connection.as_typed(), job, ranks)
     return _with_notes_told(profile)
-
-
-def save(profile: "Profile", path: Path, overwrite: bool) -> None:
-    from opprofd.analysis.exports import export
-
-    export(profile, path, "recording", overwrite=overwrite)
-    note(f"saved {profile.name} in {path}")
 
 
 class ProgressLine:
@@ -102,13 +94,6 @@ class ProgressLine:
 
 def _ranks(rank: str | None) -> Sequence[int]:
     return () if rank is None else parse_ranks(rank)
-
-
-def _named(job: str | None) -> str | None:
-    """An empty name is most likely a shell variable that was not set, and must not mean all jobs."""
-    if job is not None and not job.strip():
-        raise UsageError("--job is empty", "give an id from `opprofd jobs`")
-    return job and job.strip()
 
 
 def _with_notes_told(profile: "Profile") -> "Profile":

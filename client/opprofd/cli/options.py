@@ -51,6 +51,13 @@ SettingFlags = NewType("SettingFlags", dict[str, Any])
 """Stands for a flag for each setting that the command does not declare itself. Holds those that were given."""
 
 
+def job_name(job: str | None) -> str | None:
+    """An empty name is most likely a shell variable that was not set, and must not mean all jobs."""
+    if job is not None and not job.strip():
+        raise UsageError("--job is empty", "give an id from `opprofd jobs`")
+    return job and job.strip()
+
+
 @dataclass(frozen=True)
 class Connection:
     address: Annotated[
@@ -113,8 +120,7 @@ class Connection:
         from opprofd.client import Fleet
         from opprofd.client.slurm import slurm_addresses
 
-        if job is not None and not job.strip():  # most likely a shell variable that was not set
-            raise UsageError("--job is empty", "give an id from `opprofd jobs`")
+        job = job_name(job)
         addresses, credentials = self.addresses(), self.credentials()
         if not addresses and job is not None:
             addresses = slurm_addresses(job, self.port)

@@ -1,7 +1,8 @@
 from typing import Annotated
 
-from opprofd.cli.loading import load_files, load_history, names_daemons, save
+from opprofd.cli.loading import load_files, load_history, names_daemons
 from opprofd.cli.options import Connection, JobName, Ranks, Reporting, SettingFlags, Since, Until
+from opprofd.cli.output import note
 from opprofd.common.errors import UsageError
 from opprofd.common.flags import Argument, Option
 
@@ -58,9 +59,14 @@ def diagnose(
             )
         code = None if since or until else watch_daemons(connection, job, watching, reporting)
         if code is None:
+            from opprofd.analysis.exports import Export
+
+            # Made first, since it refuses an existing file.
+            keep = reporting.output and Export(reporting.output, "recording", overwrite=reporting.force)
             profile = load_history(connection, job, since, until, rank or None)
-            if reporting.output:
-                save(profile, reporting.output, reporting.force)
+            if keep:
+                keep.write(profile)
+                note(f"saved {profile.name} in {keep.path}")
             code = show_profile(profile, reporting)
     elif not pids:
         if duration or flags or reporting.output:
