@@ -69,11 +69,11 @@ class AttachRule:
         command_line = " ".join(procfs.command_line(pid)).rstrip()[:_COMMAND_CHARS] if self.command else ""
         return self.command is None or bool(self.command.search(command_line))
 
-    def obstacle(self, policy: Policy) -> OpprofdError | None:
+    def obstacle(self, policy: Policy, sees_gpus: bool) -> OpprofdError | None:
         """Why it can match nothing under the daemon's `policy`, whatever runs."""
         if policy.uids and not self.owners.uids <= policy.uids:
             return OpprofdError("--allow-user leaves out its user", "allow that user, or change the rule")
-        if self.gpu:
+        if self.gpu and not sees_gpus:  # the driver is asked no more than it must be while jobs run
             try:
                 require_gpu_processes()
             except OpprofdError as error:
@@ -179,7 +179,8 @@ class RuleWatcher:
             for pid, candidate in candidates.items()
             if self._node.policy.covers(pid)
         }
-        self._report(rules, Counter(name for found in matches.values() for name in {r.name for r in found}))
+        counts = Counter(name for found in matches.values() for name in {rule.name for rule in found})
+        self._report(rules, counts, sees_gpus=bool(on_gpu))
         matched = {
             pid: found[0] for pid, found in matches.items() if found and keys[pid] not in self._handled
         }
@@ -204,12 +205,12 @@ class RuleWatcher:
             self._handled |= job
         return time.thread_time() - began_s
 
-    def _report(self, rules: list[AttachRule], matches: Counter[str]) -> None:
+    def _report(self, rules: list[AttachRule], matches: Counter[str], sees_gpus: bool) -> None:
         """Rules that share a name count as one."""
         before = {status.name: status.obstacle for status in self.statuses}
         obstacles: dict[str, OpprofdError | None] = {}
         for rule in rules:
-            obstacles[rule.name] = obstacles.get(rule.name) or rule.obstacle(self._node.policy)
+            obstacles[rule.name] = obstacles.get(rule.name) or rule.obstacle(self._node.policy, sees_gpus)
         for name, obstacle in obstacles.items():
             if obstacle is None and before.get(name):
                 log.info("rule %s can match now", name)
