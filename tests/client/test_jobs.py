@@ -32,7 +32,7 @@ JOBS += [part("vision/train"), part("speech/train"), part("speech/tune"), part("
     }.items(),
 )
 def test_a_name_means_one_job(name, meant):
-    assert merge_jobs({"n1": JOBS[:-1] if "+" in name else JOBS}).one(name).full_name == meant
+    assert merge_jobs({"n1": JOBS[:-1] if "+" in name else JOBS}).one(name).key.full_name == meant
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from opprofd.analysis.window import DAEMON_STOPPING
-from opprofd.analysis.window.jobs import JobKey, job_names
+from opprofd.analysis.window.jobs import JobKey, job_names, jobs_called
 from opprofd.analysis.window.wording import counted
 from opprofd.common.errors import NotFoundError, OpprofdError, UsageError
 from opprofd.protos.v1.service_pb2 import Job, Part, StreamWindowsRequest, StreamWindowsResponse
@@ -27,11 +27,6 @@ class FleetJob:
     @property
     def user(self) -> str:
         return self.key.user
-
-    @property
-    def full_name(self) -> str:
-        """It means this job alone, also where another user has the same id."""
-        return f"{self.user}/{self.id}"
 
     @property
     def attachment_ids(self) -> list[str]:
@@ -107,7 +102,7 @@ class JobList:
     def one(self, name: str, running: bool = False) -> FleetJob:
         """The job with this id, USER/ID or Kubernetes name. With `running`, one that has ended will not do."""
         jobs = {job.key: job for job in self.jobs}
-        named = _called(jobs, name)
+        named = jobs_called(name, jobs)
         if running and named and not (named := [key for key in named if jobs[key].running]):
             raise NotFoundError(
                 f"job {name} is no longer being profiled{self._but_for_failed()}",
@@ -146,11 +141,11 @@ def stream_request(
     """For one daemon. By default it starts where the listing ended, so that the job's end cannot be missed."""
     if since_unix_ns is None:
         since_unix_ns = job.end_unix_ns or job.start_unix_ns
-    return StreamWindowsRequest(job=job.full_name, parts=parts, since_unix_ns=since_unix_ns)
+    return StreamWindowsRequest(job=job.key.full_name, parts=parts, since_unix_ns=since_unix_ns)
 
 
 def choose_job(jobs: Collection[JobKey], name: str, doubt: str = "") -> JobKey:
-    named = _called(jobs, name)
+    named = jobs_called(name, jobs)
     if not named:
         ids = list(dict.fromkeys(job.id for job in jobs))
         raise NotFoundError(
@@ -161,11 +156,6 @@ def choose_job(jobs: Collection[JobKey], name: str, doubt: str = "") -> JobKey:
         choices = _some(list(job_names(named).values()))
         raise UsageError(f"{len(named)} jobs are called {name}", f"give one of {choices}")
     return named[0]
-
-
-def _called(jobs: Collection[JobKey], name: str) -> list[JobKey]:
-    named = [job for job in jobs if job.is_named(name)]
-    return [job for job in named if name in (job.id, f"{job.user}/{job.id}")] or named
 
 
 def job_among(parts: Sequence[Job], name: str, also_named: object = None, running: bool = True) -> FleetJob:

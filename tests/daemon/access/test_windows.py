@@ -1,6 +1,6 @@
+from opprofd.analysis.window.jobs import NO_OWNER
 from opprofd.daemon.access.caller import AccessRole, Caller, operator
 from opprofd.daemon.access.windows import visible_windows
-from opprofd.daemon.linux.owner import NO_OWNER
 from opprofd.protos.v1.common_pb2 import Process
 from opprofd.protos.v1.window_pb2 import Window
 

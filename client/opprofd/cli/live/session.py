@@ -23,7 +23,6 @@ from opprofd.common.errors import OpprofdError, UnreachableError
 from opprofd.common.units import SECOND
 from opprofd.protos.v1.service_pb2 import Part, Settings, StreamWindowsResponse
 from opprofd.protos.v1.traced_pb2 import Capture
-from opprofd.protos.v1.verdict_pb2 import Verdict
 from opprofd.protos.v1.window_pb2 import Window
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ class Interruptions:
     def add(self, *_: object) -> None:
         self.count += 1
 
-    def wait(self, most_ns: int) -> None:
+    def wait(self, most_ns: int = 0) -> None:
         """For the first one. 0 is no limit."""
         end_ns = time.monotonic_ns() + (most_ns or float("inf"))
         while not self.count and time.monotonic_ns() < end_ns:
@@ -192,12 +191,7 @@ class Session:
         node, message = update
         self._job_end.note(message)
         if self._ranks:
-            kept = [window for window in message.windows if rank_of(window) in self._ranks]
-            # The daemon's verdict is about the other ranks too.
-            verdict = Verdict() if message.HasField("verdict") else None
-            message = StreamWindowsResponse(
-                attachment_id=message.attachment_id, windows=kept, verdict=verdict
-            )
+            message = _of_ranks(message, self._ranks)
         self._state.add(message, node.client.address, node.host)
         self._end_reason, self._has_heard = message.end_reason, True
         if self._recording or self._on_trace_ready:
@@ -241,6 +235,16 @@ class Session:
         # It has ended, or the stream will tell what is wrong.
         with contextlib.suppress(OpprofdError, ValueError):
             self._fleet.nodes[0].client.detach(attachment_id)
+
+
+def _of_ranks(message: StreamWindowsResponse, ranks: Collection[int]) -> StreamWindowsResponse:
+    own = StreamWindowsResponse()
+    own.CopyFrom(message)
+    del own.windows[:]
+    own.windows.extend(window for window in message.windows if rank_of(window) in ranks)
+    if own.HasField("verdict"):  # it is about the other ranks too
+        own.verdict.Clear()
+    return own
 
 
 def _open_recording(reporting: Reporting, name: str | None) -> RecordingWriter | None:

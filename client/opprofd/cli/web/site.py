@@ -2,7 +2,6 @@
 
 import secrets
 import socket
-import time
 from http import HTTPStatus
 from importlib.resources import files
 from typing import Literal, Protocol
@@ -45,7 +44,7 @@ class News(msgspec.Struct):
     """Of that job's data, if it has any."""
 
 
-class Source(Protocol):
+class PageSource(Protocol):
     """Its methods are called on the server's threads."""
 
     def news(self, job: str) -> News: ...
@@ -66,7 +65,7 @@ class _Unchanging:
 
 class Site:
     def __init__(self, serving: Serving, address: str) -> None:
-        self.source: Source | None = None
+        self.source: PageSource | None = None
         self._page = page_shell(files(__package__).joinpath("follow.js").read_text("utf-8"))
         tokens = serving.tokens() or [secrets.token_urlsafe(16)]
         self._server = serving.serve(address, "--web-listen", tokens, self._respond)
@@ -80,8 +79,7 @@ class Site:
         with Interruptions().from_signals() as interruptions:
             self.source = _Unchanging(page_data(profile))
             note("Ctrl-C stops serving it")
-            while not interruptions.count:
-                time.sleep(0.2)
+            interruptions.wait()
 
     def close(self) -> None:
         self._server.close()

@@ -91,7 +91,7 @@ class Fleet:
         It begins with the last `recent_ns`: for a job, the last that each node has sampled of it.
         """
         request = StreamWindowsRequest(
-            attachment_id=attachment_id, parts=parts, job=job.full_name if job else ""
+            attachment_id=attachment_id, parts=parts, job=job.key.full_name if job else ""
         )
         since = (lambda _: 0) if from_start else _from_now(job if recent_ns else None, recent_ns)
         self._followers.append(Follower(self._members, request, since, self._updates))
@@ -197,7 +197,7 @@ class Fleet:
     ) -> Generator[StreamWindowsResponse, None, None]:
         since, updates = _from_now(), self._new_queue()
         job = None if name is None else self.job(name, running=True)
-        request, end = StreamWindowsRequest(parts=parts, job=job.full_name if job else ""), JobEnd(job)
+        request, end = StreamWindowsRequest(parts=parts, job=job.key.full_name if job else ""), JobEnd(job)
         follower = Follower(self._members, request, since, updates)
         self._followers.append(follower)
         deadline_s = time.monotonic() + duration_s

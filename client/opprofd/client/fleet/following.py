@@ -115,10 +115,8 @@ class Follower:
         if not self._members.admits(node):
             return False
         node.synchronize()
-        if self._request.job:
-            node.client.jobs(
-                self._request.job
-            )  # an old daemon fails here, and would send every job's windows
+        if self._request.job:  # an old daemon fails here, and would send every job's windows
+            node.client.jobs(self._request.job)
         with self._lock:
             self._heard_s[node] = time.monotonic()
             node.up, node.error, self.has_connected = True, None, True

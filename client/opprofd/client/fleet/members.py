@@ -86,6 +86,7 @@ class Members:
         known.update(new)
         self._unidentified.update(new.values())
         self._unidentified.difference_update(gone)
+        self._daemons = {daemon: node for daemon, node in self._daemons.items() if node not in gone}
         self.nodes = [node for node in self.nodes if node not in gone] + list(new.values())
         for node in gone:
             node.client.close()

@@ -7,7 +7,7 @@ from opprofd.analysis.loading.times import is_offset, time_range
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.report.processes import NodeRow
 from opprofd.client.fleet import Fleet
-from opprofd.client.history.node_part import NodePart, Stream
+from opprofd.client.history.node_part import NodePart, StreamId
 from opprofd.client.history.progress import Progress, Shares
 from opprofd.client.jobs import FleetJob, merge_jobs
 from opprofd.common.errors import NotFoundError, OpprofdError
@@ -106,7 +106,7 @@ def _choose(fleet: Fleet, parts: Sequence[NodePart], job: str) -> FleetJob | Non
 
 def _distinct(parts: Sequence[NodePart]) -> list[NodePart]:
     """Those with windows. A daemon that was named by two addresses counts once."""
-    seen: set[Stream] = set()
+    seen: set[StreamId] = set()
     found = []
     for part in parts:
         if part.ends.keys() - seen:

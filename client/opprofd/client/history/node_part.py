@@ -29,7 +29,7 @@ _HISTORY, _WINDOWS, _EVENTS = "the history", "the windows", "the traced events"
 _SLURM_ID = re.compile(r"(?:[^/]*/)?\d+", re.ASCII)
 _DUMPS = 16
 
-Stream = tuple[ProcessKey, str]
+StreamId = tuple[ProcessKey, str]
 """A process, and the id of its attachment."""
 
 
@@ -46,7 +46,7 @@ class NodePart:
         self.ranks: set[int] = set()
         """Those that the time range holds, whether or not they were asked for."""
         self.notes: list[str] = []
-        self.ends: dict[Stream, int] = {}
+        self.ends: dict[StreamId, int] = {}
         """Where `read` stopped, which later reads keep to while the job goes on."""
         self._shares = shares
         self._offset_ns = 0
@@ -138,7 +138,7 @@ class NodePart:
         """As the live view does."""
         assert self.span
         span = max(period[0], self.span[0]), min(period[1], self.span[1])
-        sums: dict[Stream, WindowSum] = defaultdict(WindowSum)
+        sums: dict[StreamId, WindowSum] = defaultdict(WindowSum)
         history = History()
         for window in self._stored(period[1]):
             self._tell_time(_HISTORY, window, span)
@@ -196,5 +196,5 @@ class NodePart:
             self._shares.tell(what, self.address, 1)
 
 
-def _stream(window: Window) -> Stream:
+def _stream(window: Window) -> StreamId:
     return process_key(window), window.attachment_id

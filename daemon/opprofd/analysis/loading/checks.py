@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from opprofd.analysis.loading.times import Span, local_time
 from opprofd.analysis.recording.reader import EARLIEST, LATEST
-from opprofd.analysis.window.jobs import JobKey
+from opprofd.analysis.window.jobs import JobKey, jobs_called
 from opprofd.common.errors import NotFoundError, UsageError
 from opprofd.common.units import MS, format_ms
 
@@ -26,10 +26,9 @@ def check_found(
 
 def the_job(job: str, keys: Collection[JobKey], name: str) -> JobKey:
     """The one of `keys` that `job` means. They are those of the files that `name` stands for."""
-    named = [key for key in keys if key.is_named(job)]
-    named = [key for key in named if job in (key.id, f"{key.user}/{key.id}")] or named
+    named = jobs_called(job, keys)
     if len(named) > 1:
-        names = ", ".join(f"{key.user}/{key.id}" for key in named)
+        names = ", ".join(key.full_name for key in named)
         raise UsageError(f"{len(named)} jobs in {name} are called {job}", f"give one of {names}")
     if not named:
         ids = sorted({key.id for key in keys if key.id})

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from opprofd.analysis.steps.counts import step_count
 from opprofd.analysis.steps.summary import step_summary
 from opprofd.analysis.window import ProcessKey, end_unix_ns, process_key
-from opprofd.analysis.window.jobs import JobKey, job_of
+from opprofd.analysis.window.jobs import NO_OWNER, JobKey, job_of
 from opprofd.analysis.window.merge import merge
 from opprofd.common.grouping import group_by
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER, JobId
@@ -16,7 +16,6 @@ from opprofd.protos.v1.window_pb2 import Window
 
 RECENT_WINDOWS = 4
 """Of each trainer's windows in which steps ended, for the step time."""
-_NO_OWNER = 2**32 - 1
 
 
 class AttachmentSummary:
@@ -60,7 +59,7 @@ class AttachmentSummary:
             job.job.id, job.job.user = job_of(window).id or job.job.id, process.labels.get("user", "")
             self._trainers_users |= {job.job.user} if process.role == ROLE_TRAINER else set()
         if process.HasField("owner_uid") or len(self._trainers_users) > 1:
-            job.owner_uid = process.owner_uid if process.HasField("owner_uid") else _NO_OWNER
+            job.owner_uid = process.owner_uid if process.HasField("owner_uid") else NO_OWNER
 
     def job(self) -> Job:
         """With this one attachment, and no verdict."""

@@ -11,6 +11,8 @@ from opprofd.protos.v1.common_pb2 import JobId
 from opprofd.protos.v1.inspect_pb2 import ProcessDump
 from opprofd.protos.v1.window_pb2 import Window
 
+NO_OWNER = 2**32 - 1
+"""The owner of what only operators may see. It is (uid_t) -1, which no user has."""
 _SLURM_ID = re.compile(r"(\d+)(?:\+\d+)?", re.ASCII)
 
 
@@ -22,6 +24,11 @@ class JobKey(NamedTuple):
     def of(cls, job: JobId) -> "JobKey":
         return cls(job.id, job.user)
 
+    @property
+    def full_name(self) -> str:
+        """It means this job alone, also where another user has the same id."""
+        return f"{self.user}/{self.id}"
+
     def is_named(self, name: str) -> bool:
         """By its id, by USER/ID, or on Kubernetes by its name without the namespace.
 
@@ -31,17 +38,23 @@ class JobKey(NamedTuple):
             name = slurm[1]
             if self.id.startswith(f"{name}_"):
                 return True
-        return name in (self.id, f"{self.user}/{self.id}", self.id.rpartition("/")[2])
+        return name in (self.id, self.full_name, self.id.rpartition("/")[2])
 
 
 UNNAMED = JobKey("", "")
 """Trace files, and whatever release a14cc4c saw outside Slurm. They count as one job."""
 
 
+def jobs_called(name: str, jobs: Iterable[JobKey]) -> list[JobKey]:
+    """A whole id comes before a part of one."""
+    named = [job for job in jobs if job.is_named(name)]
+    return [job for job in named if name in (job.id, job.full_name)] or named
+
+
 def job_names(jobs: Collection[JobKey]) -> dict[JobKey, str]:
     """The shortest that tell them apart."""
     uses = Counter(job.id for job in jobs)
-    return {job: f"{job.user}/{job.id}" if uses[job.id] > 1 else job.id or "(unnamed)" for job in jobs}
+    return {job: job.full_name if uses[job.id] > 1 else job.id or "(unnamed)" for job in jobs}
 
 
 def job_of(window: Window | ProcessDump) -> JobKey:

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from opprofd.analysis.window.jobs import NO_OWNER
 from opprofd.common.errors import UnauthenticatedError, UsageError
 from opprofd.common.tokens import CONTROL_UNIT, MAKE_CREDENTIALS, READ_UNIT, USER_UNIT, TokenLine, digest_of
 from opprofd.daemon.access.caller import AccessRole, Caller
 from opprofd.daemon.access.policy import user_id
-from opprofd.daemon.linux.owner import NO_OWNER
 from opprofd.daemon.targets.labels import user_name
 
 if TYPE_CHECKING:  # it costs megabytes that a private daemon need not pay

@@ -8,12 +8,12 @@ from concurrent import futures
 from dataclasses import dataclass
 
 from opprofd.analysis.window import JOB_ENDED
+from opprofd.analysis.window.jobs import NO_OWNER
 from opprofd.common.errors import OpprofdError
 from opprofd.common.units import MS, SECOND
 from opprofd.daemon.attachment.budget import Budget
 from opprofd.daemon.attachment.recorder import Recorder
 from opprofd.daemon.attachment.schedule import Interval, next_interval
-from opprofd.daemon.linux.owner import NO_OWNER
 from opprofd.daemon.sources.base import now_ns
 from opprofd.daemon.sources.job_sources import JobSources
 from opprofd.daemon.sources.trace.inject.connecting import foresee_failure

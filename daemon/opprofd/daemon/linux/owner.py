@@ -2,10 +2,8 @@
 
 import os
 
+from opprofd.analysis.window.jobs import NO_OWNER
 from opprofd.daemon.linux import procfs
-
-NO_OWNER = 2**32 - 1
-"""(uid_t) -1, which no user has."""
 
 
 def real_user(pid: int) -> int | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from opprofd.analysis.window import DAEMON_STOPPING
+from opprofd.analysis.window.jobs import NO_OWNER
 from opprofd.analysis.window.wording import counted
 from opprofd.common.errors import (
     DeniedError,
@@ -29,7 +30,7 @@ from opprofd.daemon.attachment.digests import Digests
 from opprofd.daemon.attachment.publisher import Publisher, Sink
 from opprofd.daemon.attachment.triggers import Triggers
 from opprofd.daemon.inspection.dump import dump_processes
-from opprofd.daemon.linux.owner import NO_OWNER, real_user
+from opprofd.daemon.linux.owner import real_user
 from opprofd.daemon.node.jobs import Jobs
 from opprofd.daemon.node.storage import LatestEvents
 from opprofd.daemon.sources.base import now_ns
