@@ -25,7 +25,7 @@ from opprofd.analysis.window import process_key
 from opprofd.analysis.window.jobs import by_job
 
 _ROWS_AN_UPDATE = 6000
-_QUICK = 4  # gzip's higher levels take thrice as long, and save a twentieth
+_QUICK = 4  # gzip's higher levels take thrice as long, and save a fortieth
 
 
 def page_data(profile: Profile, weight: str | None = None, against: Profile | None = None) -> bytes:
