@@ -45,6 +45,17 @@ def test_figures_agree_with_psutil_and_show_waiting_for_a_core(start_job):
     rival.finish()
 
 
+def test_a_process_that_has_given_up_its_memory_keeps_its_last_size(start_job, monkeypatch):
+    """It does so for a moment while it exits, which is too short to catch at will."""
+    job = start_job(CASES, "plain")
+    with Sampling(job.pid, HostSource) as host:
+        assert host.cut(0).host_figures.rss_bytes.last > 0
+        nothing = psutil.Process().memory_info()._replace(rss=0)
+        monkeypatch.setattr(psutil.Process, "memory_info", lambda _: nothing)
+        assert not host.cut(0).host_figures.rss_bytes.weight_ns
+    job.finish()
+
+
 def test_a_reaped_process_keeps_its_cpu_time_up_to_its_last_reading(start_job):
     job = start_job(CASES, "plain")
     following = Following(job.pid)

@@ -94,7 +94,7 @@ class HostSource(Source):
         return True
 
     def _write_levels(self, figures: HostFigures, now: _Reading) -> None:
-        if now.stat.ended or now.rss_bytes is None:
+        if now.stat.ended or not now.rss_bytes:  # an exiting process loses its memory before it is a zombie
             return
         weight_ns, unix_ns = figures.observed_ns, now_ns()
         add_reading(figures.rss_bytes, now.rss_bytes, weight_ns, unix_ns)
