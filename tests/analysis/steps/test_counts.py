@@ -147,3 +147,15 @@ def test_a_subscriber_without_stacks_still_gets_the_watched_line():
 def test_steps_prove_progress_but_a_loop_that_only_polls_does_not(unit, hung):
     windows = [add_steps(window, [500] * 4, unit) for window in sample([plain(60_000)], 12)]
     assert (diagnose(windows).outcome == OUTCOME_HUNG) == hung
+
+
+@pytest.mark.parametrize(
+    ("round_ms", "cpu_ms", "hung"), [(100, 1.1, False), (100, 0.1, True), (2, 0.05, True), (1000, 3, True)]
+)
+def test_cpu_time_shows_the_brief_work_that_samples_miss_between_sleeps(round_ms, cpu_ms, hung):
+    rounds = 2000 // round_ms
+    windows = [add_steps(w, [round_ms] * rounds, "train.py:15") for w in sample([plain(60_000)], 12)]
+    for window in windows:
+        del window.host_figures.threads[:]
+        window.host_figures.threads.add(tid=window.python.stacks[0].tid, cpu_ns=round(rounds * cpu_ms * 1e6))
+    assert (diagnose(windows).outcome == OUTCOME_HUNG) == hung

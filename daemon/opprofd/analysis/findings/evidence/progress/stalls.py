@@ -98,7 +98,15 @@ def _only_polls(window: Window) -> bool:
         return False
     asleep = {row.stack for row in window.waits if row.kind == "sleep"}
     stacks = {row.stack for row in window.python.stacks if row.training}
-    return bool(stacks) and stacks <= asleep and not runs_operators(window)
+    return bool(stacks) and stacks <= asleep and not runs_operators(window) and not _works_briefly(window)
+
+
+def _works_briefly(window: Window) -> bool:
+    """Samples can miss a millisecond of work in each round for many seconds, and the thread's CPU time cannot."""
+    tids = {row.tid for row in window.python.stacks if row.training}
+    cpu_ns = sum(row.cpu_ns for row in window.host_figures.threads if row.tid in tids)
+    rounds = max(count.durations.count for count in _counts(window))
+    return cpu_ns > max(thresholds.POLL_CPU * window.duration_ns, thresholds.POLL_CPU_NS * rounds)
 
 
 def _counts(window: Window) -> list[StepCount]:
