@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from opprofd.analysis.findings import diagnose
 from opprofd.analysis.loading import load
 from opprofd.analysis.loading.times import time_range
 from opprofd.analysis.recording import RecordingWriter
@@ -25,9 +26,11 @@ from opprofd.common.units import MS, SECOND
 from opprofd.protos.v1.common_pb2 import ROLE_WORKER
 from opprofd.protos.v1.service_pb2 import GetExcerptRequest
 from opprofd.protos.v1.verdict_pb2 import OUTCOME_FINDING, Verdict
+from tests.diagnosis import stored
+from tests.diagnosis.cases import CASES
 from tests.support.cli import OPPROFD, Served, opprofd, opprofd_json
 from tests.support.jobs import wait_until
-from tests.support.made_cluster import MadeDaemon
+from tests.support.made_cluster import MadeAttachment, MadeDaemon
 from tests.support.made_history import of_job, serve_history, store
 from tests.support.made_windows import INTERVAL_NS, START_NS, as_json, record, sampled, spelled_out
 from tests.support.traces import events_of, kineto_text, training_step
@@ -184,6 +187,33 @@ def test_diff_takes_two_jobs_two_ranges_or_a_file_and_a_job(cluster):
     assert steps_ms(other, "--until-a", "4m", "--job-b", "4712", env=with_address(cluster)) == (100, 400)
 
 
+def test_a_file_of_several_jobs_cannot_pass_the_gate_until_one_is_chosen(cluster, tmp_path):
+    gate = "diff", cluster.recording, cluster.recording, "--fail-above", "500%"
+    pooled, chosen = opprofd_json(*gate), opprofd_json(*gate, "--job", "4712")
+    assert not pooled["judged"] and "holds 2 jobs" in pooled["notes"][0] and "--job" in pooled["notes"][0]
+    assert chosen["judged"] and "jobs" not in str(chosen["notes"])
+    for run in "12":  # a folder of runs is still one baseline
+        record(tmp_path / f"{run}.opprof", [of_job(sampled(n, attachment=run), run) for n in range(1, 20)])
+    assert opprofd_json("diff", tmp_path, tmp_path, "--fail-above", "500%")["judged"]
+
+
+def test_an_ended_job_is_listed_with_the_verdict_of_all_its_nodes(tmp_path):
+    """Alone, each node of the straggler's job sees something else, and none can say that the other job was well."""
+    made = {"1": "slow_shard", "2": "uneven_batches_cured"}
+    with ExitStack() as stack:
+        flags = []
+        for rank in (0, 1):
+            parts = [MadeAttachment(stored.read(made[job]), f"n{rank}", job, {rank: rank}, 2) for job in made]
+            for part in parts:
+                store(tmp_path / f"n{rank}", part.windows, diagnose(in_end_order(part.windows)))
+            daemon = stack.enter_context(serve_history(tmp_path / f"n{rank}", "--host-name", f"n{rank}"))
+            flags += ["--address", daemon.address]
+        jobs = {job["id"]: job for job in opprofd_json("jobs", *flags)["jobs"]}
+    first = jobs["1"]["findings"][0]
+    assert (jobs["1"]["running"], first["kind"], first["rank"]) == (False, "straggler", CASES[made["1"]].rank)
+    assert jobs["2"]["verdict"]["outcome"] == "no_bottleneck"
+
+
 def with_address(cluster):
     return os.environ | {"OPPROFD_ADDRESS": cluster.addresses[0]}
 
@@ -207,6 +237,7 @@ def test_the_environments_address_counts_only_with_a_typed_job(cluster, tmp_path
         ("report DAEMONS --job 4712 --rank 1", 1, "job 4712 has no rank 1"),
         ("report DAEMONS FILE", 2, "either files or daemons"),
         ("diff DAEMONS --job 4711", 2, "--job-a and --job-b"),
+        ("diff DAEMONS --until-a 4m --since-b 4m", 2, "holds 2 jobs (4711, 4712)"),
         ("diff", 2, "diff needs A and B"),
     ],
 )

@@ -128,9 +128,13 @@ class _Side(NamedTuple):
         return _Side(*(other if own is None else own for own, other in zip(self, shared, strict=True)))
 
     def load(self, connection: options.Connection) -> "Profile":
+        from opprofd.analysis.diff import CHOOSE_JOB, several_jobs
+
         since, until, rank = self.since or None, self.until or None, self.rank or None
         if self.file is None:
             profile = load_history(connection, self.job, since, until, rank)
+            if cause := several_jobs(profile):
+                raise UsageError(cause, CHOOSE_JOB)
         else:
             profile = load_files([self.file], since, until, rank, self.job)
         profile.name += f" rank {rank}" if rank else ""

@@ -24,14 +24,17 @@ def read_history(
     until: str | int | None = None,
     ranks: Collection[int] = (),
     progress: Progress | None = None,
+    addresses: Collection[str] | None = None,
 ) -> Profile:
     """The times are as --since and --until take them, or Unix nanoseconds.
 
     What a report needs is read at once. Single windows and traced events come when they are asked for, so the fleet
     must still be open then. Nodes that fail are in the profile's `nodes` and `notes`, and if all fail, it raises.
+    With `addresses`, only those of the fleet's daemons are asked.
     """
     shares = Shares(progress)
-    parts = [NodePart(node, shares) for node in fleet.nodes]
+    nodes = (node for node in fleet.nodes if addresses is None or node.client.address in addresses)
+    parts = [NodePart(node, shares) for node in nodes]
     _on_each(fleet, parts, lambda part: part.survey(job))
     parts = [part for part in parts if part.node in fleet.nodes]  # it drops a pod's second address
     listed = _choose(fleet, parts, job) if job else None

@@ -14,6 +14,7 @@ from opprofd.analysis.diff.steps import StepPair, StepTime, common_steps
 from opprofd.analysis.diff.tables import by_function, compare_row, compare_table
 from opprofd.analysis.profile import Profile
 from opprofd.analysis.steps.summary import HOW_TO_COUNT
+from opprofd.analysis.window.jobs import job_names
 from opprofd.common.errors import OpprofdError
 from opprofd.common.grouping import group_by
 from opprofd.common.units import SECOND, ms
@@ -21,12 +22,22 @@ from opprofd.protos.v1.verdict_pb2 import OUTCOME_HUNG
 
 __all__ = ["Diff", "compare"]
 
+CHOOSE_JOB = "choose one with --job, or with --job-a and --job-b"
+_JOBS_NAMED = 6
+
 
 def compare(before: Profile, after: Profile, fail_above: float | None = None) -> Diff:
     # Each node may have its own copy of the code, in a folder that is new in every run.
     nodes = (own for one in (before, after) for own in group_by(one.totals, lambda w: w.host).values())
     with telling_apart(*map(files_of, nodes)):
         return _compare(DiffSide(before), DiffSide(after), fail_above)
+
+
+def several_jobs(profile: Profile) -> str:
+    """Says so if it mixes jobs, whose steps have nothing to do with each other."""
+    names = sorted(job_names(profile.mixed_jobs()).values())
+    listed = ", ".join(names[:_JOBS_NAMED]) + ", ..." * (len(names) > _JOBS_NAMED)
+    return f"{profile.name} holds {len(names)} jobs ({listed})" * bool(names)
 
 
 def _compare(a: DiffSide, b: DiffSide, fail_above: float | None) -> Diff:
@@ -50,6 +61,9 @@ def _compare(a: DiffSide, b: DiffSide, fail_above: float | None) -> Diff:
         is_per_call = any(section.per != "second" for section in sections)
         doubt = None if has_no_steps and is_per_call else gate.Doubt(notes[0])
         checked = checked if has_no_steps else []
+    if pooled := next(filter(None, (several_jobs(side.profile) for side in (a, b))), None):
+        notes.insert(0, f"{pooled}, whose steps are pooled here; {CHOOSE_JOB}")
+        doubt = doubt if fail_above is None else gate.Doubt(notes[0])
     regressions = [] if fail_above is None else gate.regressions(step, ratio, checked, fail_above)
     if fail_above is not None and runs[1].hung and not runs[0].hung and runs[0].step_ms:
         regressions.insert(0, gate.hang(runs[0].step_ms))

@@ -13,7 +13,7 @@ from opprofd.analysis.report import Report, build_report
 from opprofd.analysis.report.document import reports_by_job
 from opprofd.analysis.report.processes import NodeRow
 from opprofd.analysis.window import end_unix_ns, in_end_order
-from opprofd.analysis.window.jobs import JobKey
+from opprofd.analysis.window.jobs import JobKey, by_job
 from opprofd.analysis.window.merge import merge
 from opprofd.analysis.window.streams import Stream, streams_of
 from opprofd.common.grouping import group_by
@@ -133,6 +133,13 @@ class Profile:
             for _, part in self._parts
             for stream in (part.streams() if isinstance(part, Excerpt) else streams_of(part.history()))
         ]
+
+    def mixed_jobs(self) -> list[JobKey]:
+        """Its jobs, if the daemons or one file gave several. Files of one job each may be runs of the same script."""
+        jobs = list(by_job(self.totals))
+        if len(jobs) > 1 and (self.nodes or any(len(by_job(part.totals())) > 1 for _, part in self._parts)):
+            return jobs
+        return []
 
     def runs(self) -> dict[str, "Profile"]:
         """Labelled recordings that have a rank in common are separate runs. Others are the nodes of one."""
