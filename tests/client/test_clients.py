@@ -102,4 +102,4 @@ def test_a_frozen_subscriber_keeps_its_place_for_the_daemons_own_timeout():
 def test_the_client_needs_nothing_that_only_a_node_has():
     script = "import sys, opprofd.client; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert not set(loaded.split()) & {"psutil", "pynvml", "numpy", "opprofd.daemon"}
+    assert not set(loaded.split()) & {"psutil", "pynvml", "numpy", "sqlite3", "opprofd.daemon"}
