@@ -41,7 +41,7 @@ def test_the_report_and_the_metrics_have_the_best_count(sources, unit, count):
     found = summary([window])
     assert (found.method, found.unit, found.count, found.mean_ms) == ("counted", unit, count, 2000 / count)
     group.add(window)
-    assert [(dict(s.labels), s.value) for s in group.samples() if s.name == "steps_total"] == [
+    assert [(dict(s.labels), s.value) for s in group.samples(all_gpus=True) if s.name == "steps_total"] == [
         ({"method": "counted", "unit": unit}, count)
     ]
 
@@ -56,7 +56,7 @@ def test_metrics_count_no_step_twice_when_the_source_changes():
 
     def totals(window):
         group.add(window)
-        return [s.value for s in group.samples() if s.name == "steps_total"]
+        return [s.value for s in group.samples(all_gpus=True) if s.name == "steps_total"]
 
     assert list(map(totals, windows)) == [[4], [4], [8]]
     assert totals(add_steps(bare(4), [1000] * 2, "train.py:9")) == [2]

@@ -73,7 +73,7 @@ def jobs_page(report: Report, jobs: Mapping[JobKey, bool], width: int, height: i
     return top + job_list(report, jobs, height - len(top))
 
 
-def footer(report: Report, warning: str, height: int, keys: str) -> list[Text]:
+def footer(report: Report, warning: str, height: int, keys: str = KEYS) -> list[Text]:
     notes = [line((warning, "bold red"))] * bool(warning)
     notes += sections.source_notes(report, with_remedies=False)[: max(height // 12, 1)]
     return [*notes, line((keys, "dim"))]
