@@ -15,6 +15,7 @@ from opprofd.analysis.window import in_end_order
 from opprofd.analysis.window.jobs import JobKey
 from opprofd.analysis.window.sequences import shift_clock
 from opprofd.client.blocking import Client
+from opprofd.client.fleet.members import PARALLEL_CALLS
 from opprofd.common.errors import OpprofdError
 from opprofd.common.grouping import group_by
 from opprofd.common.units import SECOND
@@ -26,7 +27,6 @@ log = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 
-_PARALLEL_CALLS = 256
 _TIMEOUT_S = 10
 _JOBS_AT_ONCE = 16  # their windows are in memory together
 # Any other finding is of all ranks, or it would have made its rank a straggler.
@@ -83,7 +83,7 @@ def judge_jobs(clients: Sequence[Client], job: str = "") -> Judged:
         return attempt(part.client, lambda: _windows(part, pids))
 
     verdicts = {}
-    with ThreadPoolExecutor(_PARALLEL_CALLS) as pool:
+    with ThreadPoolExecutor(PARALLEL_CALLS) as pool:
         # A daemon that was given under two names answers twice.
         parts = {(p.host, p.digest.attachment_id): p for own in pool.map(parts_of, clients) for p in own}
         jobs = list(group_by(parts.values(), lambda part: JobKey.of(part.digest.job)).items())

@@ -6,7 +6,7 @@ from http import HTTPStatus
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from opprofd.common.endpoints import Endpoint, parse_endpoint
-from opprofd.common.errors import UnauthenticatedError, UsageError
+from opprofd.common.errors import UnauthenticatedError
 from opprofd.common.http_server import METRICS_TYPE, HttpServer, Request, Response
 from opprofd.daemon.access.auth import Proof
 from opprofd.daemon.access.caller import operator
@@ -23,8 +23,6 @@ def serve_metrics(
 ) -> Endpoint:
     """Returns the endpoint with its real port."""
     endpoint = parse_endpoint(address)
-    if endpoint.is_unix:
-        raise UsageError("Prometheus cannot scrape a Unix socket", "give --metrics HOST:PORT")
     if not open_to_all:
         security.require_safe(endpoint, "--metrics", ", or --metrics-open to accept that")
 
