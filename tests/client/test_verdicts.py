@@ -5,13 +5,14 @@ import contextlib
 import pytest
 
 from opprofd.analysis.findings import diagnose
+from opprofd.analysis.findings.across_nodes import Trainer
 from opprofd.analysis.findings.digests import RECENT_NS, recent
 from opprofd.analysis.window import in_end_order
 from opprofd.client import Client
-from opprofd.client.verdicts import judge_jobs
+from opprofd.client.verdicts import _culprit, judge_jobs
 from opprofd.common.units import SECOND
 from opprofd.daemon.attachment.digests import OVERDUE_NS
-from opprofd.protos.v1.verdict_pb2 import OUTCOME_CANNOT_TELL, OUTCOME_HUNG, OUTCOME_NO_BOTTLENECK
+from opprofd.protos.v1.verdict_pb2 import OUTCOME_CANNOT_TELL, OUTCOME_HUNG, OUTCOME_NO_BOTTLENECK, Verdict
 from opprofd.protos.v1.window_pb2 import Window
 from tests.diagnosis import stored
 from tests.diagnosis.cases import CASES
@@ -80,6 +81,15 @@ def test_a_fault_of_all_ranks_has_no_culprit(kind):
     recorded = still_running(stored.read(name))
     job = judged([MadeAttachment(recorded, f"n{rank}", "4711", {rank: model}, 2) for rank in (0, 1)])
     assert (job.verdict.findings[0].kind, job.culprit) == (kind, None)
+
+
+@pytest.mark.parametrize(("name", "rank"), [("slow_shard", ODD), ("uneven_batches_cured", None)])
+def test_a_slowdown_has_a_culprit_only_if_the_others_wait_for_it(name, rank):
+    trainers = [Trainer(part.spec.host, one) for part in spread(name) for one in part.digest().ranks]
+    (blamed,) = (one for one in trainers if one.rank == ODD)
+    verdict = Verdict(findings=[{"kind": "slowdown", "host": blamed.host, "pid": blamed.digest.process.pid}])
+    culprit = _culprit(verdict, trainers, sees_all=True)
+    assert (culprit and culprit.rank) == rank
 
 
 def test_ranks_that_wait_for_a_missing_node_are_not_blamed():

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple, TypeVar
 
+from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.across_nodes import Trainer, choose, judge, running
 from opprofd.analysis.findings.no_finding import cannot_tell
 from opprofd.analysis.window import in_end_order
@@ -161,6 +162,13 @@ def _culprit(verdict: Verdict, trainers: list[Trainer], sees_all: bool) -> Train
     for first in verdict.findings[:1]:
         one = next((one for one in trainers if one.is_blamed_by(first)), None)
         is_singled_out = first.kind in _OF_ONE_RANK or (sees_all and len(trainers) == 1)
+        if one and first.kind == "slowdown":  # which is what a straggler that has just begun is called
+            is_singled_out |= _is_waited_for(one, running(trainers))
         if one and is_singled_out and (sees_all or not one.digest.awaits_ranks):
             return one
     return None
+
+
+def _is_waited_for(one: Trainer, live: list[Trainer]) -> bool:
+    waits = [other.digest.waiting_share for other in live if other is not one]
+    return bool(waits) and median(waits) - one.digest.waiting_share >= thresholds.LOST_TIME

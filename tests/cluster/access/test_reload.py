@@ -48,7 +48,7 @@ def test_a_reload_changes_all_or_nothing(keys, tmp_path, start_job):
         ("rules", '{"rules": [', "rules"),
         ("control.digests", "", "does not hold tokens"),
         ("control.digests", "short", "short enough to guess"),
-        ("server.key", (keys / "server.key").read_text(), "TLS files cannot be used"),
+        ("server.key", (keys / "server.key").read_text(), f"TLS files cannot be used ({used}/server.key"),
         ("server.crt", None, "cannot read --tls-cert"),
     ]
     with Served(*flags, listen="127.0.0.1:0") as daemon:

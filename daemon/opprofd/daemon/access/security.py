@@ -124,8 +124,9 @@ def _read_tls(options: ServeOptions) -> _Tls | None:
         chain = x509.load_pem_x509_certificates(certificate)
         authorities = x509.load_pem_x509_certificates(ca) if ca else []
     except (OSError, ValueError) as error:
+        names = ", ".join(str(path) for path in paths.values() if path)
         raise UsageError(
-            f"the TLS files cannot be used: {getattr(error, 'reason', None) or error}",
+            f"the TLS files cannot be used ({names}): {getattr(error, 'reason', None) or error}",
             f"give PEM files, and the unencrypted key that belongs to the certificate; {MAKE_CREDENTIALS}",
         ) from None
     if _read_all(paths) != texts:  # `ssl` reads them for itself, so what it has checked may be other text
