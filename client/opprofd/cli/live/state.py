@@ -8,6 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from opprofd.analysis.findings import diagnose
+from opprofd.analysis.findings.kinds.hang import backdated
 from opprofd.analysis.findings.several_jobs import as_seen_on, combined
 from opprofd.analysis.report import Report, build_report
 from opprofd.analysis.window import in_end_order
@@ -110,7 +111,7 @@ class LiveState:
             # What a node sent before it went down no longer shows how its ranks are doing.
             own = {key: self._attachments[key] for key in keys[job]}
             own = {key: part for key, part in own.items() if part.ended or part.address not in down} or own
-            if len(own) == 1 and (verdict := next(iter(own.values())).verdict).outcome:
+            if len(keys[job]) == 1 and (verdict := next(iter(own.values())).verdict).outcome:
                 verdicts[job] = verdict
                 continue
             verdicts[job] = _with_known_hang(self._across_nodes(job, own, recent), own.values())
@@ -138,6 +139,8 @@ def _with_known_hang(verdict: Verdict, parts: Collection[_Attachment]) -> Verdic
     """The daemons have watched for longer. One of them alone may take another node's long pause for a hang."""
     hangs = [part for part in parts if part.verdict.outcome == OUTCOME_HUNG and not part.ended]
     is_believed = len(hangs) == len(parts) or verdict.outcome == OUTCOME_CANNOT_TELL
-    if not (hangs and is_believed) or verdict.outcome == OUTCOME_HUNG:
+    if not (hangs and is_believed):
         return verdict
+    if verdict.outcome == OUTCOME_HUNG:
+        return backdated(verdict, max(part.verdict.findings[0].since_unix_ns for part in hangs))
     return as_seen_on(hangs[0].host, hangs[0].verdict)

@@ -17,6 +17,7 @@ IDENTITY = (
     Field("role", "text", "role"),
 )
 _STEP = Field("step", "time", "steps.mean_ms", "avg", weight="steps.count")
+_LEAST_PHASE = 0.02
 _RSS = Field("RSS", "bytes", "rss_bytes", combine="last")
 _PHASES = ("forward", "backward", "optimizer", "data", "communication", "evaluation", "compile")
 _CHANGES = 6
@@ -95,7 +96,7 @@ def ranks(report: Report, layout: Layout) -> list[Table]:
 
 def process_summary(report: Report, layout: Layout, rows: list[ProcessRow] | None = None) -> Table:
     def largest_phases(row: ProcessRow) -> str | None:
-        phases = row.phases[:3] if row.role == "trainer" else []
+        phases = [one for one in row.phases[:3] if one.share >= _LEAST_PHASE and row.role == "trainer"]
         return ", ".join(f"{phase.name} {phase.share:.0%}" for phase in phases) or None
 
     phases = Field("phases", "text", largest_phases)

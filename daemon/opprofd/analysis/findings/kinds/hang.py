@@ -27,7 +27,7 @@ from opprofd.analysis.findings.evidence.progress.step_times import last_step_uni
 from opprofd.analysis.findings.wording import clock, who
 from opprofd.analysis.window import end_unix_ns
 from opprofd.common.units import MS, SECOND, format_ms
-from opprofd.protos.v1.verdict_pb2 import Finding
+from opprofd.protos.v1.verdict_pb2 import Finding, Verdict
 from opprofd.protos.v1.window_pb2 import Window
 
 # A process's last window may be this much older than another's, beyond its own length, and it has not left the job.
@@ -73,15 +73,34 @@ def final_stall(peers: Sequence[ProcessStats], job: JobStats) -> Stall | None:
 def describe(stall: Stall, peers: Sequence[ProcessStats], job: JobStats) -> Finding:
     stalled = {one: own.during for one, own in stall.by_trainer.items()}
     account = among_ranks(stalled, peers, lambda one: account_of(stall.by_trainer[one]))
-    message = f"no progress for {format_ms(stall.duration_ns / MS)}: {account.cause}"
-    evidence = [
-        f"it has made no progress since {clock(stall.since_unix_ns)} at the latest",
-        *account.evidence,
-    ]
+    message = f"{_for_how_long(stall.duration_ns)}: {account.cause}"
+    evidence = [_since_when(stall.since_unix_ns), *account.evidence]
     dump = opprofd_command("dump", account.culprit, job)
     advice = account.advice + f" {dump} shows every thread's stack." * account.culprit.is_alive
     during = stall.since_unix_ns, stall.since_unix_ns + stall.duration_ns
     return finding("hang", account.culprit, 1.0, message, account.line, evidence, advice, during=during)
+
+
+def backdated(hung: Verdict, since_unix_ns: int) -> Verdict:
+    """For a hang that is known to have begun before the windows from which it was found."""
+    verdict = Verdict()
+    verdict.CopyFrom(hung)
+    found = verdict.findings[0]
+    if 0 < since_unix_ns < found.since_unix_ns:
+        was, now = (_for_how_long(found.until_unix_ns - ns) for ns in (found.since_unix_ns, since_unix_ns))
+        verdict.headline, found.message = (
+            text.replace(was, now, 1) for text in (hung.headline, found.message)
+        )
+        found.since_unix_ns, found.evidence[0] = since_unix_ns, _since_when(since_unix_ns)
+    return verdict
+
+
+def _for_how_long(duration_ns: int) -> str:
+    return f"no progress for {format_ms(duration_ns / MS)}"
+
+
+def _since_when(unix_ns: int) -> str:
+    return f"it has made no progress since {clock(unix_ns)} at the latest"
 
 
 def find_earlier(peers: Sequence[ProcessStats], job: JobStats) -> list[Finding]:
