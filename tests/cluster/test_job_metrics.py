@@ -127,7 +127,7 @@ def test_it_serves_beside_the_usual_output(tmp_path, start_job):
     job = start_job("numpy_loop.py")
     flags = ["--metrics", "127.0.0.1:0", "--serve-token-file", tmp_path / "token", "--jsonl"]
     with Served() as daemon, Client(daemon.address) as client:
-        name = client.attach(job.pid).id
+        name = client.attach(job.pid).job.id
         with Running("top", *flags, "--address", daemon.address) as top:
             top.wait_for_reports(1)
             address = top.stderr.partition("metrics on ")[2].split()[0]
