@@ -5,6 +5,7 @@ import socket
 import socketserver
 import ssl
 import threading
+import time
 from collections.abc import Callable, Mapping
 from email.message import Message
 from http import HTTPStatus
@@ -54,6 +55,7 @@ class HttpServer(socketserver.ThreadingTCPServer):
             raise UsageError(f"{flag} cannot be a Unix socket", f"give {flag} HOST:PORT")
         self.address_family = socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
         self.respond = respond
+        self.answering: set[threading.Thread] = set()
         self._tls = tls
         self._places = threading.Semaphore(_MAX_CONNECTIONS)
         try:
@@ -66,8 +68,12 @@ class HttpServer(socketserver.ThreadingTCPServer):
         threading.Thread(target=self.serve_forever, name="http", daemon=True).start()
 
     def close(self) -> None:
+        """Answers that are on their way still get there."""
         self.shutdown()
         self.server_close()
+        deadline_s = time.monotonic() + _TIMEOUT_S
+        for thread in self.answering.copy():
+            thread.join(deadline_s - time.monotonic())
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return self._places.acquire(blocking=False)
@@ -89,6 +95,13 @@ class _Handler(BaseHTTPRequestHandler):
     server: HttpServer
 
     def do_GET(self) -> None:
+        self.server.answering.add(threading.current_thread())
+        try:
+            self._answer()
+        finally:
+            self.server.answering.remove(threading.current_thread())
+
+    def _answer(self) -> None:
         connection = self.connection
         der = connection.getpeercert(binary_form=True) if isinstance(connection, ssl.SSLSocket) else None
         pem = ssl.DER_cert_to_PEM_cert(der).encode() if der else None
