@@ -40,6 +40,7 @@ def is_package_file(file: str) -> bool:
     return bool(_INSTALLED.search(file)) or not (pythons or is_user_file(file))
 
 
+@lru_cache(maxsize=4096)
 def user_frame(stack: Stack) -> Frame | None:
     """The innermost frame that is the user's own."""
     own = user_frames(stack)

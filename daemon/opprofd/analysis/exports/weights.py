@@ -4,7 +4,7 @@ There are four measures, two sampled and two traced, and no export adds one to a
 a breakdown is drawn from it, with operators and waits beneath their lines.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -77,10 +77,13 @@ def measures(
         role = "worker" if is_worker else "trainer" if window.process.role == ROLE_TRAINER else "other"
         pid = None if is_worker else window.process.pid
         identity = role, rank_of(window), window.host, pid, jobs[process_key(window)]
+        threads: dict[tuple[str, str, bool], dict[Stack, int]] = defaultdict(dict)
         for name, thread, main, stack, ns in _weighted(window, sliced):
             if ns > 0:
-                owner = Owner(process, thread, main, *identity)
-                found[name].setdefault(owner, Counter())[names.of(stack)] += ns
+                times, stack = threads[name, thread, main], names.of(stack)
+                times[stack] = times.get(stack, 0) + ns
+        for (name, thread, main), times in threads.items():
+            found[name].setdefault(Owner(process, thread, main, *identity), Counter()).update(times)
     return {
         name: dict(sorted(measure.items(), key=lambda item: not item[0].main))
         for name, measure in found.items()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from opprofd.analysis.recording.schema import MAX_WINDOW_BYTES, Block
 from opprofd.analysis.recording.validation import check_times
-from opprofd.analysis.window.merge import merge_all
+from opprofd.analysis.window.merge import WindowSum
 from opprofd.common.errors import LimitError
 from opprofd.protos.v1.common_pb2 import Stack
 from opprofd.protos.v1.window_pb2 import Window
@@ -72,12 +72,13 @@ def _inflate(data: bytes) -> bytes:
 
 
 def roll_up(parts: Iterable[Stored]) -> Stored:
-    """The merge of `parts`, which it uses up."""
-    total = merge_all(map(_with_stand_in_stacks, parts))
-    table = total.stack_table
-    ids = [table.frames[stack.frames[0]].line if stack.frames else 0 for stack in table.stacks]
-    total.ClearField("stack_table")
-    return Stored(total, ids)
+    """The merge of `parts`."""
+    total, indices = WindowSum(), {0: 0}
+    for window, stack_ids in parts:
+        total.add_renumbered(window, [indices.setdefault(one, len(indices)) for one in stack_ids] or [0])
+    merged = total.window()
+    merged.ClearField("stack_table")
+    return Stored(merged, list(indices))
 
 
 def worthwhile_roll_up(database: sqlite3.Connection, block: Block) -> Stored | None:
@@ -89,13 +90,3 @@ def worthwhile_roll_up(database: sqlite3.Connection, block: Block) -> Stored | N
     largest_bytes = max(part.window.ByteSize() for part in parts)
     total = roll_up(parts)
     return total if total.window.ByteSize() <= max(_SMALL_ROLLUP_BYTES, 4 * largest_bytes) else None
-
-
-def _with_stand_in_stacks(part: Stored) -> Window:
-    """The merge only compares stacks, so one frame whose line is the id will do for each."""
-    table = part.window.stack_table
-    table.strings.append("")
-    for index, stack_id in enumerate(part.stack_ids):
-        table.frames.add(line=stack_id)
-        table.stacks.add(frames=(index,) if stack_id else ())
-    return part.window

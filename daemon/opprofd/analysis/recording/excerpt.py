@@ -91,8 +91,9 @@ class Excerpt:
         keys, traced = self.recording.streams(), set(self.recording.marked("captures"))
 
         def total(stream: int, first: int, stop: int) -> Window:
-            runs = consecutive_runs(positions[stream][first:stop])
-            return self.recording.total(fewest_blocks(stream, runs))
+            blocks = fewest_blocks(stream, consecutive_runs(positions[stream][first:stop]))
+            is_summed = len(blocks) == 1 and blocks[0].level
+            return self.recording.window(blocks[0]) if is_summed else self.recording.total(blocks)
 
         def captures(stream: int, first: int, stop: int) -> list[Capture]:
             blocks = (Block(stream, 0, position) for position in positions[stream][first:stop])

@@ -1,6 +1,8 @@
 """A column and how to read it from a row, and the columns that many tables have."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from opprofd.analysis.views.model import ColumnKind, Value
@@ -31,7 +33,7 @@ class Field(NamedTuple):
     """Of a `share`, the amount that it stands for. Of a `mean`, what it is the mean over, unless that is time."""
 
     def of(self, row: Any) -> Value:
-        return read_from(row, self.read)
+        return reader(self.read)(row)
 
     @property
     def combining(self) -> Combine:
@@ -47,15 +49,23 @@ class Field(NamedTuple):
         """The same field of a part of the row, which may be missing."""
 
         def inside(read: Reader) -> Reader:
-            return lambda row: (inner := getattr(row, part)) and read_from(inner, read)
+            of = reader(read)
+            return lambda row: (inner := getattr(row, part)) and of(inner)
 
         return self._replace(read=inside(self.read), group=group, weight=self.weight and inside(self.weight))
 
 
-def read_from(row: Any, read: Reader) -> Value:
-    if not isinstance(read, str):
-        return read(row)
-    for step in read.split("."):
+def reader(read: Reader) -> Callable[[Any], Value]:
+    return _path_reader(read) if isinstance(read, str) else read
+
+
+@cache
+def _path_reader(path: str) -> Callable[[Any], Value]:
+    return partial(_follow, path.split(".")) if "." in path else attrgetter(path)
+
+
+def _follow(steps: list[str], row: Any) -> Value:
+    for step in steps:
         row = None if row is None else getattr(row, step)
     return row  # type: ignore[no-any-return]
 

@@ -55,6 +55,11 @@ _SITE = (
     Field("module", "text", "module"),
 )
 CALL_FIELDS = (_OPERATOR, *_CALL_TIMES, *_SITE, _SHAPES)
+_KERNEL_FIELDS = (
+    Field("kernel", "text", lambda row: row[0]),
+    CALLS._replace(read=lambda row: row[1][0]),
+    GPU._replace(read=lambda row: row[1][1]),
+)
 
 
 def _calls_per_step(name: str, steps: int) -> Field:
@@ -152,14 +157,9 @@ def with_details(report: Report, layout: Layout) -> Table:
 def _details(calls: list[CallRow], kernels: dict[str, tuple[int, float]], layout: Layout) -> list[Table]:
     sites, site_fields = grouped((_SHAPES, _DTYPES, *_SITE), calls)
     times = CALLS, TOTAL, AVG, GPU
-    kernel_fields = (
-        Field("kernel", "text", lambda name: name),
-        CALLS._replace(read=lambda name: kernels[name][0]),
-        GPU._replace(read=lambda name: kernels[name][1]),
-    )
     tables = (
         replace(layout, sort="total", top=_MOST_SITES).table("Sites", sites, (*site_fields, *times)),
-        replace(layout, sort="gpu", top=None).table("Kernels", list(kernels), kernel_fields),
+        replace(layout, sort="gpu", top=None).table("Kernels", list(kernels.items()), _KERNEL_FIELDS),
     )
     return [table for table in tables if table.rows]
 

@@ -26,14 +26,14 @@ _HEADER = {"host", "attachment_id", "process", "sequence", "start_unix_ns", "spa
 class _Sum:
     """A message that others of its type are added into, with an index of its tables' rows."""
 
-    __slots__ = ("_children", "_message")
+    __slots__ = ("_children", "_message", "_rules")
 
     def __init__(self, message: Message) -> None:
-        self._message = message
+        self._message, self._rules = message, _rules(message.DESCRIPTOR)
         self._children: dict[Any, _Sum] = {}
 
     def add(self, other: Message, stack_indices: list[int]) -> None:
-        rules = _rules(other.DESCRIPTOR)
+        rules = self._rules
         for field, value in other.ListFields():
             if found := rules.get(field):
                 rule, name = found
@@ -153,8 +153,11 @@ class WindowSum:
         self._latest: tuple[int, int] | None = None
 
     def add(self, window: Window) -> None:
-        index = self._draft.stacks.index
-        self._sum.add(window, [index(stack) for stack in decode_stacks(window.stack_table)])
+        self.add_renumbered(window, list(map(self._draft.stacks.index, decode_stacks(window.stack_table))))
+
+    def add_renumbered(self, window: Window, stack_indices: list[int]) -> None:
+        """For a caller that keeps the stacks itself, and gives each of this window's its index in the sum."""
+        self._sum.add(window, stack_indices)
         spans = spans_of(window)
         if self._spans and spans[0][0] >= self._spans[-1][0]:  # the usual case, which must not cost a sort
             self._spans[-1:] = union([self._spans[-1], *spans])

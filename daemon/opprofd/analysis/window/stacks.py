@@ -1,5 +1,7 @@
 """Python stacks, and the table in which a message stores each one once."""
 
+from functools import lru_cache
+
 import msgspec
 
 from opprofd.common.text import storable
@@ -60,6 +62,17 @@ class StackInterner:
 
 def decode_stacks(table: common_pb2.StackTable) -> list[Stack]:
     """The table's stacks by index. A message without a table has only the empty stack."""
+    return list(_decoded(table.SerializeToString()))
+
+
+@lru_cache(maxsize=8)
+def _decoded(data: bytes) -> list[Stack]:
+    """One report asks about ten times for each of its windows."""
+    table = common_pb2.StackTable.FromString(data)
     strings = list(table.strings)
-    frames = [Frame(strings[frame.function], strings[frame.file], frame.line) for frame in table.frames]
+    frames = [_shared_frame(strings[one.function], strings[one.file], one.line) for one in table.frames]
     return [tuple(map(frames.__getitem__, stack.frames)) for stack in table.stacks] or [()]
+
+
+_shared_frame = lru_cache(maxsize=8192)(Frame)
+"""Stacks compare many times faster where their equal frames are the same objects."""

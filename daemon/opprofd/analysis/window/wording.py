@@ -1,6 +1,5 @@
 """Counts, frames and shapes, as a person would write them."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,7 +10,7 @@ import msgspec
 from opprofd.analysis.window import union
 from opprofd.analysis.window.stacks import Frame
 
-_compact_json = json.JSONEncoder(separators=(",", ":")).encode
+_decode_list = msgspec.json.Decoder(list[Any]).decode
 _file_labels: ContextVar[Mapping[str, str]] = ContextVar("file_labels")
 
 
@@ -50,19 +49,19 @@ def place(frame: Frame) -> str:
 def json_list(text: str) -> list[Any]:
     """Shapes or dtypes as a window stores them. A recording may hold anything there."""
     try:
-        return msgspec.json.decode(text, type=list[Any])
+        return _decode_list(text)
     except (msgspec.DecodeError, RecursionError):
         return []
 
 
 def shapes_text(shapes: list[Any]) -> str | None:
     """Like [256,768]x[768,512]. The scalars that follow the last tensor say nothing, and are left out."""
-    parts = list(map(_compact_json, shapes))
-    while len(parts) > 1 and parts[-1] == "[]":
+    parts = list(map(msgspec.json.encode, shapes))
+    while len(parts) > 1 and parts[-1] == b"[]":
         parts.pop()
-    return "x".join(parts) or None
+    return b"x".join(parts).decode() or None
 
 
 def dtypes_text(dtypes: list[Any]) -> str | None:
-    named = (str(dtype) for dtype in dtypes if dtype not in ("", "Scalar", "ScalarList"))
-    return ",".join(dict.fromkeys(named)) or None
+    named = [name for name in dict.fromkeys(map(str, dtypes)) if name not in ("", "Scalar", "ScalarList")]
+    return ",".join(named) or None

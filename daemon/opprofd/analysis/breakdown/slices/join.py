@@ -6,7 +6,7 @@ those that called through C, and the user's line may be hidden between them.
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -27,6 +27,16 @@ class Match(NamedTuple):
     estimated: bool
 
 
+class _Call(NamedTuple):
+    """What is asked of one of py-spy's stacks again and again. Looking up a deep stack is slow."""
+
+    stack: Stack
+    visible_depths: list[int]
+    wall_ns: float
+    line: Frame | None
+    line_depth: int
+
+
 class Join:
     def __init__(self, thread: ThreadEvidence, samples: Iterable[Stack]) -> None:
         """`samples` are all the stacks that will be matched."""
@@ -37,8 +47,8 @@ class Join:
         """The lines that call through C, and the functions that samples showed next."""
         for caller, callee in {pair for stack in samples for pair in pairwise(stack)}:
             self._callees[caller].add((callee.file, callee.function))
-        self._depths = cache(self._visible_depths)
-        self._by_callers = group_by(filter(None, thread.wall_ns), self._visible_callers)
+        self._depths = {stack: self._visible_depths(stack) for stack in thread.wall_ns if stack}
+        self._by_callers = group_by(self._depths, self._visible_callers)
         """py-spy's stacks, by the callers that a sample would show: all that go through C."""
         self._by_function: dict[tuple[str, str], dict[Stack, list[Stack]]] = defaultdict(dict)
         for callers, stacks in self._by_callers.items():
@@ -77,29 +87,33 @@ class Join:
         """
         ways: dict[Stack, float] = defaultdict(float)
         lines = set()
-        for shown, count in self._calls.get(callers[-1], ()) if callers else ():
+        for shown, count, calls in self._calls.get(callers[-1], ()) if callers else ():
             if not _ends_with(shown[:count], callers):
                 continue
-            for stack in self._by_callers[shown]:
-                depth = self._depths(stack)[count - 1]
-                ways[stack[:depth]] += self._thread.wall_ns[stack]
-                line = self._thread.place(stack).line
-                lines.add(None if line in stack[depth:] else line)
+            for stack, depths, wall_ns, line, line_depth in calls:
+                ways[stack[: depths[count - 1]]] += wall_ns
+                lines.add(line if line_depth <= depths[count - 1] else None)
         if not ways:
             return callers, False
         return max(ways, key=lambda way: (ways[way], way)), len(lines) == 1 and None not in lines
 
     @cached_property
-    def _calls(self) -> dict[Frame, list[tuple[Stack, int]]]:
-        """For each visible caller, the lists of callers that hold it, and how far in."""
+    def _calls(self) -> dict[Frame, list[tuple[Stack, int, list[_Call]]]]:
+        """For each visible caller, the lists of callers that hold it, how far in, and their stacks."""
         calls = defaultdict(list)
-        for shown in self._by_callers:
+        for shown, stacks in self._by_callers.items():
+            own = list(map(self._call, stacks))
             for count, frame in enumerate(shown, 1):
-                calls[frame].append((shown, count))
+                calls[frame].append((shown, count, own))
         return calls
 
+    def _call(self, stack: Stack) -> _Call:
+        line = self._thread.place(stack).line
+        line_depth = len(stack) - stack[::-1].index(line) if line in stack else 0
+        return _Call(stack, self._depths[stack], self._thread.wall_ns[stack], line, line_depth)
+
     def _visible_callers(self, stack: Stack) -> Stack:
-        return tuple(stack[depth - 1] for depth in self._depths(stack))
+        return tuple(stack[depth - 1] for depth in self._depths[stack])
 
     def _visible_depths(self, stack: Stack) -> list[int]:
         """A line such as `self.attend(self.norm(x))` calls one function through C and the other not.

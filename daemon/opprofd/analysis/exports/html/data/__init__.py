@@ -3,9 +3,11 @@
 See docs/internals/page.md.
 """
 
+import gc
 import gzip
 import shlex
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Any
 
@@ -25,12 +27,24 @@ from opprofd.analysis.window import process_key
 from opprofd.analysis.window.jobs import by_job
 
 _ROWS_AN_UPDATE = 6000
+_OBJECTS_A_COLLECTION = 100_000
 _QUICK = 4  # gzip's higher levels take thrice as long, and save a fortieth
 
 
 def page_data(profile: Profile, weight: str | None = None, against: Profile | None = None) -> bytes:
     """JSON in gzip. With `against`, the page compares the two."""
     return PageData(None).of(profile, weight, against)
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Parts are many small objects without cycles, on which the collector would spend a seventh of the time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 class PageData:
@@ -43,6 +57,7 @@ class PageData:
         self._rows_an_update = rows_an_update
         self._tree, self._memory = Tree(), Memory()
 
+    @_collecting_seldom()
     def of(self, profile: Profile, weight: str | None = None, against: Profile | None = None) -> bytes:
         profiles = [profile, against] if against else [profile]
         sides = {"A": profile, "B": against} if against else profile.runs()

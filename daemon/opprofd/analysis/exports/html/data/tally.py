@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
-from opprofd.analysis.views.fields import Field, read_from
+from opprofd.analysis.views.fields import Field, reader
 from opprofd.analysis.views.layout import HIDDEN_IF_CONSTANT, Layout
 from opprofd.analysis.views.model import Table
 from opprofd.analysis.window import OTHER
@@ -96,10 +98,13 @@ def tally_of(view: str, table: Table, most_rows: int, kept: int = 0) -> Tally:
 
 def _tally(view: str, table: Source, most_rows: int, kept: int, *parent: Key) -> Tally:
     rows, fields = table.rows, table.fields
-    keyed = [field for field in fields if field.combining == "key"]
-    readers = [field.of for field in keyed] + ([table.identity] if table.identity else [])
-    keys = [(*(read(row) for read in readers), *parent) for row in rows]
-    values, weights = map(list, zip(*(_figures(field, rows) for field in fields), strict=True))
+    shape = _shape(view, table.place, table.name, table.title, table.note, table.scope, tuple(fields))
+    combines = [column.combine for column in shape.columns]
+    keyed = [field for field, combine in zip(fields, combines, strict=True) if combine == "key"]
+    readers = [reader(field.read) for field in keyed] + ([table.identity] if table.identity else [])
+    cells = [*(map(read, rows) for read in readers), *(repeat(key, len(rows)) for key in parent)]
+    keys = list(zip(*cells, strict=True)) or [()] * len(rows)
+    values, weights = map(list, zip(*map(_figures, fields, combines, repeat(rows)), strict=True))
     if len(rows) > most_rows + 1 and fields[0].kind != "id":
         texts = (place for place, field in enumerate(keyed) if place >= kept and field.kind == "text")
         named = next(texts, None)
@@ -112,30 +117,29 @@ def _tally(view: str, table: Source, most_rows: int, kept: int, *parent: Key) ->
             for vector in (vector for vector in vectors if isinstance(vector, list)):
                 known = ([vector[row] for row in own if vector[row] is not None] for own in rest.values())
                 vector[most_rows:] = [join(own) if join and own else None for own in known]
-    slug = table.name or "-".join(re.findall(r"[a-z]+", table.title.lower().partition(",")[0]))
-    shape = Shape(
-        view if slug == view else f"{view}-{slug}",
-        view,
-        table.place,
-        table.title,
-        table.note,
-        table.scope,
-        tuple(map(_heading, fields)),
-    )
     return Tally(shape, tuple(keys), list(map(_rounded, values)), list(map(_rounded, weights)), [])
 
 
-def _figures(field: Field, rows: Sequence[Any]) -> tuple[Any, Any]:
-    if field.combining in ("key", "per_step"):
+@lru_cache(maxsize=4)  # the tables that rows open into are many, small and alike
+def _shape(
+    view: str, place: int, name: str, title: str, note: str, scope: str, fields: tuple[Field, ...]
+) -> Shape:
+    slug = name or "-".join(re.findall(r"[a-z]+", title.lower().partition(",")[0]))
+    columns = tuple(map(_heading, fields))
+    return Shape(view if slug == view else f"{view}-{slug}", view, place, title, note, scope, columns)
+
+
+def _figures(field: Field, combine: str, rows: Sequence[Any]) -> tuple[Any, Any]:
+    if combine in ("key", "per_step"):
         return None, None
-    values: list[Any] = list(map(field.of, rows))
+    values: list[Any] = list(map(reader(field.read), rows))
     if not field.weight:
         return values, None
+    weigh = reader(field.weight)
     weights: list[Any] = [
-        None if value is None else read_from(row, field.weight)
-        for row, value in zip(rows, values, strict=True)
+        None if value is None else weigh(row) for row, value in zip(rows, values, strict=True)
     ]
-    if field.combining == "share":
+    if combine == "share":
         share = sum(filter(None, values))
         return weights, sum(filter(None, weights)) / share if share else 0.0
     return [value and value * weight for value, weight in zip(values, weights, strict=True)], weights
@@ -144,7 +148,7 @@ def _figures(field: Field, rows: Sequence[Any]) -> tuple[Any, Any]:
 def _rounded(figures: Any) -> Any:
     if not isinstance(figures, list):
         return figures
-    return tuple(round(value, _NANOSECONDS) if type(value) is float else value for value in figures)
+    return tuple([round(value, _NANOSECONDS) if type(value) is float else value for value in figures])
 
 
 def _heading(field: Field) -> Heading:
@@ -157,7 +161,7 @@ def _in_a_row(tallies: list[Tally]) -> Tally:
     """Of tables without shares."""
 
     def joined(vectors: Sequence[Any]) -> Any:
-        return vectors[0] and tuple(item for vector in vectors for item in vector)
+        return vectors[0] and tuple(chain.from_iterable(vectors))
 
     values = list(map(joined, zip(*(one.values for one in tallies), strict=True)))
     weights = list(map(joined, zip(*(one.weights for one in tallies), strict=True)))
