@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from statistics import median
 from typing import NamedTuple
 
 from opprofd.analysis.window import ProcessKey, end_unix_ns, in_end_order, process_key
 from opprofd.analysis.window.history import GROUP
-from opprofd.analysis.window.merge import merge_all
+from opprofd.analysis.window.merge import WindowSum, merge_all
 from opprofd.common.grouping import group_by
 from opprofd.protos.v1.traced_pb2 import Capture
 from opprofd.protos.v1.window_pb2 import Window
+
+_KEPT_TOTALS = 32
 
 
 class Stream(NamedTuple):
@@ -27,6 +29,28 @@ class Stream(NamedTuple):
 
     def size(self, first: int, stop: int) -> int:
         return sum(self.sizes[first:stop]) if self.sizes else stop - first
+
+
+class Totals:
+    """One stream's totals. One that begins where the last began, and ends later, adds only the difference."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._read = lru_cache(_KEPT_TOTALS)(stream.total)
+        self._first = self._stop = -1
+        self._last = Window()
+        self._sum: WindowSum | None = None
+
+    def of(self, first: int, stop: int) -> Window:
+        if first != self._first or stop < self._stop:
+            self._last, self._sum = self._read(first, stop), None
+        elif stop > self._stop:
+            if self._sum is None:
+                self._sum = WindowSum()
+                self._sum.add(self._last)
+            self._sum.add(self._read(self._stop, stop))
+            self._last = self._sum.window()
+        self._first, self._stop = first, stop
+        return self._last
 
 
 def streams_of(windows: Iterable[Window]) -> list[Stream]:

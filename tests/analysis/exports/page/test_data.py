@@ -2,6 +2,7 @@
 
 import random
 import shlex
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -116,6 +117,22 @@ def test_a_long_run_is_added_up_from_its_slices(model, tmp_path, monkeypatch):
     assert series["step_ms"][20:23] == pytest.approx([100, 16_000 / 100, 200])
     waiting = next(one for one in series["activities"] if one["activity"] == "data")
     assert (waiting["step_ms"][0], waiting["step_ms"][-1]) == pytest.approx((40, 140))
+
+
+def test_slices_stay_even_where_the_interval_grows_and_a_launcher_s_windows_end_first(model, tmp_path):
+    def lasting(window, start, stop, early_ns=0):
+        window.start_unix_ns, window.duration_ns = at(start) * MS, (stop - start) * INTERVAL_NS - early_ns
+        return window
+
+    stops = [*range(1, 61), *range(63, 91, 3)]
+    spans = list(pairwise([0, *stops]))
+    launcher = run_of(len(spans), USUAL, None, pid=9, role=ROLE_LAUNCHER)
+    windows = [lasting(one, *span) for one, span in zip(run_of(len(spans), rank=0), spans, strict=True)]
+    windows += [lasting(one, n * 3, n * 3 + 3, 5 * MS) for n, one in enumerate(launcher[:30])]
+    (only,) = opened(model, tmp_path / "run.opprof", windows)
+    assert only["edges"] == [at(n) for n in (*range(0, 60, 4), *range(60, 91, 3))]
+    view = model.view(since=at(52), until=at(69))
+    assert view["isExact"] and not differences(view)
 
 
 def test_rows_that_are_cut_stay_in_the_sums(model, tmp_path, monkeypatch):

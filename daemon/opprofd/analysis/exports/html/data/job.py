@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,7 +19,7 @@ from opprofd.analysis.views import overview
 from opprofd.analysis.window import process_key, rank_of, spans_of, union
 from opprofd.analysis.window.merge import merge
 from opprofd.analysis.window.names import FullNames
-from opprofd.analysis.window.streams import Stream
+from opprofd.analysis.window.streams import Stream, Totals
 from opprofd.common.grouping import group_by
 from opprofd.common.units import MS, SECOND, ms
 from opprofd.protos.v1.common_pb2 import ROLE_TRAINER
@@ -76,16 +77,20 @@ class JobData:
             elif more:
                 kept.append((first, stop))
                 more -= 1
-        self.plan = self.plan._replace(ranges=kept)
+        self.plan = self.plan._replace(ranges=sorted(kept))
 
     def parts(self, rank: Rank) -> Iterator[Part | None]:
         """One for each of the plan's ranges."""
         ranges = self.plan.ranges
         most_rows = min(max(ROWS_IN_A_TABLE // (len(ranges) * len(self.ranks)), FEWEST_ROWS), MOST_ROWS)
+        sums = {id(stream): Totals(stream) for stream in self._streams_of(rank)}
+
+        def make(pieces: list[_Piece]) -> Part:
+            return self._part(rank, [sums[id(one)].of(begin, end) for one, begin, end in pieces], most_rows)
+
         for first, stop in ranges:
             pieces = self._pieces(rank, first, stop)
-            key = self._key(rank, pieces)
-            yield self._memory.get(key, lambda: self._part(rank, pieces, most_rows)) if pieces else None  # noqa: B023
+            yield self._memory.get(self._key(rank, pieces), partial(make, pieces)) if pieces else None
 
     def head(self, report: Report, history: Sequence[Window]) -> dict[str, Any]:
         owners = {(one.host, one.process.pid): rank.id for rank in self.ranks for one in rank.totals}
@@ -122,14 +127,16 @@ class JobData:
     def _key(self, rank: Rank, pieces: list[_Piece]) -> Hashable:
         return "part", self._name, rank.id, self.plan.edges[0], _contents(pieces)
 
+    def _streams_of(self, rank: Rank) -> Iterator[Stream]:
+        return (stream for window in rank.totals for stream in self._streams[process_key(window)])
+
     def _pieces(self, rank: Rank, first: int, stop: int) -> list[_Piece]:
         since, until = self.plan.edges[first] * MS, self.plan.edges[stop] * MS
-        streams = (stream for window in rank.totals for stream in self._streams[process_key(window)])
+        streams = self._streams_of(rank)
         pieces = ((one, bisect_right(one.ends, since), bisect_right(one.ends, until)) for one in streams)
         return [(stream, begin, end) for stream, begin, end in pieces if begin < end]
 
-    def _part(self, rank: Rank, pieces: list[_Piece], most_rows: int) -> Part:
-        totals = [stream.total(begin, end) for stream, begin, end in pieces]
+    def _part(self, rank: Rank, totals: list[Window], most_rows: int) -> Part:
         if len(set(map(process_key, totals))) < len(totals):
             totals = merge(totals)
         if rank.trainer.process.role == ROLE_TRAINER and all(
