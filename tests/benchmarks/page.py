@@ -3,7 +3,8 @@
     python -m tests.benchmarks.page [--hours 1] [--ranks 8] [--traced-every 150] [--live] [--folder DIR]
 
 Stored windows of a transformer and of a loader's workers are replayed with noise, and with new lines among their
-stacks. Each rank has a traced window of FSDP once in five minutes. --folder keeps the recording for the next run.
+stacks. Each rank has a traced window of FSDP once in five minutes. --folder keeps the recordings for the next run.
+The ranks are dealt out to two files, so that two cores write them.
 """
 
 import argparse
@@ -11,6 +12,8 @@ import random
 import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from opprofd.analysis.exports import export
@@ -28,6 +31,7 @@ from tests.support.made_windows import INTERVAL_NS, START_NS
 
 MOST_MB, MOST_OPEN_MS, MOST_RANGE_MS = 10, 2000, 200
 VARIANTS, WORKERS, WORKER_INTERVALS, RANGES = 61, 2, 4, 15
+FILES = 2
 NEW_RANGE = """
 const [range, done] = arguments, began = performance.now();
 store.set({ range });
@@ -63,7 +67,7 @@ def with_trace(window, traced, rng):
     return both
 
 
-def replay(path, hours, ranks, traced_every):
+def replay(hours, ranks, traced_every, path, first_rank):
     rng = random.Random(0)
 
     def steady(name, role):
@@ -83,9 +87,10 @@ def replay(path, hours, ranks, traced_every):
         window.process.pid, window.process.start_ticks = 1000 + 10 * rank + worker, 7
         return window
 
+    rng.seed(first_rank)
     with RecordingWriter(path) as writer:
         for sequence in range(1, round(hours * 3600 * SECOND / INTERVAL_NS) + 1):
-            for rank in range(ranks):
+            for rank in range(first_rank, ranks, FILES):
                 window = rng.choice(trainers)
                 window = (
                     with_trace(window, traced, rng)
@@ -118,10 +123,15 @@ def in_browser(page, start_ms, end_ms):
 
 
 def measure(folder, hours, ranks, traced_every):
-    recording, page = folder / f"{hours:g}h-{ranks}.opprof", folder / f"{hours:g}h-{ranks}.html"
-    if not recording.exists():
-        replay(recording, hours, ranks, traced_every)
-    profile = load([recording])
+    name = f"{hours:g}h-{ranks}-{traced_every}"
+    recordings, page = (
+        [folder / f"{name}-{n}.opprof" for n in range(min(FILES, ranks))],
+        folder / f"{name}.html",
+    )
+    if not recordings[0].exists():
+        with ProcessPoolExecutor(FILES) as writers:
+            list(writers.map(partial(replay, hours, ranks, traced_every), recordings, range(FILES)))
+    profile = load(recordings)
     report_s = cpu_s(lambda: profile.reports)
     page_s = cpu_s(lambda: export(profile, page, overwrite=True))
     print(
@@ -136,13 +146,13 @@ def measure(folder, hours, ranks, traced_every):
         f"a new range is drawn in {statistics.median(answers):.0f} ms, and at worst {max(answers):.0f} ms"
     )
     verdict(figure, max(answers) < MOST_RANGE_MS)
-    return recording
+    return recordings
 
 
-def measure_update(recording, hours):
+def measure_update(recordings, hours):
     live, until_ns = PageData(), START_NS + round(hours * 3600 * SECOND) - INTERVAL_NS
-    live.of(load([recording], until=until_ns))
-    profile = load([recording])
+    live.of(load(recordings, until=until_ns))
+    profile = load(recordings)
     report_s = cpu_s(lambda: profile.reports)
     print(
         f"one more interval takes {cpu_s(lambda: live.of(profile)):.1f} s of CPU, beside the report's {report_s:.1f} s"
@@ -158,11 +168,11 @@ def main():
     parser.add_argument("--live", action="store_true", help="also times an update of a live page")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        recording = measure(
+        recordings = measure(
             (flags.folder or Path(folder)).resolve(), flags.hours, flags.ranks, flags.traced_every
         )
         if flags.live:
-            measure_update(recording, flags.hours)
+            measure_update(recordings, flags.hours)
 
 
 if __name__ == "__main__":
