@@ -180,3 +180,9 @@ def crowded(windows, part, cores=2):
         )
         add_reading(figures.usable_cores, cores, window.duration_ns, window.start_unix_ns)
     return windows
+
+
+def seconds_of(finding):
+    """When it began and ended, from the start, or None if it holds throughout."""
+    times = finding.since_unix_ns, finding.until_unix_ns
+    return tuple((ns - START_NS) / SECOND for ns in times) if finding.HasField("since_unix_ns") else None

@@ -170,6 +170,7 @@ def test_an_error_leads_with_its_line_and_says_what_was_alive():
     windows[-1].ended = True
     finding = diagnose(windows).findings[0]
     assert (finding.kind, finding.line) == ("out_of_memory", MODEL.line)
+    assert finding.since_unix_ns == finding.until_unix_ns == end_unix_ns(windows[-1]) - MS
     assert finding.message.endswith(
         "1.00 GiB, and then ended; tensors made in track (train.py:31) held 62.5 GiB"
     )

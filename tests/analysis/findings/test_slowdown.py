@@ -25,6 +25,8 @@ from tests.support.scripted_loops import (
     own,
     plain,
     sample,
+    saving,
+    seconds_of,
     steps,
     together,
     waiting_for_workers,
@@ -126,6 +128,19 @@ def test_a_busy_neighbour_is_no_slowdown():
     crowd(windows[3:], 2 / 3)
     (finding,) = diagnose(windows).findings
     assert (finding.kind, finding.file) == ("cpu_contention", "") and "steps went from" in finding.message
+    assert seconds_of(finding) == pytest.approx((6, 12), abs=0.4)
+
+
+def test_findings_with_the_figures_of_a_slowdown_have_its_time():
+    step = [*healthy(30), loading(150)]
+    assert list(map(seconds_of, diagnose(sample(step, 12)).findings)) == [None]
+    windows = sample(steps(step, 12), 24, then=[*step, plain(200, "(python)"), saving(150)])
+    slowdown, *others = diagnose(windows).findings
+    assert seconds_of(slowdown) == pytest.approx((12, 24), abs=0.7)
+    assert {one.kind: seconds_of(one) for one in others} == {
+        "checkpoint": seconds_of(slowdown),
+        "data_loading": seconds_of(slowdown),
+    }
 
 
 def test_a_busy_neighbour_hides_no_slowdown():

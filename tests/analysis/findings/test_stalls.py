@@ -20,6 +20,7 @@ from tests.support.scripted_loops import (
     plain,
     sample,
     saving,
+    seconds_of,
     steps,
     together,
     waiting_for_workers,
@@ -62,6 +63,11 @@ def test_a_loop_in_a_step_that_never_ends_is_hung(operator, seen_stepping):
         sample(TRAINING, 16, then=spin) if seen_stepping else before_we_came(sample(spin, 12), 500)
     )
     assert (verdict.outcome, verdict.findings[0].function) == (OUTCOME_HUNG, "search")
+
+
+def test_a_hang_says_from_when_until_when():
+    (hang,) = diagnose(sample(steps(healthy(50), 4), 16, then=loop())).findings
+    assert seconds_of(hang) == pytest.approx((4, 16), abs=0.1)
 
 
 @pytest.mark.parametrize("passes_ever", [0, 4])

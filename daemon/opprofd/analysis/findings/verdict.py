@@ -9,6 +9,7 @@ from opprofd.analysis.classify.namesakes import files_of, telling_apart
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.claims import RowKind, claimed, episode, largest_parts
 from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats, longest_seen
+from opprofd.analysis.findings.evidence.progress.slow_period import SlowPeriod
 from opprofd.analysis.findings.evidence.ranks.waits import how_many_observed
 from opprofd.analysis.findings.kinds import (
     communication,
@@ -160,9 +161,7 @@ def _judge_peers(peers: list[ProcessStats], job: JobStats) -> list[Finding]:
         [part for one in peers if (part := side.of(one))] for side in (period.before, period.after)
     )
     if not grown:
-        return _with_contention(
-            _steady_findings(peers, job), _steady_findings(after, job), slowdown.change(period)
-        )
+        return _with_contention(_steady_findings(peers, job), _steady_findings(after, job), period)
     # What was wrong before is still wrong, but is a smaller part of a longer step. What is new is the cause.
     old = {(finding.kind, finding.function) for finding in _steady_findings(before, job)}
     findings = [grown]
@@ -172,8 +171,14 @@ def _judge_peers(peers: list[ProcessStats], job: JobStats) -> list[Finding]:
             grown.evidence.append(f"since then, {finding.message}")
             grown.advice = finding.advice or grown.advice
         else:
-            findings.append(finding)
+            findings.append(_during(period, finding))
     return findings
+
+
+def _during(period: SlowPeriod, finding: Finding) -> Finding:
+    """Its figures are of that time alone."""
+    finding.since_unix_ns, finding.until_unix_ns = period.began_unix_ns, period.after.end_unix_ns
+    return finding
 
 
 def _with_growth(findings: list[Finding], grown: Finding) -> list[Finding]:
@@ -188,11 +193,11 @@ def _with_growth(findings: list[Finding], grown: Finding) -> list[Finding]:
     return [grown, *(one for one in findings if one is not same)]
 
 
-def _with_contention(findings: list[Finding], lately: list[Finding], change: str) -> list[Finding]:
+def _with_contention(findings: list[Finding], lately: list[Finding], period: SlowPeriod) -> list[Finding]:
     """The whole time's findings, but for a busy host, which is told as it has been since steps grew."""
     for crowded in (finding for finding in lately if finding.kind == "cpu_contention"):
-        crowded.message = f"{change}, and since then {crowded.message}"
-        return [crowded, *(finding for finding in findings if finding.kind != crowded.kind)]
+        crowded.message = f"{slowdown.change(period)}, and since then {crowded.message}"
+        return [_during(period, crowded), *(finding for finding in findings if finding.kind != crowded.kind)]
     return findings
 
 

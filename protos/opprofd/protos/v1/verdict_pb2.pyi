@@ -152,7 +152,7 @@ class Finding(google.protobuf.message.Message):
     step_ms: builtins.float
     """What it costs in each step. Absent where steps were not counted, and for a hang or a leak."""
     since_unix_ns: builtins.int
-    """When it began and ended, for a slowdown, a hang or running out of memory. Others hold for all that was judged."""
+    """When it began and ended, if it does not hold for all that was judged: a slowdown or a hang, for example."""
     until_unix_ns: builtins.int
     @property
     def evidence(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
