@@ -162,9 +162,12 @@ def test_top_lists_the_jobs_and_shows_one_at_a_time(browser, start_job, tmp_path
         for job in jobs.values():
             client.attach(job.pid)
         wait_until(lambda: browser.texts("#served-jobs b") == list(jobs), "both jobs")
-        for place, job in reversed(list(enumerate(jobs.values()))):
+        first = wait_until(lambda: script(browser, PIDS), "the job that came first")
+        for place, job in enumerate(jobs.values()):
             browser.all("#served-jobs button")[place].send_keys("\n")
             wait_until(lambda job=job: script(browser, PIDS) == [job.pid], "that job alone")
+            browser.driver.back()
+            wait_until(lambda: script(browser, PIDS) == first, "Back to return to the first")
         assert MARKUP in browser.one("#served-jobs").text and not browser.all("img")
 
         daemon.process.kill()

@@ -1,7 +1,7 @@
 // Keeps a served page up to date. It runs after the page's own scripts, and uses their names.
 
 const POLL_MS = 1000;
-const following = { job: null, version: null, shownAt: null, hasEnded: false, wake: () => {} };
+const following = { first: "", job: null, version: null, shownAt: null, hasEnded: false, wake: () => {} };
 
 async function askServer(path, job) {
   const headers = { Authorization: `Bearer ${new URLSearchParams(location.search).get("token")}` };
@@ -26,8 +26,10 @@ function drawServedJobs({ jobs, job: chosen }) {
 }
 
 async function catchUp() {
-  // Without a choice, the reader stays with the job that came first.
-  const news = await (await askServer("news", store.state.job ?? following.job ?? "")).json();
+  // Without a choice the reader stays with the job that came first, and Back returns to it.
+  const chosen = store.state.job;
+  const news = await (await askServer("news", chosen ?? following.first)).json();
+  if (chosen === null) following.first = news.job;
   drawServedJobs(news);
   if (news.version && (news.job !== following.job || news.version !== following.version)) {
     if (news.job !== following.job) await app.show(null); // one job's figures must not stand under another's name
@@ -43,9 +45,12 @@ async function catchUp() {
   store.watch(["job"], () => following.wake());
   for (;;) {
     await catchUp().catch((error) => {
-      const age = following.shownAt ? ` This data is ${FORMAT.count((Date.now() - following.shownAt) / 60e3)} min old.` : "";
+      const minutes = Math.floor((Date.now() - following.shownAt) / 60e3);
+      const age = following.shownAt ? ` This data is ${minutes ? FORMAT.count(minutes) : "under 1"} min old.` : "";
       const cause = error instanceof RangeError ? error.message : "opprofd has stopped, or cannot be reached.";
+      const wantsOther = (store.state.job ?? following.first) !== following.job;
       if (!following.hasEnded) app.status(cause + age, "gone");
+      else if (wantsOther) app.status("Profiling has ended, and this page has only the marked job's data.", "gone");
     });
     await new Promise((resolve) => setTimeout((following.wake = resolve), following.hasEnded ? 10 * POLL_MS : POLL_MS));
   }
