@@ -85,9 +85,12 @@ def _worker_rows(report: Report, process: ProcessRow) -> list[BreakdownRow]:
     return [row for row in rows if row.host == process.host and is_own(row)]
 
 
+def is_idle(row: BreakdownRow) -> bool:
+    return row.role == "worker" and row.activity == activities.DATA and not row.frame
+
+
 def row_text(row: BreakdownRow) -> str:
-    is_idle = row.role == "worker" and row.activity == activities.DATA and not row.frame
-    return "waiting for a task" if is_idle else activity_text(row)
+    return "waiting for a task" if is_idle(row) else activity_text(row)
 
 
 def _parts(rows: list[BreakdownRow]) -> list[_Part]:

@@ -37,6 +37,7 @@ from tests.support.flame import (
 from tests.support.named_windows import DATA_UTILS, MODEL_UTILS, NET, SHARES, confusing_windows
 from tests.support.page import finding_about
 from tests.support.page_jobs import START_MS, slows_down, with_straggler
+from tests.support.stepping_windows import FORWARD, stepping, worker
 
 pytestmark = pytest.mark.external
 
@@ -79,6 +80,25 @@ def test_a_word_finds_functions_and_not_their_folders_or_files(show):
     }
     for text in ("fit", "data", "time", "thread", "fit.py:2", "it.py:22", "("):
         assert search(page, text).startswith("No match"), text
+
+
+def test_the_breakdown_s_name_for_native_code_finds_its_box(show):
+    page = show([stepping().window, worker(101)])
+    name = row_names(page, "workers")[0]
+    choose(page, threads="all")
+    assert name == "PIL (native)" and search(page, name).startswith("Matches: 2.00 s, 50%")
+
+
+def test_a_line_says_that_its_wait_for_a_core_is_left_out(show):
+    window = stepping([("aten::mm", FORWARD, 2000)]).window
+    thread = window.host_figures.threads[0]
+    thread.cpu_ns = thread.run_queue_ns = thread.cpu_ns // 2
+    page = show([window])
+    click(page, "#lines .place")
+    assert page.texts("#lines .share") == ["100%"]
+    assert found(page) == (
+        f"Matches: 1.00 s, 50% {WALL}. That is without its part of the 50% spent waiting for a core."
+    )
 
 
 def test_a_folded_frame_is_found_and_counted_once(show):

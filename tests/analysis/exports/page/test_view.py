@@ -12,15 +12,18 @@ from opprofd.analysis.exports.html.data import page_data
 from opprofd.analysis.loading import load
 from opprofd.analysis.views.catalogue import VIEWS, View
 from opprofd.analysis.views.fields import Field
-from opprofd.analysis.window import add_duration
+from opprofd.analysis.window import add_duration, add_reading
+from opprofd.analysis.window.stacks import Frame
 from opprofd.common.text import printable
 from opprofd.common.units import MS
+from opprofd.protos.v1.common_pb2 import ROLE_WORKER
 from tests.diagnosis import stored
 from tests.support.export_profiles import HOSTILE_NAMES, profile_of, training_windows
 from tests.support.jobs import wait_until
 from tests.support.made_windows import blank, record
 from tests.support.page import ESCAPE, finding_about
 from tests.support.page_jobs import START_MS, slows_down, with_straggler
+from tests.support.stepping_windows import BATCH, TORCH, stepping
 
 pytestmark = pytest.mark.external
 
@@ -76,6 +79,13 @@ def back(page, to):
     wait_until(to, "Back to undo a choice")
 
 
+def add_gpu(window, load, sm_load=None):
+    gpu = window.gpus.add(uuid=f"GPU-{window.process.pid}", name="H100", used_by_process=True)
+    add_reading(gpu.utilization, load, window.duration_ns, window.start_unix_ns)
+    if sm_load:
+        add_reading(gpu.gpm.add(name="sm_busy").value, sm_load, window.duration_ns, window.start_unix_ns)
+
+
 def test_the_verdict_the_step_and_the_run_lead(show):
     page = show(training_windows(), finding_about("the loader is slow"))
     assert page.texts("#verdict h2, #verdict .tag") == ["the loader is slow", "data loading", "25% at stake"]
@@ -96,12 +106,23 @@ def test_a_part_of_the_step_opens_to_its_operators_and_lines(show):
     assert page.texts(HOST_PARTS)[1].startswith("data 33%")
 
 
+def test_a_worker_s_wait_for_a_task_is_not_its_wait_for_data(show):
+    asks = Frame("_worker_loop", f"{TORCH}/utils/data/_utils/worker.py", 310), *BATCH[3:]
+    parts = [("poll", BATCH, 1200), ("poll", asks, 800)]
+    worker = stepping(parts, None, pid=101, role=ROLE_WORKER).window
+    worker.process.parent_pid = 100
+    page = show([stepping().window, worker])
+    assert page.texts("#bar-workers .parts button") == ["waiting for data 60%", "waiting for a task 40%"]
+    assert page.texts("#workers .lead") == ["waiting for data", "waiting for a task"]
+
+
 def test_dragging_narrows_the_page_and_back_and_links_restore_it(show):
     page = show(slows_down())
     drag(page, 0.99, 0.51)
     assert page.texts("#range") == ["00:00:20 – 00:00:40 UTC · 20.0 s×"]
     assert (page.texts(STEP_TIME)[0], page.texts(HOST_PARTS)) == ("200 ms", SLOW_STEP)
     assert page.texts("#breakdown h2 .faint") == ["00:00:20 – 00:00:40 UTC"]
+    assert page.texts("#verdict .asking, #totals .asking") == ["whole run", "whole run"]
     link = page.driver.current_url
     drag(page, 0.01, 0.24)
     assert page.texts(HOST_PARTS) == FAST_STEP
@@ -134,6 +155,7 @@ def test_a_slowdown_is_marked_and_compared_on_the_headline_s_clock(show, set_zon
     began = page.one("#verdict h2").text.partition(" at about ")[2][:12]
     assert began.endswith(" IST")
     assert page.texts(".mark.finding")[0].startswith(f"slowdown · {began[:8]} – ")
+    assert page.texts("#verdict .tag")[1].startswith(f"{began[:8]} – ")
     assert page.texts("#time h2 .faint") == ["times in IST (UTC+05:30)"]
     assert page.one("header p").text.endswith(" IST")
     page.one(".before-after").click()
@@ -178,6 +200,49 @@ def test_a_slow_gpu_shows_though_the_ranks_were_traced_at_different_times(show):
     page = show(windows)
     page.one("#heat-measure [value=compute]").click()
     assert page.texts(".behind") == ["rank 1 is behind by 50% of a step"]
+
+
+def test_without_tracing_a_slow_gpu_shows_in_its_multiprocessors(show):
+    windows = with_straggler(3, None, windows=4)
+    for window in windows:
+        add_gpu(window, 1, sm_load=0.9 if window.process.rank == 2 else 0.5)
+    page = show(windows)
+    assert page.texts(".behind") == ["rank 2 is behind by 40% of the time"]
+    assert page.texts("#step [data-key='Slowest rank'] dd") == [
+        "rank 2",
+        "its GPU's multiprocessors work 90.0 ms a step, median 50.0 ms",
+    ]
+
+
+def test_without_tracing_the_gpu_s_bar_has_its_load_and_what_it_waits_for(show):
+    windows = slows_down()[:4]
+    for window in windows:
+        add_gpu(window, 0.6)
+    assert show(windows).texts("#bar-gpu .parts button") == [
+        "busy 60% · 60.0 ms",
+        "idle, waiting for the host 30% · 30.0 ms",
+        "idle, waiting for data 10% · 10.0 ms",
+    ]
+
+
+def test_jobs_that_run_one_script_are_told_apart(show):
+    windows = [stepping(pid=pid).window for pid in (71, 72)]
+    for window in windows:
+        window.process.name = "train.py"
+        window.attachment_id = window.process.job.id = str(window.process.pid)
+    page = show(windows)
+    assert page.texts("#job option") == ["71 · train.py", "72 · train.py"]
+    page.one("#against option:last-child").click()
+    assert [text[:2] for text in page.texts("#diff .tiles .faint")[:2]] == ["72", "71"]
+
+
+def test_a_range_s_limit_is_that_of_all_ranks_as_in_its_report(show):
+    windows = with_straggler(4, None)
+    page = show(windows)
+    drag(page, 0.01, 0.49)
+    limit = profile_of(windows[:16]).report.limit
+    expected = [limit.by, f"{limit.share:.0%} of the time · all 4 ranks"]
+    assert page.texts("#step [data-key='Limited by'] dd") == expected
 
 
 def test_the_keyboard_alone_opens_narrows_and_compares(show):

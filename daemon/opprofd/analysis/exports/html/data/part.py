@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import msgspec
+
 from opprofd.analysis.breakdown import activities, breakdown_of, slices_of
 from opprofd.analysis.exports.html.data.bars import bars_of
 from opprofd.analysis.exports.html.data.stacks import Stacks, Tree
@@ -54,6 +56,9 @@ def _figures(report: Report) -> dict[str, Any]:
     ids = {(process.host, process.pid) for process in main}
     rows = [row for row in report.breakdown if (row.host, row.pid) in ids]
     loads = [gpu.utilization for gpu in report.gpus if gpu.utilization is not None]
+    sm_loads = [
+        gpu.gpm["sm_busy"] for gpu in report.gpus if "sm_busy" in gpu.gpm and not gpu.device_level_only
+    ]
     cores = [process.cpu for process in main if process.cpu is not None]
     gpu_ms = sum(row.wall_ms for row in report.gpu_breakdown)
     return {
@@ -74,6 +79,7 @@ def _figures(report: Report) -> dict[str, Any]:
         "traced_steps": report.tracing.steps if report.tracing else 0,
         "traced_ms": report.tracing.duration_ms if report.tracing else 0,
         "gpu_load": fmean(loads) if loads else None,
+        "sm_load": fmean(sm_loads) if sm_loads else None,
         "whole_devices": any(gpu.device_level_only for gpu in report.gpus),
         "cores": max(cores, default=None),
         "rss_bytes": max((process.rss_bytes or 0 for process in main), default=0) or None,
@@ -82,4 +88,4 @@ def _figures(report: Report) -> dict[str, Any]:
 
 def limit_data(report: Report) -> dict[str, Any] | None:
     found = report.limit
-    return {"by": found.by, "share": found.share, "name": limit_name(found)} if found else None
+    return msgspec.structs.asdict(found) | {"name": limit_name(found)} if found else None

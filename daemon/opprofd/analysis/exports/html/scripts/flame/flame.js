@@ -1,8 +1,9 @@
 // The flame graph: its controls, and its words. What the reader has chosen is in the store.
 
-const FLAME = { crumbs: 4, longestCrumb: 32, cutWorthSaying: 0.005 };
+const FLAME = { crumbs: 4, longestCrumb: 32, cutWorthSaying: 0.005, coreWorthSaying: 0.05 };
 const MEASURE_NAMES = { wall: "Wall", cpu: "CPU", operator: "Operators", gpu: "GPU" };
 const CUT_STACKS = "(other)"; // which ends the stacks that were too small to keep whole
+const CORE_WAITS = "(waiting for a core)"; // which is under no line, though the table of your code counts it there
 const FLAME_CHOICES = ["measure", "threads", "fold", "mergeLines", "zoom", "search", "line"];
 
 function threadTitle([{ main, role, thread }]) {
@@ -79,6 +80,7 @@ function flameGraph({ rangeText = () => "" } = {}) {
   const searchFor = lastAnswer((index, text, line) =>
     (line || plainQuery(text) ? searchIn(index, line ? lineMatcher(line) : frameMatcher(text)) : null));
   const cutStacksOf = lastAnswer((index) => searchIn(index, ({ name, kind }) => kind === "group" && name === CUT_STACKS));
+  const coreWaitsOf = lastAnswer((index) => searchIn(index, ({ name }) => name === CORE_WAITS));
   const framesFor = lastAnswer(drawnFrames);
 
   // What is searched for is never folded away.
@@ -121,7 +123,7 @@ function flameGraph({ rangeText = () => "" } = {}) {
     if (scope.value !== shown.threads) scope.value = shown.threads;
     scope.hidden = shown.all.length < 2;
     const label = (one, owner) => [owner, rangeText(one)].filter(Boolean).join(", ");
-    const side = (one) => label(one, [shown.isOtherCode && run.jobs.find(({ id }) => id === one.selection.job)?.title, one.whose].filter(Boolean).join(", "));
+    const side = (one) => label(one, [shown.isOtherCode && jobName(run, run.jobs.find(({ id }) => id === one.selection.job)), one.whose].filter(Boolean).join(", "));
     setText(whose, diff ? `From A (${side(diff.a) || "the first"}) to B (${side(diff.b) || "the second"}), in time for each ${shown.per}`
       : capitalised(label(view, shown.stacks.whose)));
   }
@@ -159,7 +161,9 @@ function flameGraph({ rangeText = () => "" } = {}) {
     const result = whole?.width ? `Matches: ${figures(whole)}.${zoomed}` : `No match in the ${shown.base}.`;
     const cutShare = search ? cutStacksOf(shown.index).timeIn(root).width / root.width : 0;
     const caveat = cutShare >= FLAME.cutWorthSaying ? ` More may be in the ${FORMAT.share(cutShare)} that is kept only as ${CUT_STACKS}.` : "";
-    setText(found, search ? result + caveat : "");
+    const coreShare = search && store.state.line ? coreWaitsOf(shown.index).timeIn(root).width / root.width : 0;
+    const waits = coreShare >= FLAME.coreWorthSaying ? ` That is without its part of the ${FORMAT.share(coreShare)} spent waiting for a core.` : "";
+    setText(found, search ? result + waits + caveat : "");
     elsewhere.hidden = !search || whole.width > 0 || !whereIs(search, {});
   }
 

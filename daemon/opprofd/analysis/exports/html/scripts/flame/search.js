@@ -23,9 +23,12 @@ function placeMatcher(wanted) {
   };
 }
 
+// The tables' names for native code, as the graph has them. See activity_text in breakdown/wording.py.
+const asBoxName = (wanted) => wanted.replace(/^(the linux kernel|\(kernel\))$/, "(in kernel)").replace(/^(.+) \(native\)$/, "(in $1)");
+
 // A word finds functions only, or `train` would find all of train.py. A file is found by `train.py`.
 function frameMatcher(text) {
-  const wanted = plainQuery(text);
+  const wanted = asBoxName(plainQuery(text));
   const named = (name) => {
     const has = containing(name);
     return (frame) => has((frame.plain ??= plainQuery(frame.name))) || (frame.kind === "kernel" && has(plainQuery(frameLabel(frame))));

@@ -40,12 +40,15 @@ function workOfParts(parts, steps = stepsOfParts(parts)) {
   const share = (read) => quotient(sumOf(parts, read), wallMs);
   const wait = share((part) => part.waited_ms);
   const traced = parts.filter((part) => part.gpu_time && part.gpu_steps);
+  const hasSmLoad = parts.some((part) => part.sm_load != null);
   return {
     wait,
     data: share((part) => part.data_ms),
     collective: share((part) => part.collective_ms),
     step: steps?.mean_ms ?? null,
     own: steps && wait !== null ? (1 - wait) * steps.mean_ms : null,
+    // A collective that waits keeps a GPU busy, but holds few of its multiprocessors.
+    sm: steps && hasSmLoad ? share((part) => part.sm_load * part.wall_ms) * (steps.scale_ms ?? steps.mean_ms) : null,
     compute: quotient(sumOf(traced, (part) => part.gpu_time.compute_ms), sumOf(traced, (part) => part.gpu_steps)),
   };
 }

@@ -40,17 +40,18 @@ function heatOfRanks(job) {
   const cells = job.ranks.map((rank) =>
     job.slicesOf(rank).map((part) => {
       const work = part?.wall_ms ? workOfParts([part], stepsIn(part, whole.steps)) : null;
-      return work && { ...work, busy: 1 - work.wait, load: part.gpu_load };
+      return work && { ...work, busy: 1 - work.wait, load: part.gpu_load, smLoad: part.sm_load };
     }));
   const measure = (id, title, kind, name = id) => ({ id, title, kind, values: cells.map((row) => row.map((cell) => cell?.[name] ?? null)) });
   const measures = [
     whole.steps ? measure("own", "Own work a step", "time") : measure("own", "Own work", "share", "busy"),
     measure("compute", "GPU compute a step, traced", "time"),
+    measure("sm", "Load of the GPU's multiprocessors", "share", "smLoad"),
     measure("wait", "Waiting for other ranks or the GPU", "share"),
     measure("step", "Step time", "time"),
     measure("data", "Waiting for data", "share"),
     measure("load", "GPU load", "share"),
   ].filter(({ id, values }) => id === "own" || values.some((row) => row.some(Boolean)));
-  const isFirst = ({ id }) => id === whole.slowest?.by && id === "compute";
+  const isFirst = ({ id }) => id === whole.slowest?.by && id !== "wait";
   return { edges: job.head.edges, ranks: job.head.ranks, measures: measures.sort((a, b) => isFirst(b) - isFirst(a)) };
 }

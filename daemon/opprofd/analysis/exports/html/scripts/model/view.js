@@ -3,6 +3,13 @@
 const MOST_OWNING_RANKS = 8;
 const isoTime = (unixMs) => new Date(unixMs).toISOString();
 
+// Of one rank: that which holds for most of its time.
+function limitOfParts(parts) {
+  const wallMs = (some) => sumOf(some, (part) => part.wall_ms);
+  const same = mostBy(groupsOf(parts.filter((part) => part.limit), (part) => part.limit.name), wallMs);
+  return same && { ...same[0].limit, share: sumOf(same, (part) => part.limit.share * part.wall_ms) / wallMs(same) };
+}
+
 class RunView {
   #stacks = new Map();
 
@@ -80,12 +87,12 @@ class RunView {
     const { limit, verdict, findings } = this.job.head;
     const needsVerdict = verdict?.outcome === "hung" || (limit?.by === "data" && findings.some(({ kind }) => kind === "data_loading"));
     if (needsVerdict || (this.isWhole && !this.chosen)) return limit && { ...limit, isWholeRun: true, whose: this.job.view({}).whose };
-    const known = this.leading.parts.filter((part) => part.limit);
-    const wallMs = (parts) => sumOf(parts, (part) => part.wall_ms);
-    const same = mostBy(groupsOf(known, (part) => part.limit.name), wallMs);
-    if (!same) return null;
-    const share = sumOf(same, (part) => part.limit.share * part.wall_ms) / wallMs(same);
-    return { ...same[0].limit, share, isWholeRun: false, whose: this.whoseIs(this.leading.rank) };
+    // As _commonest in breakdown/limit.py: ranks that wait for the others give way to one that something else holds up.
+    const known = this.working.flatMap(({ parts }) => limitOfParts(parts) ?? []);
+    const held = known.filter(({ by, may_be_communication }) => by !== "communication" && !may_be_communication);
+    const shares = (alike) => sumOf(alike, ({ share }) => share);
+    const alike = mostBy(groupsOf(held.length ? held : known, ({ by }) => by), shares);
+    return alike ? { ...alike[0], share: shares(alike) / alike.length, isWholeRun: false, whose: this.whose } : null;
   }
 
   get communication() {
@@ -98,7 +105,8 @@ class RunView {
   // By the work on the host or on the GPU, whichever has a rank further from the median. A finding knows better.
   get slowest() {
     if (this.working.length < 2) return null;
-    const leads = ["own", "compute"].filter((by) => this.working.every((one) => one[by] !== null)).map((by) => {
+    const isKnown = (by) => this.working.every((one) => one[by] !== null);
+    const leads = ["own", isKnown("compute") ? "compute" : "sm"].filter(isKnown).map((by) => {
       const sorted = [...this.working].sort((a, b) => a[by] - b[by]);
       return { by, one: sorted.at(-1), own_ms: sorted.at(-1)[by], median_own_ms: sorted[(sorted.length - 1) >> 1][by] };
     });

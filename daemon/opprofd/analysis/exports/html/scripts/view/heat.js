@@ -40,7 +40,7 @@ function colourHeat(job, measures, measure) {
   const mediansOf = (rows) => slices.map((i) => lowerMedian(rows.map((row) => row[i])));
   // Ranks are not all traced in the same slice, so each is represented by its trace that is nearest in time.
   const medians = mediansOf(measure.id === "compute" ? values.map(filledFromNearest) : values);
-  const isExcess = ["own", "compute"].includes(measure.id);
+  const isExcess = ["own", "compute", "sm"].includes(measure.id);
   const steps = measures.find(({ id }) => id === "step");
   const wholes = kind === "share" ? slices.map(() => 1) : steps ? mediansOf(steps.values) : medians;
   const excess = (rank, i) => (values[rank][i] - medians[i]) / (wholes[i] || medians[i] || 1);

@@ -44,11 +44,16 @@ function firstLook({ run, job }) {
   return firstLooks.get(job.id);
 }
 
-const jobName = ({ side, title }) => (side ? `${side}: ${title}` : title);
+// Jobs of one file may well run the same script.
+function jobName(run, job) {
+  const isAlone = run.jobs.every((one) => one === job || one.side !== job.side);
+  const title = dotted(!isAlone && [job.name, job.user], job.title);
+  return job.side ? `${job.side}: ${title}` : title;
+}
 
 // What a side of a diff is.
 const sideName = (scope, view) =>
-  dotted(scope.other && (view === scope.diff.a ? scope.other : scope.job).title, view.whose, scope.when(view));
+  dotted(scope.other && jobName(scope.run, view === scope.diff.a ? scope.other : scope.job), view.whose, scope.when(view));
 
 const chooser = (id, label, current, options, choose) =>
   el("select", { id, "aria-label": label, onchange: ({ target }) => choose(target.value) },
@@ -60,7 +65,7 @@ function choicesBar(scope) {
     el("button", { id, class: "chip", "aria-label": `Clear ${text}`, onclick: () => (store.set(changes), focusTimeline()) },
       side && el("b", { class: `side ${side}` }, side), text, el("span", { "aria-hidden": true }, "×"));
   const pin = () => (store.set({ baseline: [view.since, view.until], range: null }), focusTimeline());
-  const jobs = run.jobs.map((one) => [one.id, jobName(one)]);
+  const jobs = run.jobs.map((one) => [one.id, jobName(run, one)]);
   const others = jobs.filter(([id]) => id !== job.id).map(([id, name]) => [id, `Compared with ${name}`]);
   const ranks = [["", `All ${FORMAT.count(job.ranks.length)} ranks`], ...job.ranks.map(({ id, label }) => [id, label])];
   return el("div", { id: "choices" },

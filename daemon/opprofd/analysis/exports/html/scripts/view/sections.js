@@ -51,7 +51,7 @@ function diffSection(scope) {
   const { step } = diff;
   const signed = (value, kind) => `${value < 0 ? "−" : "+"}${FORMAT[kind](Math.abs(value))}`;
   const side = (name, view, ms) =>
-    tile(name === "A" ? "A, before" : "B, after", ms == null ? `${FORMAT.time(view.until - view.since)} long` : `${FORMAT.time(ms)} a step`, sideName(scope, view));
+    tile(name, ms == null ? `${FORMAT.time(view.until - view.since)} long` : `${FORMAT.time(ms)} a step`, sideName(scope, view));
   const [first, ...rest] = diff.tables;
   const body = (table) => keptTable(`diff/${table.id}`, table, { rows: 8 });
   return card("diff", "What changed from A to B", `times are for each ${diff.per}`,

@@ -2,6 +2,7 @@
 
 const STEP_BARS = [["host", "Host"], ["gpu", "GPU"], ["workers", "Workers"]];
 const BAR_HINTS = { host: { role: "trainer" }, gpu: { measures: ["gpu", "operator"] }, workers: { role: "worker" } };
+const OWN_WORK = { own: "own time", compute: "GPU compute", sm: "its GPU's multiprocessors work" };
 const SMALLEST_PART = 0.0005;
 const MUCH_LONGER = 1.1;
 
@@ -18,9 +19,9 @@ function stepTiles({ view, job }) {
   const { steps, limit, slowest, communication } = view;
   const choose = () => store.set({ rank: slowest.id });
   const ownWork = slowest?.own_ms != null &&
-    `${slowest.by === "compute" ? "GPU compute" : "own time"} ${FORMAT.time(slowest.own_ms)} a step, median ${FORMAT.time(slowest.median_own_ms)}`;
+    `${OWN_WORK[slowest.by]} ${FORMAT.time(slowest.own_ms)} a step, median ${FORMAT.time(slowest.median_own_ms)}`;
   return el("dl", { class: "tiles" },
-    limit && tile("Limited by", limit.name, dotted(`${FORMAT.share(limit.share)} of the time`, job.ranks.length > 1 && limit.whose)),
+    limit && tile("Limited by", limit.name, dotted(`${FORMAT.share(limit.share)} of the time`, job.ranks.length > 1 && limit.whose, limit.isWholeRun && !view.isWhole && "whole run")),
     steps && tile("Step time", FORMAT.time(steps.mean_ms), dotted(`mean of ${FORMAT.count(steps.count)}`, steps.unit, job.ranks.length > 1 && steps.whose)),
     slowest && tile("Slowest rank", el("button", { class: "action", onclick: choose }, slowest.label),
       ownWork || `waits least for the others: ${FORMAT.share(slowest.wait_share)} of its time`),

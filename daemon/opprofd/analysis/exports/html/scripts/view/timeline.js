@@ -99,14 +99,15 @@ function timeSection(scope) {
   const dots = series.single_steps ?? [];
   const hasCharts = job.edges.length > 2 || dots.length > LANE.fewSteps;
   const steps = { title: "Step time", note: dotted(dots.length ? "mean, and a dot for each step" : "mean", whose), kind: "time", values: series.step_ms };
-  const room = Math.max(3, (Math.min(document.documentElement.clientWidth, 1320) - 120) / LANE.tickWidth);
+  const room = Math.max(4, (Math.min(document.documentElement.clientWidth, 1320) - 120) / LANE.tickWidth);
   const ticks = clock.ticks(room).filter(([ms]) => across(job, ms) < 1 - 0.6 / room);
   const axis = el("div", { class: "axis" }, ticks.map(([ms, label]) => el("span", { style: { left: `${100 * across(job, ms)}%` } }, label)));
   const tiles = job.tiles.filter(([label]) => !["Step time", "Limit"].includes(label));
   const describe = ({ slice, rank }) =>
     rank == null ? [whose, sliceFacts(scope, series, layers, slice)] : heatFacts(heat, rank, slice);
   brush.update(scope, heat, describe);
-  return card("time", "Through the run", dotted(job.ranks.length > 1 && "all ranks", `times in ${clock.zoneName()}`),
+  return card("time", "Through the run", `times in ${clock.zoneName()}`,
+    tiles.length > 0 && el("p", { id: "totals", class: "note faint" }, "Totals: ", wholeRunNote(scope)),
     el("dl", { class: "tiles small" }, tiles.map((one) => tile(...one))),
     (hasCharts || heat) && [
       el("div", { id: "lanes", ...brush.pointerHandlers },
