@@ -80,6 +80,8 @@ def diff(
     sides = _Side(a, job_a, since_a, until_a, rank_a), _Side(b, job_b, since_b, until_b, rank_b)
     before, after = (side.load(connection) for side in _complete(*sides, both, names_daemons(connection)))
     changes = compare(before, after, limit)
+    if html:  # first, since a reader such as `head` may end the command
+        _write_page(before, after, html, overwrite)
     if json:
         for section in changes.sections:
             section.rows = section.rows[:top]
@@ -87,8 +89,6 @@ def diff(
         print_json(changes)
     else:
         print_diff(changes, make_console(), top, unit)
-    if html:
-        _write_page(before, after, html, overwrite)
     if changes.failed:
         raise SystemExit(_REGRESSED)
     if limit is not None and not changes.judged:

@@ -210,7 +210,7 @@ def test_without_tracing_a_slow_gpu_shows_in_its_multiprocessors(show):
     assert page.texts(".behind") == ["rank 2 is behind by 40% of the time"]
     assert page.texts("#step [data-key='Slowest rank'] dd") == [
         "rank 2",
-        "its GPU's multiprocessors work 90.0 ms a step, median 50.0 ms",
+        "its GPU's multiprocessors are 90% busy, median 50%",
     ]
 
 

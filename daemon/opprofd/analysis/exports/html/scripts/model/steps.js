@@ -48,7 +48,7 @@ function workOfParts(parts, steps = stepsOfParts(parts)) {
     step: steps?.mean_ms ?? null,
     own: steps && wait !== null ? (1 - wait) * steps.mean_ms : null,
     // A collective that waits keeps a GPU busy, but holds few of its multiprocessors.
-    sm: steps && hasSmLoad ? share((part) => part.sm_load * part.wall_ms) * (steps.scale_ms ?? steps.mean_ms) : null,
+    sm: steps && hasSmLoad ? share((part) => part.sm_load * part.wall_ms) * steps.mean_ms : null,
     compute: quotient(sumOf(traced, (part) => part.gpu_time.compute_ms), sumOf(traced, (part) => part.gpu_steps)),
   };
 }

@@ -115,7 +115,7 @@ class RunView {
     const fitting = leads.filter(({ one }) => !blamed || one === blamed);
     const { one, ...figures } = mostBy(fitting, ({ own_ms, median_own_ms }) => own_ms - median_own_ms) ??
       { one: blamed ?? leastBy(this.working, ({ wait }) => wait), by: "wait", own_ms: null, median_own_ms: null };
-    return keepAs(this, "slowest", { id: one.rank.id, label: one.rank.label, wait_share: one.wait, ...figures });
+    return keepAs(this, "slowest", { id: one.rank.id, label: one.rank.label, wait_share: one.wait, step_ms: one.step, ...figures });
   }
 
   get tallies() {

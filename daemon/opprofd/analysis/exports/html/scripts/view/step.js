@@ -2,7 +2,6 @@
 
 const STEP_BARS = [["host", "Host"], ["gpu", "GPU"], ["workers", "Workers"]];
 const BAR_HINTS = { host: { role: "trainer" }, gpu: { measures: ["gpu", "operator"] }, workers: { role: "worker" } };
-const OWN_WORK = { own: "own time", compute: "GPU compute", sm: "its GPU's multiprocessors work" };
 const SMALLEST_PART = 0.0005;
 const MUCH_LONGER = 1.1;
 
@@ -15,16 +14,19 @@ const swatch = (part) => el("i", { class: `swatch ${partKey(part)}` });
 const tile = (label, figure, note) =>
   el("div", { "data-key": label }, el("dt", {}, label), el("dd", {}, figure), el("dd", { class: "faint" }, note));
 
+function whySlowest({ by, own_ms, median_own_ms, step_ms, wait_share }) {
+  if (by === "wait") return `waits least for the others: ${FORMAT.share(wait_share)} of its time`;
+  if (by === "sm") return `its GPU's multiprocessors are ${FORMAT.share(own_ms / step_ms)} busy, median ${FORMAT.share(median_own_ms / step_ms)}`;
+  return `${by === "compute" ? "GPU compute" : "own time"} ${FORMAT.time(own_ms)} a step, median ${FORMAT.time(median_own_ms)}`;
+}
+
 function stepTiles({ view, job }) {
   const { steps, limit, slowest, communication } = view;
   const choose = () => store.set({ rank: slowest.id });
-  const ownWork = slowest?.own_ms != null &&
-    `${OWN_WORK[slowest.by]} ${FORMAT.time(slowest.own_ms)} a step, median ${FORMAT.time(slowest.median_own_ms)}`;
   return el("dl", { class: "tiles" },
     limit && tile("Limited by", limit.name, dotted(`${FORMAT.share(limit.share)} of the time`, job.ranks.length > 1 && limit.whose, limit.isWholeRun && !view.isWhole && "whole run")),
     steps && tile("Step time", FORMAT.time(steps.mean_ms), dotted(`mean of ${FORMAT.count(steps.count)}`, steps.unit, job.ranks.length > 1 && steps.whose)),
-    slowest && tile("Slowest rank", el("button", { class: "action", onclick: choose }, slowest.label),
-      ownWork || `waits least for the others: ${FORMAT.share(slowest.wait_share)} of its time`),
+    slowest && tile("Slowest rank", el("button", { class: "action", onclick: choose }, slowest.label), whySlowest(slowest)),
     communication && tile("Exposed communication", FORMAT.share(communication.exposed_share),
       dotted(`of traced GPU time; computing hides ${FORMAT.share(communication.hidden_share)} of communication`, communication.whose)));
 }
