@@ -234,6 +234,7 @@ def test_jobs_that_run_one_script_are_told_apart(show):
     assert page.texts("#job option") == ["71 · train.py", "72 · train.py"]
     page.one("#against option:last-child").click()
     assert [text[:2] for text in page.texts("#diff .tiles .faint")[:2]] == ["72", "71"]
+    assert page.texts("#verdict .outcome span, #breakdown h2 .faint") == ["B · whole run"] * 2
 
 
 def test_a_range_s_limit_is_that_of_all_ranks_as_in_its_report(show):

@@ -123,7 +123,7 @@ function flameGraph({ rangeText = () => "" } = {}) {
     if (scope.value !== shown.threads) scope.value = shown.threads;
     scope.hidden = shown.all.length < 2;
     const label = (one, owner) => [owner, rangeText(one)].filter(Boolean).join(", ");
-    const side = (one) => label(one, [shown.isOtherCode && jobName(run, run.jobs.find(({ id }) => id === one.selection.job)), one.whose].filter(Boolean).join(", "));
+    const side = (one) => label(one, [shown.isOtherCode && jobName(run, run.jobs.find(({ id }) => id === one.selection.job), one === diff.a ? "A" : "B"), one.whose].filter(Boolean).join(", "));
     setText(whose, diff ? `From A (${side(diff.a) || "the first"}) to B (${side(diff.b) || "the second"}), in time for each ${shown.per}`
       : capitalised(label(view, shown.stacks.whose)));
   }

@@ -44,16 +44,16 @@ function firstLook({ run, job }) {
   return firstLooks.get(job.id);
 }
 
-// Jobs of one file may well run the same script.
-function jobName(run, job) {
+// Jobs of one file may well run the same script. A side's name is left out where it is `said` already.
+function jobName(run, job, said = "") {
   const isAlone = run.jobs.every((one) => one === job || one.side !== job.side);
   const title = dotted(!isAlone && [job.name, job.user], job.title);
-  return job.side ? `${job.side}: ${title}` : title;
+  return job.side && job.side !== said ? `${job.side}: ${title}` : title;
 }
 
 // What a side of a diff is.
 const sideName = (scope, view) =>
-  dotted(scope.other && jobName(scope.run, view === scope.diff.a ? scope.other : scope.job), view.whose, scope.when(view));
+  dotted(scope.other && (view === scope.diff.a ? jobName(scope.run, scope.other, "A") : jobName(scope.run, scope.job, "B")), view.whose, scope.when(view));
 
 const chooser = (id, label, current, options, choose) =>
   el("select", { id, "aria-label": label, onchange: ({ target }) => choose(target.value) },

@@ -16,7 +16,7 @@ function keptTable(key, table, options = {}) {
 function tableSections(scope) {
   const { view, job } = scope;
   const caption = (table) =>
-    dotted(job.ranks.length > 1 && !table.title.includes(table.whose) && table.whose, scope.when(view));
+    dotted(scope.diff && "B", job.ranks.length > 1 && !table.title.includes(table.whose) && table.whose, scope.when(view));
   const body = (table) => [
     table.note && el("p", { class: "note faint" }, withCode(table.note)),
     keptTable(table.id, table, { filter: table.id === "operators", rows: table.id === "operators" ? 12 : 8 }),

@@ -106,7 +106,7 @@ function timeSection(scope) {
   const describe = ({ slice, rank }) =>
     rank == null ? [whose, sliceFacts(scope, series, layers, slice)] : heatFacts(heat, rank, slice);
   brush.update(scope, heat, describe);
-  return card("time", "Through the run", `times in ${clock.zoneName()}`,
+  return card("time", "Through the run", dotted(scope.other && "B", `times in ${clock.zoneName()}`),
     tiles.length > 0 && el("p", { id: "totals", class: "note faint" }, "Totals: ", wholeRunNote(scope)),
     el("dl", { class: "tiles small" }, tiles.map((one) => tile(...one))),
     (hasCharts || heat) && [

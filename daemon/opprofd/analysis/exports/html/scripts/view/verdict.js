@@ -5,8 +5,8 @@ const OUTCOMES = { finding: "Bottleneck", hung: "Hung", no_bottleneck: "No bottl
 const findingName = ({ kind }) => kind.replaceAll("_", " ");
 
 // For figures that do not narrow. It stands out while the rest of the page does.
-const wholeRunNote = ({ job, view, rank }) =>
-  el("span", { class: view.isWhole && !rank ? "faint" : "asking" }, dotted("whole run", job.ranks.length > 1 && "all ranks"));
+const wholeRunNote = ({ job, view, rank, other }) =>
+  el("span", { class: view.isWhole && !rank ? "faint" : "asking" }, dotted(other && "B", "whole run", job.ranks.length > 1 && "all ranks"));
 
 function verdictSection(scope) {
   const { job } = scope;
