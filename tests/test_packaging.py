@@ -1,5 +1,7 @@
 """The built wheel, really installed: alone, beside a job's older packages, and with every dependency at its floor."""
 
+import base64
+import gzip
 import json
 import os
 import re
@@ -251,8 +253,15 @@ def test_a_job_is_traced_by_config_and_then_reported_and_exported(installed, sta
     assets = [
         path for root in SOURCE_ROOTS for path in (ROOT / root).rglob("*") if path.suffix in (".js", ".css")
     ]
-    assert "aten::mm" in page and assets
-    assert all(max(asset.read_text().splitlines(), key=len) in page for asset in assets)
+    assert b"aten::mm" in gzip.decompress(base64.b64decode(re.search(r'id="data"[^>]*>([^<]*)', page)[1]))
+    command = [installed.script, "report", "run.opprof", "--web"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as served:
+        try:
+            link = next(line for line in served.stderr if "the page is at" in line).split()[-1]
+            page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(link).read().decode()
+        finally:
+            served.terminate()
+    assert assets and all(max(asset.read_text().splitlines(), key=len) in page for asset in assets)
 
 
 def test_the_start_up_hook_loads_the_agent(newest):

@@ -42,6 +42,7 @@ ARGUMENTS = {
     "diff": [FIXTURE, FIXTURE],
     "dump": NOWHERE,
     "export": [FIXTURE, "-o", "{tmp}/out.html"],
+    "jobs": NOWHERE,
     "ps": NOWHERE,
     "report": [FIXTURE],
     "run": ["--", "sleep", "600"],

@@ -100,12 +100,13 @@ def test_it_runs(command, job, served, tmp_path):
     of_jobs = name == "jobs" or "--job" in command
     needs_attachment = of_jobs or (name in ("detach", "dump") and "ADDR" in command)
     if needs_attachment:
-        values["ID"] = opprofd("attach", job.pid, "--background", "--address", served.address).stdout.strip()
-    words = shlex.split(re.sub(r"(?<!\S)\w+(?!\S)", lambda word: str(values.get(word[0], word[0])), command))
-    if of_jobs:  # an attachment without ranks is a job under its own id
-        words += ["--address", served.address]
         with Client(served.address) as client:
-            next(client.stream(values["ID"]))
+            attachment = client.attach(job.pid)
+            next(client.stream(attachment.id))
+        values["ID"] = attachment.job.id if of_jobs else attachment.id
+    words = shlex.split(re.sub(r"(?<!\S)\w+(?!\S)", lambda word: str(values.get(word[0], word[0])), command))
+    if of_jobs:
+        words += ["--address", served.address]
     if name in UNTIL_INTERRUPTED and not {"-d", "--background"} & set(words):
         words += ["-d", "1s"]
     try:

@@ -60,7 +60,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "`opprofd top --metrics` is down or lacks some daemons, so jobs may raise no alerts. See its log."
+          summary: "The process that serves the job verdicts (top --metrics) is down or lacks some daemons, so jobs may raise no alerts. See its log."
       - alert: OpprofdHistoryFailing
         expr: min by (host) (opprofd_history_healthy) == 0
         for: 5m

@@ -101,7 +101,7 @@ tests:
         alertname: OpprofdVerdictsDown
         exp_alerts: &no_verdicts
           - exp_labels: {severity: warning}
-            exp_annotations: {summary: "`opprofd top --metrics` is down or lacks some daemons, so jobs may raise no alerts. See its log."}
+            exp_annotations: {summary: "The process that serves the job verdicts (top --metrics) is down or lacks some daemons, so jobs may raise no alerts. See its log."}
       - {eval_time: 28m, alertname: OpprofdVerdictsDown, exp_alerts: []}
       - {eval_time: 38m, alertname: OpprofdVerdictsDown, exp_alerts: *no_verdicts}
 

@@ -8,7 +8,7 @@ from opprofd.analysis.window.merge import merge_all
 from opprofd.common.units import SECOND
 from opprofd.protos.v1.common_pb2 import ROLE_WORKER
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_OK
-from opprofd.protos.v1.verdict_pb2 import OUTCOME_CANNOT_TELL, OUTCOME_HUNG
+from opprofd.protos.v1.verdict_pb2 import OUTCOME_CANNOT_TELL, OUTCOME_HUNG, OUTCOME_NO_BOTTLENECK
 from opprofd.protos.v1.window_pb2 import Window
 from tests.support.scripted_loops import (
     Piece,
@@ -209,3 +209,17 @@ def test_a_long_step_that_only_the_backward_passes_show_has_ended():
 
     assert "no step has ended for 14" in verdict([1] * 7)
     assert "no step has ended" not in verdict([1] * 4 + [2] * 3)
+
+
+def test_a_slow_exit_after_the_script_leaves_the_verdict_on_its_steps():
+    def verdict(ended):
+        windows = sample(
+            steps(healthy(100), 20), 32, then=[Piece(FOR_EVER, (library("atexit.py", "run"),), "(python)")]
+        )
+        for window in windows[11:]:  # an interpreter that shuts down has no stacks
+            window.ClearField("python")
+        windows[-1].last = windows[-1].ended = ended
+        return diagnose(windows)
+
+    assert verdict(ended=True).outcome == OUTCOME_NO_BOTTLENECK
+    assert "no step has ended" in verdict(ended=False).headline

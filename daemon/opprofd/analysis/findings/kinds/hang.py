@@ -138,6 +138,10 @@ def doubt(stall: Stall | None, one: ProcessStats) -> str:
     if overdue_ns < thresholds.HANG_NS or overdue_ns < _too_long_ns(one.windows):
         return ""
     rows = one.during(one.windows[-2:]).rows
+    if (
+        one.windows[-1].ended and not rows.at
+    ):  # its script was over, and a framework can take long to shut down
+        return ""
     return f"no step has ended for {format_ms(overdue_ns / MS)}: {who(one)} is at work{rows.at}"
 
 
