@@ -73,6 +73,7 @@ def short_path(file: str) -> str:
     return file[standard.end() :] if standard else file
 
 
+@lru_cache(maxsize=8192)
 def package_of(file: str) -> str | None:
     """The installed package that a file is a part of."""
     installed = _INSTALLED.search(file)

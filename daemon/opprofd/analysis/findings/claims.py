@@ -48,7 +48,7 @@ def claimed(kinds: Iterable[RowKind], one: ProcessStats, job: JobStats) -> Itera
 
 def episode(kinds: Iterable[RowKind], one: ProcessStats, job: JobStats) -> str:
     """Says so if most of the time would be a finding, had it not come all at once."""
-    for claim in granted(kinds, one, job, in_episodes=True):
+    for claim in granted(kinds, one, job, in_episodes=True) if one.may_have_episode else ():
         if claim.rows.weight >= thresholds.MOST and claim.steady and not is_steady(claim.rows, one):
             return f"{format_share(claim.rows.share)} of the time went to {claim.cause}, which may not happen again"
     return ""
@@ -60,6 +60,7 @@ def granted(
     """Each kind is shown the rows that none before it has claimed."""
     left, failures = one.rows - waits_for_requests(one), too_many_failures(one.window)
     asked: tuple[RowKind, Rows] | None = None
+    may_have_episode = in_episodes
     for kind in kinds:
         if asked == (kind, left):  # it would give the same answer
             continue
@@ -68,9 +69,14 @@ def granted(
             continue
         # It must hold even if every sample that failed spoke against it. Only the wait for a core needs none.
         doubt = failures.share if failures and rows - rows.doing(activities.CORE) else 0
-        if rows.weight - doubt >= claim.least and (in_episodes or not claim.steady or is_steady(rows, one)):
+        if rows.weight - doubt < claim.least:
+            continue
+        if in_episodes or not claim.steady or is_steady(rows, one):
             left -= rows
             yield claim._replace(rows=rows)
+        else:
+            may_have_episode = True
+    one.may_have_episode = may_have_episode
 
 
 def is_steady(rows: Rows, one: ProcessStats) -> bool:

@@ -44,8 +44,13 @@ class Rows:
         return Rows({one: min(self.shares[one], other.shares[one]) for one in common}, self._own_share)
 
     def __sub__(self, other: "Rows") -> "Rows":
-        left = {one: share - other.shares.get(one, 0) for one, share in self.shares.items()}
-        return Rows({one: share for one, share in left.items() if share > 0}, self._own_share)
+        left = dict(self.shares)  # a copy hashes no stack again
+        for one, share in other.shares.items():
+            if (rest := left.get(one, 0) - share) > 0:
+                left[one] = rest
+            else:
+                left.pop(one, None)
+        return Rows(left, self._own_share)
 
     def __mul__(self, part: float) -> "Rows":
         """For a row that has two causes."""

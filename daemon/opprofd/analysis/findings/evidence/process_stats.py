@@ -41,6 +41,8 @@ class ProcessStats:
         self.key = process_key(windows[-1])
         self.unread_ranks: Collection[int] = ()
         """The ranks of its job that are observed too, but whose windows are not at hand."""
+        self.may_have_episode = True
+        """False once every kind has been asked, and none claimed rows that came all at once."""
         self._weights = weights
 
     def during(self, windows: Sequence[Window]) -> "ProcessStats":
