@@ -129,7 +129,7 @@ def test_a_truncated_gzip_file_gives_what_it_holds():
         b"[1, 2]",
         b'[{"a": 1}]',
         json.dumps({"traceEvents": [span("v8", "Compile", 1, 2)]}).encode(),
-        gzip.compress(b"text"),
+        gzip.compress(b"text", mtime=0),
     ],
 )
 def test_a_foreign_file_is_named_as_such(content, tmp_path):
