@@ -1,7 +1,5 @@
 """The built wheel, really installed: alone, beside a job's older packages, and with every dependency at its floor."""
 
-import base64
-import gzip
 import json
 import os
 import re
@@ -24,6 +22,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from tests.support.exported_page import data_of
 from tests.support.jobs import JOBS, PATIENCE_S, wait_until
 from tests.support.needs import need_python
 
@@ -253,7 +252,7 @@ def test_a_job_is_traced_by_config_and_then_reported_and_exported(installed, sta
     assets = [
         path for root in SOURCE_ROOTS for path in (ROOT / root).rglob("*") if path.suffix in (".js", ".css")
     ]
-    assert b"aten::mm" in gzip.decompress(base64.b64decode(re.search(r'id="data"[^>]*>([^<]*)', page)[1]))
+    assert "aten::mm" in data_of(page)
     command = [installed.script, "report", "run.opprof", "--web"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as served:
         try:

@@ -6,6 +6,7 @@ import pytest
 
 from opprofd.client import OpprofdError, profile
 from tests.support.cli import opprofd_json
+from tests.support.exported_page import data_of
 from tests.support.jobs import JOBS
 from tests.support.needs import need_module
 
@@ -27,7 +28,8 @@ def test_a_block_is_traced_and_written_in_every_format_also_when_it_raises(frame
     assert (call["calls"], call["user_frame"]["function"]) == (3, "step")
     assert report["steps"]["count"] == 3
     assert opprofd_json("report", tmp_path / "run.opprof") == report
-    for name in ("run.html", "run.json", "run.speedscope.json", "run.folded", "run.csv", "raised"):
+    assert operator in data_of((tmp_path / "run.html").read_text())
+    for name in ("run.json", "run.speedscope.json", "run.folded", "run.csv", "raised"):
         assert operator in (tmp_path / name).read_text(), name
 
 

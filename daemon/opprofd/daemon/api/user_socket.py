@@ -21,6 +21,7 @@ import grpc
 from opprofd.common.endpoints import Endpoint, parse_endpoint
 from opprofd.common.errors import OpprofdError, UsageError
 from opprofd.daemon.api.listeners import require_free
+from opprofd.daemon.linux import procfs
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def prepare_user_socket(path: str, others: list[Endpoint]) -> Endpoint:
 class UserSocket:
     def __init__(self, state_dir: Path, server_for: Callable[[int], grpc.aio.Server]) -> None:
         # The state folder's own path may be too long for a socket.
-        self._folder = f"/proc/self/fd/{os.open(state_dir, os.O_PATH | os.O_DIRECTORY)}"
+        self._folder = procfs.path("self", f"fd/{os.open(state_dir, os.O_PATH | os.O_DIRECTORY)}")
         self._server_for = server_for
         self._users: dict[int, _UserServer] = {}
         self._numbers = itertools.count()

@@ -2,9 +2,7 @@
 
 import enum
 import hashlib
-import os
 from collections.abc import Mapping
-from contextlib import suppress
 
 from opprofd.common.endpoints import Endpoint
 from opprofd.daemon.linux import procfs
@@ -72,7 +70,4 @@ def _shared_facts(process: Process, environment: Mapping[str, str]) -> list[obje
 
 def _network(pid: int) -> tuple[str, str]:
     """Each host and each container has a loopback address of its own."""
-    namespace = ""
-    with suppress(OSError):
-        namespace = os.readlink(f"/proc/{pid}/ns/net")
-    return procfs.boot_id(), namespace
+    return procfs.boot_id(), procfs.read_link(pid, "ns/net")
