@@ -161,7 +161,8 @@ def test_a_launch_bound_loop_is_told_to_launch_less(run):
 
 def test_a_hook_on_the_autograd_thread_is_the_trainings_own_work(run):
     one = run("hooks")
-    assert one.report["findings"][0]["frame"]["function"] == "inspect_gradient"
+    first = one.report["findings"][0]
+    assert (first["kind"], first["frame"]["function"]) == ("python_overhead", "inspect_gradient")
     assert "gil" not in [finding["kind"] for finding in one.report["findings"]]
     assert one.share(activity="python", phase="backward") > 0.5
 

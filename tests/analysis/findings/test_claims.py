@@ -148,6 +148,15 @@ def test_a_few_tiny_operators_do_not_claim_the_whole_backward_pass():
     assert not findings(few, forward(300), backward(300), calls)
 
 
+@pytest.mark.parametrize("operator", ["aten::view", "aten::addmm"], ids=["tiny operators", "a long graph"])
+def test_the_python_of_a_gradient_hook_is_no_part_of_another_finding_on_the_backward_pass(operator):
+    hook = Piece(450, (*backward(0).stack, own("inspect", 95)), "(python)")
+    script = [forward(10)._replace(operator=operator), backward(10), hook]
+    (finding,) = diagnose(sample(script, 24, hz=200)).findings
+    assert (finding.kind, finding.function) == ("python_overhead", "inspect")
+    assert finding.share == pytest.approx(450 / 470, abs=0.03)
+
+
 def test_a_quick_jitted_step_is_no_flood():
     def kinds(ms):
         script = [plain(ms, "(in libjax_common)"), backward(0)]

@@ -39,6 +39,12 @@ def is_product(row: Slice) -> bool:
     return bool(_PRODUCTS.search(row.operator or ""))
 
 
+def is_autograds(row: Slice) -> bool:
+    """The backward pass, but for the user's own Python in a hook or a custom function, which is its own fault."""
+    is_users = row.activity == activities.PYTHON and row.stack[-1:] == (row.frame,)
+    return row.phase == Phase.BACKWARD and not is_users
+
+
 def is_asleep(row: Slice) -> bool:
     """Without sampled waits, the kernel still says that it slept."""
     unnamed = row.activity == activities.UNKNOWN and row.state == activities.SLEEPING

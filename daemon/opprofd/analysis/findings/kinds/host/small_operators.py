@@ -16,6 +16,7 @@ from opprofd.analysis.findings.evidence.model import (
     activity_of,
     called,
     is_array_work,
+    is_autograds,
     is_housekeeping,
 )
 from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
@@ -54,7 +55,7 @@ def claim(trainer: ProcessStats, rows: Rows, job: JobStats) -> Claim | None:
     overhead = flood.where(is_overhead)
     if not flood or not (lacks_jit or _loops(overhead, running.where(is_overhead), trainer, bool(in_jax))):
         return None
-    backward = running.in_phase(Phase.BACKWARD)
+    backward = running.where(is_autograds)
     backward *= backward.where(is_overhead).part_of(backward) >= thresholds.CALL_OVERHEAD / 2
     # The rest of it belongs to the other lines of the forward pass.
     backward *= flood.part_of(flood | trainer.rows.doing(*_RUNNING).in_phase(Phase.FORWARD))

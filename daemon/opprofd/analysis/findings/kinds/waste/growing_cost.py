@@ -8,6 +8,7 @@ from opprofd.analysis.breakdown.wording import activity_text
 from opprofd.analysis.classify.rules import Phase
 from opprofd.analysis.findings import thresholds
 from opprofd.analysis.findings.claims import Claim
+from opprofd.analysis.findings.evidence.model import is_autograds
 from opprofd.analysis.findings.evidence.process_stats import JobStats, ProcessStats
 from opprofd.analysis.findings.kinds.waste.upkeep import GROWING_CAT, joins
 from opprofd.analysis.findings.rows import Rows
@@ -62,7 +63,7 @@ def claim_long_graph(trainer: ProcessStats, rows: Rows, job: JobStats) -> Claim 
     """After a while its growth is too slow to see. But no healthy backward pass is nearly the whole step."""
     if not trainer.steps or trainer.steps.count < thresholds.FEWEST_FOR_TREND:
         return None
-    own = rows.in_phase(Phase.BACKWARD).doing(*_WORKING)
+    own = rows.where(is_autograds).doing(*_WORKING)
     own *= own.part_of(trainer.rows.doing(*_WORKING)) >= thresholds.NEARLY_ALL
     cause = f"the backward pass{own.at}, which normally takes only about twice as long as the forward pass"
     return Claim("costly_operator", own, cause, _GRAPH, least=thresholds.MOST)
