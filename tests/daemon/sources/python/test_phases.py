@@ -7,9 +7,13 @@ from collections import Counter
 import pytest
 
 from opprofd.analysis.window import end_unix_ns
+from opprofd.daemon.sources.python.formats import ThreadKey, ThreadSamples
+from opprofd.daemon.sources.python.tally import StackTally
+from opprofd.daemon.sources.python.thread_ids import PythonThread
 from tests.support.jobs import wait_until
 from tests.support.native import distance
 from tests.support.needs import need_module
+from tests.support.scripted_loops import backward, forward, own
 from tests.support.stacks import Following, Sampling
 
 LOOPS = "phase_loops.py"
@@ -89,3 +93,16 @@ def test_jax_without_jit(start_job):
     assert target.process.framework == "jax"
     sample_phases(target, {"forward", "backward"})
     job.finish()
+
+
+def test_a_stack_that_lost_its_outer_frames_is_no_phase_of_its_own():
+    def phases(counts):
+        key, thread, tally = ThreadKey(1, 0, ""), PythonThread(1, ""), StackTally()
+        series = [index for index, count in enumerate(counts.values()) for _ in range(count)]
+        tally.add([ThreadSamples(key, list(counts), series)], {key: thread}, 1000)
+        return tally.phases(thread)
+
+    forwards, backwards = forward(0).stack, backward(0).stack
+    torn = {(own("encode", 3),): 3, (): 1}
+    assert phases({forwards: 2, backwards: 6, **torn}) == {"forward": 3000, "backward": 9000}
+    assert phases({forwards: 3, **torn}) == {"forward": 3000, "other": 4000}  # no root is the usual one

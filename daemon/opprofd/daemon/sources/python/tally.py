@@ -11,6 +11,7 @@ from opprofd.analysis.classify.phases import phase_of
 from opprofd.analysis.classify.rules import Mark
 from opprofd.analysis.window import OTHER
 from opprofd.analysis.window.stacks import Frame, Stack, StackInterner
+from opprofd.common.grouping import sum_by_key
 from opprofd.common.text import storable
 from opprofd.daemon.sources.python.formats import ThreadKey, ThreadSamples
 from opprofd.daemon.sources.python.thread_ids import PythonThread
@@ -44,10 +45,13 @@ class StackTally:
                 wall_ns[stacks[index]] += int(count * each_ns)
 
     def phases(self, thread: PythonThread) -> Counter[str]:
-        wall_ns: Counter[str] = Counter()
-        for stack, stack_ns in self._wall_ns[thread].items():
-            wall_ns[phase_of(stack)] += stack_ns
-        return wall_ns
+        """A torn read loses the outer frames, which tell the phase. The whole stacks share its time."""
+        stacks = self._wall_ns[thread]
+        roots = sum_by_key((_root(stack), ns) for stack, ns in stacks.items())
+        usual = {root for root, ns in roots.items() if 2 * ns > stacks.total()} or set(roots)
+        whole = sum_by_key((phase_of(stack), ns) for stack, ns in stacks.items() if _root(stack) in usual)
+        whole_ns = max(sum(whole.values()), 1)
+        return Counter({phase: ns * stacks.total() // whole_ns for phase, ns in whole.items()})
 
     def write(
         self,
@@ -82,6 +86,10 @@ class StackTally:
             _StackRow(thread, stack, count, wall_ns[stack], shares.get(stack))
             for stack, count in self.samples[thread].items()
         ]
+
+
+def _root(stack: Stack) -> tuple[str, str] | None:
+    return (stack[0].function, stack[0].file) if stack else None
 
 
 def share_cpu(cpu_ns: int, wall_ns: Mapping[Stack, int]) -> dict[Stack, int]:
