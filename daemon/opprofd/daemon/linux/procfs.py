@@ -19,6 +19,7 @@ Pid = int | str
 
 TICK_NS = SECOND // os.sysconf("SC_CLK_TCK")
 
+_PF_EXITING = 0x4
 _PF_FORKNOEXEC = 0x40
 _PF_KTHREAD = 0x200000
 _CPUCLOCK_SCHED = 2
@@ -48,6 +49,11 @@ class Stat(NamedTuple):
     def ended(self) -> bool:
         """A leader that has left its threads running looks like a zombie, but is not one."""
         return self.state in "ZX" and self.thread_count <= 1
+
+    @property
+    def is_leaving(self) -> bool:
+        """It has begun to exit, and is not a zombie yet. Freeing much memory takes a while."""
+        return bool(self.flags & _PF_EXITING) and self.state != "Z"
 
     @property
     def is_thread(self) -> bool:

@@ -13,8 +13,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from opprofd.daemon.linux import procfs
 from opprofd.daemon.sources import native
 from opprofd.daemon.sources.base import Plan
+from opprofd.daemon.targets.target import Target
 from opprofd.protos.v1.inspect_pb2 import SOURCE_STATE_DEGRADED, SOURCE_STATE_OFF, SOURCE_STATE_OK
 from tests.support.jobs import wait_until
 from tests.support.native import METHODS, Sampling, helpers_of
@@ -284,3 +286,18 @@ def is_alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_a_process_that_is_still_freeing_its_memory_is_no_failure():
+    program = (
+        "import mmap; m = mmap.mmap(-1, 1 << 29); m[::4096] = bytes(1 << 17); print(flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], stdin=-1, stdout=-1) as child:
+        child.stdout.readline()
+        with contextlib.closing(native.NativeSource(Target(child.pid))) as source:
+            source.start(Plan())  # the first start is slow
+            child.kill()
+            while not (stat := procfs.read_stat(child.pid)).ended:
+                if stat.is_leaving:
+                    source.start(Plan())
+        assert child.wait() == -signal.SIGKILL

@@ -87,7 +87,8 @@ class NativeSource(Source):
             self._sink.space.refresh_if_old()
             remark = self._choose_sampler(self._threads, self._sink)
         except (FileNotFoundError, ProcessLookupError):
-            if self._target.alive():
+            # The kernel refuses a process that is on its way out, while it still shows as alive.
+            if (stat := self._target.stat()) and not stat.ended and not stat.is_leaving:
                 raise
             return ok()
         except PermissionError:
