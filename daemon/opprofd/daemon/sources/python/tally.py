@@ -47,11 +47,12 @@ class StackTally:
     def phases(self, thread: PythonThread) -> Counter[str]:
         """A torn read loses the outer frames, which tell the phase. The whole stacks share its time."""
         stacks = self._wall_ns[thread]
+        total_ns = stacks.total()
         roots = sum_by_key((_root(stack), ns) for stack, ns in stacks.items())
-        usual = {root for root, ns in roots.items() if 2 * ns > stacks.total()} or set(roots)
+        usual = {root for root, ns in roots.items() if 2 * ns > total_ns} or set(roots)
         whole = sum_by_key((phase_of(stack), ns) for stack, ns in stacks.items() if _root(stack) in usual)
         whole_ns = max(sum(whole.values()), 1)
-        return Counter({phase: ns * stacks.total() // whole_ns for phase, ns in whole.items()})
+        return Counter({phase: ns * total_ns // whole_ns for phase, ns in whole.items()})
 
     def write(
         self,
